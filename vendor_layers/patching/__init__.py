@@ -1,0 +1,11 @@
+"""Patch tables: conditional changes to other libraries that can be inspected and undone.
+
+Does not import Paddle.
+"""
+
+from vendor_layers.patching._engine import Handle, apply
+from vendor_layers.patching._engine import applied as applied  # for explain(); not public
+from vendor_layers.patching._plan import Plan, plan
+from vendor_layers.patching._table import Patch, Table, load_table
+
+__all__ = ["Handle", "Patch", "Plan", "Table", "apply", "load_table", "plan"]
