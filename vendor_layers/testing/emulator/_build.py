@@ -1,0 +1,117 @@
+"""Compiles the plug-in against the installed Paddle, once for each build of Paddle."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from vendor_layers import settings
+from vendor_layers.errors import BackendError
+
+_SOURCES = Path(__file__).parent / "plugin"
+_LIBRARY = "libvendor_layers_emulator.so"
+_FLAGS = ("-std=c++17", "-fPIC", "-w")
+# The rest only forwards to Paddle's kernels, and optimising it would double the build time.
+_OPTIMISED = ("collectives.cc",)
+_STEP_TIMEOUT_SECONDS = 600
+_PARALLEL_STEPS = 4
+
+
+def plugin_folder() -> Path:
+    """The folder that holds the compiled plug-in and no other library."""
+    if sys.platform != "linux":
+        raise BackendError("The device emulator needs Linux. Run it in a Linux container.")
+    paddle = _paddle_folder()
+    folder = settings.cache_folder() / "emulator" / _cache_key(paddle)
+    if (folder / _LIBRARY).is_file():
+        return folder
+    compiler = _compiler()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Concurrent builds need no lock: each has its own folder, and the rename is atomic.
+        with tempfile.TemporaryDirectory(prefix="build-", dir=folder.parent) as scratch:
+            _build(compiler, paddle, Path(scratch)).replace(folder / _LIBRARY)
+    except OSError as error:
+        raise BackendError(
+            f"Cannot build the device emulator in {folder}: {error}. "
+            "Set XDG_CACHE_HOME to a writable folder."
+        ) from error
+    return folder
+
+
+def _paddle_folder() -> Path:
+    spec = importlib.util.find_spec("paddle")
+    if spec is None or spec.origin is None:
+        raise BackendError(
+            "The device emulator needs Paddle. Install it with: pip install 'vendor_layers[cpu]'"
+        )
+    return Path(spec.origin).parent
+
+
+def _cache_key(paddle: Path) -> str:
+    # This file also names Paddle's commit and build options, on which the plug-in's ABI depends.
+    build = (paddle / "version" / "__init__.py").read_text(encoding="utf-8")
+    digest = hashlib.sha256(build.encode())
+    for source in (Path(__file__), *sorted(_SOURCES.iterdir())):
+        digest.update(source.read_bytes())
+    version = re.search(r"full_version\s*=\s*['\"]([\w.+-]+)", build)
+    release = version[1] if version else "unknown"
+    return f"paddle-{release}-{platform.machine()}-{digest.hexdigest()[:16]}"
+
+
+def _compiler() -> list[str]:
+    chosen = settings.text("CXX")
+    candidates = [shlex.split(chosen)] if chosen else [["g++"], ["c++"], ["clang++"]]
+    for command in candidates:
+        if shutil.which(command[0]):
+            return command
+    cause = f"CXX={chosen!r} is not a program" if chosen else "none is on PATH"
+    raise BackendError(
+        f"The device emulator needs a C++17 compiler, but {cause}. "
+        "Install one (on Debian or Ubuntu: apt install g++), or set CXX to its path."
+    )
+
+
+def _build(compiler: list[str], paddle: Path, scratch: Path) -> Path:
+    def compile_one(source: Path) -> str:
+        output = str(scratch / f"{source.stem}.o")
+        level = "-O2" if source.name in _OPTIMISED else "-O0"
+        _run(
+            [*compiler, *_FLAGS, level, f"-I{paddle / 'include'}", "-c", str(source), "-o", output]
+        )
+        return output
+
+    with ThreadPoolExecutor(_PARALLEL_STEPS) as pool:
+        objects = list(pool.map(compile_one, sorted(_SOURCES.glob("*.cc"))))
+    library = scratch / _LIBRARY
+    # No rpath: Paddle has loaded its libraries by then, so environments can share one build.
+    # PaddleNLP reopens the plug-in by its bare file name, which only the soname makes work.
+    linking = (f"-L{paddle / 'libs'}", "-lphi_core", "-lcommon", f"-Wl,-soname,{_LIBRARY}")
+    _run([*compiler, "-shared", *objects, *linking, "-o", str(library)])
+    return library
+
+
+def _run(command: list[str]) -> None:
+    try:
+        result = subprocess.run(
+            command, capture_output=True, errors="replace", timeout=_STEP_TIMEOUT_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendError(
+            f"The device emulator's build did not finish: {error}. Set CXX to a working compiler."
+        ) from error
+    if result.returncode != 0:
+        raise BackendError(
+            "The device emulator failed to build. It needs a C++17 compiler (set CXX to choose "
+            "one) and the CPU build of Paddle 3.2.2 to 3.3.1.\n"
+            f"$ {shlex.join(command)}\n{result.stderr[:4000].rstrip()}"
+        )

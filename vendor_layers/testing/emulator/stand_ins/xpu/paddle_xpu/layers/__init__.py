@@ -1,0 +1,1 @@
+"""The vendor keeps its layers in `paddle_xpu.layers.nn`."""
