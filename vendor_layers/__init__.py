@@ -1,1 +1,62 @@
-"""The device-backend layer for PaddlePaddle."""
+"""The device-backend layer for PaddlePaddle.
+
+Names resolve on first use, so importing this package does not import Paddle.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backend",
+    "ColumnParallelLinear",
+    "ColumnSequenceParallelLinear",
+    "Linear",
+    "ParallelCrossEntropy",
+    "RowParallelLinear",
+    "RowSequenceParallelLinear",
+    "VendorLayersError",
+    "VocabParallelEmbedding",
+    "explain",
+    "get_env_device",
+    "matmul_precision",
+]
+
+if TYPE_CHECKING:
+    from vendor_layers.backend import Backend
+    from vendor_layers.errors import VendorLayersError
+    from vendor_layers.layers.embedding import VocabParallelEmbedding
+    from vendor_layers.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
+    from vendor_layers.layers.loss import ParallelCrossEntropy
+    from vendor_layers.layers.sequence import (
+        ColumnSequenceParallelLinear,
+        RowSequenceParallelLinear,
+    )
+    from vendor_layers.precision import matmul_precision
+    from vendor_layers.report import explain
+    from vendor_layers.resolver import get_env_device
+else:
+    _HOMES = {
+        "Backend": "backend",
+        "VendorLayersError": "errors",
+        "explain": "report",
+        "get_env_device": "resolver",
+        "matmul_precision": "precision",
+    }
+    _SUBPACKAGES = ("checkpoint", "mpu", "ops", "patching", "testing")
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in __all__:
+            # Not cached: the class follows Paddle's current device.
+            return importlib.import_module(f"{__name__}.layers").layer_class(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, *_SUBPACKAGES])

@@ -1,0 +1,145 @@
+"""The contract that a vendor implements.
+
+A backend overrides only what its device does better. The core owns parameters, bias, reshaping
+and gradients, and runs whatever a backend lacks or declines on the portable path.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+    from paddle.distributed.communication.group import Group
+
+    from vendor_layers.comm import Communicator
+
+__all__ = ["Backend", "Device", "Refusal"]
+
+FUSED_COLLECTIVES = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
+OPERATIONS = (
+    "matmul",
+    *FUSED_COLLECTIVES,
+    "fused_matmul_bias",
+    "accumulate_weight_gradient",
+    "parallel_matmul",
+    "cross_entropy_terms",
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where Paddle puts new tensors: "cpu", "gpu", "rocm", "xpu" or a plug-in's type."""
+
+    type: str
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a backend or one of its operations cannot serve, and what the user can do about it."""
+
+    reason: str
+    remedy: str = ""
+
+
+class Backend:
+    """A device's fast paths. Register a subclass in the entry-point group `vendor_layers.backends`.
+
+    An operation returns its result or a `Refusal`. One that communicates must decide before it
+    does, from what all ranks know alike: the core passes it equal shapes on every rank.
+    Exceptions propagate; a failed call is never retried on another path.
+
+    Attributes:
+        name: The entry point's name, which the resolver fills in.
+        devices: The device types on which this backend is chosen automatically. Empty means any.
+        priority: The highest usable backend wins. The built-in ones are 10 or lower.
+        regathers: Gather a sequence-parallel input again in backward instead of keeping it.
+    """
+
+    name: str = ""
+    devices: ClassVar[tuple[str, ...]] = ()
+    priority: ClassVar[int] = 100
+    regathers: bool = False
+
+    def probe(self, device: Device) -> Refusal | None:
+        """Say why this backend cannot run on `device`, or return None and get ready to."""
+        if self.devices and device.type not in self.devices:
+            return Refusal(f"it serves {', '.join(self.devices)}, and the device is {device.type}")
+        return None
+
+    def implementation(self, operation: str) -> str | Refusal | None:
+        """What runs `operation`, decided once after `probe`.
+
+        Returns a short label if this backend does, None if the portable path does by design, and
+        a `Refusal` if the portable path does because something is missing or broken.
+        """
+        overridden = getattr(type(self), operation) is not getattr(Backend, operation)
+        return self.name if overridden else None
+
+    def notes(self) -> list[str]:
+        """Lines for `explain`, such as how to turn a fast path on."""
+        return []
+
+    def communicator(self, group: Group) -> Communicator:
+        """The collectives for a group of two or more ranks. Every member calls this together."""
+        from vendor_layers.comm import default_communicator
+
+        return default_communicator(group)
+
+    def layer(self, name: str, portable: type) -> type | Refusal:
+        """The class to hand out for a public layer name, given our portable one."""
+        return portable
+
+    # Matmuls take 2-D tensors, possibly strided, and need no gradient.
+
+    def matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        transpose_a: bool,
+        transpose_b: bool,
+        bias: Tensor | None,
+        precision: str,
+    ) -> Tensor | Refusal:
+        """`a @ b + bias`. With `precision` "bfloat16", float32 operands may be rounded to it."""
+        raise NotImplementedError
+
+    def all_gather_matmul(
+        self, x: Tensor, weight: Tensor, transpose_weight: bool, comm: Communicator
+    ) -> tuple[Tensor, Tensor] | Refusal:
+        """Gather the ranks' rows of `x`; return `(gathered @ weight, gathered)`."""
+        raise NotImplementedError
+
+    def matmul_reduce_scatter(
+        self, x: Tensor, weight: Tensor, transpose_weight: bool, comm: Communicator
+    ) -> Tensor | Refusal:
+        """Sum `x @ weight` over the ranks; return this rank's equal share of the rows."""
+        raise NotImplementedError
+
+    def matmul_all_reduce(
+        self, x: Tensor, weight: Tensor, transpose_weight: bool, comm: Communicator
+    ) -> Tensor | Refusal:
+        """Sum `x @ weight` over the ranks."""
+        raise NotImplementedError
+
+    def fused_matmul_bias(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | Refusal:
+        """`x @ weight + bias` in one kernel, for layers built with `fuse_matmul_bias=True`."""
+        raise NotImplementedError
+
+    def accumulate_weight_gradient(self, x: Tensor, grad: Tensor, total: Tensor) -> Tensor | Refusal:
+        """Add `x.T @ grad` to `total` in place, for `mp_fused_linear_param_grad_add`."""
+        raise NotImplementedError
+
+    # The operations below are differentiable: they record their own gradients.
+
+    def parallel_matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool, gather: bool
+    ) -> Tensor | Refusal:
+        """`mpu.parallel_matmul` on fleet's tensor group, for an evenly split weight."""
+        raise NotImplementedError
+
+    def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
+        """`[rows, 3]`: each row's log-sum-exp, its logit at `target` (0 where that is -1), its sum."""
+        raise NotImplementedError

@@ -1,0 +1,97 @@
+"""Small set-up messages between a group's ranks, through Paddle's TCP store.
+
+The store works whatever device or backend each rank chose, and never waits on a device.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from paddle.base import core
+
+from vendor_layers import settings
+from vendor_layers.comm import calls
+from vendor_layers.errors import CollectiveError
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+_STORE_HOST = 0
+_rounds: Counter[tuple[int, str]] = Counter()
+
+
+class Board:
+    """One message from each rank of a group, on one topic."""
+
+    def __init__(self, group: Group, topic: str) -> None:
+        self._store = core.create_or_get_global_tcp_store()
+        self._prefix = f"vendor_layers/{group.id}/{topic}"
+        self._ranks: list[int] = group.ranks
+        self._me: int = group.ranks[group.rank]
+
+    def post(self, message: Any) -> None:
+        self._store.set(f"{self._prefix}/{self._me}", json.dumps(message))
+        self._store.add(f"{self._prefix}/{self._me}/posted", 1)
+
+    def silent_ranks(self, among: Sequence[int] | None = None) -> list[int]:
+        # Adding zero is the store's only read that does not block.
+        ranks = self._ranks if among is None else among
+        return [rank for rank in ranks if not self._store.add(f"{self._prefix}/{rank}/posted", 0)]
+
+    def wait(self, seconds: float) -> list[int]:
+        """Wait for every rank to post. Returns those that have not."""
+        deadline = time.monotonic() + seconds
+        pause = 0.0002
+        silent = self.silent_ranks()
+        while silent and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(2 * pause, 0.02)
+            silent = self.silent_ranks(silent)
+        return silent
+
+    def read(self, rank: int) -> Any:
+        return json.loads(self._store.get(f"{self._prefix}/{rank}"))
+
+
+# What Paddle's store raises, by version and by call, once its host has gone.
+STORE_ERRORS = (OSError, RuntimeError, ValueError)
+
+
+def exchange(group: Group, topic: str, message: Any) -> list[Any]:
+    """Every rank's JSON-serialisable `message`, in rank order. `topic` reads as an activity."""
+    _rounds[group.id, topic] += 1
+    key = f"{topic}/{_rounds[group.id, topic]}"
+    seconds = settings.timeout()
+    try:
+        board = Board(group, key)
+        board.post(message)
+        if silent := board.wait(seconds):
+            raise calls.stall(silent, topic, seconds)
+        messages = [board.read(rank) for rank in group.ranks]
+        receipts = Board(group, f"{key}/read")
+        receipts.post(None)
+        if group.ranks[group.rank] == _STORE_HOST:
+            # The store ends with this process, which may be about to raise on what it read.
+            receipts.wait(min(seconds, 10))
+    except CollectiveError:
+        raise
+    except STORE_ERRORS as error:
+        raise calls.death([_STORE_HOST], topic) from error
+    return messages
+
+
+def roll_call(group: Group, topic: str, seconds: float) -> list[int]:
+    """The ranks that do not answer after a failure. Survivors all call this."""
+    try:
+        board = Board(group, topic)
+        board.post(None)
+        silent = board.wait(seconds)
+    except STORE_ERRORS:
+        return [_STORE_HOST]
+    if group.ranks[group.rank] == _STORE_HOST:
+        time.sleep(seconds)  # keeps the store up while later survivors finish their own count
+    return silent

@@ -1,0 +1,80 @@
+"""Gives each gloo sub-group a store of its own.
+
+Paddle's gloo groups all publish their addresses under the same keys of one store, so a new group
+can read those of an earlier one. From three or four ranks on, that ends in "Connection refused".
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.distributed import collective
+
+from vendor_layers import settings
+from vendor_layers.errors import CollectiveError
+
+_stores: list[Any] = []  # a store serves for as long as it is referenced
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _open_store(shared: Any, group_id: int, rank: int, size: int) -> Any:
+    key = f"vendor_layers/{group_id}/store"
+    seconds = settings.timeout()
+    if rank == 0:
+        host = paddle.distributed.ParallelEnv().current_endpoint.rpartition(":")[0]
+        address = f"{host or '127.0.0.1'}:{_free_port()}"
+        shared.set(key, address)
+        shared.add(f"{key}/ready", 1)
+    else:
+        deadline = time.monotonic() + seconds
+        while not shared.add(f"{key}/ready", 0):
+            if time.monotonic() > deadline:
+                raise CollectiveError(
+                    f"Waited {seconds:g} s for the first rank of a new group. Every rank must "
+                    "create the same groups, in the same order."
+                )
+            time.sleep(0.005)
+        address = shared.get(key).decode()
+        # Paddle sleeps for seconds after a refused connection, so let the server come up first.
+        time.sleep(0.02)
+    host, _, port = address.rpartition(":")
+    _stores.append(core.TCPStore(host, int(port), rank == 0, size, math.ceil(seconds)))
+    return _stores[-1]
+
+
+def private_store_wrapper(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `paddle.distributed.collective._new_process_group_impl`."""
+    if getattr(create, "uses_private_stores", False):
+        return create
+
+    @functools.wraps(create)
+    def create_group(backend: str, store: Any, rank: int, size: int, *args: Any, **kw: Any) -> Any:
+        if backend == "gloo" and kw.get("group_id"):
+            store = _open_store(store, kw["group_id"], rank, size)
+        return create(backend, store, rank, size, *args, **kw)
+
+    create_group.uses_private_stores = True  # type: ignore[attr-defined]
+    return create_group
+
+
+@contextmanager
+def private_gloo_stores() -> Iterator[None]:
+    original = collective._new_process_group_impl
+    collective._new_process_group_impl = private_store_wrapper(original)
+    try:
+        yield
+    finally:
+        collective._new_process_group_impl = original

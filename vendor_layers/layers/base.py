@@ -1,0 +1,61 @@
+"""What every split layer has in common.
+
+Each of our layers subclasses its Paddle counterpart, because PaddleNLP's LoRA, quantization and
+initialisation test `isinstance`. None calls that class's constructor, which needs `fleet.init`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from paddle import nn
+from paddle.distributed import fleet
+
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.mpu.groups import model_parallel_is_initialized
+from vendor_layers.mpu.parameters import shard_of
+from vendor_layers.mpu.team import Team
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+
+def mp_config(flag: str) -> bool:
+    """A flag of fleet's `hybrid_configs["mp_configs"]`."""
+    strategy = getattr(fleet.fleet, "_user_defined_strategy", None)
+    if strategy is None or not model_parallel_is_initialized():
+        return False
+    return bool(getattr(strategy.hybrid_configs["mp_configs"], flag, False))
+
+
+class ParallelLayer(nn.Layer):
+    def _join(self, mp_group: Group | None, name: str | None) -> None:
+        nn.Layer.__init__(self)
+        self._team = Team(mp_group)
+        self.model_parallel_group = self._team.group
+        self.world_size = self._team.degree
+        self.rank = self._team.rank
+        self.is_mp = self.world_size > 1
+        self._name = name
+        self._dtype = self._helper.get_default_dtype()
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        """Paddle's description of each shard, for `paddle.distributed.save_state_dict`."""
+        from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
+
+        described = {}
+        for name, tensor in self.state_dict().items():
+            shard = shard_of(tensor, self.model_parallel_group)
+            key = structured_name_prefix + name
+            offset = [0] * tensor.ndim
+            if shard.is_split:
+                if len(shard.ranges) > 1:
+                    raise UnsupportedError(
+                        f"{key} is a fused weight, and Paddle's ShardedWeight can describe only "
+                        "one block of a tensor. Save with vendor_layers.checkpoint.save."
+                    )
+                offset[shard.layout.axis or 0] = shard.ranges[0][0]
+            described[key] = ShardedWeight(
+                key, tensor, shard.shape, shard.layout.shape, tuple(offset)
+            )
+        return described

@@ -1,0 +1,58 @@
+"""An embedding whose table is split along the vocabulary."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.fleet.layers.mpu import mp_layers
+
+from vendor_layers.layers.base import ParallelLayer
+from vendor_layers.layout import Layout, Shard, whole_number
+from vendor_layers.mpu import mappings
+from vendor_layers.mpu.loss import check_ids
+from vendor_layers.mpu.parameters import create_sharded_parameter
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+
+class VocabParallelEmbedding(ParallelLayer, mp_layers.VocabParallelEmbedding):
+    """Replicated ids in, replicated vectors out. The vocabulary need not divide, and is not padded."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        weight_attr: Any = None,
+        mp_group: Group | None = None,
+        name: str | None = None,
+    ) -> None:
+        self._join(mp_group, name)
+        rows = whole_number("num_embeddings", num_embeddings)
+        layout = Layout((rows, whole_number("embedding_dim", embedding_dim)), 0)
+        shard = Shard(layout, self.world_size, self.rank)
+        self._team.note_shares("features", shard.sizes)
+        self.num_embeddings = self.origin_num_embeddings = rows
+        self.vocab_start_index, self.vocab_end_index = shard.ranges[0]
+        self._size = list(shard.shape)
+        self._weight_attr = weight_attr
+        self.weight = create_sharded_parameter(self, shard, weight_attr, is_bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if paddle.in_dynamic_mode():
+            check_ids(x, self.num_embeddings, "token id")
+        if not self.is_mp:
+            return nn.functional.embedding(x, self.weight)
+        comm = self._team.comm
+        rows, width = self._size
+        if rows == 0 or 0 in x.shape:
+            # Nothing to look up, but the weight stays in the graph, as on the other ranks.
+            vectors = paddle.zeros([*x.shape, width], self.weight.dtype) + self.weight[:0].sum()
+        else:
+            local = x - self.vocab_start_index
+            mine = (local >= 0) & (local < rows)
+            vectors = nn.functional.embedding(local * mine.astype(local.dtype), self.weight)
+            vectors = paddle.where(mine.unsqueeze(-1), vectors, paddle.zeros_like(vectors))
+        return mappings.reduce_from(vectors, comm)

@@ -1,0 +1,210 @@
+"""The dense, column-parallel and row-parallel linear layers. Weights are `[in, out]`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.fleet.layers.mpu import mp_layers
+
+from vendor_layers.errors import UsageError
+from vendor_layers.layers.base import ParallelLayer, mp_config
+from vendor_layers.layout import Layout, Shard, whole_number
+from vendor_layers.mpu import functional, mappings
+from vendor_layers.mpu.parameters import create_sharded_parameter
+from vendor_layers.resolver import resolve
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+
+class Linear(nn.Linear):
+    """`paddle.nn.Linear` on the backend's matmul. Static graphs get Paddle's own operators."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Any = None,
+        bias_attr: Any = None,
+        name: str | None = None,
+    ) -> None:
+        selection = resolve()  # first, since it may move Paddle to another device
+        super().__init__(in_features, out_features, weight_attr, bias_attr, name)
+        self._selection = selection
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not paddle.in_dynamic_mode():
+            return nn.functional.linear(input, self.weight, self.bias)
+        return functional.local_linear(self._selection, input, self.weight, self.bias)
+
+
+class _SplitLinear(ParallelLayer):
+    def _build(self, layout: Layout, weight_attr: Any, has_bias: Any, fuse_bias: bool) -> None:
+        self.in_features, self.out_features = layout.shape
+        self._shard = shard = Shard(layout, self.world_size, self.rank)
+        if layout.kv_heads and (0 in shard.sizes or (layout.axis == 0 and shard.has_replicas)):
+            raise UsageError(
+                f"{self.world_size} ranks are too many for kv_heads={layout.kv_heads} with these "
+                "sizes: some rank would have no query head of its own. Use a lower degree."
+            )
+        self._even = functional.is_even(shard)
+        self._team.note_shares("features", shard.sizes)
+        self._weight_attr = weight_attr
+        self.weight = create_sharded_parameter(self, shard, weight_attr, is_bias=False)
+        self.bias = None
+        if has_bias:
+            bias = Layout(layout.shape[1:])
+            if layout.axis == 1:
+                bias = Layout(bias.shape, 0, layout.parts, layout.granularity, layout.kv_heads)
+            self.bias = create_sharded_parameter(
+                self, Shard(bias, self.world_size, self.rank), nn.initializer.Constant(0.0), True
+            )
+        self.linear = nn.functional.linear
+        self.fuse_matmul_bias = fuse_bias
+        # Backward always overlaps its collective and there is no identity operator to skip, so
+        # the first two are satisfied whatever they say.
+        self.mp_async_allreduce = self.is_mp and mp_config("mp_async_allreduce")
+        self.mp_skip_c_identity = self.mp_async_allreduce and mp_config("mp_skip_c_identity")
+        self.mp_fused_linear_param_grad_add = self.mp_async_allreduce and mp_config(
+            "mp_fused_linear_param_grad_add"
+        )
+
+    def _dense(self, x: Tensor) -> Tensor:
+        if not paddle.in_dynamic_mode():
+            return nn.functional.linear(x, self.weight, self.bias)
+        return functional.local_linear(
+            self._team.selection, x, self.weight, self.bias, fuse_bias=self.fuse_matmul_bias
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"rank={self.rank}/{self.world_size}, backend={self._team.selection.backend.name}"
+        )
+
+
+def _weight_shape(in_features: int, out_features: int) -> tuple[int, int]:
+    return whole_number("in_features", in_features), whole_number("out_features", out_features)
+
+
+class ColumnLayer(_SplitLinear):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Any = None,
+        has_bias: bool | None = None,
+        gather_output: bool = True,
+        fuse_matmul_bias: bool = False,
+        mp_group: Group | None = None,
+        name: str | None = None,
+        *,
+        granularity: int = 1,
+        output_sizes: Sequence[int] | None = None,
+        kv_heads: int | None = None,
+    ) -> None:
+        self._join(mp_group, name)
+        if not isinstance(output_sizes, Iterable | None):
+            raise UsageError(f"output_sizes must be a sequence of sizes, not {output_sizes!r}.")
+        parts = () if output_sizes is None else tuple(output_sizes)
+        layout = Layout(_weight_shape(in_features, out_features), 1, parts, granularity, kv_heads)
+        self._build(layout, weight_attr, has_bias, fuse_matmul_bias)
+        self.gather_output = gather_output
+        self.output_size_per_partition = self._shard.shape[1]
+        self.output_sizes_per_partition = tuple(stop - start for start, stop in self._shard.ranges)
+
+    def _column(self, x: Tensor, lengths: tuple[int, ...] = (), regather: bool = False) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if self._shard.has_replicas:
+            weight, bias = self._completed(weight), self._completed(bias)
+        out = functional.column_linear(
+            self._team,
+            x,
+            weight,
+            bias,
+            lengths=lengths,
+            even=self._even,
+            fuse_bias=self.fuse_matmul_bias,
+            accumulate=self.mp_fused_linear_param_grad_add,
+            regather=regather,
+        )
+        if self.gather_output:
+            return mappings.gather_features(out, self._team.comm, self._shard)
+        return out
+
+    def _completed(self, parameter: Any) -> Any:
+        """Sum the gradients of replicated heads here, unless a GradientReducer will."""
+        if parameter is None or getattr(parameter, "has_gradient_reducer", False):
+            return parameter
+        return mappings.copy_to_replicas(parameter, self._team.comm, parameter.vendor_shard)
+
+
+class RowLayer(_SplitLinear):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Any = None,
+        has_bias: bool = True,
+        input_is_parallel: bool = False,
+        fuse_matmul_bias: bool = False,
+        mp_group: Group | None = None,
+        name: str | None = None,
+        *,
+        granularity: int = 1,
+        kv_heads: int | None = None,
+    ) -> None:
+        self._join(mp_group, name)
+        layout = Layout(_weight_shape(in_features, out_features), 0, (), granularity, kv_heads)
+        self._build(layout, weight_attr, has_bias, fuse_matmul_bias)
+        self.input_is_parallel = input_is_parallel
+        self.input_size_per_partition = self._shard.shape[0]
+
+    def _row(self, x: Tensor, sequence_parallel: bool) -> Tensor:
+        if not self.input_is_parallel:
+            if x.ndim == 0 or x.shape[-1] != self.in_features:
+                raise UsageError(
+                    f"The layer takes {self.in_features} input features, but the input has shape "
+                    f"{list(x.shape)}. If it is already split, pass input_is_parallel=True."
+                )
+            x = mappings.scatter_features(x, self._team.comm, self._shard)
+        return functional.row_linear(
+            self._team,
+            x,
+            self.weight,
+            self.bias,
+            sequence_parallel=sequence_parallel,
+            even=self._even,
+            fuse_bias=self.fuse_matmul_bias,
+        )
+
+
+class ColumnParallelLinear(ColumnLayer, mp_layers.ColumnParallelLinear):
+    """A linear layer whose output features are split over the tensor group.
+
+    The input is replicated. The output is replicated if `gather_output`, else this rank's features.
+
+    Args:
+        granularity: Split in whole units of this many features, such as a head's width.
+        output_sizes: The sizes of a fused weight's parts, each split on its own. The attribute
+            `output_sizes_per_partition` gives this rank's.
+        kv_heads: Keep query heads with their key-value head, and replicate that head where there
+            are more ranks than heads. Set `granularity` to the head width.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._column(x) if self.is_mp else self._dense(x)
+
+
+class RowParallelLinear(RowLayer, mp_layers.RowParallelLinear):
+    """A linear layer whose input features are split over the tensor group.
+
+    The input is this rank's features if `input_is_parallel`, else replicated. The output is
+    replicated. `granularity` and `kv_heads` must match those of the column layer before it.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._row(x, sequence_parallel=False) if self.is_mp else self._dense(x)

@@ -1,0 +1,35 @@
+"""Paddle's interface to the vocabulary-parallel loss."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from paddle import Tensor
+from paddle.distributed.fleet.layers.mpu import mp_layers
+
+from vendor_layers.layers.base import ParallelLayer
+from vendor_layers.mpu.loss import cross_entropy
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+
+class ParallelCrossEntropy(ParallelLayer, mp_layers.ParallelCrossEntropy):
+    """Logits split along the vocabulary in; each token's loss out, as `[..., 1]` like Paddle's."""
+
+    def __init__(
+        self,
+        mp_group: Group | None = None,
+        name: str | None = None,
+        ignore_index: int = -100,
+        *,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        self._join(mp_group, name)
+        self.name = name
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+
+    def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        loss = cross_entropy(self._team, input, label, self.label_smoothing, self.ignore_index)
+        return loss.unsqueeze(-1)

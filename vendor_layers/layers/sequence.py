@@ -1,0 +1,63 @@
+"""Linear layers between which activations are split along axis 0, the sequence."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from paddle import Tensor, nn
+
+from vendor_layers.layers.base import mp_config
+from vendor_layers.layers.linear import ColumnLayer, RowLayer
+from vendor_layers.mpu.functional import sequence_length_of
+
+# Paddle's classes serve only as bases for `isinstance`, so the layers work without them.
+MISSING_BASES: str | None = None
+try:
+    from paddle.distributed.fleet.utils.sequence_parallel_utils import (
+        ColumnSequenceParallelLinear as _PaddleColumn,
+    )
+    from paddle.distributed.fleet.utils.sequence_parallel_utils import (
+        RowSequenceParallelLinear as _PaddleRow,
+    )
+except ImportError as error:
+    MISSING_BASES = str(error)
+    _PaddleColumn = _PaddleRow = nn.Layer
+
+
+class ColumnSequenceParallelLinear(ColumnLayer, _PaddleColumn):
+    """A `ColumnParallelLinear` whose input is this rank's share of axis 0.
+
+    The output is whole along axis 0. Its features are whole if `gather_output`, else this rank's.
+    """
+
+    @functools.wraps(ColumnLayer.__init__, assigned=())
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        ColumnLayer.__init__(self, *args, **kwargs)
+        self.sp_async_reduce_scatter = mp_config("sp_async_reduce_scatter")
+        self.recompute_allgather = mp_config("recompute_allgather")
+        self._has_run = False
+
+    def forward(self, x: Tensor, *, sequence_length: int | None = None) -> Tensor:
+        """`sequence_length`, the whole length, saves the ranks asking each other for theirs."""
+        if not self.is_mp:
+            return self._dense(x)
+        first_run = not self._has_run
+        if first_run:
+            self._has_run = True
+        mine = sequence_length_of(x)
+        lengths = self._team.shares("sequence", mine, sequence_length, compare=first_run)
+        return self._column(x, lengths, self.recompute_allgather)
+
+
+class RowSequenceParallelLinear(RowLayer, _PaddleRow):
+    """A `RowParallelLinear` whose output is this rank's share of axis 0.
+
+    Unlike Paddle's, its bias gradient is complete after backward, so the bias carries no
+    `sequence_parallel` mark and Paddle's hooks leave it alone.
+    """
+
+    mp_scale = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._row(x, sequence_parallel=True) if self.is_mp else self._dense(x)

@@ -1,0 +1,95 @@
+"""A base for hand-written gradients that steps around the traps of Paddle's PyLayer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from vendor_layers.errors import UnsupportedError, UsageError
+
+Saved = tuple[Tensor | None, ...]
+
+
+class Function:
+    """One differentiable call: build an instance, then call it once on tensors or None.
+
+    Attributes:
+        label: What error messages call it.
+        twice: Whether `backward` is itself differentiable when Paddle is recording.
+        needs: For each input, whether it wants a gradient. Set before `forward` runs.
+    """
+
+    label = "This operation"
+    twice = False
+    needs: tuple[bool, ...]
+    _inputs: Saved = ()
+    _spent = False
+
+    def forward(self, *inputs: Any) -> tuple[Any, Saved]:
+        """Return the output, a new tensor or a tuple of them, and what `backward` needs."""
+        raise NotImplementedError
+
+    def backward(self, saved: Any, *grads: Any) -> Sequence[Tensor | None]:
+        """Return one gradient for each input. Those not needed are ignored."""
+        raise NotImplementedError
+
+    def __call__(self, *inputs: Tensor | None) -> Any:
+        trainable = [t for t in inputs if t is not None and not t.stop_gradient]
+        if not trainable or not paddle.is_grad_enabled():
+            self.needs = (False,) * len(inputs)
+            return self.forward(*inputs)[0]
+        self.needs = tuple([t is not None and not t.stop_gradient for t in inputs])
+        self._inputs = inputs
+        # Paddle counts a list as one input. Given several, `paddle.grad` on some of them demands
+        # None for the others, and does not tell `backward` which those are.
+        output = _Node.apply(trainable, self)
+        first = output[0] if isinstance(output, tuple | list) else output
+        first._register_grad_hook(self._refuse_second_pass)
+        return output
+
+    def _refuse_second_pass(self, grad: Tensor) -> None:
+        # Paddle frees a PyLayer's context after one pass, even with retain_graph=True, and then
+        # crashes the process on the next.
+        if self._spent:
+            raise UnsupportedError(
+                f"{self.label} has already been through backward, and Paddle cannot run a custom "
+                "gradient twice, even with retain_graph=True. Add the losses and call backward "
+                "once, run forward again, or use paddle.grad(..., create_graph=True)."
+            )
+
+
+class _Node(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, trainable: list[Tensor], function: Function) -> Any:
+        inputs, function._inputs = function._inputs, ()
+        output, saved = function.forward(*inputs)
+        ctx.function = function
+        ctx.versions = [None if t is None else t.inplace_version for t in saved]
+        ctx.save_for_backward(*[t for t in saved if t is not None])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        function = ctx.function
+        if not paddle.is_grad_enabled():
+            function._spent = True
+        elif not function.twice:
+            raise UnsupportedError(
+                f"{function.label} has no second-order gradient on this backend. Set "
+                "VENDOR_LAYERS_BACKEND=native to use create_graph=True."
+            )
+        tensors = iter(ctx.saved_tensor() or ())
+        saved = [None if version is None else next(tensors) for version in ctx.versions]
+        for tensor, version in zip(saved, ctx.versions, strict=True):
+            if tensor is not None and tensor.inplace_version > version:
+                raise UsageError(
+                    f"{function.label} needs a tensor of shape {list(tensor.shape)} for its "
+                    "gradient, but it was changed in place after forward. Change a clone, or use "
+                    "the out-of-place operation."
+                )
+        results = function.backward(saved, *grads)
+        return ([grad for grad, need in zip(results, function.needs, strict=True) if need],)

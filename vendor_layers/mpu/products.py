@@ -1,0 +1,139 @@
+"""2-D products and their collectives: the backend's if it takes the call, else the portable ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor, _C_ops
+
+from vendor_layers.backend import Refusal
+from vendor_layers.comm import Communicator
+from vendor_layers.comm.base import Pending
+from vendor_layers.precision import current_precision
+from vendor_layers.resolver.selection import Selection
+
+_UNEVEN = Refusal(
+    "the ranks' shards are uneven or empty, and a fused collective needs equal ones",
+    "Choose feature counts and sequence lengths that the degree divides.",
+)
+_NO_BFLOAT16 = Refusal(
+    "Paddle has no bfloat16 matmul on the CPU, so it runs in float32",
+    "Use the cpu backend, on a processor with bfloat16 instructions.",
+)
+_NO_EPILOGUE = Refusal(
+    "this device has no fused matmul and bias, so the bias is added separately",
+    "Leave fuse_matmul_bias off here.",
+)
+
+
+class Products:
+    """The products of one layer call, forward and backward, at the precision of forward.
+
+    Attributes:
+        rows: Each rank's number of rows of a sequence-parallel tensor.
+        fusable: Whether every rank has the same, non-empty shapes.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        comm: Communicator | None = None,
+        *,
+        fusable: bool = True,
+        fuse_bias: bool = False,
+        rows: Sequence[int] = (),
+    ) -> None:
+        self.selection = selection
+        self._comm = comm
+        self.fusable = fusable
+        self.fuse_bias = fuse_bias
+        self.rows = rows
+        self.precision = current_precision()
+
+    @property
+    def comm(self) -> Communicator:
+        assert self._comm is not None
+        return self._comm
+
+    def matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        selection = self.selection
+        if 0 in a.shape or 0 in b.shape:
+            out = paddle.zeros([a.shape[transpose_a], b.shape[not transpose_b]], a.dtype)
+            return out if bias is None or 0 in out.shape else out + bias
+        out = selection.attempt("matmul", a, b, transpose_a, transpose_b, bias, self.precision)
+        if out is not None:
+            return out
+        if self.precision == "bfloat16" and a.dtype == paddle.float32:
+            if not a.place.is_cpu_place():
+                a, b = a.astype("bfloat16"), b.astype("bfloat16")
+                out = _C_ops.matmul(a, b, transpose_a, transpose_b).astype("float32")
+                return out if bias is None else _C_ops.add(out, bias)
+            selection.fallbacks.record("matmul_precision", _NO_BFLOAT16)
+        if bias is not None and self.fuse_bias:
+            if selection.implementations["fused_matmul_bias"] is None:
+                selection.fallbacks.record("fused_matmul_bias", _NO_EPILOGUE)
+            elif (out := selection.attempt("fused_matmul_bias", a, b, bias)) is not None:
+                return out
+        out = _C_ops.matmul(a, b, transpose_a, transpose_b)
+        return out if bias is None else _C_ops.add(out, bias)
+
+    def column_sums(self, x: Tensor) -> Tensor:
+        if 0 in x.shape:
+            return paddle.zeros([x.shape[1]], x.dtype)
+        if x.dtype == paddle.float32 and self.selection.device == "cpu":
+            # Paddle's CPU sum over rows is many times slower than a product with ones.
+            return _C_ops.matmul(paddle.ones([x.shape[0]], x.dtype), x, False, False)
+        return x.sum(axis=0)
+
+    def _fused(self, operation: str, x: Tensor, weight: Tensor, transpose: bool) -> Tensor | None:
+        if self.selection.implementations[operation] is None:
+            return None
+        if not self.fusable:
+            self.selection.decline(operation, _UNEVEN)
+            return None
+        return self.selection.attempt(operation, x, weight, transpose, self._comm)
+
+    def all_gather_matmul(
+        self, x: Tensor, weight: Tensor, transpose: bool, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        fused = self._fused("all_gather_matmul", x, weight, transpose)
+        if fused is not None:
+            return (fused[0] if bias is None else _C_ops.add(fused[0], bias)), fused[1]
+        gathered = self.comm.all_gather(x, self.rows)
+        return self.matmul(gathered, weight, False, transpose, bias), gathered
+
+    def matmul_reduce(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The sum of the ranks' products plus one bias; scattered by `rows`, if there are any."""
+        out = self._fused(self._reduction, x, weight, False)
+        if out is None:
+            once = None
+            if self.fuse_bias or self.comm.on_host:  # the matmul adds it for next to nothing
+                once, bias = (bias if self.comm.rank == 0 else None), None
+            partial = self.matmul(x, weight, bias=once)
+            if self.rows:
+                out = self.comm.reduce_scatter(partial, self.rows)
+            else:
+                out = self.comm.all_reduce(partial, overwrite=True)
+        return out if bias is None or 0 in out.shape else _C_ops.add(out, bias)
+
+    def start_matmul_reduce(self, x: Tensor, weight: Tensor, transpose: bool) -> Pending:
+        """As `matmul_reduce`, but the collective runs while the caller does other work."""
+        out = self._fused(self._reduction, x, weight, transpose)
+        if out is not None:
+            return lambda: out
+        partial = self.matmul(x, weight, False, transpose)
+        if self.rows:
+            return self.comm.start_reduce_scatter(partial, self.rows)
+        return self.comm.start_all_reduce(partial)
+
+    @property
+    def _reduction(self) -> str:
+        return "matmul_reduce_scatter" if self.rows else "matmul_all_reduce"

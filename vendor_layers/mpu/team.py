@@ -1,0 +1,95 @@
+"""A tensor group bound to a backend: what a layer or a mapping needs in order to communicate."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle.distributed.communication.group import Group
+
+from vendor_layers.comm import Communicator, rendezvous
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.layout import even_sizes, whole_number
+from vendor_layers.mpu import groups
+from vendor_layers.resolver import resolve
+
+# Keyed by group and by what is split: "sequence" or "features".
+_seen_uneven: set[tuple[Group | None, str]] = set()
+_compared: set[tuple[Group | None, str]] = set()
+
+
+class Team:
+    """`group`, or else fleet's tensor group, or else this process alone."""
+
+    def __init__(self, group: Group | None = None) -> None:
+        self.selection = resolve()
+        if group is None:
+            initialized = groups.model_parallel_is_initialized()
+            self.group = groups.get_tensor_model_parallel_group() if initialized else None
+            self.degree = groups.get_tensor_model_parallel_world_size()
+            self.rank = groups.get_tensor_model_parallel_rank()
+        elif isinstance(group, Group):
+            self.group = group
+            self.degree = group.nranks
+            self.rank = group.rank if group.nranks > 1 else 0
+        else:
+            raise UsageError(f"Expected a paddle.distributed group or None, not {group!r}.")
+        if not 0 <= self.rank < self.degree:
+            raise UsageError(
+                f"This process has rank {self.rank} in a tensor group of {self.degree}. "
+                "Pass a group that it belongs to."
+            )
+
+    @classmethod
+    def alone(cls) -> Team:
+        return cls(Group(0, -1, [paddle.distributed.get_rank()]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Team:
+        return self  # copies of a layer stay in its group
+
+    @property
+    def comm(self) -> Communicator:
+        group = self.group
+        if not paddle.in_dynamic_mode():
+            raise UnsupportedError(
+                "Tensor-parallel layers run in dynamic mode only. Export the model at degree 1, "
+                "or use paddle.jit.to_static(full_graph=False)."
+            )
+        if group is None or group.nranks != self.degree or group.rank != self.rank:
+            raise UsageError(
+                f"This was built as rank {self.rank} of {self.degree} through mpu's setters, and "
+                "no such group is running. Such a layer can hold weights but cannot run."
+            )
+        return self.selection.communicator(group)
+
+    def split(self, kind: str, length: int) -> tuple[int, ...]:
+        """Each rank's share of `length`, which every rank knows."""
+        sizes = even_sizes(length, self.degree)
+        self.note_shares(kind, sizes)
+        return sizes
+
+    def note_shares(self, kind: str, sizes: tuple[int, ...]) -> None:
+        if len(set(sizes)) > 1:
+            _seen_uneven.add((self.group, kind))
+
+    def shares(
+        self, kind: str, mine: int, total: int | None = None, *, compare: bool = False
+    ) -> tuple[int, ...]:
+        """Each rank's length, when this rank knows only its own.
+
+        Asking the others makes an accelerator's host wait for its device. So there the ranks
+        compare lengths only at first (or if `compare`), off the device, and then take them as
+        equal until the group has seen an uneven split. All ranks see that alike.
+        """
+        if total is not None:
+            return self.split(kind, whole_number(f"The whole {kind} length", total, 0))
+        key = (self.group, kind)
+        comm = self.comm
+        if comm.on_host or key in _seen_uneven:
+            return comm.gather_integers(mine)
+        if compare or key not in _compared:
+            _compared.add(key)
+            sizes = tuple(rendezvous.exchange(comm.group, f"a gather of {kind}", mine))
+            self.note_shares(kind, sizes)
+            return sizes
+        return (mine,) * self.degree

@@ -1,0 +1,45 @@
+"""Chooses the device and the backend, and keeps the reason for every fallback."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paddle.base.framework import _current_expected_place_
+
+from vendor_layers.resolver.device import select_device
+from vendor_layers.resolver.registry import choose_backend
+from vendor_layers.resolver.selection import Selection
+
+_selections: dict[str, Selection] = {}
+_latest: tuple[Any, Selection] | None = None
+
+
+def resolve() -> Selection:
+    """The selection for Paddle's current place. The variables are read once for each device."""
+    global _latest
+    if _latest is not None and _latest[0] is _current_expected_place_():
+        return _latest[1]
+    device = select_device()
+    key = f"{device.type}:{device.index}"
+    if key not in _selections:
+        _selections[key] = Selection(device, *choose_backend(device))
+    _latest = (_current_expected_place_(), _selections[key])
+    return _selections[key]
+
+
+def get_env_device() -> str:
+    """The device's type: "cpu", "gpu", "rocm", "npu", "xpu" or a plug-in's."""
+    return select_device().type
+
+
+def close_communicators() -> None:
+    for selection in _selections.values():
+        selection.close_communicators()
+
+
+def reset() -> None:
+    """Forget every choice and record, so that the variables are read again."""
+    global _latest
+    close_communicators()
+    _selections.clear()
+    _latest = None

@@ -1,0 +1,64 @@
+"""Which device to run on: Paddle's current place, or the one that VENDOR_LAYERS_DEVICE names.
+
+Build flags say what Paddle could drive, not what is there, so they never decide.
+"""
+
+from __future__ import annotations
+
+import paddle
+from paddle.base import core
+
+from vendor_layers import settings
+from vendor_layers.backend import Device
+from vendor_layers.errors import BackendError
+
+
+def _gpu_type() -> str:
+    return "rocm" if paddle.is_compiled_with_rocm() else "gpu"
+
+
+def present_devices() -> dict[str, int]:
+    """How many devices of each type this process can really use."""
+    counts = {"cpu": 1}
+    if paddle.is_compiled_with_cuda():
+        counts[_gpu_type()] = core.get_cuda_device_count()
+    if paddle.is_compiled_with_xpu():
+        counts["xpu"] = core.get_xpu_device_count()
+    for plugin in core.get_all_custom_device_type() or []:
+        counts[plugin] = core.get_custom_device_count(plugin)
+    return {kind: count for kind, count in counts.items() if count > 0}
+
+
+def current_device() -> Device:
+    kind, _, index = paddle.get_device().partition(":")
+    return Device(_gpu_type() if kind == "gpu" else kind, int(index or 0))
+
+
+def select_device() -> Device:
+    """The current device, after moving Paddle to the requested one, if any."""
+    current = current_device()
+    requested = settings.device()
+    if requested is None:
+        return current
+    name, index = requested
+    present = present_devices()
+    spellings = {kind.lower(): kind for kind in present}
+    if "rocm" in present:
+        spellings["gpu"] = "rocm"
+    kind = spellings.get(name)
+    if kind is None or (index or 0) >= present[kind]:
+        wanted = name if index is None else f"{name}:{index}"
+        available = ", ".join(
+            kind if count == 1 else f"{kind}:0 to {kind}:{count - 1}"
+            for kind, count in present.items()
+        )
+        raise BackendError(
+            f"VENDOR_LAYERS_DEVICE={wanted}, but there is no such device. Available: {available}. "
+            "Choose one of those, unset the variable, or install Paddle's build for that device."
+        )
+    if kind != current.type or index not in (None, current.index):
+        paddle_kind = "gpu" if kind == "rocm" else kind
+        # Without an index, Paddle takes the one that its launcher gave this rank.
+        plain = index is None or kind == "cpu"
+        paddle.set_device(paddle_kind if plain else f"{paddle_kind}:{index}")
+    return current_device()

@@ -1,0 +1,26 @@
+"""The record of fallbacks. Each one warns once, or raises under VENDOR_LAYERS_STRICT."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+
+from vendor_layers import settings
+from vendor_layers.backend import Refusal
+from vendor_layers.errors import FallbackError, FallbackWarning
+
+
+class Fallbacks:
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[str, Refusal]] = Counter()
+        self._strict = settings.strict()
+
+    def record(self, subject: str, refusal: Refusal, cause: BaseException | None = None) -> None:
+        key = (subject, refusal)
+        self.counts[key] += 1
+        if self.counts[key] > 1 and not self._strict:
+            return
+        message = f"{subject} falls back: {refusal.reason}. {refusal.remedy}".strip()
+        if self._strict:
+            raise FallbackError(f"{message} (VENDOR_LAYERS_STRICT makes this an error.)") from cause
+        warnings.warn(f"vendor_layers: {message}", FallbackWarning, stacklevel=2)

@@ -1,0 +1,97 @@
+"""A chosen backend at work: dispatch to its operations, and its communicators."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from vendor_layers.backend import FUSED_COLLECTIVES, OPERATIONS, Backend, Device, Refusal
+from vendor_layers.comm import Communicator, rendezvous
+from vendor_layers.errors import BackendError, UsageError
+from vendor_layers.resolver.fallbacks import Fallbacks
+from vendor_layers.resolver.registry import Verdict
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+
+class Selection:
+    """Everything decided for one device.
+
+    Attributes:
+        implementations: For each operation, what `Backend.implementation` answered.
+        calls: How often the backend's own implementation of each operation has run.
+    """
+
+    def __init__(
+        self, device: Device, backend: Backend, verdicts: list[Verdict], fallbacks: Fallbacks
+    ) -> None:
+        self.device = device.type
+        self.device_index = device.index
+        self.backend = backend
+        self.verdicts = verdicts
+        self.fallbacks = fallbacks
+        self.implementations = {name: backend.implementation(name) for name in OPERATIONS}
+        self.calls: Counter[str] = Counter()
+        self.communicators: dict[Group, Communicator] = {}
+        self._kernels = {
+            name: getattr(backend, name)
+            for name, label in self.implementations.items()
+            if isinstance(label, str)
+        }
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Selection:
+        return self  # copies of a layer share their process's backend
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from vendor_layers.resolver import resolve
+
+        return resolve, ()  # an unpickled layer takes the backend of its new process
+
+    def attempt(self, operation: str, *arguments: Any) -> Any:
+        """The backend's result, or None if the caller must take the portable path."""
+        kernel = self._kernels.get(operation)
+        result = self.implementations[operation] if kernel is None else kernel(*arguments)
+        if result is None:
+            return None
+        if isinstance(result, Refusal):
+            self.fallbacks.record(operation, result)
+            return None
+        self.calls[operation] += 1
+        return result
+
+    def decline(self, operation: str, refusal: Refusal) -> None:
+        """Record that the core keeps a call from the backend, if the backend would have run it."""
+        if self.implementations[operation] is not None:
+            self.fallbacks.record(operation, refusal)
+
+    def communicator(self, group: Group) -> Communicator:
+        """The group's collectives. The first call waits for every member."""
+        comm = self.communicators.get(group)
+        if comm is None:
+            if group.rank < 0:
+                raise UsageError(
+                    f"This process is not one of the group's ranks {group.ranks}. "
+                    "Pass the group that it belongs to."
+                )
+            self._check_agreement(group)
+            comm = self.communicators[group] = self.backend.communicator(group)
+        return comm
+
+    def close_communicators(self) -> None:
+        while self.communicators:
+            self.communicators.popitem()[1].close()
+
+    def _check_agreement(self, group: Group) -> None:
+        choice = f"backend {self.backend.name} on {self.device}"
+        if fused := [name for name in FUSED_COLLECTIVES if name in self._kernels]:
+            choice += " with " + ", ".join(f"{n} ({self.implementations[n]})" for n in fused)
+        if self.backend.regathers:
+            choice += ", gathering again in backward"
+        choices = rendezvous.exchange(group, "the group's first collective", choice)
+        if len(set(choices)) > 1:
+            sides = "".join(f"\n  rank {r}: {c}" for r, c in zip(group.ranks, choices, strict=True))
+            raise BackendError(
+                f"The ranks chose differently:{sides}\nGive every rank the same packages and "
+                "variables; `vendor-layers explain` on each host shows why they differ."
+            )
