@@ -25,6 +25,13 @@ OPERATIONS = (
     "accumulate_weight_gradient",
     "parallel_matmul",
     "cross_entropy_terms",
+    "rms_norm",
+    "add_rms_norm",
+    "rotary_mul",
+    "swiglu",
+    "attention",
+    "moe_token_permute",
+    "moe_token_unpermute",
 )
 
 
@@ -77,6 +84,10 @@ class Backend:
         """
         overridden = getattr(type(self), operation) is not getattr(Backend, operation)
         return self.name if overridden else None
+
+    def precision_refusal(self, precision: str) -> Refusal | None:
+        """Why `matmul` will run in float32 although it is asked for `precision`, if it will."""
+        return None
 
     def notes(self) -> list[str]:
         """Lines for `explain`, such as how to turn a fast path on."""
@@ -141,5 +152,46 @@ class Backend:
         raise NotImplementedError
 
     def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
-        """`[rows, 3]`: each row's log-sum-exp, its logit at `target` (0 where that is -1), its sum."""
+        """`[rows, 3]`: each row's log-sum-exp, its logit at `target` (0 for -1), and its sum."""
+        raise NotImplementedError
+
+    # `vendor_layers.ops` describes these. They get checked, non-empty, local tensors.
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
+        """Normalise the last axis. `weight` is 1-D; the result has the dtype of `x`."""
+        raise NotImplementedError
+
+    def add_rms_norm(
+        self, x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor, Tensor] | Refusal:
+        """`(y, rstd, x1 + x2)`. Without it, the core adds and then calls `rms_norm`."""
+        raise NotImplementedError
+
+    def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
+        """The tables have as many axes as `x`, each of its size or of size 1."""
+        raise NotImplementedError
+
+    def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
+        raise NotImplementedError
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        causal: bool,
+        mask: Tensor | None,
+        scale: float,
+    ) -> Tensor | Refusal:
+        """`mask` has four axes. `causal` aligns the last query with the last key."""
+        raise NotImplementedError
+
+    def moe_token_permute(self, tokens: Tensor, sources: Tensor) -> Tensor | Refusal:
+        """The rows `sources` of `tokens`. The core has sorted the expert ids."""
+        raise NotImplementedError
+
+    def moe_token_unpermute(
+        self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
+    ) -> Tensor | Refusal:
+        """`sorted_indices` is `[T, K]`, like `probs`. A row past the end counts as zeros."""
         raise NotImplementedError

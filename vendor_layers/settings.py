@@ -88,3 +88,8 @@ def timeout() -> float:
 def cache_folder() -> Path:
     """Where compiled code is kept between runs."""
     return Path(text("XDG_CACHE_HOME") or Path.home() / ".cache") / "vendor_layers"
+
+
+def emulated() -> str | None:
+    """The device that the emulator is standing in for. Only reports may depend on this."""
+    return word("VENDOR_LAYERS_EMULATED")

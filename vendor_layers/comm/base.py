@@ -14,6 +14,8 @@ from vendor_layers.errors import UsageError
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
 
+    from vendor_layers.backend import Refusal
+
 Pending = Callable[[], Tensor]
 REDUCTIONS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX, "min": core.ReduceOp.MIN}
 
@@ -51,9 +53,11 @@ class Communicator:
         group: Paddle's group. `rank` and `size` are within it.
         transport: A label for `explain`.
         on_host: Whether tensors live in host memory, so that reading them costs no device wait.
+        fallback: Why this is not the communicator that its backend prefers, if it is not.
     """
 
     on_host = False
+    fallback: Refusal | None = None
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -92,6 +96,7 @@ class Communicator:
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         """The `x` of the group's rank `source`. Others pass a tensor of its shape and dtype."""
+        self._check_source(source)
         out = self._writable(x, overwrite=False)
         if 0 not in out.shape:
             self._process_group.broadcast(out, source, True).wait()
@@ -140,6 +145,10 @@ class Communicator:
         if op not in REDUCTIONS:
             raise UsageError(f"Unknown reduction {op!r}. Use one of {', '.join(REDUCTIONS)}.")
         return REDUCTIONS[op]
+
+    def _check_source(self, source: int) -> None:
+        if source not in range(self.size):
+            raise UsageError(f"The source {source!r} is not a rank within a group of {self.size}.")
 
     @staticmethod
     def _writable(x: Tensor, overwrite: bool) -> Tensor:

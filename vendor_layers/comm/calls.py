@@ -38,11 +38,15 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return " and ".join(f"rank {rank}" for rank in ranks)
 
 
+class Disagreement(CollectiveError):
+    """Every rank raises this at the same point, so their communicator stays in step."""
+
+
 def disagreement(ranks: Sequence[int], calls: Sequence[bytes]) -> CollectiveError:
     sides = "".join(
         f"\n  rank {rank}: {readable(call)}" for rank, call in zip(ranks, calls, strict=True)
     )
-    return CollectiveError(
+    return Disagreement(
         f"The ranks made different collective calls:{sides}\n"
         "Every rank of a group must run the same operations, in the same order, on the same "
         "shapes and dtypes."

@@ -77,6 +77,7 @@ class GlooCommunicator(Communicator):
         return take_rows(self._reduce(x, "sum", False), start, start + sizes[self.rank]).clone()
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
+        self._check_source(source)
         self._agree(calls.describe(f"broadcast({source})", x.dtype, tuple(x.shape), ()))
         return self._in_place(x, False, lambda t: self._process_group.broadcast(t, source, True))
 

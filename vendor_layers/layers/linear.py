@@ -137,7 +137,7 @@ class ColumnLayer(_SplitLinear):
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
-        if parameter is None or getattr(parameter, "has_gradient_reducer", False):
+        if parameter is None or getattr(parameter, "gradient_reducer", None):
             return parameter
         return mappings.copy_to_replicas(parameter, self._team.comm, parameter.vendor_shard)
 

@@ -20,11 +20,13 @@ class Function:
     Attributes:
         label: What error messages call it.
         twice: Whether `backward` is itself differentiable when Paddle is recording.
+        remedy: What to do instead, if it is not.
         needs: For each input, whether it wants a gradient. Set before `forward` runs.
     """
 
     label = "This operation"
     twice = False
+    remedy = "Set VENDOR_LAYERS_BACKEND=native to use create_graph=True."
     needs: tuple[bool, ...]
     _inputs: Saved = ()
     _spent = False
@@ -79,8 +81,7 @@ class _Node(PyLayer):
             function._spent = True
         elif not function.twice:
             raise UnsupportedError(
-                f"{function.label} has no second-order gradient on this backend. Set "
-                "VENDOR_LAYERS_BACKEND=native to use create_graph=True."
+                f"{function.label} has no second-order gradient here. {function.remedy}"
             )
         tensors = iter(ctx.saved_tensor() or ())
         saved = [None if version is None else next(tensors) for version in ctx.versions]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -178,8 +180,29 @@ def _override(name: str, value: int | None, minimum: int) -> None:
     _state.overrides[name] = None if value is None else whole_number(what, value, minimum)
 
 
+@contextmanager
+def at_degree_one() -> Iterator[None]:
+    """Make layers and mappings behave as in one process, whatever groups exist."""
+    previous = dict(_state.overrides)
+    _state.overrides.update(get_model_parallel_world_size=1, get_model_parallel_rank=0)
+    _state.overrides.update(get_data_parallel_world_size=1, get_data_parallel_rank=0)
+    try:
+        yield
+    finally:
+        _state.overrides = previous
+
+
 def get_data_parallel_group() -> Group:
     return _require_hybrid_groups().get_data_parallel_group()
+
+
+def replica_groups() -> list[Group]:
+    """The groups, of more than one rank, whose members train copies of the same shards."""
+    hybrid = hybrid_groups()
+    if hybrid is None or _state.overrides.get("get_data_parallel_world_size") == 1:
+        return []
+    found = (hybrid.get_data_parallel_group(), hybrid.get_sharding_parallel_group())
+    return [group for group in found if group.nranks > 1]
 
 
 def get_data_parallel_rank() -> int:

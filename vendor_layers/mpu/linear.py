@@ -15,6 +15,7 @@ from vendor_layers.comm.base import dtype_name
 from vendor_layers.errors import UsageError
 from vendor_layers.mpu import mappings
 from vendor_layers.mpu.autograd import Function, Saved
+from vendor_layers.mpu.parameters import has_partial_gradient
 from vendor_layers.mpu.products import Products
 
 _AMP_OFF = core.AmpLevel.O0
@@ -231,7 +232,7 @@ class RowSequenceLinear(RowLinear):
         else:
             whole = products.comm.all_gather(grad, products.rows)
         dw, db = self.parameter_gradients(x, whole)
-        if db is not None and getattr(self.bias, "sequence_parallel", False):
+        if db is not None and has_partial_gradient(self.bias):
             db = products.column_sums(grad)
         return dx, dw, db
 
@@ -240,6 +241,6 @@ class RowSequenceLinear(RowLinear):
         whole = mappings.all_gather_rows(grad, comm, self.lengths)
         dx, dw, _ = LocalLinear.recorded_gradients(self, x, weight, whole)
         db = as_matrix(grad).sum(axis=0) if self.needs[2] else None
-        if db is not None and not getattr(self.bias, "sequence_parallel", False):
+        if db is not None and not has_partial_gradient(self.bias):
             db = mappings.reduce_from(db, comm)
         return dx, dw, db

@@ -28,6 +28,8 @@ def declare_shard(tensor: Tensor, shard: Shard, stride: int | None = None) -> No
     tensor.is_distributed = shard.is_split
     if shard.is_split:
         tensor.split_axis = axis
+        if not any(shard.layout.owns(shard.degree, shard.rank)):
+            tensor.is_firstly_shared = False  # so that fleet's clipping counts a replica once
     tensor.tensor_model_parallel = axis is not None
     tensor.partition_dim = -1 if axis is None else axis
     tensor.partition_stride = stride or max(len(shard.layout.parts), 1)
@@ -95,10 +97,36 @@ def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> 
 
 
 def copy_tensor_model_parallel_attributes(destination_tensor: Tensor, source_tensor: Tensor) -> None:
-    names = ("vendor_shard", "is_distributed", "split_axis", "sequence_parallel")
+    names = ("vendor_shard", "is_distributed", "split_axis")
+    if has_partial_gradient(source_tensor):
+        destination_tensor.sequence_parallel = True
     for name in (*_MEGATRON_DEFAULTS, *names):
         if hasattr(source_tensor, name):
             setattr(destination_tensor, name, getattr(source_tensor, name))
+
+
+def mark_partial_gradient(*parameters: Tensor | nn.Layer) -> None:
+    """Say that each rank uses these replicated parameters on a different part of the data.
+
+    `GradientReducer` then sums their gradients over the tensor group. That is right for a norm
+    under sequence parallel, a per-head norm, and the unsplit factor of a LoRA adapter. This is
+    Paddle's `sequence_parallel` mark. A layer stands for all its parameters.
+    """
+    for item in parameters:
+        for parameter in item.parameters() if isinstance(item, nn.Layer) else [item]:
+            if getattr(parameter, "is_distributed", False):
+                raise UsageError(
+                    f"{parameter.name} is split over the ranks, so its gradient is already "
+                    "complete. Mark only replicated parameters."
+                )
+            parameter.sequence_parallel = True
+
+
+def has_partial_gradient(parameter: Tensor) -> bool:
+    # A reducer moves Paddle's mark to the second name, to keep Paddle's hooks from summing too.
+    return getattr(parameter, "sequence_parallel", False) or getattr(
+        parameter, "summed_by_reducer", False
+    )
 
 
 class _SliceOfWhole(nn.initializer.Initializer):

@@ -50,6 +50,11 @@ class Products:
         self.fuse_bias = fuse_bias
         self.rows = rows
         self.precision = current_precision()
+        if self.precision != "float32" and (
+            refusal := selection.backend.precision_refusal(self.precision)
+        ):
+            selection.fallbacks.record("matmul_precision", refusal)
+            self.precision = "float32"
 
     @property
     def comm(self) -> Communicator:

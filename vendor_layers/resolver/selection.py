@@ -75,7 +75,10 @@ class Selection:
                     "Pass the group that it belongs to."
                 )
             self._check_agreement(group)
-            comm = self.communicators[group] = self.backend.communicator(group)
+            comm = self.backend.communicator(group)
+            if comm.fallback is not None:
+                self.fallbacks.record("collectives", comm.fallback)
+            self.communicators[group] = comm
         return comm
 
     def close_communicators(self) -> None:

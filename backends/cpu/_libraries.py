@@ -1,0 +1,97 @@
+"""Loads the oneDNN that Paddle ships, and our own optional C kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from vendor_layers.backend import Refusal
+
+_PADDLE_LIBRARIES = Path(paddle.__file__).parent / "libs"
+_AVX512_BF16 = 0xE7  # oneDNN's dnnl_cpu_isa_avx512_core_bf16; later sets include its bits
+_TYPES = {"c": ctypes.c_char, "f": ctypes.c_float, "i": ctypes.c_int64, "p": ctypes.c_void_p}
+_GEMM = "cciiifpipifpi"
+
+# The argument types of each function in kernels/: float, integer or pointer.
+_SIGNATURES = {
+    "attention_forward": "pppppppf",
+    "attention_backward": "pppppppppppf",
+    "combine_rows": "ppppiiii",
+    "combine_rows_backward": "ppppppiiii",
+    "cross_entropy_forward": "ppppii",
+    "cross_entropy_backward": "pppppii",
+    "few_rows_matmul": "ppppiiiiii",
+    "rms_norm_forward": "ppppppiif",
+    "rms_norm_backward": "pppppppii",
+    "rotary": "pppppii",
+    "swiglu_forward": "pppiii",
+    "swiglu_backward": "pppppiii",
+    "to_bfloat16": "ppiii",
+}
+
+
+def _bind(library: ctypes.CDLL, name: str, signature: str) -> Any:
+    function = getattr(library, name)
+    function.argtypes = [_TYPES[letter] for letter in signature]
+    return function
+
+
+class OneDnn:
+    """Row-major matmuls. `gemm_bfloat16` is None where the processor has no such instructions."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.gemm = _bind(library, "dnnl_sgemm", _GEMM)
+        self.gemm_bfloat16 = None
+        has_instructions = library.dnnl_get_effective_cpu_isa() & _AVX512_BF16 == _AVX512_BF16
+        if has_instructions and hasattr(library, "dnnl_gemm_bf16bf16f32"):
+            self.gemm_bfloat16 = _bind(library, "dnnl_gemm_bf16bf16f32", _GEMM)
+
+
+def load_onednn() -> OneDnn | Refusal:
+    remedy = "Install Paddle's x86-64 Linux wheel, which ships it."
+    found = sorted(_PADDLE_LIBRARIES.glob("libdnnl.so*"))
+    if not found:
+        return Refusal("this Paddle has no oneDNN library", remedy)
+    try:
+        return OneDnn(ctypes.CDLL(str(found[0])))
+    except (OSError, AttributeError) as error:
+        return Refusal(f"Paddle's oneDNN does not load: {error}", remedy)
+
+
+class Kernels:
+    """The functions of `_SIGNATURES`, in the best instruction set that this processor has."""
+
+    def __init__(self, library: ctypes.CDLL, instruction_set: str | None = None) -> None:
+        library.best_instruction_set.restype = ctypes.c_char_p
+        self.instruction_set = instruction_set or library.best_instruction_set().decode()
+        for name, signature in _SIGNATURES.items():
+            function = _bind(library, f"{name}_{self.instruction_set}", signature)
+            function.errcheck = _check_memory
+            setattr(self, name, function)
+        openmp = _PADDLE_LIBRARIES / "libiomp5.so"
+        if openmp.exists():  # a second thread pool would fight Paddle's for the cores
+            library.use_threads(ctypes.CDLL(str(openmp)).GOMP_parallel)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        raise AttributeError(name)  # declared so that type checkers accept the bound names
+
+
+def _check_memory(status: int, function: Any, arguments: Any) -> None:
+    if status:
+        raise MemoryError(f"{function.__name__} could not allocate its working memory.")
+
+
+def load_kernels(instruction_set: str | None = None) -> Kernels | Refusal:
+    remedy = "Install a C compiler, then reinstall vendor_layers with pip's --no-cache-dir."
+    spec = importlib.util.find_spec("vendor_layers.backends.cpu._kernels")
+    if spec is None or spec.origin is None:
+        return Refusal("the C kernels were not built, so Paddle's slower operators run", remedy)
+    try:
+        return Kernels(ctypes.CDLL(spec.origin), instruction_set)
+    except (OSError, AttributeError) as error:
+        return Refusal(f"the C kernels do not load: {error}", remedy)

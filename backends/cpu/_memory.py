@@ -1,0 +1,45 @@
+"""Raw access to CPU tensors."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, _C_ops
+
+from vendor_layers.backend import Refusal
+from vendor_layers.comm.base import dtype_name
+
+CPU = paddle.CPUPlace()
+FLOAT32 = paddle.float32
+_WRITABLE = 0x200
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def empty(shape: Sequence[int], dtype: Any = FLOAT32) -> Tensor:
+    return _C_ops.empty(shape, dtype, CPU)
+
+
+def array_at(address: int, size: int, dtype: Any) -> np.ndarray:
+    """`size` bytes as a flat array. The caller keeps their owner alive."""
+    return np.frombuffer(_memory_view(address, size, _WRITABLE), dtype)
+
+
+def refuse_unless_float32(*tensors: Tensor | None) -> Refusal | None:
+    """Why our kernels must not touch these tensors' memory, if they must not."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if tensor.dtype != FLOAT32:
+            return Refusal(
+                f"the tuned CPU kernels take float32, not {dtype_name(tensor.dtype)}",
+                "Use float32 tensors for speed.",
+            )
+        if not tensor.place.is_cpu_place() or not tensor._is_initialized():
+            return Refusal("a tensor is not in host memory", "Move the model and input to the CPU.")
+    return None

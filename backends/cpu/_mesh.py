@@ -1,0 +1,199 @@
+"""Connects the ranks of one host: a socket between each pair, and a segment that all map.
+
+Neither has a name in any file system. The sockets are in Linux's abstract namespace, and the
+segment is an anonymous file handed over them, so nothing is left behind however a rank ends, and
+the size of /dev/shm does not matter.
+"""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from vendor_layers import settings
+from vendor_layers.comm import calls, rendezvous
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+LARGEST_SLOT = 512 * 1024  # two slots and their source stay in a core's cache
+_SMALLEST_SLOT = 16 * 1024
+# Waking a sleeping process takes longer than a small collective, so a rank spins at first.
+_SPIN_SECONDS = 0.002
+_SETUP = "the set-up of shared memory"
+_CREDENTIALS = struct.Struct("iII")
+
+
+class NoSharedMemory(Exception):
+    """Raised on every rank of the group alike."""
+
+    def __init__(self, reason: str, spans_hosts: bool = False) -> None:
+        super().__init__(reason)
+        self.spans_hosts = spans_hosts
+
+
+def _host() -> str:
+    """Equal for processes that can reach each other's abstract sockets."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def _create_segment(ranks: int) -> tuple[int, int]:
+    """A descriptor and the slot size. Reserving the pages now rules out a bus error later."""
+    descriptor = os.memfd_create("vendor_layers")
+    os.fchmod(descriptor, 0o600)
+    slot = LARGEST_SLOT
+    while True:
+        try:
+            os.posix_fallocate(descriptor, 0, 2 * ranks * slot)
+            return descriptor, slot
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.ENOMEM) or slot == _SMALLEST_SLOT:
+                os.close(descriptor)
+                reason = f"cannot reserve {2 * ranks * slot} bytes: {error.strerror}"
+                raise OSError(error.errno, reason) from error
+            slot //= 2
+
+
+def _same_user(peer: socket.socket) -> bool:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
+
+
+class Mesh:
+    """One group's connections. `memory` holds two slots of `slot` bytes for each rank."""
+
+    def __init__(self, group: Group) -> None:
+        self._ranks: list[int] = group.ranks
+        self._rank: int = group.rank
+        self._timeout = settings.timeout()
+        self._peers: dict[int, socket.socket] = {}
+        listener, descriptor = None, -1
+        try:
+            try:
+                listener = socket.socket(socket.AF_UNIX)
+                name = f"vendor_layers.{secrets.token_hex(12)}"
+                listener.bind(f"\0{name}")
+                listener.listen(socket.SOMAXCONN)
+                offer = {"host": _host(), "user": os.geteuid(), "name": name, "slot": 0}
+                if self._rank == 0:
+                    descriptor, offer["slot"] = _create_segment(group.nranks)
+            except (OSError, AttributeError) as error:  # the latter off Linux
+                offer = {"error": f"rank {self._ranks[self._rank]}: {error}"}
+            offers = rendezvous.exchange(group, _SETUP, offer)
+            if errors := [offer["error"] for offer in offers if "error" in offer]:
+                raise NoSharedMemory(errors[0])
+            if len({offer["host"] for offer in offers}) > 1:
+                raise NoSharedMemory("the group spans hosts", spans_hosts=True)
+            if len({offer["user"] for offer in offers}) > 1:
+                raise NoSharedMemory("the ranks run as different users")
+            assert listener is not None
+            descriptor = self._connect(listener, [offer["name"] for offer in offers], descriptor)
+            self.slot: int = offers[0]["slot"]
+            self.memory = mmap.mmap(descriptor, 2 * group.nranks * self.slot)
+        finally:
+            if listener is not None:
+                listener.close()
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._ready = {rank: select.poll() for rank in self._peers}
+        for rank, peer in self._peers.items():
+            peer.settimeout(None)
+            self._ready[rank].register(peer, select.POLLIN)
+        _meshes.add(self)
+
+    def _connect(self, listener: socket.socket, names: list[str], descriptor: int) -> int:
+        """Call the lower ranks, answer the higher ones, and return the segment's descriptor."""
+        listener.settimeout(self._timeout)
+        try:
+            for rank in range(self._rank):
+                peer = socket.socket(socket.AF_UNIX)
+                peer.settimeout(self._timeout)
+                peer.connect(f"\0{names[rank]}")
+                peer.sendall(self._rank.to_bytes(4, "little"))
+                self._peers[rank] = peer
+            while len(self._peers) < len(names) - 1:
+                peer, _ = listener.accept()
+                if not _same_user(peer):
+                    peer.close()
+                    continue
+                peer.settimeout(self._timeout)
+                self._peers[int.from_bytes(peer.recv(4, socket.MSG_WAITALL), "little")] = peer
+                if self._rank == 0:
+                    socket.send_fds(peer, [b"m"], [descriptor])
+            return descriptor if self._rank == 0 else socket.recv_fds(self._peers[0], 1, 1)[1][0]
+        except (OSError, IndexError) as error:
+            absent = [r for r in range(len(names)) if r != self._rank and r not in self._peers]
+            raise calls.death([self._ranks[r] for r in absent or [0]], _SETUP) from error
+
+    def barrier(self, call: bytes) -> None:
+        """Wait until every rank has sent its description of the call, and compare them."""
+        for peer in self._peers.values():
+            try:  # noqa: SIM105  # suppress() costs a tenth of a small collective
+                peer.send(call, socket.MSG_NOSIGNAL)
+            except OSError:
+                pass  # reading from that rank reports it, after any that died before it
+        heard = {rank: self._receive(rank, call) for rank in self._peers}
+        if any(answer != call for answer in heard.values()):
+            if lost := [self._ranks[rank] for rank, answer in heard.items() if not answer]:
+                raise calls.death(sorted(lost), calls.readable(call))
+            heard[self._rank] = call
+            raise calls.disagreement(self._ranks, [heard[rank] for rank in sorted(heard)])
+
+    def _receive(self, rank: int, call: bytes) -> bytes:
+        ready = self._ready[rank].poll
+        if not ready(0):
+            start = time.monotonic()
+            while not ready(0):
+                if time.monotonic() - start > _SPIN_SECONDS:
+                    self._sleep_until_ready(rank, call, start)
+                os.sched_yield()
+        try:
+            return self._peers[rank].recv(calls.CALL_BYTES, socket.MSG_WAITALL)
+        except ConnectionError:
+            return b""
+
+    def _sleep_until_ready(self, rank: int, call: bytes, start: float) -> None:
+        order = list(self._peers)
+        unread = order[order.index(rank) :]
+        while not self._ready[rank].poll(min(200, 1000 * self._timeout)):
+            # A slow rank must not hide a dead one that comes later in the order.
+            if lost := [self._ranks[other] for other in unread if self._has_left(other)]:
+                raise calls.death(lost, calls.readable(call))
+            if time.monotonic() - start > self._timeout:
+                silent = [self._ranks[other] for other in unread if not self._ready[other].poll(0)]
+                raise calls.stall(silent, calls.readable(call), self._timeout)
+
+    def _has_left(self, rank: int) -> bool:
+        try:
+            return bool(self._ready[rank].poll(0)) and not self._peers[rank].recv(1, socket.MSG_PEEK)
+        except ConnectionError:
+            return True
+
+    def close(self) -> None:
+        for peer in self._peers.values():
+            with suppress(OSError):
+                peer.close()
+
+
+_meshes: WeakSet[Mesh] = WeakSet()
+
+
+def _close_in_child() -> None:
+    # A data loader's worker that kept the sockets open would hide its rank's death.
+    for mesh in _meshes:
+        mesh.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)

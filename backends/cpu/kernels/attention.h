@@ -1,0 +1,297 @@
+// Attention in blocks of BLOCK queries by BLOCK keys, with a running softmax.
+//
+// A block of scores is held as [key, query], so that the softmax of a query runs down one vector
+// lane. The statistics keep each query's peak and reciprocal sum apart: added together, a peak
+// from a mask of -1e38 would swallow the sum.
+#include "tile.h"
+
+#define BLOCK 64
+#define BLOCK_VECTORS (BLOCK / LANES)
+#define FEW_QUERIES 4
+
+struct geometry {
+  i64 batch, queries, keys, heads, key_heads, width, value_width, causal, mask_is_boolean;
+  i64 query[3], key[3], value[3];  // strides of batch, position and head
+  i64 mask[4];                     // strides of batch, head, query and key
+};
+
+struct attention {
+  const float *query, *key, *value;
+  const void *mask;
+  float *out, *statistics;
+  const float *dout;
+  float *dquery, *dkey, *dvalue;
+  struct geometry g;
+  float scale;
+};
+
+// One head of one sequence.
+struct head {
+  const float *query, *key, *value;
+  i64 mask, out, statistics;  // offsets
+};
+
+INLINE struct head find_head(const struct attention *a, i64 batch, i64 head) {
+  const struct geometry *g = &a->g;
+  const i64 key_head = head / (g->heads / g->key_heads);
+  return (struct head){a->query + batch * g->query[0] + head * g->query[2],
+                       a->key + batch * g->key[0] + key_head * g->key[2],
+                       a->value + batch * g->value[0] + key_head * g->value[2],
+                       batch * g->mask[0] + head * g->mask[1],
+                       (batch * g->queries * g->heads + head) * g->value_width,
+                       (batch * g->heads + head) * g->queries * 2};
+}
+
+// How many keys the queries before `stop` can see.
+INLINE i64 visible_keys(const struct geometry *g, i64 stop) {
+  return g->causal ? MAX(0, stop + g->keys - g->queries) : g->keys;
+}
+
+INLINE float mask_at(const struct attention *a, const struct head *h, i64 query, i64 key) {
+  const i64 at = h->mask + query * a->g.mask[2] + key * a->g.mask[3];
+  if (a->g.mask_is_boolean) return ((const uint8_t *)a->mask)[at] ? 0 : -INFINITY;
+  return ((const float *)a->mask)[at];
+}
+
+static void copy_rows(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows,
+                      i64 width, float scale) {
+  for (i64 row = 0; row < rows; row++) {
+    EACH_VECTOR(i, n, width) {
+      store(to + row * to_stride + i, load(from + row * from_stride + i, n) * scale, n);
+    }
+  }
+}
+
+// to[width, BLOCK], with zeros for the rows that are not there.
+static void transpose_block(float *to, const float *from, i64 stride, i64 rows, i64 width,
+                            float scale) {
+  if (rows < BLOCK) memset(to, 0, 4 * width * BLOCK);
+  for (i64 row = 0; row < rows; row++)
+    for (i64 i = 0; i < width; i++) to[i * BLOCK + row] = from[row * stride + i] * scale;
+}
+
+struct block {
+  i64 query, queries, key, keys;  // where it starts, and its size
+};
+
+// Fills `scores`. Returns 0 instead if the mask leaves the block no weight, given `peaks`.
+static int score_block(float *scores, const struct attention *a, const struct head *h,
+                       struct block b, const float *keys, const float *queries,
+                       const float *peaks) {
+  if (a->mask) {
+    int matters = 0;
+    if (b.queries < BLOCK) memset(scores, 0, 4 * BLOCK * BLOCK);
+    for (i64 q = 0; q < b.queries; q++) {
+      const float negligible = peaks[q] > -1e20f ? -1e30f : -INFINITY;
+      for (i64 k = 0; k < b.keys; k++)
+        matters |= !((scores[k * BLOCK + q] = mask_at(a, h, b.query + q, b.key + k)) <= negligible);
+    }
+    if (!matters) return 0;
+  }
+  const i64 width = a->g.width;
+  struct strided left = {keys + b.key * width, width, 1};
+  multiply(scores, left, queries, b.keys, BLOCK, width, a->mask != NULL);
+  const i64 seen_by_all = visible_keys(&a->g, b.query + 1);
+  for (i64 k = MAX(0, seen_by_all - b.key); k < b.keys; k++) {
+    const int32_t first_viewer = b.key + k - (a->g.keys - a->g.queries) - b.query;
+    for (int32_t q = 0; q < BLOCK; q += LANES) {
+      vec *row = (vec *)(scores + k * BLOCK + q);
+      *row = choose(lane_numbers() + q < first_viewer, splat(-INFINITY), *row);
+    }
+  }
+  return 1;
+}
+
+INLINE vec finite_or_zero(vec peak) { return choose(peak == -INFINITY, splat(0), peak); }
+
+// Turns scores into weights, and rescales what earlier blocks gave to the new peaks.
+static void update_softmax(vec *scores, i64 keys, vec *peaks, vec *sums, vec *out, i64 width) {
+  for (int j = 0; j < BLOCK_VECTORS; j++) {
+    vec peak = peaks[j], other = peak, sum = {0};
+    for (i64 k = 0; k < keys; k += 2) {
+      peak = larger(peak, scores[k * BLOCK_VECTORS + j]);
+      other = larger(other, scores[MIN(k + 1, keys - 1) * BLOCK_VECTORS + j]);
+    }
+    peak = larger(peak, other);
+    const vec base = finite_or_zero(peak), rescale = exp_negative(peaks[j] - base);
+    for (i64 k = 0; k < keys; k++)
+      sum += scores[k * BLOCK_VECTORS + j] = exp_negative(scores[k * BLOCK_VECTORS + j] - base);
+    for (i64 i = 0; i < width; i++) out[i * BLOCK_VECTORS + j] *= rescale;
+    peaks[j] = peak;
+    sums[j] = sums[j] * rescale + sum;
+  }
+}
+
+INLINE void keep_statistics(const struct attention *a, const struct head *h, i64 query, float peak,
+                            float reciprocal) {
+  if (!a->statistics) return;
+  a->statistics[h->statistics + 2 * query] = peak;
+  a->statistics[h->statistics + 2 * query + 1] = reciprocal;
+}
+
+static int attend_in_blocks(const void *arguments, i64 task, i64 stop) {
+  const struct attention *a = arguments;
+  const struct geometry g = a->g;
+  const struct head h = find_head(a, task / g.heads, task % g.heads);
+  const i64 widths = g.width + g.value_width;
+  float *scores = allocate(BLOCK * (BLOCK + 2 + widths) + g.keys * widths);
+  if (!scores) return 1;
+  float *peaks = scores + BLOCK * BLOCK, *sums = peaks + BLOCK, *queries = sums + BLOCK;
+  float *out = queries + g.width * BLOCK, *keys = out + g.value_width * BLOCK;
+  float *values = keys + g.keys * g.width;
+  copy_rows(keys, g.width, h.key, g.key[1], g.keys, g.width, 1);
+  copy_rows(values, g.value_width, h.value, g.value[1], g.keys, g.value_width, 1);
+  for (struct block b = {0}; b.query < g.queries; b.query += BLOCK) {
+    b.queries = MIN(BLOCK, g.queries - b.query);
+    const float *first = h.query + b.query * g.query[1];
+    transpose_block(queries, first, g.query[1], b.queries, g.width, a->scale);
+    memset(out, 0, 4 * g.value_width * BLOCK);
+    for (int q = 0; q < BLOCK; q++) peaks[q] = -INFINITY, sums[q] = 0;
+    const i64 visible = visible_keys(&g, b.query + b.queries);
+    for (b.key = 0; b.key < visible; b.key += BLOCK) {
+      b.keys = MIN(BLOCK, visible - b.key);
+      if (!score_block(scores, a, &h, b, keys, queries, peaks)) continue;
+      update_softmax((vec *)scores, b.keys, (vec *)peaks, (vec *)sums, (vec *)out, g.value_width);
+      struct strided left = {values + b.key * g.value_width, 1, g.value_width};
+      multiply(out, left, scores, g.value_width, BLOCK, b.keys, 1);
+    }
+    for (i64 q = 0; q < b.queries; q++) {
+      const float reciprocal = sums[q] == 0 ? 0 : 1 / sums[q];
+      float *row = a->out + h.out + (b.query + q) * g.heads * g.value_width;
+      for (i64 i = 0; i < g.value_width; i++) row[i] = out[i * BLOCK + q] * reciprocal;
+      keep_statistics(a, &h, b.query + q, peaks[q], reciprocal);
+    }
+  }
+  free(scores);
+  return 0;
+}
+
+// For decoding, where a block would be almost empty and the cache is read in place.
+static int attend_by_rows(const void *arguments, i64 start, i64 stop) {
+  const struct attention *a = arguments;
+  const struct geometry g = a->g;
+  float *scores = allocate(g.keys);
+  if (!scores) return 1;
+  for (i64 task = start; task < stop; task++) {
+    const struct head h = find_head(a, task / g.heads, task % g.heads);
+    for (i64 q = 0; q < g.queries; q++) {
+      const i64 visible = visible_keys(&g, q + 1);
+      float peak = -INFINITY, *out = a->out + h.out + q * g.heads * g.value_width;
+      for (i64 k = 0; k < visible; k++) {
+        scores[k] = dot(h.query + q * g.query[1], h.key + k * g.key[1], g.width) * a->scale;
+        if (a->mask) scores[k] += mask_at(a, &h, q, k);
+        peak = MAX(scores[k], peak);
+      }
+      vec sums = {0}, base = finite_or_zero(splat(peak));
+      EACH_VECTOR(k, n, visible) {
+        vec weights = exp_negative(load_padded(scores + k, n, -INFINITY) - base);
+        store(scores + k, weights, n);
+        sums += weights;
+      }
+      const float sum = sum_lanes(sums), reciprocal = sum == 0 ? 0 : 1 / sum;
+      memset(out, 0, 4 * g.value_width);
+      for (i64 k = 0; k < visible; k++)
+        add_scaled(out, h.value + k * g.value[1], scores[k] * reciprocal, g.value_width);
+    }
+  }
+  free(scores);
+  return 0;
+}
+
+KERNEL(attention_forward)(const float *query, const float *key, const float *value,
+                          const void *mask, float *out, float *statistics,
+                          const struct geometry *g, float scale) {
+  struct attention a = {query, key, value, mask, out, statistics, .g = *g, .scale = scale};
+  const i64 heads = g->batch * g->heads;
+  // Backward recomputes the scores in blocks, and they must round as those of forward did.
+  if (g->queries > FEW_QUERIES || statistics) return parallel_for(attend_in_blocks, &a, heads, 1);
+  return parallel_for(attend_by_rows, &a, heads, rows_per_task(g->keys * g->width));
+}
+
+// In: scores, and the gradient of the weights. Out: the weights, and the gradient of the scores.
+static void differentiate_softmax(vec *scores, vec *dscores, i64 keys, const vec *peaks,
+                                  const vec *reciprocals, const vec *means) {
+  for (int j = 0; j < BLOCK_VECTORS; j++) {
+    const vec base = finite_or_zero(peaks[j]), reciprocal = reciprocals[j], mean = means[j];
+    for (i64 at = j; at < keys * BLOCK_VECTORS; at += BLOCK_VECTORS) {
+      scores[at] = exp_negative(scores[at] - base) * reciprocal;
+      dscores[at] = scores[at] * (dscores[at] - mean);
+    }
+  }
+}
+
+// A task is one key head with all the query heads that share it, so no two write one gradient.
+static int attention_gradients(const void *arguments, i64 task, i64 stop) {
+  const struct attention *a = arguments;
+  const struct geometry g = a->g;
+  const i64 batch = task / g.key_heads, key_head = task % g.key_heads;
+  const i64 group = g.heads / g.key_heads, out_stride = g.heads * g.value_width;
+  const i64 wide = CEIL_DIV(g.width, TILE_WIDTH) * TILE_WIDTH;
+  const i64 value_wide = CEIL_DIV(g.value_width, TILE_WIDTH) * TILE_WIDTH;
+  const i64 widths = g.width + g.value_width + wide + value_wide;
+  const i64 floats = BLOCK * (2 * BLOCK + 3 + widths + g.width) + g.keys * widths;
+  float *scores = allocate(floats);
+  if (!scores) return 1;
+  memset(scores, 0, 4 * floats);
+  float *dscores = scores + BLOCK * BLOCK, *peaks = dscores + BLOCK * BLOCK;
+  float *reciprocals = peaks + BLOCK, *means = reciprocals + BLOCK, *queries = means + BLOCK;
+  float *dqueries = queries + g.width * BLOCK, *douts = dqueries + g.width * BLOCK;
+  float *query_rows = douts + g.value_width * BLOCK, *dout_rows = query_rows + BLOCK * wide;
+  float *dkeys = dout_rows + BLOCK * value_wide, *dvalues = dkeys + g.keys * wide;
+  float *keys = dvalues + g.keys * value_wide, *values = keys + g.keys * g.width;
+  struct head h = find_head(a, batch, key_head * group);
+  copy_rows(keys, g.width, h.key, g.key[1], g.keys, g.width, 1);
+  copy_rows(values, g.value_width, h.value, g.value[1], g.keys, g.value_width, 1);
+  for (i64 head = key_head * group; head < (key_head + 1) * group; head++) {
+    h = find_head(a, batch, head);
+    for (struct block b = {0}; b.query < g.queries; b.query += BLOCK) {
+      b.queries = MIN(BLOCK, g.queries - b.query);
+      const i64 at = h.out + b.query * out_stride;
+      copy_rows(query_rows, wide, h.query + b.query * g.query[1], g.query[1], b.queries, g.width,
+                a->scale);
+      copy_rows(dout_rows, value_wide, a->dout + at, out_stride, b.queries, g.value_width, 1);
+      transpose_block(queries, query_rows, wide, b.queries, g.width, 1);
+      transpose_block(douts, dout_rows, value_wide, b.queries, g.value_width, 1);
+      for (i64 q = 0; q < b.queries; q++) {
+        peaks[q] = a->statistics[h.statistics + 2 * (b.query + q)];
+        reciprocals[q] = a->statistics[h.statistics + 2 * (b.query + q) + 1];
+        means[q] = dot(dout_rows + q * value_wide, a->out + at + q * out_stride, g.value_width);
+      }
+      memset(dqueries, 0, 4 * g.width * BLOCK);
+      const i64 visible = visible_keys(&g, b.query + b.queries);
+      for (b.key = 0; b.key < visible; b.key += BLOCK) {
+        b.keys = MIN(BLOCK, visible - b.key);
+        if (!score_block(scores, a, &h, b, keys, queries, peaks)) continue;
+        struct strided by_value = {values + b.key * g.value_width, g.value_width, 1};
+        multiply(dscores, by_value, douts, b.keys, BLOCK, g.value_width, 0);
+        differentiate_softmax((vec *)scores, (vec *)dscores, b.keys, (vec *)peaks,
+                              (vec *)reciprocals, (vec *)means);
+        struct strided by_weight = {scores, BLOCK, 1}, by_dscore = {dscores, BLOCK, 1};
+        struct strided by_key = {keys + b.key * g.width, 1, g.width};
+        multiply(dvalues + b.key * value_wide, by_weight, dout_rows, b.keys, value_wide, b.queries,
+                 1);
+        multiply(dkeys + b.key * wide, by_dscore, query_rows, b.keys, wide, b.queries, 1);
+        multiply(dqueries, by_key, dscores, g.width, BLOCK, b.keys, 1);
+      }
+      for (i64 q = 0; q < b.queries; q++) {
+        float *row = a->dquery + ((batch * g.queries + b.query + q) * g.heads + head) * g.width;
+        for (i64 i = 0; i < g.width; i++) row[i] = dqueries[i * BLOCK + q] * a->scale;
+      }
+    }
+  }
+  const i64 first = batch * g.keys * g.key_heads + key_head;
+  copy_rows(a->dkey + first * g.width, g.key_heads * g.width, dkeys, wide, g.keys, g.width, 1);
+  copy_rows(a->dvalue + first * g.value_width, g.key_heads * g.value_width, dvalues, value_wide,
+            g.keys, g.value_width, 1);
+  free(scores);
+  return 0;
+}
+
+KERNEL(attention_backward)(const float *query, const float *key, const float *value,
+                           const void *mask, float *out, float *statistics, const float *dout,
+                           float *dquery, float *dkey, float *dvalue, const struct geometry *g,
+                           float scale) {
+  struct attention a = {query, key,    value, mask,   out, statistics,
+                        dout,  dquery, dkey,  dvalue, *g,  scale};
+  return parallel_for(attention_gradients, &a, g->batch * g->key_heads, 1);
+}

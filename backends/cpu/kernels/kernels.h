@@ -1,0 +1,9 @@
+// Every kernel, written once over vectors of LANES floats. Each instruction set includes this.
+#include "vector.h"
+
+#include "attention.h"
+#include "elementwise.h"
+#include "loss.h"
+#include "matmul.h"
+#include "norm.h"
+#include "routing.h"

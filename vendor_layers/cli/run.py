@@ -1,0 +1,69 @@
+"""`vendor-layers run`: starts a script on several ranks of this host."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from vendor_layers.errors import UsageError
+from vendor_layers.testing.launch import launch
+
+HELP = "Run a script on several ranks of this host, through paddle.distributed.launch."
+
+
+def add_launch_arguments(parser: argparse.ArgumentParser, default_ranks: int) -> None:
+    parser.add_argument(
+        "--ranks",
+        type=int,
+        metavar="N",
+        help=f"how many processes (default: one for each of --devices, or {default_ranks})",
+    )
+    parser.add_argument(
+        "--devices", type=_indices, metavar="I,J", help="the accelerator of each rank, such as 2,3"
+    )
+    parser.add_argument(
+        "--emulate",
+        metavar="DEVICE",
+        help="use an emulated npu, or another plug-in such as mlu. xpu gives a stand-in for "
+        "paddle_xpu on CPU tensors: Paddle's XPU place itself cannot be emulated",
+    )
+    parser.set_defaults(default_ranks=default_ranks)
+
+
+def ranks_of(arguments: argparse.Namespace) -> int:
+    if arguments.ranks is not None:
+        return arguments.ranks
+    return len(arguments.devices) if arguments.devices else arguments.default_ranks
+
+
+def _indices(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of device indices, such as 2,3")
+    return [int(part) for part in parts]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_launch_arguments(parser, default_ranks=1)
+    parser.add_argument(
+        "--retrofit", action="store_true", help="call vendor_layers.retrofit() before the script"
+    )
+    parser.add_argument("script", type=Path, help="the Python file that every rank runs")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.script.is_file():
+        raise UsageError(f"There is no script {arguments.script}. Give the path of a Python file.")
+    outcome = launch(
+        [arguments.script, *arguments.args],
+        ranks_of(arguments),
+        devices=arguments.devices,
+        emulate=arguments.emulate,
+        retrofit=arguments.retrofit,
+        echo=True,
+    )
+    if outcome.status:
+        print(f"vendor-layers: {outcome.failure}", file=sys.stderr)
+    return outcome.status

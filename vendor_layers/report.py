@@ -1,0 +1,121 @@
+"""What was chosen, and why."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from vendor_layers import __version__, patching, settings
+from vendor_layers.backend import Refusal
+from vendor_layers.layers import PORTABLE, sequence
+from vendor_layers.resolver import resolve
+from vendor_layers.resolver.selection import Selection
+
+
+class Report:
+    """Prints as tables; `to_dict()` gives the same as plain data."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self._data = data
+        self.device: str = data["device"]
+        self.backend: str = data["backend"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._data)
+
+    def __str__(self) -> str:
+        data = self._data
+        emulated = " (emulated: this says nothing about real hardware)" if data["emulated"] else ""
+        sections = [
+            f"vendor_layers {data['version']} on Paddle {data['paddle']}\n"
+            f"device   {data['device']}{emulated}\nbackend  {data['backend']}",
+            _table("Backends", [(b["name"], b["status"], _why(b)) for b in data["backends"]]),
+            _table("Layers", [_row(*item) for item in data["layers"].items()]),
+            _table("Operations", [_row(*item) for item in data["operations"].items()]),
+            _table("Collectives", [(c["ranks"], c["transport"]) for c in data["collectives"]]),
+            _table(
+                "Fallbacks", [(f["subject"], f"{f['count']}x", _why(f)) for f in data["fallbacks"]]
+            ),
+            _table("Patches", [(p["status"], p["target"]) for p in data["patches"]]),
+            _table("Notes", [(note,) for note in data["notes"]]),
+        ]
+        return "\n\n".join(filter(None, sections))
+
+    __repr__ = __str__
+
+
+def _why(entry: dict[str, Any]) -> str:
+    return f"{entry['reason']}. {entry['remedy']}".strip() if entry["reason"] else ""
+
+
+def _row(name: str, entry: dict[str, Any]) -> tuple[str, ...]:
+    calls = f"{entry['calls']} calls" if entry.get("calls") else ""
+    return name, entry["implementation"], calls or _why(entry)
+
+
+def _table(title: str, rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join([title, *lines]) if lines else ""
+
+
+def _refusal(refusal: object) -> dict[str, str]:
+    known = refusal if isinstance(refusal, Refusal) else Refusal("")
+    return {"reason": known.reason, "remedy": known.remedy}
+
+
+def _layer(selection: Selection, name: str) -> dict[str, str]:
+    answer = selection.backend.layer(name, PORTABLE[name])
+    chosen = PORTABLE[name] if isinstance(answer, Refusal) else answer
+    return {"implementation": f"{chosen.__module__}.{chosen.__qualname__}", **_refusal(answer)}
+
+
+def explain() -> Report:
+    """The device, each backend's verdict, what runs each layer and operation, and every fallback.
+
+    Call it after a training step to see the fallbacks of that step's own calls too.
+    """
+    selection = resolve()
+    notes = list(selection.backend.notes())
+    if sequence.MISSING_BASES:
+        notes.append(
+            f"Paddle's sequence-parallel module is missing ({sequence.MISSING_BASES}). Our "
+            "sequence layers work, but are not subclasses of its classes."
+        )
+    return Report(
+        {
+            "version": __version__,
+            "paddle": paddle.__version__,
+            "device": selection.device,
+            "device_index": selection.device_index,
+            "emulated": settings.emulated() is not None,
+            "backend": selection.backend.name,
+            "backends": [
+                {"name": verdict.name, "status": verdict.status, **_refusal(verdict.refusal)}
+                for verdict in selection.verdicts
+            ],
+            "layers": {name: _layer(selection, name) for name in PORTABLE},
+            "operations": {
+                name: {
+                    "implementation": answer if isinstance(answer, str) else "portable",
+                    "calls": selection.calls[name],
+                    **_refusal(answer),
+                }
+                for name, answer in selection.implementations.items()
+            },
+            "collectives": [
+                {"ranks": list(group.ranks), "transport": comm.transport}
+                for group, comm in selection.communicators.items()
+            ],
+            "fallbacks": [
+                {"subject": subject, "count": count, **_refusal(refusal)}
+                for (subject, refusal), count in selection.fallbacks.counts.items()
+            ],
+            "patches": patching.applied(),
+            "notes": notes,
+        }
+    )

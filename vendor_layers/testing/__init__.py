@@ -1,0 +1,1 @@
+"""Tools for proving a backend or a model right."""

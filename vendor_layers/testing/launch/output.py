@@ -1,0 +1,58 @@
+"""Follows what a rank writes. Rank 0 is shown as it is; the others' lines get a prefix."""
+
+from __future__ import annotations
+
+import codecs
+import sys
+from collections import deque
+from pathlib import Path
+from typing import TextIO
+
+_KEPT_READS = 2000
+
+
+class _Stream:
+    def __init__(self, path: Path, prefix: str, echo: TextIO | None) -> None:
+        self._path = path
+        self._prefix = prefix
+        self._echo = echo
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._position = 0
+        self._unfinished = ""
+        self.kept: deque[str] = deque(maxlen=_KEPT_READS)
+        path.touch()
+
+    def read(self, last: bool) -> None:
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            text = self._decoder.decode(file.read())
+            self._position = file.tell()
+        if text:
+            self.kept.append(text)
+        if self._echo is None:
+            return
+        if self._prefix:
+            *lines, self._unfinished = (self._unfinished + text).split("\n")
+            if last and self._unfinished:
+                lines, self._unfinished = [*lines, self._unfinished], ""
+            text = "".join(f"{self._prefix}{line}\n" for line in lines)
+        if text:
+            self._echo.write(text)
+            self._echo.flush()
+
+
+class RankOutput:
+    def __init__(self, folder: Path, rank: int, echo: bool) -> None:
+        prefix = f"[rank {rank}] " if rank else ""
+        self._streams = [
+            _Stream(folder / f"{rank}.{suffix}", prefix, stream if echo else None)
+            for suffix, stream in (("out", sys.stdout), ("err", sys.stderr))
+        ]
+
+    def read(self, last: bool = False) -> None:
+        for stream in self._streams:
+            stream.read(last)
+
+    def texts(self) -> list[str]:
+        """The recent standard output and standard error."""
+        return ["".join(stream.kept) for stream in self._streams]
