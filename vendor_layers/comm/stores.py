@@ -21,6 +21,7 @@ from paddle.distributed import collective
 from vendor_layers import settings
 from vendor_layers.errors import CollectiveError
 
+_LISTENER_SECONDS = 30  # after which Paddle's own retries and deadline take over
 _stores: list[Any] = []  # a store serves for as long as it is referenced
 
 
@@ -28,6 +29,31 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _wait_for_listener(address: str) -> None:
+    """Paddle's client sleeps for three seconds after a refused connection; this is quicker."""
+    host, _, port = address.rpartition(":")
+    deadline = time.monotonic() + _LISTENER_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection((host, int(port)), _LISTENER_SECONDS).close()
+            return
+        except OSError:
+            time.sleep(0.005)
+
+
+def prompt_store_wrapper(get_store: Callable[[], Any]) -> Callable[[], Any]:
+    """Wraps `paddle.base.core.create_or_get_global_tcp_store`."""
+
+    @functools.cache
+    def get_store_promptly() -> Any:
+        master = settings.text("PADDLE_MASTER")
+        if master and paddle.distributed.ParallelEnv().rank:
+            _wait_for_listener(master)
+        return get_store()
+
+    return get_store_promptly
 
 
 def _open_store(shared: Any, group_id: int, rank: int, size: int) -> Any:
@@ -48,8 +74,7 @@ def _open_store(shared: Any, group_id: int, rank: int, size: int) -> Any:
                 )
             time.sleep(0.005)
         address = shared.get(key).decode()
-        # Paddle sleeps for seconds after a refused connection, so let the server come up first.
-        time.sleep(0.02)
+        _wait_for_listener(address)
     host, _, port = address.rpartition(":")
     _stores.append(core.TCPStore(host, int(port), rank == 0, size, math.ceil(seconds)))
     return _stores[-1]

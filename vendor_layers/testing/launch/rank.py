@@ -19,10 +19,14 @@ from contextlib import suppress
 from pathlib import Path
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_PRIVATE_STORES = {
+_START_UP_PATCHES = {
+    # So that a script's own fleet.init starts reliably on more than two gloo ranks.
     "paddle.distributed.collective._new_process_group_impl": [
-        {"patch_import": "vendor_layers.comm.stores.private_store_wrapper", "kind": "wrap"}
-    ]
+        {"patch_import": "vendor_layers.comm.stores.private_store_wrapper"}
+    ],
+    "paddle.base.core.create_or_get_global_tcp_store": [
+        {"patch_import": "vendor_layers.comm.stores.prompt_store_wrapper"}
+    ],
 }
 
 
@@ -43,8 +47,8 @@ def _run_script(folder: Path, rank: str) -> None:
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, on every import
     import vendor_layers
 
-    if request["ranks"] > 2:  # so that a script's own fleet.init starts reliably on gloo
-        vendor_layers.patching.apply(_PRIVATE_STORES)
+    if request["ranks"] > 1:
+        vendor_layers.patching.apply(_START_UP_PATCHES)
     if request["retrofit"]:
         vendor_layers.retrofit()
     try:

@@ -1,0 +1,1 @@
+"""Checkpoints that move between degrees."""

@@ -1,0 +1,131 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import Replicate, Shard
+
+from vendor_layers.errors import UsageError
+from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
+from vendor_layers.ops.sharding import Strategy, register_sharding
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    require_floats("attention", query=query, key=key, value=value)
+    q, k, v = query.shape, key.shape, value.shape
+    if not (
+        len(q) == len(k) == len(v) == 4
+        and (q[0], q[3]) == (k[0], k[3])
+        and k[:3] == v[:3]
+        and (q[2] % k[2] == 0 if k[2] else q[2] == 0)
+    ):
+        raise UsageError(
+            "attention takes [batch, sequence, heads, width], with keys and values of one length "
+            "and with key heads that divide the query heads. It got "
+            f"{list(q)}, {list(k)} and {list(v)}."
+        )
+    if not query.dtype == key.dtype == value.dtype:
+        raise UsageError(f"attention needs one dtype: {query.dtype}, {key.dtype}, {value.dtype}.")
+    if mask is None:
+        return
+    if mask.dtype != paddle.bool:
+        require_floats("attention", **{"a mask that is not bool": mask})
+    scores = [q[0], q[2], q[1], k[1]]
+    pairs = zip(reversed(list(mask.shape)), reversed(scores), strict=False)
+    if mask.ndim not in (2, 4) or any(n != 1 and n != size > -1 for n, size in pairs):
+        raise UsageError(
+            f"The mask must be [queries, keys], or have four axes that broadcast to {scores} "
+            f"(batch, heads, queries, keys). It has shape {list(mask.shape)}."
+        )
+
+
+def _strategies(
+    ranks: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **_: Any
+) -> list[Strategy]:
+    _check(query, key, value, mask)
+
+    def split(axis: int, mask_axis: int, keys: Any) -> Strategy:
+        inputs = [Shard(axis), keys, keys]
+        if mask is not None:
+            broadcasts = mask.ndim == 2 or mask.shape[mask_axis] == 1
+            inputs.append(Replicate() if broadcasts else Shard(mask_axis))
+        return Strategy(inputs, [Shard(axis)])
+
+    found = [split(0, 0, Shard(0))]
+    if key.shape[2] == query.shape[2] or key.shape[2] % ranks == 0:
+        found.append(split(2, 1, Shard(2)))
+    if key.shape[2] == 1:
+        found.append(split(2, 1, Replicate()))
+    return found
+
+
+@register_sharding(_strategies)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(query · key * scale + mask) · value`, on `[batch, sequence, heads, width]`.
+
+    Consecutive query heads share a key-value head. A query that can see no key gives zeros.
+
+    Args:
+        causal: Hide later keys. The last query is aligned with the last key, as decoding needs.
+        mask: Floats to add to the scores, or bools in which **True attends**, as in Paddle's
+            `scaled_dot_product_attention`. It applies in addition to `causal`.
+        scale: `width ** -0.5` by default.
+    """
+    _check(query, key, value, mask)
+    if 0 in query.shape or 0 in value.shape:
+        return zeros_from([*query.shape[:3], value.shape[3]], query, key, value, mask)
+    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+    causal = bool(causal) and query.shape[1] != 1
+    if mask is not None and mask.ndim == 2:
+        mask = mask.unsqueeze([0, 1])
+    out = attempt("attention", query, key, value, causal, mask, scale)
+    return _portable(query, key, value, causal, mask, scale) if out is None else out
+
+
+def causal_visibility(queries: Any, keys: Any) -> Tensor:
+    """`[queries, keys]`, True where the query may see the key."""
+    return paddle.arange(keys) <= paddle.arange(keys - queries, keys).unsqueeze(1)
+
+
+def _portable(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
+) -> Tensor:
+    batch, queries, heads, _ = query.shape
+    keys, key_heads = key.shape[1:3]
+    q, k, v = (widened(x).transpose([0, 2, 1, 3]) for x in (query, key, value))
+    # The queries of all the heads that share a key head become the rows of one product.
+    grouped = (q * scale).reshape([0, key_heads, -1, q.shape[3]])
+    scores = paddle.matmul(grouped, k, transpose_y=True).reshape([batch, heads, queries, keys])
+    scores = widened(scores)  # under auto_cast
+    bias = None if mask is None else _as_bias(mask, scores.dtype)
+    if causal:
+        future = _as_bias(causal_visibility(queries, keys), scores.dtype)
+        bias = future if bias is None else bias + future
+    if bias is None:
+        weights = paddle.nn.functional.softmax(scores)
+    else:
+        # Written out, because Paddle's CPU softmax gives hidden keys a weight of e^-64.
+        scores = scores + bias
+        peak = scores.detach().max(-1, keepdim=True)
+        blind = peak == -math.inf
+        weights = (scores - paddle.where(blind, paddle.zeros_like(peak), peak)).exp()
+        weights = weights / (weights.sum(-1, keepdim=True) + blind.astype(weights.dtype))
+    out = paddle.matmul(weights.reshape([batch, key_heads, -1, keys]), v)
+    out = out.reshape([batch, heads, queries, v.shape[3]]).transpose([0, 2, 1, 3])
+    return cast(out, query.dtype)
+
+
+def _as_bias(mask: Tensor, dtype: Any) -> Tensor:
+    return mask.astype(dtype).log() if mask.dtype == paddle.bool else cast(mask, dtype)

@@ -1,0 +1,138 @@
+"""RMS normalisation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed import Replicate, Shard
+
+from vendor_layers.errors import UsageError
+from vendor_layers.layout import whole_number
+from vendor_layers.mpu.parameters import mark_partial_gradient
+from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
+from vendor_layers.ops.sharding import Strategy, register_sharding
+from vendor_layers.resolver import resolve
+
+
+def _check(operation: str, x: Tensor, weight: Tensor, epsilon: float) -> None:
+    require_floats(operation, x=x, weight=weight)
+    sizes = list(weight.shape)
+    if not sizes or list(x.shape)[-len(sizes) :] != sizes:
+        raise UsageError(
+            f"{operation} normalises the last axes of x, {list(x.shape)}, so the weight must "
+            f"have their shape, not {sizes}."
+        )
+    if not epsilon >= 0:
+        raise UsageError(f"epsilon must be 0 or more, not {epsilon!r}.")
+
+
+def _rows(x: Tensor, weight: Tensor) -> Tensor:
+    return x.flatten(-weight.ndim)
+
+
+def _normalised(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x * rstd` and `rstd`. Large rows are scaled down first, or their squares would overflow."""
+    x = widened(x)
+    shrink = 1 / x.detach().abs().max(-1, keepdim=True).clip(min=1)
+    x = x * shrink
+    rstd = paddle.rsqrt((x * x).mean(-1, keepdim=True) + epsilon * shrink * shrink)
+    return x * rstd, (rstd * shrink).detach()
+
+
+def _norm_strategies(ranks: int, x: Tensor, weight: Tensor, epsilon: float = 0) -> list[Strategy]:
+    _check("rms_norm", x, weight, epsilon)
+    return [Strategy([Shard(a), Replicate()], [Shard(a)]) for a in range(x.ndim - weight.ndim)]
+
+
+@register_sharding(_norm_strategies)
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x²) + epsilon) * weight`, over the weight's axes, in the dtype of `x`."""
+    _check("rms_norm", x, weight, epsilon)
+    if 0 in x.shape:
+        return zeros_from(x.shape, x, weight)
+    if weight.ndim > 1:
+        return rms_norm(_rows(x, weight), weight.flatten(), epsilon).reshape(x.shape)
+    y = attempt("rms_norm", x, weight, epsilon)
+    if y is not None:
+        return y
+    unit = _normalised(x, epsilon)[0]
+    return cast(unit * cast(weight, unit.dtype), x.dtype)
+
+
+def _check_addends(x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float) -> None:
+    _check("add_rms_norm", x1, weight, epsilon)
+    require_floats("add_rms_norm", x2=x2)
+    if x1.shape != x2.shape:
+        raise UsageError(f"x1 and x2 need one shape, not {list(x1.shape)} and {list(x2.shape)}.")
+
+
+def _add_norm_strategies(
+    ranks: int, x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float = 0
+) -> list[Strategy]:
+    _check_addends(x1, x2, weight, epsilon)
+    axes = range(x1.ndim - weight.ndim)
+    return [Strategy([Shard(a), Shard(a), Replicate()], [Shard(a)] * 3) for a in axes]
+
+
+@register_sharding(_add_norm_strategies)
+def add_rms_norm(
+    x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(y, rstd, x1 + x2)`, where y is the `rms_norm` of the sum. Both have the dtype of `x1`.
+
+    `rstd` is at least float32, keeps the normalised axes at size 1, and carries no gradient.
+    """
+    _check_addends(x1, x2, weight, epsilon)
+    kept = [*x1.shape[: x1.ndim - weight.ndim], *[1] * weight.ndim]
+    if 0 in x1.shape:
+        rstd = paddle.zeros(kept, widened(x1).dtype)
+        return zeros_from(x1.shape, x1, x2, weight), rstd, zeros_from(x1.shape, x1, x2)
+    if weight.ndim > 1:
+        y, rstd, total = add_rms_norm(
+            _rows(x1, weight), _rows(x2, weight), weight.flatten(), epsilon
+        )
+        return y.reshape(x1.shape), rstd.reshape(kept), total.reshape(x1.shape)
+    fused = attempt("add_rms_norm", x1, x2, weight, epsilon)
+    if fused is not None:
+        return fused
+    total = cast(widened(x1) + cast(x2, widened(x1).dtype), x1.dtype)
+    return rms_norm(total, weight, epsilon), _normalised(total.detach(), epsilon)[1], total
+
+
+class RMSNorm(nn.Layer):
+    """`rms_norm` with a weight that starts at 1.
+
+    Args:
+        sequence_parallel: Each rank of the tensor group gives it different data: its share of
+            the sequence, or its own heads. This marks the weight, so that `GradientReducer` or
+            Paddle's hooks sum its gradient.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        epsilon: float = 1e-6,
+        weight_attr: Any = None,
+        *,
+        sequence_parallel: bool = False,
+    ) -> None:
+        resolve()  # first, since it may move Paddle to another device
+        super().__init__()
+        self.epsilon = epsilon
+        self.weight = self.create_parameter(
+            [whole_number("hidden_size", hidden_size)],
+            weight_attr,
+            paddle.get_default_dtype(),
+            default_initializer=nn.initializer.Constant(1.0),
+        )
+        if sequence_parallel:
+            mark_partial_gradient(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.epsilon)
+
+    def extra_repr(self) -> str:
+        return f"hidden_size={math.prod(self.weight.shape)}, epsilon={self.epsilon}"

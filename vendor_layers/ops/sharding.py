@@ -1,0 +1,222 @@
+"""Runs an operation on distributed tensors, by a rule that lists its legal placements."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from paddle import Tensor
+from paddle.distributed import Partial, ProcessMesh, Replicate
+
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.mpu.autograd import Function, Saved
+from vendor_layers.mpu.mappings import view
+from vendor_layers.ops.placements import (
+    MeshAxis,
+    Placements,
+    gradient_placement,
+    move,
+    move_cost,
+    same,
+    shard_sizes,
+)
+
+_Operation = TypeVar("_Operation", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """One legal way to spread an operation along one axis of a mesh.
+
+    Attributes:
+        inputs: A placement for each tensor argument, in the order of the signature.
+        outputs: A placement for each output.
+        gradients: The placement of each input's gradient, as the local operation leaves it. By
+            default a shard's is a shard and a partial input's is replicated. A replicated
+            input's is partial, unless all the outputs are replicated too.
+    """
+
+    inputs: Placements
+    outputs: Placements
+    gradients: Placements | None = None
+
+    def gradient(self, index: int) -> Any:
+        if self.gradients is not None:
+            return self.gradients[index]
+        spread = not all(output.is_replicated() for output in self.outputs)
+        placement = self.inputs[index]
+        return Partial() if spread and placement.is_replicated() else gradient_placement(placement)
+
+
+def register_sharding(
+    rule: Callable[..., Sequence[Strategy]],
+) -> Callable[[_Operation], _Operation]:
+    """Decorate an operation on local tensors so that it takes distributed ones too.
+
+    `rule(ranks, **arguments)` gets the size of one mesh axis and the call's arguments by name,
+    with their whole shapes. It returns the legal strategies; replicating everything is always
+    one. Inputs that fit a strategy are used as they are, and others are moved to the cheapest.
+    A plain tensor among distributed ones counts as replicated.
+    """
+
+    def decorate(operation: _Operation) -> _Operation:
+        signature = inspect.signature(operation)
+
+        @functools.wraps(operation)
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Tensor) and value.is_dist():
+                    return _run_distributed(operation, rule, signature.bind(*args, **kwargs))
+            return operation(*args, **kwargs)
+
+        return cast(_Operation, dispatch)
+
+    return decorate
+
+
+def _distributed(local: Tensor, shape: Sequence[int], mesh: ProcessMesh, at: Placements) -> Tensor:
+    return Tensor(
+        local.detach(), dims=list(shape), process_mesh=mesh, placements=list(at), place=local.place
+    )
+
+
+def _placements(x: Tensor, mesh: ProcessMesh) -> Placements:
+    if not x.is_dist():
+        return [Replicate()] * mesh.ndim
+    if x.process_mesh != mesh:
+        raise UsageError(f"The tensors are on different meshes: {mesh} and {x.process_mesh}.")
+    if not _splits_each_axis_once(x.placements):
+        raise UnsupportedError(f"{x.placements} splits one axis twice. Reshard one of the two.")
+    return x.placements
+
+
+def _splits_each_axis_once(placements: Placements) -> bool:
+    dims = [placement.get_dim() for placement in placements if placement.is_shard()]
+    return len(dims) == len(set(dims))
+
+
+def _local(x: Tensor) -> Tensor:
+    return x._local_value() if x.is_dist() else x
+
+
+class _Boundary(Function):
+    label = "An operation on distributed tensors"
+    remedy = "Call it on local tensors to use create_graph=True."
+
+    def __init__(self, mesh: ProcessMesh, axes: Sequence[MeshAxis], at: Placements) -> None:
+        self.mesh, self.axes, self.at = mesh, axes, at
+
+
+class _ToLocal(_Boundary):
+    """This rank's piece under `at`. Its gradient arrives under `gradient_at`."""
+
+    gradient_at: Placements
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        x = inputs[0]
+        self.shape, self.was_at, self.was_dist = x.shape, _placements(x, self.mesh), x.is_dist()
+        return view(move(_local(x), x.shape, self.axes, self.was_at, self.at)), ()
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor]:
+        target = [
+            gradient if self.was_dist and same(was, now) else gradient_placement(was)
+            for was, now, gradient in zip(self.was_at, self.at, self.gradient_at, strict=True)
+        ]
+        grad = move(grads[0], self.shape, self.axes, self.gradient_at, target)
+        return (_distributed(grad, self.shape, self.mesh, target) if self.was_dist else grad,)
+
+
+class _FromLocal(_Boundary):
+    shape: Sequence[int]
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        return _distributed(inputs[0], self.shape, self.mesh, self.at), ()
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor]:
+        source, target = _placements(grads[0], self.mesh), list(map(gradient_placement, self.at))
+        return (move(_local(grads[0]), self.shape, self.axes, source, target),)
+
+
+def _cheapest(
+    options: Sequence[Sequence[Strategy]], tensors: Sequence[Tensor], mesh: ProcessMesh
+) -> Sequence[Strategy]:
+    """One strategy for each mesh axis: the fewest bytes received, and then the fewest changes."""
+    sources = [_placements(tensor, mesh) for tensor in tensors]
+
+    def is_possible(choice: Sequence[Strategy]) -> bool:
+        columns = itertools.chain(
+            zip(*(strategy.inputs for strategy in choice), strict=True),
+            zip(*(strategy.outputs for strategy in choice if strategy.outputs), strict=True),
+        )
+        return all(map(_splits_each_axis_once, columns))
+
+    def cost(choice: Sequence[Strategy]) -> tuple[float, int]:
+        received, changes = 0.0, 0
+        for axis, strategy in enumerate(choice):
+            for tensor, source, target in zip(tensors, sources, strategy.inputs, strict=True):
+                size = math.prod(tensor.shape) * tensor.element_size()
+                received += size * move_cost(source[axis], target, mesh.shape[axis])
+                changes += not same(source[axis], target)
+        return received, changes
+
+    return min(filter(is_possible, itertools.product(*options)), key=cost)
+
+
+def _whole_length(local: int, axis: MeshAxis, inputs: Sequence[tuple[Tensor, Any]]) -> int:
+    """An output's length along a sharded axis: that of the inputs' if it is split as they are."""
+    for tensor, placement in inputs:
+        if placement.is_shard():
+            length = tensor.shape[placement.get_dim()]
+            share = shard_sizes(length, axis.size)[axis.position]
+            if length % axis.size == 0:
+                return local * axis.size
+            if share == local:
+                return length
+            raise UnsupportedError(
+                f"An uneven share of {share} gave an output share of {local}, so the whole "
+                f"output's length is unknown. Make {axis.size} ranks divide the length {length}."
+            )
+    return local * axis.size
+
+
+def _run_distributed(
+    operation: Callable[..., Any],
+    rule: Callable[..., Sequence[Strategy]],
+    call: inspect.BoundArguments,
+) -> Any:
+    names = [name for name, value in call.arguments.items() if isinstance(value, Tensor)]
+    tensors = [call.arguments[name] for name in names]
+    mesh = next(tensor.process_mesh for tensor in tensors if tensor.is_dist())
+    axes = [MeshAxis(mesh, axis) for axis in range(mesh.ndim)]
+    options = [list(rule(axis.size, **call.arguments)) for axis in axes]
+    for strategy in itertools.chain(*options):
+        if len(strategy.inputs) != len(tensors):
+            raise UsageError(
+                f"The sharding rule of {operation.__name__} lists {len(strategy.inputs)} input "
+                f"placement(s), but the call has the tensors {names}."
+            )
+    replicated = Strategy([Replicate()] * len(tensors), [])
+    choice = _cheapest([[replicated, *strategies] for strategies in options], tensors, mesh)
+    for index, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
+        to_local = _ToLocal(mesh, axes, [strategy.inputs[index] for strategy in choice])
+        to_local.gradient_at = [strategy.gradient(index) for strategy in choice]
+        call.arguments[name] = to_local(tensor)
+    result = operation(*call.args, **call.kwargs)
+    outputs = [result] if isinstance(result, Tensor) else list(result)
+    if any(strategy.outputs and len(strategy.outputs) != len(outputs) for strategy in choice):
+        raise UsageError(f"The sharding rule of {operation.__name__} needs {len(outputs)} outputs.")
+    for index, local in enumerate(outputs):
+        at = [strategy.outputs[index] if strategy.outputs else Replicate() for strategy in choice]
+        from_local = _FromLocal(mesh, axes, at)
+        from_local.shape = shape = list(local.shape)
+        for placement, axis, strategy in zip(at, axes, choice, strict=True):
+            if placement.is_shard():
+                inputs = list(zip(tensors, strategy.inputs, strict=True))
+                shape[placement.get_dim()] = _whole_length(shape[placement.get_dim()], axis, inputs)
+        outputs[index] = from_local(local)
+    return outputs[0] if isinstance(result, Tensor) else tuple(outputs)
