@@ -11,10 +11,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from paddle.base import core
-
 from vendor_layers import settings
 from vendor_layers.comm import calls
+from vendor_layers.comm.stores import global_store
 from vendor_layers.errors import CollectiveError
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ class Board:
     """One message from each rank of a group, on one topic."""
 
     def __init__(self, group: Group, topic: str) -> None:
-        self._store = core.create_or_get_global_tcp_store()
+        self._store = global_store()
         self._prefix = f"vendor_layers/{group.id}/{topic}"
         self._ranks: list[int] = group.ranks
         self._me: int = group.ranks[group.rank]

@@ -1,4 +1,4 @@
-"""Gives each gloo sub-group a store of its own.
+"""Paddle's TCP stores: one for each gloo sub-group, and without their needless pauses.
 
 Paddle's gloo groups all publish their addresses under the same keys of one store, so a new group
 can read those of an earlier one. From three or four ranks on, that ends in "Connection refused".
@@ -11,10 +11,11 @@ import math
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import paddle
+import psutil
 from paddle.base import core
 from paddle.distributed import collective
 
@@ -29,6 +30,23 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _send_promptly(address: str | None) -> None:
+    """A store's client sends a request in pieces, and Nagle's algorithm then holds it for 40 ms."""
+    port = (address or "").rpartition(":")[2]
+    with suppress(OSError, psutil.Error):  # without this, set-up is only slower
+        for connection in psutil.Process().net_connections("tcp"):
+            if connection.raddr and str(connection.raddr.port) == port:
+                with socket.fromfd(connection.fd, connection.family, socket.SOCK_STREAM) as client:
+                    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+@functools.cache
+def global_store() -> Any:
+    store = core.create_or_get_global_tcp_store()
+    _send_promptly(settings.text("PADDLE_MASTER"))
+    return store
 
 
 def _wait_for_listener(address: str) -> None:
@@ -51,7 +69,9 @@ def prompt_store_wrapper(get_store: Callable[[], Any]) -> Callable[[], Any]:
         master = settings.text("PADDLE_MASTER")
         if master and paddle.distributed.ParallelEnv().rank:
             _wait_for_listener(master)
-        return get_store()
+        store = get_store()
+        _send_promptly(master)
+        return store
 
     return get_store_promptly
 
@@ -77,6 +97,7 @@ def _open_store(shared: Any, group_id: int, rank: int, size: int) -> Any:
         _wait_for_listener(address)
     host, _, port = address.rpartition(":")
     _stores.append(core.TCPStore(host, int(port), rank == 0, size, math.ceil(seconds)))
+    _send_promptly(address)
     return _stores[-1]
 
 
@@ -88,7 +109,7 @@ def private_store_wrapper(create: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(create)
     def create_group(backend: str, store: Any, rank: int, size: int, *args: Any, **kw: Any) -> Any:
         if backend == "gloo" and kw.get("group_id"):
-            store = _open_store(store, kw["group_id"], rank, size)
+            store = _open_store(global_store(), kw["group_id"], rank, size)
         return create(backend, store, rank, size, *args, **kw)
 
     create_group.uses_private_stores = True  # type: ignore[attr-defined]

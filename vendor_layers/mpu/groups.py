@@ -108,6 +108,7 @@ def _initialize_fleet(tensor: int, pipeline: int) -> Any:
     random_state = paddle.get_rng_state()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Currently not a parallel execution environment")
+        warnings.filterwarnings("ignore", "Current global rank .* is not in group")
         fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
     hybrid = hybrid_groups()
     if tensor > 1:

@@ -1,0 +1,72 @@
+"""The documented limits of the MC2 kernels. They depend only on what all ranks know alike."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers import settings
+from vendor_layers.backend import FUSED_COLLECTIVES, Refusal
+from vendor_layers.comm.base import dtype_name
+from vendor_layers.errors import UsageError
+
+MC2_OPERATIONS = FUSED_COLLECTIVES
+UNKNOWN = "unknown"
+ONE_COMMUNICATOR = ("a2", UNKNOWN)
+_NAME_THE_CHIP = "Set VENDOR_LAYERS_NPU_CHIP to a2, a3, 950 or 910a."
+UNKNOWN_CHIP_NOTE = (
+    "The plug-in does not tell which chip this is, so MC2 keeps to what both A2 and A3 allow. "
+    + _NAME_THE_CHIP
+)
+_ALIASES = {"910b": "a2", "910c": "a3", "910": "910a", "auto": UNKNOWN}
+_UP_TO_8 = (2, 4, 8)
+# The plug-in holds reduce-scatter to 8 ranks, although the later chips' kernels go further.
+_WORLD_SIZES: dict[str, dict[str, tuple[int, ...]]] = {
+    "a2": dict.fromkeys(MC2_OPERATIONS, _UP_TO_8),
+    "a3": {"all_gather_matmul": (*_UP_TO_8, 16, 32), "matmul_reduce_scatter": _UP_TO_8},
+    "950": {"matmul_reduce_scatter": _UP_TO_8, "matmul_all_reduce": (*_UP_TO_8, 16, 32, 64)},
+    "910a": {},
+    UNKNOWN: {"all_gather_matmul": _UP_TO_8, "matmul_reduce_scatter": _UP_TO_8},
+}
+_INNER_SIZES = {
+    "all_gather_matmul": range(256, 65535),
+    "matmul_reduce_scatter": range(256, 65535),
+    "matmul_all_reduce": range(1, 2**31),
+}
+_HALVES = (paddle.float16, paddle.bfloat16)
+
+
+def chip() -> str:
+    given = settings.word("VENDOR_LAYERS_NPU_CHIP") or UNKNOWN
+    name = _ALIASES.get(given, given)
+    if name not in _WORLD_SIZES:
+        raise UsageError(f"VENDOR_LAYERS_NPU_CHIP={given!r} is not a chip. {_NAME_THE_CHIP}")
+    return name
+
+
+def refuse(operation: str, chip: str, x: Tensor, weight: Tensor, ranks: int) -> Refusal | None:
+    sizes = _WORLD_SIZES[chip].get(operation)
+    if sizes is None and chip == UNKNOWN:
+        return Refusal("the chip is unknown, and A3 has no such MC2 kernel", _NAME_THE_CHIP)
+    if sizes is None:
+        return Refusal(f"chip {chip} has no such MC2 kernel")
+    if ranks not in sizes:
+        return Refusal(
+            f"MC2 does not run on {ranks} ranks",
+            f"Use a tensor degree of {', '.join(map(str, sizes[:-1]))} or {sizes[-1]}.",
+        )
+    if x.dtype not in _HALVES or x.dtype != weight.dtype:
+        return Refusal(
+            f"MC2 takes float16 or bfloat16, not {dtype_name(x.dtype)}",
+            "Use paddle.amp.auto_cast, or 16-bit parameters.",
+        )
+    rows, inner = x.shape
+    allowed = _INNER_SIZES[operation]
+    if inner not in allowed:
+        return Refusal(
+            f"the inner dimension is {inner}, and MC2 takes {allowed[0]} to {allowed[-1]}",
+            "Use a wider layer or a lower degree.",
+        )
+    if operation == "matmul_reduce_scatter" and rows % ranks:
+        return Refusal(f"{ranks} ranks do not divide the rows", "Pad the sequence.")
+    return None
