@@ -23,11 +23,13 @@ __all__ = [
     "explain",
     "get_env_device",
     "matmul_precision",
+    "retrofit",
 ]
 
 if TYPE_CHECKING:
     from vendor_layers.backend import Backend
     from vendor_layers.errors import VendorLayersError
+    from vendor_layers.integrations import retrofit
     from vendor_layers.layers.embedding import VocabParallelEmbedding
     from vendor_layers.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
     from vendor_layers.layers.loss import ParallelCrossEntropy
@@ -45,6 +47,7 @@ else:
         "explain": "report",
         "get_env_device": "resolver",
         "matmul_precision": "precision",
+        "retrofit": "integrations",
     }
     _SUBPACKAGES = ("checkpoint", "mpu", "ops", "patching", "testing")
 
