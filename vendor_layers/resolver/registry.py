@@ -14,6 +14,8 @@ ENTRY_POINT_GROUP = "vendor_layers.backends"
 _BUILT_IN = {
     "cpu": "vendor_layers.backends.cpu:CpuBackend",
     "native": "vendor_layers.backends.native:NativeBackend",
+    "npu": "vendor_layers.backends.npu:NpuBackend",
+    "xpu": "vendor_layers.backends.xpu:XpuBackend",
 }
 
 

@@ -1,0 +1,80 @@
+"""Kunlunxin XPUs, through the `paddle_xpu` extension. Tested against a stand-in only.
+
+The five layer names here are the vendor's classes, or dummies where those are absent.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.backend import Device, Refusal
+from vendor_layers.backends.native import NativeBackend
+from vendor_layers.backends.xpu import _extension
+from vendor_layers.backends.xpu._layers import guarded
+from vendor_layers.comm.base import dtype_name
+from vendor_layers.layers import PORTABLE
+from vendor_layers.layers.dummies import dummy
+from vendor_layers.ops.dispatch import cast
+
+__all__ = ["XpuBackend"]
+
+_FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
+_OPERATIONS = {"parallel_matmul": "parallel_matmul", "rms_norm": "xpu_rms_norm"}
+
+
+class XpuBackend(NativeBackend):
+    devices = ("xpu",)
+    priority = 10
+
+    def probe(self, device: Device) -> Refusal | None:
+        # Only the extension matters here: the resolver has checked the device, unless forced.
+        self._symbols = {name: _extension.find(name) for name in _extension.SYMBOLS}
+        if all(isinstance(symbol, Refusal) for symbol in self._symbols.values()):
+            return self._symbols["Linear"]
+        return super().probe(device)
+
+    def implementation(self, operation: str) -> str | Refusal | None:
+        if operation not in _OPERATIONS:
+            return super().implementation(operation)
+        symbol = self._symbols[_OPERATIONS[operation]]
+        return symbol if isinstance(symbol, Refusal) else f"paddle_xpu's {_OPERATIONS[operation]}"
+
+    def layer(self, name: str, portable: type) -> type | Refusal:
+        symbol = self._symbols.get(name)
+        if symbol is None:
+            return portable
+        return symbol if isinstance(symbol, Refusal) else guarded(symbol, portable)
+
+    def parallel_matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool, gather: bool
+    ) -> Tensor | Refusal:
+        return _extension.call_parallel_matmul(
+            self._symbols["parallel_matmul"], x, weight, bias, transpose, gather
+        )
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
+        if x.dtype not in _FLOATS or weight.dtype not in _FLOATS:
+            return Refusal(f"xpu_rms_norm does not take {dtype_name(x.dtype)}", "Use float32.")
+        dtype = x.dtype if x.dtype == weight.dtype else paddle.float32
+        y = self._symbols["xpu_rms_norm"](cast(x, dtype), cast(weight, dtype), epsilon)[0]
+        return cast(y, x.dtype)
+
+
+@functools.cache
+def _exported(name: str) -> type:
+    symbol, portable = _extension.find(name), PORTABLE[name]
+    if isinstance(symbol, Refusal):
+        return dummy(name, __name__, portable, symbol)
+    return guarded(symbol, portable)
+
+
+def __getattr__(name: str) -> Any:
+    # The vendor spells the sequence-parallel classes with and without a prefix.
+    plain = name.removeprefix("XPU")
+    if plain in _extension.LAYERS:
+        return _exported(plain)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,59 @@
+"""Finds `paddle_xpu`'s symbols, each on its own: its builds share a version number but not names."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.backend import Refusal
+from vendor_layers.mpu import groups
+
+INSTALL = (
+    "Install paddlepaddle-xpu from https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/ and "
+    "Kunlunxin's paddle_xpu wheel for that version (neither is on PyPI)."
+)
+_NN, _SEQUENCE = "paddle_xpu.layers.nn", "paddle_xpu.layers.nn.sequence_parallel"
+LAYERS = {
+    "Linear": _NN,
+    "ColumnParallelLinear": _NN,
+    "RowParallelLinear": _NN,
+    "ColumnSequenceParallelLinear": _SEQUENCE,
+    "RowSequenceParallelLinear": _SEQUENCE,
+}
+SYMBOLS = LAYERS | {"parallel_matmul": _NN, "xpu_rms_norm": "paddle_xpu_nn"}
+_DEGREE_KEYWORDS = ("tensor_parallel_degree", "tensor_model_parallel_size")
+
+
+def find(name: str) -> Any:
+    """The symbol, or a `Refusal`."""
+    home = SYMBOLS[name]
+    try:
+        module = importlib.import_module(home)
+        symbol = getattr(module, f"XPU{name}", None) or getattr(module, name, None)
+    except Exception as error:  # it loads shared libraries, which fail in many ways
+        return Refusal(f"importing {home} raised {type(error).__name__}: {error}", INSTALL)
+    is_layer = isinstance(symbol, type) and issubclass(symbol, paddle.nn.Layer)
+    if not (is_layer if name in LAYERS else callable(symbol)):
+        return Refusal(f"{home} has no usable {name}", INSTALL)
+    return symbol
+
+
+def call_parallel_matmul(
+    vendor: type, x: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool, gather: bool
+) -> Tensor:
+    matmul = vendor()
+    accepted = inspect.signature(getattr(matmul, "forward", matmul)).parameters
+    degree = groups.get_tensor_model_parallel_world_size()
+    return matmul(
+        x,
+        weight,
+        bias=bias,
+        transpose_y=transpose,
+        tensor_parallel_output=not gather,
+        training=paddle.is_grad_enabled(),
+        **{keyword: degree for keyword in _DEGREE_KEYWORDS if keyword in accepted},
+    )
