@@ -23,7 +23,10 @@ EXAMPLES = TESTS.parent / "examples"
 
 def variables(**extra):
     paths = [str(TESTS), str(EXAMPLES), os.environ.get("PYTHONPATH", "")]
-    return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "VENDOR_LAYERS_TIMEOUT": "60"} | extra
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "VENDOR_LAYERS_TIMEOUT": "60",
+    } | extra
 
 
 def run(script, ranks, *arguments, env=None, **options):

@@ -139,7 +139,9 @@ class Backend:
         """`x @ weight + bias` in one kernel, for layers built with `fuse_matmul_bias=True`."""
         raise NotImplementedError
 
-    def accumulate_weight_gradient(self, x: Tensor, grad: Tensor, total: Tensor) -> Tensor | Refusal:
+    def accumulate_weight_gradient(
+        self, x: Tensor, grad: Tensor, total: Tensor
+    ) -> Tensor | Refusal:
         """Add `x.T @ grad` to `total` in place, for `mp_fused_linear_param_grad_add`."""
         raise NotImplementedError
 

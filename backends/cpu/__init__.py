@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Backend, Device, Refusal
@@ -14,6 +16,7 @@ from vendor_layers.backends.cpu._memory import refuse_unless_float32
 from vendor_layers.backends.cpu._mesh import NoSharedMemory
 from vendor_layers.backends.cpu._shared_memory import SharedMemoryCommunicator
 from vendor_layers.comm import Communicator, default_communicator
+from vendor_layers.ops.dispatch import cast, widened
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
@@ -81,24 +84,20 @@ class CpuBackend(Backend):
         return refuse_unless_float32(logits) or _functions.LossTerms(self._kernels)(logits, target)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
-        refusal = refuse_unless_float32(x, weight)
-        return refusal or _functions.RmsNorm(self._kernels, epsilon)(x, None, weight)
+        return _in_float32(_functions.RmsNorm(self._kernels, epsilon), x, None, weight)
 
     def add_rms_norm(
         self, x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor, Tensor] | Refusal:
-        if refusal := refuse_unless_float32(x1, x2, weight):
-            return refusal
         norm = _functions.RmsNorm(self._kernels, epsilon)
-        y, total = norm(x1, x2, weight)
-        return y, norm.rstd, total
+        out = _in_float32(norm, x1, x2, weight)
+        return out if isinstance(out, Refusal) else (out[0], norm.rstd, out[1])
 
     def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
-        refusal = refuse_unless_float32(x, cos, sin)
-        return refusal or _functions.Rotary(self._kernels, mode)(x, cos, sin)
+        return _in_float32(_functions.Rotary(self._kernels, mode), x, cos, sin)
 
     def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
-        return refuse_unless_float32(x, y) or _functions.Swiglu(self._kernels)(x, y)
+        return _in_float32(_functions.Swiglu(self._kernels), x, y)
 
     def attention(
         self,
@@ -109,18 +108,26 @@ class CpuBackend(Backend):
         mask: Tensor | None,
         scale: float,
     ) -> Tensor | Refusal:
-        if mask is not None and not mask.stop_gradient:
+        if mask is not None and not mask.stop_gradient and paddle.is_grad_enabled():
             return _TRAINED_MASK
-        refusal = refuse_unless_float32(query, key, value)
-        return refusal or Attention(self._kernels, causal, scale)(query, key, value, mask)
+        kernel = Attention(self._kernels, causal, scale)
+        return _in_float32(lambda *heads: kernel(*heads, mask), query, key, value)
 
     def moe_token_permute(self, tokens: Tensor, sources: Tensor) -> Tensor | Refusal:
-        refusal = refuse_unless_float32(tokens)
-        return refusal or _functions.CombineRows(self._kernels)(tokens, sources.unsqueeze(1), None)
+        return self.moe_token_unpermute(tokens, sources.unsqueeze(1), None)
 
     def moe_token_unpermute(
         self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
     ) -> Tensor | Refusal:
-        combine = _functions.CombineRows(self._kernels)
-        refusal = refuse_unless_float32(permuted_tokens, probs)
-        return refusal or combine(permuted_tokens, sorted_indices, probs)
+        kernel = _functions.CombineRows(self._kernels)
+        return _in_float32(lambda x, p: kernel(x, sorted_indices.cpu(), p), permuted_tokens, probs)
+
+
+def _in_float32(kernel: Callable[..., Any], first: Tensor, *others: Tensor | None) -> Any:
+    """The kernel's result in the dtype of `first`. 16-bit tensors are widened for it."""
+    if refuse_unless_float32(first, *others) is None:
+        return kernel(first, *others)
+    wide = [None if tensor is None else widened(tensor) for tensor in (first, *others)]
+    if refusal := refuse_unless_float32(*wide):
+        return refusal
+    return paddle.utils.map_structure(lambda out: cast(out, first.dtype), kernel(*wide))

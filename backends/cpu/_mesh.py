@@ -176,7 +176,9 @@ class Mesh:
 
     def _has_left(self, rank: int) -> bool:
         try:
-            return bool(self._ready[rank].poll(0)) and not self._peers[rank].recv(1, socket.MSG_PEEK)
+            return bool(self._ready[rank].poll(0)) and not self._peers[rank].recv(
+                1, socket.MSG_PEEK
+            )
         except ConnectionError:
             return True
 

@@ -30,7 +30,7 @@ def _registry() -> dict[str, list[str]]:
     return core._get_registered_phi_kernels("function")
 
 
-def _kernel_dtypes(kernel: str, device: str) -> set[str]:
+def kernel_dtypes(kernel: str, device: str) -> set[str]:
     """The dtypes for which Paddle has `kernel` on this type of device."""
     place = "gpu" if device == "rocm" else device.lower()
     # A key reads "(CPU, Undefined(AnyLayout), float32)".
@@ -46,7 +46,7 @@ class NativeBackend(Backend):
     def probe(self, device: Device) -> Refusal | None:
         self.device = device
         self._dtypes = {
-            operation: set.intersection(*(_kernel_dtypes(name, device.type) for name in names))
+            operation: set.intersection(*(kernel_dtypes(name, device.type) for name in names))
             for operation, names in _KERNELS.items()
         }
         return None

@@ -35,9 +35,9 @@ def rms_norm(operator: Operator, x: Tensor, weight: Tensor, epsilon: float) -> T
     if refusal := _refuse_dtype("rms_norm_npu", _FLOATS, x, weight):
         return refusal
     # The kernel gives y the dtype of gamma, and gives gamma a float32 gradient whatever it is.
-    gamma = Mapping(
-        lambda w: view(cast(w, x.dtype)), lambda grad: view(cast(grad, weight.dtype))
-    )(weight)
+    gamma = Mapping(lambda w: view(cast(w, x.dtype)), lambda grad: view(cast(grad, weight.dtype)))(
+        weight
+    )
     return operator(x, gamma, epsilon)[0]
 
 
@@ -108,4 +108,6 @@ def attention(
         out = operator(query, key, value, None, hidden, *flags)[0]
     if sees_any is None:
         return out
-    return cast(out.astype("float32") * sees_any.transpose([0, 2, 1, 3]).astype("float32"), out.dtype)
+    return cast(
+        out.astype("float32") * sees_any.transpose([0, 2, 1, 3]).astype("float32"), out.dtype
+    )

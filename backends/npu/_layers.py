@@ -24,7 +24,9 @@ def _require_mc2(layer: object) -> None:
     elif selection.device == "npu":
         refusal = Refusal(f"the backend is {backend.name}", "Set VENDOR_LAYERS_BACKEND=npu.")
     else:
-        reason = f"it needs an Ascend NPU and paddle_custom_device; the device is {selection.device}"
+        reason = (
+            f"it needs an Ascend NPU and paddle_custom_device; the device is {selection.device}"
+        )
         refusal = Refusal(reason, INSTALL)
     if refusal:
         raise unavailable(type(layer).__name__, refusal)

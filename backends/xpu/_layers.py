@@ -44,6 +44,8 @@ def _refuse_layout(twin: Any, name: str) -> Refusal | None:
             "the vendor's class takes only one part, split evenly, with no replicated heads",
             "Choose sizes that the degree divides, and separate layers for fused parts.",
         )
+    if twin.fuse_matmul_bias and resolve().implementations["fused_matmul_bias"] is None:
+        return Refusal("this Paddle has no fused matmul and bias", "Leave fuse_matmul_bias off.")
     if "Sequence" in name and not twin.is_mp:
         return Refusal("the vendor's sequence-parallel classes need two or more ranks")
     if name.startswith("Row") and twin.is_mp and not twin.input_is_parallel:

@@ -13,6 +13,7 @@ from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mpu import mappings
 from vendor_layers.mpu.loss import check_ids
 from vendor_layers.mpu.parameters import create_sharded_parameter
+from vendor_layers.ops.dispatch import cast, widened, zeros_from
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
@@ -49,10 +50,12 @@ class VocabParallelEmbedding(ParallelLayer, mp_layers.VocabParallelEmbedding):
         rows, width = self._size
         if rows == 0 or 0 in x.shape:
             # Nothing to look up, but the weight stays in the graph, as on the other ranks.
-            vectors = paddle.zeros([*x.shape, width], self.weight.dtype) + self.weight[:0].sum()
+            vectors = zeros_from([*x.shape, width], self.weight)
         else:
             local = x - self.vocab_start_index
             mine = (local >= 0) & (local < rows)
             vectors = nn.functional.embedding(local * mine.astype(local.dtype), self.weight)
-            vectors = paddle.where(mine.unsqueeze(-1), vectors, paddle.zeros_like(vectors))
+            wide = widened(vectors)  # not every device has a 16-bit `where`
+            wide = paddle.where(mine.unsqueeze(-1), wide, paddle.zeros_like(wide))
+            vectors = cast(wide, vectors.dtype)
         return mappings.reduce_from(vectors, comm)

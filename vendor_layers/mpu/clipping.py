@@ -11,7 +11,7 @@ from paddle import Tensor, _C_ops, nn
 
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mpu import groups
-from vendor_layers.mpu.gradients import gradient_of, owned_part, scale_gradient
+from vendor_layers.mpu.gradients import owned_part, scale_gradient
 from vendor_layers.mpu.team import Team
 
 
@@ -49,7 +49,9 @@ def global_norm(gradients: Sequence[tuple[Tensor, Tensor | None]], tensor: Team)
             raise UnsupportedError("With sep_degree above 1, clip in fleet.distributed_optimizer.")
         totals = _sum_over(totals, hybrid.get_pipe_parallel_group())
         for group in groups.replica_groups():  # these agree already, unless one has overflowed
-            totals = Team(group).comm.all_reduce(paddle.nan_to_num(totals, math.inf, math.inf), "max")
+            totals = Team(group).comm.all_reduce(
+                paddle.nan_to_num(totals, math.inf, math.inf), "max"
+            )
     squares, everything = totals.tolist()
     return math.sqrt(squares) if math.isfinite(everything) else math.inf
 

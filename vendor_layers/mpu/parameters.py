@@ -96,7 +96,9 @@ def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> 
             setattr(tensor, name, value)
 
 
-def copy_tensor_model_parallel_attributes(destination_tensor: Tensor, source_tensor: Tensor) -> None:
+def copy_tensor_model_parallel_attributes(
+    destination_tensor: Tensor, source_tensor: Tensor
+) -> None:
     names = ("vendor_shard", "is_distributed", "split_axis")
     if has_partial_gradient(source_tensor):
         destination_tensor.sequence_parallel = True

@@ -105,7 +105,9 @@ class _Recompute(Function):
     label = "mpu.checkpoint"
     remedy = "Call the function directly to use create_graph=True."
 
-    def __init__(self, function: Callable[..., Any], arguments: Any, buffer: _Buffer | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Any, buffer: _Buffer | None
+    ) -> None:
         self._function = function
         self._buffer = buffer
         leaves = flatten(arguments)

@@ -79,7 +79,9 @@ class GradientReducer:
         group: Group | None = None,
     ) -> None:
         if not isinstance(model, nn.Layer):
-            raise UsageError(f"GradientReducer takes a paddle.nn.Layer, not {type(model).__name__}.")
+            raise UsageError(
+                f"GradientReducer takes a paddle.nn.Layer, not {type(model).__name__}."
+            )
         named = list(model.named_parameters())
         self._names = [name for name, _ in named]
         self._parameters: list[Tensor] = [parameter for _, parameter in named]
@@ -150,7 +152,9 @@ class GradientReducer:
             parameter.gradient_reducer = _Reference(self)
             if index in self._summed:
                 parameter.sequence_parallel, parameter.summed_by_reducer = False, True
-            if (self._lanes or self._tied or self._replicated_heads) and parameter.is_floating_point():
+            if (
+                self._lanes or self._tied or self._replicated_heads
+            ) and parameter.is_floating_point():
                 frozen, parameter.stop_gradient = parameter.stop_gradient, False
                 parameter._register_grad_hook(self._before_gradient)
                 parameter._register_backward_hook(functools.partial(self._after_gradient, index))
@@ -290,7 +294,9 @@ class GradientReducer:
         if not runs:
             return
         members = [self._parameters[index] for run in runs for index in run]
-        mine = [n in stale for n in range(len(runs))] + [gradient_of(p) is not None for p in members]
+        mine = [n in stale for n in range(len(runs))] + [
+            gradient_of(p) is not None for p in members
+        ]
         flags = lane.comm.all_reduce(paddle.to_tensor(mine, "int32"), "max").tolist()
         used = {id(p) for p, flag in zip(members, flags[len(runs) :], strict=True) if flag}
         for n, run in enumerate(runs):

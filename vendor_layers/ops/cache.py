@@ -20,7 +20,9 @@ class _Growing:
         batch, steps, *head = x.shape
         stop = length + steps
         block = self._block
-        if block is not None and (list(block.shape)[1:] != [batch, *head] or block.dtype != x.dtype):
+        if block is not None and (
+            list(block.shape)[1:] != [batch, *head] or block.dtype != x.dtype
+        ):
             raise UsageError(
                 f"This cache holds {list(block.shape)[1:]} (batch, heads, width) of {block.dtype}, "
                 f"not {[batch, *head]} of {x.dtype}. Use a new cache for each batch and layer."

@@ -21,7 +21,9 @@ def require_floats(operation: str, **tensors: Any) -> None:
         return
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
-            found = dtype_name(tensor.dtype) if isinstance(tensor, Tensor) else type(tensor).__name__
+            found = (
+                dtype_name(tensor.dtype) if isinstance(tensor, Tensor) else type(tensor).__name__
+            )
             raise UsageError(f"{operation} needs a floating-point tensor for {name}, not {found}.")
 
 

@@ -51,7 +51,9 @@ def moe_token_permute(
     """
     _check_permute(tokens, indices)
     slots = math.prod(indices.shape)
-    limit = 0 if num_out_tokens is None else whole_number("num_out_tokens", num_out_tokens, -(2**62))
+    limit = (
+        0 if num_out_tokens is None else whole_number("num_out_tokens", num_out_tokens, -(2**62))
+    )
     kept = len(range(slots)[: limit or None])
     if slots == 0:
         return zeros_from([0, tokens.shape[1]], tokens), paddle.zeros([0], "int32")
@@ -67,7 +69,9 @@ def moe_token_permute(
 
 
 def _check_unpermute(rows: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> None:
-    require_floats("moe_token_unpermute", permuted_tokens=rows, probs=rows if probs is None else probs)
+    require_floats(
+        "moe_token_unpermute", permuted_tokens=rows, probs=rows if probs is None else probs
+    )
     _check_integers("sorted_indices", sorted_indices)
     slots = list(sorted_indices.shape)
     fits = probs is None or (probs.ndim == 2 and [math.prod(probs.shape)] == slots)

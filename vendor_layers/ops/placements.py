@@ -59,7 +59,9 @@ class MeshAxis:
 
     def __init__(self, mesh: ProcessMesh, axis: int) -> None:
         ids = np.array(mesh.process_ids).reshape(mesh.shape)
-        self._lines: list[list[int]] = np.moveaxis(ids, axis, -1).reshape(-1, ids.shape[axis]).tolist()
+        self._lines: list[list[int]] = (
+            np.moveaxis(ids, axis, -1).reshape(-1, ids.shape[axis]).tolist()
+        )
         me = paddle.distributed.get_rank()
         if sorted(mesh.process_ids) != list(range(paddle.distributed.get_world_size())):
             raise UnsupportedError(
@@ -106,7 +108,11 @@ class MeshAxis:
 
 
 def move(
-    x: Tensor, shape: Sequence[int], axes: Sequence[MeshAxis], source: Placements, target: Placements
+    x: Tensor,
+    shape: Sequence[int],
+    axes: Sequence[MeshAxis],
+    source: Placements,
+    target: Placements,
 ) -> Tensor:
     """This rank's piece under `target`, from its piece `x` under `source`."""
     now = list(source)

@@ -47,7 +47,8 @@ def _strategies(
     _check(x, cos, sin, rotary_mode)
     return [
         Strategy(
-            [Shard(axis)] + [Replicate() if t.shape[axis] == 1 else Shard(axis) for t in (cos, sin)],
+            [Shard(axis)]
+            + [Replicate() if t.shape[axis] == 1 else Shard(axis) for t in (cos, sin)],
             [Shard(axis)],
         )
         for axis in range(x.ndim - 1)

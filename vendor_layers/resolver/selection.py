@@ -14,6 +14,8 @@ from vendor_layers.resolver.registry import Verdict
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
 
+NO_ANSWER = Refusal("the backend returned None", "It should return a result or a Refusal.")
+
 
 class Selection:
     """Everything decided for one device.
@@ -51,9 +53,12 @@ class Selection:
     def attempt(self, operation: str, *arguments: Any) -> Any:
         """The backend's result, or None if the caller must take the portable path."""
         kernel = self._kernels.get(operation)
-        result = self.implementations[operation] if kernel is None else kernel(*arguments)
-        if result is None:
-            return None
+        if kernel is None:
+            result = self.implementations[operation]
+            if result is None:
+                return None
+        elif (result := kernel(*arguments)) is None:
+            result = NO_ANSWER
         if isinstance(result, Refusal):
             self.fallbacks.record(operation, result)
             return None

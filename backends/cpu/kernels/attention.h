@@ -78,19 +78,21 @@ struct block {
 static int score_block(float *scores, const struct attention *a, const struct head *h,
                        struct block b, const float *keys, const float *queries,
                        const float *peaks) {
+  float bias[BLOCK * BLOCK];
   if (a->mask) {
     int matters = 0;
-    if (b.queries < BLOCK) memset(scores, 0, 4 * BLOCK * BLOCK);
+    if (b.queries < BLOCK) memset(bias, 0, sizeof bias);
     for (i64 q = 0; q < b.queries; q++) {
       const float negligible = peaks[q] > -1e20f ? -1e30f : -INFINITY;
       for (i64 k = 0; k < b.keys; k++)
-        matters |= !((scores[k * BLOCK + q] = mask_at(a, h, b.query + q, b.key + k)) <= negligible);
+        matters |= !((bias[k * BLOCK + q] = mask_at(a, h, b.query + q, b.key + k)) <= negligible);
     }
     if (!matters) return 0;
   }
   const i64 width = a->g.width;
   struct strided left = {keys + b.key * width, width, 1};
-  multiply(scores, left, queries, b.keys, BLOCK, width, a->mask != NULL);
+  multiply(scores, left, queries, b.keys, BLOCK, width, 0);
+  if (a->mask) add_scaled(scores, bias, 1, b.keys * BLOCK);
   const i64 seen_by_all = visible_keys(&a->g, b.query + 1);
   for (i64 k = MAX(0, seen_by_all - b.key); k < b.keys; k++) {
     const int32_t first_viewer = b.key + k - (a->g.keys - a->g.queries) - b.query;

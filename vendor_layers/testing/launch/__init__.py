@@ -122,7 +122,9 @@ def _signals_raise() -> Iterator[None]:
 
     on_main = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGTERM, signal.SIGHUP] if on_main else []
-    previous = {n: signal.signal(n, leave) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    previous = {
+        n: signal.signal(n, leave) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
+    }
     try:
         yield
     finally:

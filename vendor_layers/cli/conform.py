@@ -1,0 +1,84 @@
+"""`vendor-layers conform`: proves a backend right."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import math
+import re
+from pathlib import Path
+
+from vendor_layers.cli.run import add_launch_arguments, ranks_of
+from vendor_layers.errors import UsageError
+from vendor_layers.layout import whole_number
+from vendor_layers.testing.kit import matrix
+from vendor_layers.testing.kit.cases import Case, all_cases
+from vendor_layers.testing.kit.session import SKIPPED, Session, Setup
+
+HELP = "Check a backend's layers, collectives and operations against a float64 reference."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", metavar="NAME", help="default: the one that is chosen here")
+    add_launch_arguments(parser, default_ranks=2)
+    parser.add_argument(
+        "--tensor", type=int, metavar="N", help="the tensor degree (default: all the ranks)"
+    )
+    parser.add_argument(
+        "--only",
+        metavar="REGEX",
+        default="",
+        help="run the cases that match, such as RowParallelLinear-plain-float32",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=60.0,
+        metavar="SECONDS",
+        help="after which one case counts as hung (default: 60)",
+    )
+    parser.add_argument(
+        "--junit-xml", "--junitxml", type=Path, metavar="FILE", help="write this too"
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def _select(pattern: str) -> list[Case]:
+    try:
+        cases = [case for case in all_cases() if re.search(pattern, str(case))]
+    except re.error as error:
+        raise UsageError(f"--only {pattern!r} is not a regular expression: {error}.") from error
+    if not cases:
+        raise UsageError(f"No case matches {pattern!r}. Their names read like {all_cases()[0]}.")
+    return cases
+
+
+def run(arguments: argparse.Namespace) -> int:
+    ranks = whole_number("--ranks", ranks_of(arguments))
+    tensor = ranks if arguments.tensor is None else whole_number("--tensor", arguments.tensor)
+    if ranks % tensor:
+        raise UsageError(f"--tensor {tensor} does not divide --ranks {ranks}.")
+    if not 0 < arguments.timeout < math.inf:
+        raise UsageError("--timeout must be a positive number of seconds.")
+    if arguments.junit_xml is not None and arguments.junit_xml.is_dir():
+        raise UsageError(f"{arguments.junit_xml} is a folder. Give --junit-xml a file name.")
+    cases = _select(arguments.only)
+    if importlib.util.find_spec("pytest") is None:
+        raise UsageError("The kit runs on pytest. Install it with `pip install pytest`.")
+    from vendor_layers.testing.kit.runner import run_suite
+
+    session = Session(
+        Setup(
+            ranks,
+            tensor,
+            arguments.timeout,
+            arguments.backend,
+            arguments.emulate,
+            arguments.devices,
+        )
+    )
+    passed = run_suite(session, cases, arguments.junit_xml)
+    data = matrix.to_dict(session)
+    print(json.dumps(data, indent=2) if arguments.json else matrix.render(data))
+    return 0 if passed and data["counts"][SKIPPED] < len(cases) else 1

@@ -1,0 +1,75 @@
+"""A session's results, as plain data and as a table."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+from vendor_layers.testing.kit.cases import DTYPES
+from vendor_layers.testing.kit.session import FAILED, FELL_BACK, PASSED, SKIPPED, Session
+
+_SHOWN_FAILURES = 10
+_MARKS = {PASSED: "ok", FELL_BACK: "fb", FAILED: "FAILED"}
+
+
+def to_dict(session: Session) -> dict[str, Any]:
+    counts = Counter(verdict.status for verdict in session.verdicts.values())
+    return {
+        **{key: session.report[key] for key in ("device", "backend", "emulated", "paddle")},
+        "ranks": session.setup.ranks,
+        "tensor": session.setup.tensor,
+        "counts": {status: counts[status] for status in (PASSED, FELL_BACK, FAILED, SKIPPED)},
+        "cases": [
+            {
+                **case._asdict(),
+                "status": verdict.status,
+                "reasons": verdict.reasons,
+                "error": verdict.error if math.isfinite(verdict.error or 0) else None,
+                "ran": verdict.ran,
+                **({"repeat": session.setup.command(case)} if verdict.status == FAILED else {}),
+            }
+            for case, verdict in session.verdicts.items()
+        ],
+    }
+
+
+def render(data: dict[str, Any]) -> str:
+    cases = data["cases"]
+    emulated = ", EMULATED: this says nothing about real hardware" if data["emulated"] else ""
+    title = (
+        f"Backend {data['backend']} on {data['device']}{emulated}. "
+        f"{data['ranks']} rank(s), tensor degree {data['tensor']}."
+    )
+    sections = [title, _table(cases)]
+    reasons = Counter(r for case in cases if case["status"] == FELL_BACK for r in case["reasons"])
+    if reasons:
+        lines = [f"  {count:>4}x {reason}" for reason, count in sorted(reasons.items())]
+        sections.append("\n".join(["Fell back (fb), with right results:", *lines]))
+    failures = [case for case in cases if case["status"] == FAILED]
+    for case in failures[:_SHOWN_FAILURES]:
+        error = "" if case["error"] is None else f" (worst error {case['error']:.2g})"
+        heading = f"FAILED {case['subject']}, {case['variant']}, {case['dtype']}{error}"
+        sections.append("\n  ".join([heading, *case["reasons"], f"Repeat with: {case['repeat']}"]))
+    if len(failures) > _SHOWN_FAILURES:
+        sections.append(f"And {len(failures) - _SHOWN_FAILURES} more failures: --json has them.")
+    sections.append(", ".join(f"{count} {status}" for status, count in data["counts"].items()))
+    return "\n\n".join(sections)
+
+
+def _table(cases: list[dict[str, Any]]) -> str:
+    counts = Counter((case["subject"], case["dtype"], case["status"]) for case in cases)
+    dtypes = [dtype for dtype in DTYPES if any(case["dtype"] == dtype for case in cases)]
+    rows = [["", *dtypes]]
+    for subject in dict.fromkeys(case["subject"] for case in cases):
+        cells = [
+            [
+                f"{n} {mark}"
+                for status, mark in _MARKS.items()
+                if (n := counts[subject, dtype, status])
+            ]
+            for dtype in dtypes
+        ]
+        rows.append([subject, *(", ".join(cell) or "-" for cell in cells)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
