@@ -1,0 +1,28 @@
+"""Our own patch tables, for Paddle, PaddleNLP and PaddleFormers.
+
+The JSON files are the tables, and the private modules hold the patches that they name.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from vendor_layers import patching
+from vendor_layers.integrations._versions import warn_if_untested
+from vendor_layers.resolver import get_env_device
+
+__all__ = ["retrofit"]
+
+
+def retrofit() -> patching.Handle:
+    """Make Paddle's fleet layers, PaddleNLP and PaddleFormers run on the active backend.
+
+    Call it on every rank, before `fleet.init` and before building the model. The libraries may be
+    imported before or after, and need not be installed. `explain()` lists what was patched.
+
+    Returns:
+        A handle whose `undo()` puts every original back. It is also a context manager.
+    """
+    get_env_device()  # moves Paddle to the requested device before any parameter exists
+    warn_if_untested()
+    return patching.apply(sorted(Path(__file__).parent.glob("*.json")))
