@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
-_NUMPY_TYPES = {
+_NUMPY_TYPES: dict[Any, np.dtype] = {
     getattr(paddle, name): np.dtype(name)
     for name in ("float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
 } | {paddle.complex64: np.dtype("complex64"), paddle.complex128: np.dtype("complex128")}

@@ -6,7 +6,6 @@ promise: where MC2 cannot run at all, building one is an error and not a quiet f
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from vendor_layers.backend import Refusal
@@ -37,10 +36,9 @@ class MC2ColumnSeqParallelLinear(ColumnSequenceParallelLinear):
 
     __module__ = "vendor_layers.backends.npu"
 
-    @functools.wraps(ColumnSequenceParallelLinear.__init__, assigned=())
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def _join(self, mp_group: Any, name: str | None) -> None:
         _require_mc2(self)
-        super().__init__(*args, **kwargs)
+        super()._join(mp_group, name)
 
 
 class MC2RowSeqParallelLinear(RowSequenceParallelLinear):
@@ -48,7 +46,6 @@ class MC2RowSeqParallelLinear(RowSequenceParallelLinear):
 
     __module__ = "vendor_layers.backends.npu"
 
-    @functools.wraps(RowSequenceParallelLinear.__init__, assigned=())
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def _join(self, mp_group: Any, name: str | None) -> None:
         _require_mc2(self)
-        super().__init__(*args, **kwargs)
+        super()._join(mp_group, name)

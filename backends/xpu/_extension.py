@@ -1,4 +1,4 @@
-"""Finds `paddle_xpu`'s symbols, each on its own: its builds share a version number but not names."""
+"""Finds `paddle_xpu`'s symbols, each on its own: its builds share a version but not names."""
 
 from __future__ import annotations
 

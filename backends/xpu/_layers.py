@@ -126,7 +126,7 @@ class _Choosing(type(nn.Layer)):  # type: ignore[misc]
         if request.refusal:
             resolve().fallbacks.record(cls.portable.__name__, request.refusal)
             return request.twin
-        layer: Any = object.__new__(cls)  # type: ignore[arg-type]
+        layer: Any = object.__new__(cls)
         request.build(layer, cls.vendor)
         return layer
 
@@ -144,7 +144,6 @@ def guarded(vendor: Any, portable: Any) -> type:
     class Guarded(vendor, metaclass=_Choosing):
         _completes_bias = False
 
-        @functools.wraps(portable.__init__, assigned=())
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             request = _Request(vendor, portable, args, kwargs)
             if refusal := request.refusal:
@@ -170,6 +169,7 @@ def guarded(vendor: Any, portable: Any) -> type:
             finally:
                 self._parameters["bias"] = bias
 
+    functools.update_wrapper(Guarded.__init__, portable.__init__, assigned=())  # its signature
     Guarded.vendor, Guarded.portable = vendor, portable
     Guarded.__name__ = Guarded.__qualname__ = vendor.__name__
     Guarded.__module__ = "vendor_layers.backends.xpu"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class VocabParallelEmbedding(ParallelLayer, mp_layers.VocabParallelEmbedding):
-    """Replicated ids in, replicated vectors out. The vocabulary need not divide, and is not padded."""
+    """Replicated ids in, replicated vectors out. Any vocabulary size works, unpadded."""
 
     def __init__(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from paddle import Tensor, nn
@@ -31,9 +30,8 @@ class ColumnSequenceParallelLinear(ColumnLayer, _PaddleColumn):
     The output is whole along axis 0. Its features are whole if `gather_output`, else this rank's.
     """
 
-    @functools.wraps(ColumnLayer.__init__, assigned=())
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        ColumnLayer.__init__(self, *args, **kwargs)
+    def _join(self, mp_group: Any, name: str | None) -> None:
+        super()._join(mp_group, name)
         self.sp_async_reduce_scatter = mp_config("sp_async_reduce_scatter")
         self.recompute_allgather = mp_config("recompute_allgather")
         self._has_run = False

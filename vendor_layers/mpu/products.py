@@ -1,4 +1,4 @@
-"""2-D products and their collectives: the backend's if it takes the call, else the portable ones."""
+"""2-D products and their collectives: the backend's if it takes the call, else portable ones."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Random streams. Paddle's default stream is alike across a tensor group; the forked one differs."""
+"""Random streams. The default stream is alike across a tensor group; the forked one differs."""
 
 from __future__ import annotations
 

@@ -180,7 +180,8 @@ class GradientReducer:
 
     @paddle.no_grad()
     def _begin(self) -> None:
-        self._seen, self._stale = set(), set()
+        self._seen = set()
+        self._stale: set[int] = set()
         self._witness: tuple[int, Tensor] | None = None
         self._started: list[FusedReduction] = []
         self._trainable = {i for i, p in enumerate(self._parameters) if not p.stop_gradient}

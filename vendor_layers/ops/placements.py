@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed import ProcessMesh, ReduceType, Replicate
+from paddle.distributed import Partial, ProcessMesh, ReduceType, Replicate
 
 from vendor_layers.comm import Communicator
 from vendor_layers.comm.stores import private_gloo_stores
@@ -131,7 +131,6 @@ def move(
     for i in changing:
         if now[i].is_replicated() and target[i].is_shard():
             x = axes[i].take(x, target[i].get_dim())
-        elif now[i].is_replicated() and target[i].is_partial():
-            if target[i].reduce_type() == ReduceType.kRedSum and axes[i].position:
-                x = paddle.zeros_like(x)
+        elif now[i].is_replicated() and same(target[i], Partial()) and axes[i].position:
+            x = paddle.zeros_like(x)
     return x

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,14 +55,14 @@ def check_rms_norm(trial: Trial) -> None:
     wide = trial.variant == "float32_weight" and trial.dtype != "float64"
     inputs = trial.tensor(x, True), trial.tensor(weight, True, "float32" if wide else "")
     expected = reference.rms_norm(x, weight, 1e-2)
-    _differentiate(trial, lambda *tensors: ops.rms_norm(*tensors, 1e-2), inputs, expected)
+    _differentiate(trial, partial(ops.rms_norm, epsilon=1e-2), inputs, expected)
 
 
 def check_add_rms_norm(trial: Trial) -> None:
     x1, x2, weight = _norm_inputs(trial)
     y, gradients = reference.rms_norm(x1 + x2, weight, 1e-2)
     inputs = _trained(trial, x1, x2, weight)
-    out, rstd, total = ops.add_rms_norm(*inputs, 1e-2)
+    out, rstd, total = ops.add_rms_norm(inputs[0], inputs[1], inputs[2], 1e-2)
     trial.compare("output", out, y)
     trial.compare("sum", total, x1 + x2)
     dtype = "float64" if trial.dtype == "float64" else "float32"
@@ -86,7 +87,7 @@ def check_rotary_mul(trial: Trial) -> None:
     trains = trial.variant in ("trained_tables", "interleave", "bnsd", "sbnd")
     inputs = trial.tensor(x, True), trial.tensor(cos, trains), trial.tensor(sin, trains)
     expected = reference.rotary_mul(x, cos, sin, mode)
-    _differentiate(trial, lambda *tensors: ops.rotary_mul(*tensors, mode), inputs, expected)
+    _differentiate(trial, partial(ops.rotary_mul, rotary_mode=mode), inputs, expected)
 
 
 def check_swiglu(trial: Trial) -> None:

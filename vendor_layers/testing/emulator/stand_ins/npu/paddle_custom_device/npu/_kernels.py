@@ -157,7 +157,7 @@ def _attention(
     scores = grouped.reshape([batch, heads, queries, keys])
     if mask is not None:
         require(mask.dtype == paddle.bool, f"attn_mask must be bool (True hides): {mask.dtype}.")
-        leading = ([], [1, 1], [batch, 1], [batch, heads])
+        leading: tuple[list[int], ...] = ([], [1, 1], [batch, 1], [batch, heads])
         allowed = [[*axes, queries, keys] for axes in leading]
         require(list(mask.shape) in allowed, f"attn_mask must be one of {allowed}: {mask.shape}.")
         scores = _hide(scores, mask)
