@@ -1,1 +1,15 @@
-"""Tools for proving a backend or a model right."""
+"""Tools that prove a model or a backend right. The kit and the emulator run from the command."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["assert_matches_dense"]
+
+if TYPE_CHECKING:
+    from vendor_layers.testing.dense import assert_matches_dense
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:  # on first use, because the launcher must not import Paddle
+            return getattr(importlib.import_module(f"{__name__}.dense"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
