@@ -1,0 +1,51 @@
+"""Element types, by Paddle's names. NumPy holds those that it lacks as their raw bits."""
+
+from __future__ import annotations
+
+import numpy as np
+
+# Paddle's name: (the safetensors name, the NumPy type that holds it)
+_TYPES = {
+    "bool": ("BOOL", "?"),
+    "uint8": ("U8", "u1"),
+    "int8": ("I8", "i1"),
+    "int16": ("I16", "<i2"),
+    "int32": ("I32", "<i4"),
+    "int64": ("I64", "<i8"),
+    "float8_e4m3fn": ("F8_E4M3", "i1"),
+    "float8_e5m2": ("F8_E5M2", "i1"),
+    "float16": ("F16", "<f2"),
+    "bfloat16": ("BF16", "<u2"),
+    "float32": ("F32", "<f4"),
+    "float64": ("F64", "<f8"),
+    "complex64": ("C64", "<c8"),
+}
+CODES = {name: code for name, (code, _) in _TYPES.items()}
+STORAGE = {name: np.dtype(storage) for name, (_, storage) in _TYPES.items()}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def of_paddle_array(array: np.ndarray) -> str:
+    """Paddle hands bfloat16 to NumPy as uint16, and has no uint16 of its own."""
+    return "bfloat16" if array.dtype == np.uint16 else array.dtype.name
+
+
+def convert(array: np.ndarray, source: str, target: str) -> np.ndarray:
+    """The same numbers in another of `FLOATS`, rounded to nearest even."""
+    if source == target:
+        return array
+    shape, values = array.shape, array.reshape(-1)
+    if source == "bfloat16":
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    if target != "bfloat16":
+        return values.astype(STORAGE[target], copy=False).reshape(shape)
+    values = values.astype(np.float32, copy=False)
+    bits = values.view(np.uint32)
+    rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    rounded[np.isnan(values)] = 0x7FC0
+    return rounded.reshape(shape)
+
+
+def raw(array: np.ndarray) -> memoryview:
+    """The bytes of an array in C order: a view of it, if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

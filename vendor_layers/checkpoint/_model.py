@@ -1,0 +1,129 @@
+"""A live model's tensors: their names, their splits, and their values as NumPy arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+
+from vendor_layers.checkpoint._dtypes import STORAGE
+from vendor_layers.comm.base import contiguous, dtype_name
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.layout import Shard
+from vendor_layers.mpu.parameters import shard_of
+
+# With the axis that each splits, which some of Paddle's own leave unsaid.
+_LINEAR_LAYERS = {
+    nn.Linear: None,
+    meta_parallel.ColumnParallelLinear: 1,
+    meta_parallel.RowParallelLinear: 0,
+    sequence_parallel_utils.ColumnSequenceParallelLinear: 1,
+    sequence_parallel_utils.RowSequenceParallelLinear: 0,
+}
+
+
+@dataclass
+class Live:
+    """A tensor on this rank. Tied weights are one tensor with several names."""
+
+    names: list[str]
+    tensor: Tensor
+    shard: Shard
+    is_linear_weight: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def dtype(self) -> str:
+        name = dtype_name(self.tensor.dtype)
+        if name not in STORAGE:
+            raise UnsupportedError(f"{self.name} has dtype {name}, which safetensors cannot hold.")
+        return name
+
+    def get(self) -> np.ndarray:
+        if 0 in self.shard.shape:
+            return np.empty(self.shard.shape, STORAGE[self.dtype])
+        if not self.tensor._is_initialized():
+            raise UsageError(f"{self.name} has no value yet. Initialise the model before saving.")
+        return contiguous(self.tensor).numpy()
+
+    def set(self, array: np.ndarray) -> None:
+        if not array.size:
+            return
+        if self.dtype.startswith("float8"):  # NumPy holds only its bits
+            self.tensor.copy_(paddle.to_tensor(array).view(self.tensor.dtype), True)
+        else:
+            self.tensor.set_value(array)
+
+
+def tensors_of(model: nn.Layer) -> list[Live]:
+    if not isinstance(model, nn.Layer):
+        raise UsageError(
+            f"Expected the model itself, a paddle.nn.Layer, not {type(model).__name__}. A state "
+            "dict does not say how its tensors are split."
+        )
+    while isinstance(model, paddle.DataParallel | MetaParallelBase):
+        model = model._layers
+    if type(model).__name__.startswith("GroupSharded"):
+        raise UnsupportedError(
+            "group_sharded_parallel models cannot be saved or loaded. Use fleet's sharding_degree."
+        )
+    owners: dict[int, nn.Layer] = {}
+    for layer in model.sublayers(include_self=True):
+        for parameter in layer.parameters(include_sublayers=False):
+            owners.setdefault(id(parameter), layer)
+    found: dict[int, Live] = {}
+    for name, tensor in _named_tensors(model).items():
+        if id(tensor) in found:
+            found[id(tensor)].names.append(name)
+        else:
+            found[id(tensor)] = _describe(name, tensor, owners.get(id(tensor)))
+    return list(found.values())
+
+
+def _named_tensors(model: nn.Layer) -> dict[str, Tensor]:
+    state = model.state_dict(use_hook=False)  # a hook may return copies
+    if not getattr(model, "_model_chunks", None):
+        return state
+    # Virtual stages name a layer `<chunk's first layer>.<place in chunk>`. Use the sum, as plain
+    # stages do.
+    shared = {id(tensor) for name, tensor in state.items() if name.startswith("shared_layers.")}
+    return {
+        re.sub(r"^(\d+)\.(\d+)(?=\.)", lambda m: str(int(m[1]) + int(m[2])), name): tensor
+        for name, tensor in state.items()
+        if id(tensor) not in shared or not name[0].isdigit()
+    }
+
+
+def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
+    if tensor.is_dist():
+        raise UnsupportedError(
+            f"{name} is a distributed tensor of Paddle's auto-parallel mode. Save and load that "
+            "model with paddle.distributed.save_state_dict and load_state_dict."
+        )
+    kind = next((kind for kind in _LINEAR_LAYERS if isinstance(layer, kind)), None)
+    is_weight = kind is not None and getattr(layer, "weight", None) is tensor
+    usual_axis = None if kind is None else _LINEAR_LAYERS[kind] if is_weight else 0
+    try:
+        shard = shard_of(tensor, getattr(layer, "model_parallel_group", None), usual_axis)
+    except UsageError as error:
+        raise UsageError(f"The layout of {name} is unknown. {error}") from error
+    layout = shard.layout
+    if "gate_up_fused_proj" in name.split(".")[-2:] and len(layout.parts) == 1:
+        # PaddleNLP declares a plain column layer, and halves each rank's output.
+        halves = dataclasses.replace(layout, parts=(layout.parts[0] // 2,) * 2)
+        shard = Shard(halves, shard.degree, shard.rank)
+    if layout.axis is None:
+        shard = Shard(layout)
+    # PaddleNLP's heads are not linear layers, but hold [in, out] like one.
+    is_head = type(layer).__name__.endswith("LMHead") and not getattr(layer, "transpose_y", False)
+    return Live([name], tensor, shard, tensor.ndim == 2 and (is_weight or is_head))
