@@ -12,7 +12,18 @@ if TYPE_CHECKING:
     from paddle.nn import Layer
     from paddle.optimizer import Optimizer
 
-__all__ = ["load"]
+__all__ = ["load", "save"]
+
+
+def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> None:
+    """Write `model`, and `optimizer` if given, to the folder `path`. Every rank must call this.
+
+    It replaces a checkpoint that is already there, atomically: a kill or a full disk leaves the
+    earlier one whole. Other files in the folder stay as they are.
+    """
+    from vendor_layers.checkpoint import _save
+
+    _save.save(path, model, optimizer)
 
 
 def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> None:

@@ -1,0 +1,90 @@
+"""Joins the ranks' lists of tensors into one, and picks the rank that writes each shard. Pure."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vendor_layers.checkpoint._manifest import absent_ranks
+from vendor_layers.errors import CheckpointError
+from vendor_layers.layout import Layout
+
+# Replicas drift apart by rounding on devices that are not deterministic. Different tensors differ
+# by about their own size.
+_DRIFT = 0.02
+
+
+@dataclass
+class Entry:
+    """A tensor of the whole job. `writers` gives the global rank for each tensor rank."""
+
+    dtype: str
+    layout: Layout
+    degree: int
+    stages: set[int] = field(default_factory=set)
+    writers: dict[int, int] = field(default_factory=dict)
+
+
+def combine(
+    reports: Sequence[dict[str, Any]],
+) -> tuple[dict[tuple[str, str], Entry], dict[str, str]]:
+    """The entries by section and name, and the aliases of tied tensors."""
+    entries: dict[tuple[str, str], Entry] = {}
+    holders: dict[tuple[str, str, int], list[tuple[int, Any]]] = defaultdict(list)
+    aliases: dict[str, str] = {}
+    for rank, report in enumerate(reports):
+        for section, (name, *others), dtype, layout, degree, place, sample in report["tensors"]:
+            mine = Entry(dtype, Layout.from_dict(layout), degree)
+            entry = entries.setdefault((section, name), mine)
+            if (entry.dtype, entry.layout, entry.degree) != (dtype, mine.layout, degree):
+                raise CheckpointError(
+                    f"The ranks disagree about {name}: rank {rank} has {_words(mine)}, and an "
+                    f"earlier rank has {_words(entry)}. Build the same model on every rank, and "
+                    "declare splits with mpu.set_tensor_model_parallel_attributes."
+                )
+            entry.stages.add(report["stage"])
+            holders[section, name, place].append((rank, sample))
+            aliases.update(dict.fromkeys(others, name))
+    for (section, name, place), found in holders.items():
+        _require_replicas(name, found, reports)
+        entries[section, name].writers[place] = found[0][0]
+    for (_, name), entry in entries.items():
+        if absent := absent_ranks(entry.layout, entry.degree, set(entry.writers)):
+            raise CheckpointError(
+                f"{name} is split over {entry.degree} ranks, but no running rank holds shard "
+                f"{absent[0]}. Save from a job that has all of them."
+            )
+    return entries, {a: name for a, name in aliases.items() if ("model", a) not in entries}
+
+
+def _words(entry: Entry) -> str:
+    split = f"split {entry.degree} ways on axis {entry.layout.axis}"
+    return f"{entry.dtype} {list(entry.layout.shape)} {split if entry.degree > 1 else 'unsplit'}"
+
+
+def _require_replicas(
+    name: str, found: list[tuple[int, Any]], reports: Sequence[dict[str, Any]]
+) -> None:
+    """Only one copy is written, so copies that differ would be lost without a word."""
+    first, expected = found[0]
+    for rank, sample in found[1:]:
+        if expected is None or sample == expected:
+            continue
+        ours, theirs = (np.nan_to_num(s, posinf=0, neginf=0) for s in (sample, expected))
+        if np.abs(ours - theirs).max() <= _DRIFT * np.abs(theirs).max():
+            continue
+        if reports[rank]["stage"] != reports[first]["stage"]:
+            remedy = "Stages must name layers by their place in the whole model."
+        else:
+            remedy = (
+                "If it is split, declare how with mpu.set_tensor_model_parallel_attributes. "
+                "If not, give the ranks one seed, or let mpu.GradientReducer broadcast it."
+            )
+        raise CheckpointError(
+            f"Ranks {first} and {rank} hold different values for {name}, and no layout says "
+            f"why. {remedy}"
+        )
