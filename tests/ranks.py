@@ -81,7 +81,7 @@ def main(*namespaces):
                     check()
                     results[name] = None
                 except (Exception, pytest.fail.Exception):
-                    results[name] = traceback.format_exc()
+                    results[name] = traceback.format_exc(limit=-12)
                     print(f"{name}: {results[name]}", file=sys.stderr)
                 if folder:
                     rank = os.environ.get("PADDLE_TRAINER_ID", "0")

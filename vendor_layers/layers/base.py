@@ -6,6 +6,7 @@ initialisation test `isinstance`. None calls that class's constructor, which nee
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from paddle import nn
@@ -38,6 +39,12 @@ class ParallelLayer(nn.Layer):
         self.is_mp = self.world_size > 1
         self._name = name
         self._dtype = self._helper.get_default_dtype()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParallelLayer:
+        memo[id(self.model_parallel_group)] = self.model_parallel_group  # a copy stays in it
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         """Paddle's description of each shard, for `paddle.distributed.save_state_dict`."""

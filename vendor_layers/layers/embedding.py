@@ -13,6 +13,7 @@ from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mpu import mappings
 from vendor_layers.mpu.loss import check_ids
 from vendor_layers.mpu.parameters import create_sharded_parameter
+from vendor_layers.mpu.tracing import untraced
 from vendor_layers.ops.dispatch import cast, widened, zeros_from
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class VocabParallelEmbedding(ParallelLayer, mp_layers.VocabParallelEmbedding):
         self._weight_attr = weight_attr
         self.weight = create_sharded_parameter(self, shard, weight_attr, is_bias=False)
 
+    @untraced
     def forward(self, x: Tensor) -> Tensor:
         if paddle.in_dynamic_mode():
             check_ids(x, self.num_embeddings, "token id")

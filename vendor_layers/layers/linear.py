@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.layers.mpu import mp_layers
 
@@ -14,6 +13,7 @@ from vendor_layers.layers.base import ParallelLayer, mp_config
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mpu import functional, mappings
 from vendor_layers.mpu.parameters import create_sharded_parameter
+from vendor_layers.mpu.tracing import building_graph, untraced
 from vendor_layers.resolver import resolve
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Linear(nn.Linear):
         self._selection = selection
 
     def forward(self, input: Tensor) -> Tensor:
-        if not paddle.in_dynamic_mode():
+        if building_graph():
             return nn.functional.linear(input, self.weight, self.bias)
         return functional.local_linear(self._selection, input, self.weight, self.bias)
 
@@ -73,7 +73,7 @@ class _SplitLinear(ParallelLayer):
         )
 
     def _dense(self, x: Tensor) -> Tensor:
-        if not paddle.in_dynamic_mode():
+        if building_graph():
             return nn.functional.linear(x, self.weight, self.bias)
         return functional.local_linear(
             self._team.selection, x, self.weight, self.bias, fuse_bias=self.fuse_matmul_bias
@@ -116,6 +116,7 @@ class ColumnLayer(_SplitLinear):
         self.output_size_per_partition = self._shard.shape[1]
         self.output_sizes_per_partition = tuple(stop - start for start, stop in self._shard.ranges)
 
+    @untraced
     def _column(self, x: Tensor, lengths: tuple[int, ...] = (), regather: bool = False) -> Tensor:
         weight, bias = self.weight, self.bias
         if self._shard.has_replicas:
@@ -163,6 +164,7 @@ class RowLayer(_SplitLinear):
         self.input_is_parallel = input_is_parallel
         self.input_size_per_partition = self._shard.shape[0]
 
+    @untraced
     def _row(self, x: Tensor, sequence_parallel: bool) -> Tensor:
         if not self.input_is_parallel:
             if x.ndim == 0 or x.shape[-1] != self.in_features:

@@ -9,6 +9,7 @@ from paddle.distributed.fleet.layers.mpu import mp_layers
 
 from vendor_layers.layers.base import ParallelLayer
 from vendor_layers.mpu.loss import cross_entropy
+from vendor_layers.mpu.tracing import untraced
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
@@ -30,6 +31,7 @@ class ParallelCrossEntropy(ParallelLayer, mp_layers.ParallelCrossEntropy):
         self.ignore_index = ignore_index
         self.label_smoothing = label_smoothing
 
+    @untraced
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
         loss = cross_entropy(self._team, input, label, self.label_smoothing, self.ignore_index)
         return loss.unsqueeze(-1)

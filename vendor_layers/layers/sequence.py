@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 from vendor_layers.layers.base import mp_config
 from vendor_layers.layers.linear import ColumnLayer, RowLayer
 from vendor_layers.mpu.functional import sequence_length_of
+from vendor_layers.mpu.tracing import untraced
 
 # Paddle's classes serve only as bases for `isinstance`, so the layers work without them.
 MISSING_BASES: str | None = None
@@ -36,6 +37,7 @@ class ColumnSequenceParallelLinear(ColumnLayer, _PaddleColumn):
         self.recompute_allgather = mp_config("recompute_allgather")
         self._has_run = False
 
+    @untraced
     def forward(self, x: Tensor, *, sequence_length: int | None = None) -> Tensor:
         """`sequence_length`, the whole length, saves the ranks asking each other for theirs."""
         if not self.is_mp:

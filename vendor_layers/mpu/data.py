@@ -15,6 +15,7 @@ from vendor_layers.layout import even_range, whole_number
 from vendor_layers.mpu.linear import reshape
 from vendor_layers.mpu.mappings import join, narrow
 from vendor_layers.mpu.team import Team
+from vendor_layers.mpu.tracing import untraced
 
 _MOST_AXES = 9  # Paddle's limit
 _MISSING, _WRONG_DTYPE = -1, -2
@@ -36,6 +37,7 @@ def split_tensor_along_last_dim(
     return tuple(p.contiguous() if contiguous_split_chunks else p for p in pieces)
 
 
+@untraced
 def split_tensor_into_1d_equal_chunks(tensor: Tensor, new_buffer: bool = False) -> Tensor:
     """This rank's run of the flattened tensor. Earlier ranks take any remainder."""
     team, count = Team(), math.prod(tensor.shape)
@@ -43,6 +45,7 @@ def split_tensor_into_1d_equal_chunks(tensor: Tensor, new_buffer: bool = False) 
     return join([chunk], 0) if new_buffer else chunk
 
 
+@untraced
 def gather_split_1d_tensor(tensor: Tensor) -> Tensor:
     """The inverse of `split_tensor_into_1d_equal_chunks`, still flat. It records no gradient."""
     team, flat = Team(), reshape(tensor.detach(), [math.prod(tensor.shape)])
@@ -61,6 +64,7 @@ def _header(data: Mapping[str, Any] | None, key: str, dtype: Any) -> list[int]:
     return header + [0] * (1 + _MOST_AXES - len(header))
 
 
+@untraced
 def broadcast_data(
     keys: Sequence[str], data: Mapping[str, Tensor] | None, datatype: Any
 ) -> dict[str, Tensor]:

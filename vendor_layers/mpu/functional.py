@@ -16,6 +16,7 @@ from vendor_layers.mpu import linear, mappings
 from vendor_layers.mpu.parameters import shard_of
 from vendor_layers.mpu.products import Products
 from vendor_layers.mpu.team import Team
+from vendor_layers.mpu.tracing import untraced
 from vendor_layers.precision import current_precision
 from vendor_layers.resolver.selection import Selection
 
@@ -126,6 +127,7 @@ def is_even(shard: Shard) -> bool:
     return len(set(shard.sizes)) == 1
 
 
+@untraced
 def parallel_matmul(
     x: Tensor,
     weight: Tensor,

@@ -18,7 +18,7 @@ from paddle.distributed.fleet.layers.mpu.random import model_parallel_random_see
 from vendor_layers import resolver
 from vendor_layers.comm import rendezvous
 from vendor_layers.comm.stores import private_gloo_stores
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.layout import whole_number
 
 
@@ -98,7 +98,13 @@ def _initialize_fleet(tensor: int, pipeline: int) -> Any:
             f"Tensor size {tensor} times pipeline size {pipeline} does not divide the {world} "
             f"running rank(s). Start a multiple: vendor-layers run --ranks {tensor * pipeline} ..."
         )
+    fleet.set_log_level("WARNING")
     strategy = fleet.DistributedStrategy()
+    if not hasattr(strategy, "hybrid_configs"):
+        raise BackendError(
+            f"The fleet of Paddle {paddle.__version__} does not work with the installed protobuf. "
+            "Run `pip install 'protobuf<7'`."
+        )
     strategy.hybrid_configs = {
         "dp_degree": world // (tensor * pipeline),
         "mp_degree": tensor,

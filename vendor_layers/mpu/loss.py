@@ -13,6 +13,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.mpu import mappings
 from vendor_layers.mpu.linear import as_matrix
 from vendor_layers.mpu.team import Team
+from vendor_layers.mpu.tracing import untraced
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
@@ -104,6 +105,7 @@ def cross_entropy(
     return paddle.where(counted, loss, paddle.zeros_like(loss)).reshape(leading)
 
 
+@untraced
 def vocab_parallel_cross_entropy(
     logits: Tensor,
     target: Tensor,

@@ -19,6 +19,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.layout import Layout, Shard
 from vendor_layers.mpu.autograd import Function, Saved
 from vendor_layers.mpu.team import Team
+from vendor_layers.mpu.tracing import untraced
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
@@ -172,18 +173,21 @@ def _length(x: Tensor, axis: int) -> int:
     return x.shape[axis]
 
 
+@untraced
 def copy_to_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
     """Replicated in, replicated out. The gradient is summed over the ranks."""
     team = Team(group)
     return input_ if team.degree == 1 else copy_to(input_, team.comm)
 
 
+@untraced
 def reduce_from_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
     """Partial sums in, their replicated total out."""
     team = Team(group)
     return input_ if team.degree == 1 else reduce_from(input_, team.comm)
 
 
+@untraced
 def scatter_to_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
     """Replicated in, this rank's share of the last axis out."""
     team = Team(group)
@@ -194,6 +198,7 @@ def scatter_to_tensor_model_parallel_region(input_: Tensor, group: Group | None 
     return scatter_features(input_, team.comm, shard)
 
 
+@untraced
 def gather_from_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
     """Split along the last axis in, replicated out."""
     team = Team(group)
@@ -204,6 +209,7 @@ def gather_from_tensor_model_parallel_region(input_: Tensor, group: Group | None
     return Mapping(gather, _own_share(comm, sizes, -1))(input_)
 
 
+@untraced
 def scatter_to_sequence_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
     """Replicated in, this rank's share of axis 0 out."""
     team = Team(group)
@@ -213,6 +219,7 @@ def scatter_to_sequence_parallel_region(input_: Tensor, group: Group | None = No
     return Mapping(_own_share(comm, sizes, 0), lambda x: comm.all_gather(x, sizes))(input_)
 
 
+@untraced
 def gather_from_sequence_parallel_region(
     input_: Tensor,
     tensor_parallel_output_grad: bool = True,
@@ -235,6 +242,7 @@ def gather_from_sequence_parallel_region(
     return gather(input_, team.comm, sizes)
 
 
+@untraced
 def reduce_scatter_to_sequence_parallel_region(
     input_: Tensor, group: Group | None = None
 ) -> Tensor:

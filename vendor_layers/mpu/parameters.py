@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -21,9 +22,31 @@ if TYPE_CHECKING:
 _MEGATRON_DEFAULTS = {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}
 
 
+class _CopyWithMarks:
+    """A parameter's own `__deepcopy__`. Paddle's drops the marks that its gradient depends on."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = weakref.ref(parameter)
+
+    def __call__(self, memo: dict[int, Any]) -> Tensor:
+        original: Any = self._parameter()
+        twin = type(original).__deepcopy__(original, memo)
+        copy_tensor_model_parallel_attributes(twin, original)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _keep_marks_in_copies(tensor: Tensor) -> None:
+    if isinstance(tensor, EagerParamBase):
+        tensor.__deepcopy__ = _CopyWithMarks(tensor)
+
+
 def declare_shard(tensor: Tensor, shard: Shard, stride: int | None = None) -> None:
     """Record a split in our vocabulary, in Paddle's and in Megatron's."""
     axis = shard.layout.axis
+    _keep_marks_in_copies(tensor)
     tensor.vendor_shard = shard
     tensor.is_distributed = shard.is_split
     if shard.is_split:
@@ -99,7 +122,8 @@ def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> 
 def copy_tensor_model_parallel_attributes(
     destination_tensor: Tensor, source_tensor: Tensor
 ) -> None:
-    names = ("vendor_shard", "is_distributed", "split_axis")
+    names = ("vendor_shard", "is_distributed", "split_axis", "is_firstly_shared")
+    _keep_marks_in_copies(destination_tensor)
     if has_partial_gradient(source_tensor):
         destination_tensor.sequence_parallel = True
     for name in (*_MEGATRON_DEFAULTS, *names):
@@ -122,6 +146,7 @@ def mark_partial_gradient(*parameters: Tensor | nn.Layer) -> None:
                     "complete. Mark only replicated parameters."
                 )
             parameter.sequence_parallel = True
+            _keep_marks_in_copies(parameter)
 
 
 def has_partial_gradient(parameter: Tensor) -> bool:

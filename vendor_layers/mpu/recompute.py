@@ -21,6 +21,7 @@ from vendor_layers.mpu.linear import as_matrix
 from vendor_layers.mpu.mappings import view
 from vendor_layers.mpu.random import RandomState
 from vendor_layers.mpu.team import Team
+from vendor_layers.mpu.tracing import untraced
 from vendor_layers.precision import current_precision, matmul_precision
 
 _TENSOR = object()  # stands for a tensor among a call's arguments
@@ -167,6 +168,7 @@ class _Recompute(Function):
         ]
 
 
+@untraced
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, keeping only its inputs for backward.
 

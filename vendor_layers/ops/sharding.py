@@ -16,6 +16,7 @@ from paddle.distributed import Partial, ProcessMesh, Replicate
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mpu.autograd import Function, Saved
 from vendor_layers.mpu.mappings import view
+from vendor_layers.mpu.tracing import untraced
 from vendor_layers.ops.placements import (
     MeshAxis,
     Placements,
@@ -74,7 +75,7 @@ def register_sharding(
                     return _run_distributed(operation, rule, signature.bind(*args, **kwargs))
             return operation(*args, **kwargs)
 
-        return cast(_Operation, dispatch)
+        return cast(_Operation, untraced(dispatch))
 
     return decorate
 

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import codecs
+import re
 import sys
 from collections import deque
 from pathlib import Path
 from typing import TextIO
 
 _KEPT_READS = 2000
+# Paddle prints these whatever the script does: about our own thread count, and its own flag.
+_PADDLE_BANNERS = re.compile(
+    r"WARNING: OMP_NUM_THREADS set to .*\nPLEASE USE OMP_NUM_THREADS WISELY.\n"
+    r"|=+ Modified FLAGS detected =+\nFLAGS\(name='FLAGS_enable_pir_in_executor'.*\n=+\n"
+)
 
 
 class _Stream:
@@ -25,7 +31,7 @@ class _Stream:
     def read(self, last: bool) -> None:
         with self._path.open("rb") as file:
             file.seek(self._position)
-            text = self._decoder.decode(file.read())
+            text = _PADDLE_BANNERS.sub("", self._decoder.decode(file.read()))
             self._position = file.tell()
         if text:
             self.kept.append(text)

@@ -1,0 +1,94 @@
+"""What the checks that run on ranks share."""
+
+import contextlib
+import functools
+import os
+
+import numpy as np
+import paddle
+
+from vendor_layers import mpu, resolver
+from vendor_layers.mpu.team import Team
+
+
+def degree():
+    return mpu.get_tensor_model_parallel_world_size()
+
+
+def rank():
+    return mpu.get_tensor_model_parallel_rank()
+
+
+def draw(*shape, seed=0):
+    """Float64 values that float32 holds exactly, alike on every rank."""
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
+    return values.astype("float32").astype("float64")
+
+
+def tensor(values, trained=True, dtype="float32"):
+    return paddle.to_tensor(np.asarray(values).astype(dtype), stop_gradient=not trained)
+
+
+def share(values, axis):
+    return np.array_split(values, degree(), axis)[rank()]
+
+
+def close(actual, expected, tolerance=1e-5):
+    actual = actual.astype("float64").numpy() if isinstance(actual, paddle.Tensor) else actual
+    assert np.shape(actual) == np.shape(expected)
+    scale = np.abs(expected).max(initial=0) or 1
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def from_all(values, group=None):
+    """Every rank's value, through Paddle's collectives and not ours."""
+    group = group or Team().group
+    if group is None or group.nranks == 1:
+        return [values]
+    gathered = []
+    paddle.distributed.all_gather_object(gathered, values, group)
+    return gathered
+
+
+def whole(parameter, values=None):
+    """The whole of a parameter, or of `values` that are split as it is."""
+    values = (parameter if values is None else values).numpy()
+    shard = getattr(parameter, "vendor_shard", None)
+    return shard.layout.merge(from_all(values)) if shard and shard.is_split else values
+
+
+def fill(parameter, values):
+    """Give a parameter its shard of `values`."""
+    shard = getattr(parameter, "vendor_shard", None)
+    mine = shard.layout.take(values, shard.degree, shard.rank) if shard else values
+    if mine.size:
+        with paddle.no_grad():
+            parameter.copy_(paddle.to_tensor(mine).astype(parameter.dtype), False)
+
+
+@contextlib.contextmanager
+def variables(**values):
+    """Choose the backend afresh under these environment variables."""
+    previous = dict(os.environ)
+    os.environ.update(values)
+    resolver.reset()
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(previous)
+        resolver.reset()
+
+
+def on_both_cpu_backends(check):
+    @functools.wraps(check)
+    def both():
+        for name in ("cpu", "native"):
+            with variables(VENDOR_LAYERS_BACKEND=name):
+                assert resolver.resolve().backend.name == name
+                try:
+                    check()
+                except Exception as error:
+                    raise AssertionError(f"with the {name} backend") from error
+
+    return both
