@@ -1,13 +1,35 @@
-"""Refusals that several patches share."""
+"""What several patches share."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
-from vendor_layers.mpu.functional import sequence_length_of
 from vendor_layers.resolver import resolve
+
+Function = Callable[..., Any]
+Wrapper = Callable[[Function], Function]
+
+
+def in_dynamic_mode(ours: Function) -> Wrapper:
+    """Makes a wrapper of `ours(original, *arguments)`. Static graphs keep the library's code."""
+
+    def wrapper(original: Function) -> Function:
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if paddle.in_dynamic_mode():
+                return ours(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return patched
+
+    return wrapper
 
 
 def fall_back(subject: str, refusal: Refusal) -> None:
@@ -15,11 +37,29 @@ def fall_back(subject: str, refusal: Refusal) -> None:
     resolve().fallbacks.record(subject, refusal)
 
 
+def only_the_library_fuses(operation: str) -> bool:
+    """Whether a fused kernel that the model's config asks for beats our portable form."""
+    selection = resolve()
+    if selection.device == "cpu" or isinstance(selection.implementations[operation], str):
+        return False
+    fall_back(operation, Refusal("the backend has no kernel, so the library's fused one runs"))
+    return True
+
+
+def remembered(tensor: Tensor, read: Callable[[Tensor], Any]) -> Any:
+    """`read(tensor)`, once for all the layers that get this tensor: it waits for the device."""
+    known = vars(tensor).setdefault("_vendor_layers_readings", {})
+    key = (read, tensor.inplace_version, tensor.data_ptr())
+    if key not in known:
+        known.clear()
+        known[key] = read(tensor)
+    return known[key]
+
+
 def require_even_sequence(x: Tensor, degree: int) -> None:
-    length = sequence_length_of(x) if x.ndim != 1 else x.shape[0]
-    if length % degree:
+    if x.ndim and x.shape[0] % degree:
         raise UsageError(
-            f"Paddle's sequence parallel needs equal shares, but {length} rows (the sequence, or "
-            f"batch size times sequence) do not divide among {degree} ranks. Pad the sequence to "
-            f"a multiple of {degree}."
+            f"Paddle's sequence parallel needs equal shares, but {x.shape[0]} rows (the sequence, "
+            f"or batch size times sequence) do not divide among {degree} ranks. Pad the sequence "
+            f"to a multiple of {degree}."
         )

@@ -10,19 +10,10 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp, collective
 
-from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
-from vendor_layers.integrations._common import fall_back, require_even_sequence
+from vendor_layers.integrations._common import Function, Wrapper, require_even_sequence
 from vendor_layers.mpu import mappings
-from vendor_layers.mpu.loss import cross_entropy
 from vendor_layers.mpu.team import Team
-
-Function = Callable[..., Any]
-
-_SEVERAL_LABELS = Refusal(
-    "a token has several labels, so Paddle's own kernel runs, and the CPU has none",
-    "Pass one label for each token.",
-)
 
 
 def _is_ours(group: Any) -> bool:
@@ -30,16 +21,16 @@ def _is_ours(group: Any) -> bool:
     return paddle.in_dynamic_mode() and (group is None or group.is_member())
 
 
-def _or_world(group: Any) -> Any:
+def or_world(group: Any) -> Any:
     return collective._get_default_group() if group is None else group
 
 
-def _mapping(ours: Function) -> Callable[[Function], Function]:
+def _mapping(ours: Function) -> Wrapper:
     def wrapper(original: Function) -> Function:
         @functools.wraps(original)
         def mapping(tensor: Tensor, group: Any = None, *args: Any, **kwargs: Any) -> Tensor:
             if _is_ours(group):
-                return ours(tensor, group=_or_world(group))
+                return ours(tensor, group=or_world(group))
             return original(tensor, group, *args, **kwargs)
 
         return mapping
@@ -58,41 +49,10 @@ def all_reduce_wrapper(original: Function) -> Function:
         tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         if _is_ours(group) and op == ReduceOp.SUM:  # Paddle refuses the other reductions itself
-            return mappings.reduce_from_tensor_model_parallel_region(tensor, _or_world(group))
+            return mappings.reduce_from_tensor_model_parallel_region(tensor, or_world(group))
         return original(tensor, op, group, *args, **kwargs)
 
     return all_reduce
-
-
-def _softmax(team: Team, logits: Tensor) -> Tensor:
-    if team.degree == 1:
-        return paddle.nn.functional.softmax(logits)
-    powers = (logits - team.comm.all_reduce(logits.max(axis=-1, keepdim=True), "max")).exp()
-    return powers / team.comm.all_reduce(powers.sum(axis=-1, keepdim=True))
-
-
-def cross_entropy_wrapper(original: Function) -> Function:
-    @functools.wraps(original)
-    def softmax_with_cross_entropy(
-        logits: Tensor,
-        label: Tensor,
-        group: Any = None,
-        return_softmax: bool = False,
-        ignore_index: int = -100,
-    ) -> Any:
-        if not _is_ours(group):
-            return original(logits, label, group, return_softmax, ignore_index)
-        if label.ndim == logits.ndim and label.shape[-1] > 1:
-            fall_back("ParallelCrossEntropy", _SEVERAL_LABELS)
-            return original(logits, label, group, return_softmax, ignore_index)
-        team = Team(_or_world(group))
-        loss = cross_entropy(team, logits, label, 0.0, ignore_index).unsqueeze(-1)
-        if not return_softmax:
-            return loss
-        # As in Paddle, no gradient flows through the softmax.
-        return loss, _softmax(team, logits.detach().astype(loss.dtype)).astype(logits.dtype)
-
-    return softmax_with_cross_entropy
 
 
 # Paddle's ScatterOp, GatherOp, AllGatherOp and ReduceScatterOp call the next three.
@@ -144,6 +104,8 @@ def create_fused_allreduce_gradient_hook(
 ) -> Callable[[], None]:
     """Paddle's own hook expects an argument that Paddle does not pass."""
     team, calls = Team(), [0]
+    for parameter in parameter_list:
+        parameter.summed_by_hook = True
 
     def hook() -> None:
         calls[0] += 1
@@ -157,6 +119,7 @@ def create_non_fused_allreduce_gradient_hook(
     param: Tensor, accumulation_steps: int
 ) -> Callable[[], None]:
     team, calls = Team(), [0]
+    param.summed_by_hook = True
 
     def hook() -> None:
         calls[0] += 1

@@ -1,0 +1,111 @@
+"""`forward` for the LoRA layers of PaddleNLP and PaddleFormers.
+
+Their base classes are fixed at import and their own `forward` calls Paddle directly, so replacing
+the linear classes does not reach them. The frozen weight takes the same path as in our layers. The
+adapters are too narrow for a fused collective, and only their rank-wide product is communicated.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paddle import Tensor
+
+from vendor_layers.integrations._common import Function, in_dynamic_mode
+from vendor_layers.mpu import functional, mappings
+from vendor_layers.mpu.team import Team
+from vendor_layers.resolver import resolve
+
+
+def _adapts(layer: Any) -> bool:
+    return not (layer.merged or layer.disable_lora)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.local_linear(resolve(), x, weight, bias)
+
+
+def _down(layer: Any, x: Tensor) -> Tensor:
+    return _product(layer.lora_dropout(x), layer.lora_A)
+
+
+def _up(layer: Any, narrow: Tensor) -> Tensor:
+    return _product(narrow * layer.scaling, layer.lora_B)
+
+
+@in_dynamic_mode
+def dense_wrapper(original: Function, layer: Any, input: Tensor, *_: Any, **__: Any) -> Tensor:
+    # PaddleFormers has none of the three variants.
+    if getattr(layer, "pissa", False) and not layer.apply_pissa:
+        layer.pissa_init(layer.r)
+        layer.apply_pissa = True
+    out = _product(input, layer.weight, layer.bias)
+    if not _adapts(layer):
+        return out
+    if getattr(layer, "use_mora", False):
+        return out + layer._apply_mora(layer.lora_dropout(input))
+    narrow = _down(layer, input)
+    # PaddleNLP's quick path leaves the mixer out.
+    if getattr(layer, "lora_use_mixer", False) and not layer.use_quick_lora:
+        narrow = _product(narrow, layer.lora_AB)
+    return out + _up(layer, narrow)
+
+
+def _column(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
+    team = Team(layer.model_parallel_group)
+    lengths: tuple[int, ...] = ()
+    if team.degree == 1:
+        out = _product(x, layer.weight, layer.bias)
+        return out + _up(layer, _down(layer, x)) if _adapts(layer) else out
+    if sequence_parallel:
+        lengths = team.shares("sequence", functional.sequence_length_of(x))
+    out = functional.column_linear(team, x, layer.weight, layer.bias, lengths=lengths)
+    if _adapts(layer):
+        narrow = _down(layer, x)
+        if sequence_parallel:
+            narrow = mappings.all_gather_rows(narrow, team.comm, lengths)
+        else:
+            narrow = mappings.copy_to(narrow, team.comm)
+        out = out + _up(layer, narrow)
+    if layer.gather_output:
+        return mappings.gather_from_tensor_model_parallel_region(out, team.group)
+    return out
+
+
+def _row(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
+    team = Team(layer.model_parallel_group)
+    if not layer.input_is_parallel:
+        x = mappings.scatter_to_tensor_model_parallel_region(x, team.group)
+    if team.degree == 1:
+        out = _product(x, layer.weight, layer.bias)
+    else:
+        out = functional.row_linear(
+            team, x, layer.weight, layer.bias, sequence_parallel=sequence_parallel
+        )
+    if not _adapts(layer):
+        return out
+    if sequence_parallel:
+        narrow = mappings.reduce_scatter_to_sequence_parallel_region(_down(layer, x), team.group)
+    else:
+        narrow = mappings.reduce_from_tensor_model_parallel_region(_down(layer, x), team.group)
+    return out + _up(layer, narrow)
+
+
+@in_dynamic_mode
+def column_wrapper(original: Function, layer: Any, input: Tensor) -> Tensor:
+    return _column(layer, input, sequence_parallel=False)
+
+
+@in_dynamic_mode
+def column_sequence_wrapper(original: Function, layer: Any, x: Tensor) -> Tensor:
+    return _column(layer, x, sequence_parallel=True)
+
+
+@in_dynamic_mode
+def row_wrapper(original: Function, layer: Any, x: Tensor) -> Tensor:
+    return _row(layer, x, sequence_parallel=False)
+
+
+@in_dynamic_mode
+def row_sequence_wrapper(original: Function, layer: Any, x: Tensor) -> Tensor:
+    return _row(layer, x, sequence_parallel=True)
