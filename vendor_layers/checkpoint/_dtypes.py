@@ -46,6 +46,18 @@ def convert(array: np.ndarray, source: str, target: str) -> np.ndarray:
     return rounded.reshape(shape)
 
 
+def are_replicas(first: np.ndarray, second: np.ndarray, dtype: str) -> bool:
+    """Whether two arrays are equal, but for the rounding of a device that is not deterministic.
+
+    Tensors that are really different differ by about their own size.
+    """
+    if dtype not in FLOATS:
+        return np.array_equal(first, second)
+    a, b = (convert(array, dtype, "float64") for array in (first, second))
+    scale = np.abs(a[np.isfinite(a)]).max(initial=0)
+    return np.allclose(a, b, rtol=0, atol=0.02 * scale, equal_nan=True)
+
+
 def raw(array: np.ndarray) -> memoryview:
     """The bytes of an array in C order: a view of it, if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

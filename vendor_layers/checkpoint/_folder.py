@@ -22,7 +22,10 @@ from vendor_layers.checkpoint._stored import Contents
 from vendor_layers.errors import CheckpointError
 
 UNCHANGED = "Any earlier checkpoint there is whole."
-_SHARDS = re.compile(r"shards-[0-9a-f]{12}")
+
+
+def is_shard_folder(name: str) -> bool:
+    return re.fullmatch(r"shards-[0-9a-f]{12}", name) is not None
 
 
 @contextmanager
@@ -60,7 +63,7 @@ def _remove_shards(folder: Path, keep: set[str]) -> None:
     """What cannot be removed now, the next save will try again."""
     kept = {name.partition("/")[0] for name in keep}
     for entry in folder.glob("shards-*"):
-        if _SHARDS.fullmatch(entry.name) and entry.name not in kept:
+        if is_shard_folder(entry.name) and entry.name not in kept:
             shutil.rmtree(entry, ignore_errors=True)
 
 

@@ -5,17 +5,30 @@ from __future__ import annotations
 from pathlib import Path
 
 from vendor_layers.checkpoint import _manifest, _plain
-from vendor_layers.checkpoint._files import os_errors
+from vendor_layers.checkpoint._files import os_errors, read_json
 from vendor_layers.checkpoint._stored import Contents, some
 from vendor_layers.errors import CheckpointError
 
 OURS, PLAIN, TRAINER = _manifest.FORMAT, "safetensors", "paddlenlp-trainer"
 
 
-def _detect(path: Path) -> str | None:
+def _has_our_manifest(folder: Path) -> bool:
+    """Other tools use the same file name."""
+    if not (folder / _manifest.NAME).is_file():
+        return False
+    try:
+        if read_json(folder / _manifest.NAME).get("format") == OURS:
+            return True
+    except CheckpointError:
+        if (folder / _plain.SINGLE).exists():
+            return True  # damaged, which reading it will report
+    return any(folder.glob("shards-*/model-rank*")) or any(folder.glob("model-rank*.safetensors"))
+
+
+def format_of(path: Path) -> str | None:
     if path.is_file():
         return PLAIN if path.suffix == ".safetensors" else None
-    if (path / _manifest.NAME).is_file():
+    if _has_our_manifest(path):
         return OURS
     if any(path.glob("model_state*.pdparams")):
         return TRAINER
@@ -25,13 +38,13 @@ def _detect(path: Path) -> str | None:
 
 def detect(path: Path) -> str:
     with os_errors(f"read {path}"):
-        if found := _detect(path):
+        if found := format_of(path):
             return found
         if not path.exists():
             raise CheckpointError(f"{path} does not exist. Give the folder of a checkpoint.")
         if not path.is_dir():
             raise CheckpointError(f"{path} is a file. Give the folder of a checkpoint.")
-        within = sorted(p.name for p in path.iterdir() if p.is_dir() and _detect(p))
+        within = sorted(p.name for p in path.iterdir() if p.is_dir() and format_of(p))
     raise CheckpointError(
         f"{path} is not a checkpoint: it has no {_manifest.NAME}, {_plain.SINGLE} or "
         "model_state*.pdparams. "

@@ -9,13 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from vendor_layers.checkpoint._dtypes import are_replicas
 from vendor_layers.checkpoint._manifest import absent_ranks
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layout import Layout
-
-# Replicas drift apart by rounding on devices that are not deterministic. Different tensors differ
-# by about their own size.
-_DRIFT = 0.02
 
 
 @dataclass
@@ -74,8 +71,7 @@ def _require_replicas(
     for rank, sample in found[1:]:
         if expected is None or sample == expected:
             continue
-        ours, theirs = (np.nan_to_num(s, posinf=0, neginf=0) for s in (sample, expected))
-        if np.abs(ours - theirs).max() <= _DRIFT * np.abs(theirs).max():
+        if are_replicas(np.array(expected), np.array(sample), "float64"):
             continue
         if reports[rank]["stage"] != reports[first]["stage"]:
             remedy = "Stages must name layers by their place in the whole model."

@@ -16,12 +16,9 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
 from vendor_layers.checkpoint._model import Live
-from vendor_layers.checkpoint._stored import MASTER
+from vendor_layers.checkpoint._stored import COUNTERS, MASTER
 from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
 from vendor_layers.layout import Layout, Shard
-
-# Slots of shape [1], which a one-element shard would otherwise be mistaken for.
-_COUNTERS = ("beta1_pow_acc", "beta2_pow_acc", "m")
 
 
 def _unwrap(optimizer: Any) -> Optimizer:
@@ -186,7 +183,7 @@ def _plain(value: object) -> Any:
 
 def _shard(parameter: Live, slot: str, tensor: Tensor) -> Shard:
     shape, shard = tuple(tensor.shape), parameter.shard
-    if shard.layout.axis is None or (slot in _COUNTERS and shape == (1,)):
+    if shard.layout.axis is None or (slot in COUNTERS and shape == (1,)):
         return Shard(Layout(shape))
     if shape == shard.shape:
         return shard

@@ -13,6 +13,8 @@ from vendor_layers.layout import Layout, Range
 
 SECTIONS = ("model", "optimizer")
 MASTER = "master_weight"
+# Optimizer slots of shape [1], which could be mistaken for those of a one-element shard.
+COUNTERS = ("beta1_pow_acc", "beta2_pow_acc", "m")
 
 
 @dataclass(frozen=True, slots=True)

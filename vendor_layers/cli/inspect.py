@@ -1,0 +1,102 @@
+"""`vendor-layers inspect`: what a checkpoint holds, and whether it is whole. Needs no Paddle."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from vendor_layers.errors import CheckpointError
+
+HELP = "Show a checkpoint's degrees, tensors, layouts and sizes, and check its integrity."
+
+
+def add_layout_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--layout",
+        type=Path,
+        metavar="FILE",
+        help="a JSON layout file, for a Trainer checkpoint of a model other than Llama and Qwen2",
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path",
+        metavar="PATH",
+        help="a folder from checkpoint.save, PaddleNLP's Trainer or Hugging Face",
+    )
+    add_layout_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from vendor_layers.checkpoint import _files, _offline
+
+    report = _offline.inspect(_files.as_path(arguments.path), arguments.layout)
+    print(json.dumps(_strict(report), indent=2) if arguments.json else _text(report))
+    if problems := report["integrity"]["problems"]:
+        more = f" The report lists {len(problems) - 1} more." if problems[1:] else ""
+        raise CheckpointError(problems[0] + more)
+    return 0
+
+
+def _strict(value: Any) -> Any:
+    """A scheduler's state can hold what JSON cannot, such as an infinite best loss."""
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def _split(tensor: dict[str, Any]) -> str:
+    layout = tensor["layout"]
+    if layout["axis"] is None:
+        return "whole"
+    words = [f"axis {layout['axis']} over {tensor['degree']}"]
+    if len(layout["parts"]) > 1:
+        words.append("parts " + "+".join(map(str, layout["parts"])))
+    if layout["granularity"] > 1:
+        words.append(f"units of {layout['granularity']}")
+    if layout["kv_heads"]:
+        words.append(f"{layout['kv_heads']} kv heads")
+    return ", ".join(words)
+
+
+def _text(report: dict[str, Any]) -> str:
+    integrity, optimizer = report["integrity"], report["optimizer"] or {}
+    checked = "every checksum matches" if integrity["checksums"] else "readable; has no checksums"
+    rate = f"{optimizer.get('scheduler') or 'learning rate'} {optimizer.get('learning_rate')}"
+    summary = [
+        (
+            "Format",
+            report["format"] + (f", version {report['version']}" if report["version"] else ""),
+        ),
+        ("Degrees", ", ".join(f"{axis} {degree}" for axis, degree in report["degrees"].items())),
+        ("Tensors", f"{len(report['tensors'])}, {size(report['bytes'])} when whole"),
+        ("Optimizer", f"{optimizer['class'] or 'present'}, {rate}" if optimizer else "none"),
+        *(("Tied", f"{alias} is {name}") for alias, name in report["aliases"].items()),
+        ("Integrity", f"ok: {checked}" if integrity["ok"] else "DAMAGED"),
+        *(("", problem) for problem in integrity["problems"]),
+    ]
+    rows = [("Tensor", "Dtype", "Shape", "Layout", "Stage", "Size")]
+    for tensor in report["tensors"]:
+        shape, stages = str(tensor["layout"]["shape"]), ",".join(map(str, tensor["stages"]))
+        row = (tensor["name"], tensor["dtype"], shape, _split(tensor), stages)
+        rows.append((*row, size(tensor["bytes"])))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*table, "", *(f"{label:<11}{value}" for label, value in summary)])

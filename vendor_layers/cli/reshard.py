@@ -1,0 +1,58 @@
+"""`vendor-layers reshard`: rewrites a checkpoint at another tensor degree. Needs no Paddle."""
+
+from __future__ import annotations
+
+import argparse
+
+from vendor_layers.cli.inspect import add_layout_argument, size
+from vendor_layers.errors import UsageError
+
+HELP = "Rewrite a checkpoint at another tensor degree, without a device or the model's code."
+
+_MAX_DEGREE = 512  # every rank's file is open at once
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SRC", help="a folder from checkpoint.save or PaddleNLP's Trainer"
+    )
+    parser.add_argument("destination", metavar="DST", help="the folder to write, in SRC's format")
+    parser.add_argument(
+        "--degree",
+        type=int,
+        required=True,
+        metavar="N",
+        help="the new tensor degree; 1 gives whole tensors in model.safetensors",
+    )
+    add_layout_argument(parser)
+    parser.add_argument("--dry-run", action="store_true", help="list the files, and write nothing")
+    parser.add_argument("--force", action="store_true", help="replace a checkpoint at DST")
+    parser.add_argument("--quiet", action="store_true", help="show no progress bar")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from tqdm import tqdm
+
+    from vendor_layers.checkpoint import _files, _offline, _reshard
+
+    if not 1 <= arguments.degree <= _MAX_DEGREE:
+        raise UsageError(f"--degree must be from 1 to {_MAX_DEGREE}, not {arguments.degree}.")
+    source, named = _files.as_path(arguments.source), _files.as_path(arguments.destination)
+    destination = _reshard.check_destination(source, named, arguments.force)
+    resharding = _offline.plan_resharding(source, arguments.degree, arguments.layout)
+    total = sum(resharding.sizes.values())
+    if arguments.dry_run:
+        for name, count in sorted(resharding.sizes.items()):
+            print(f"write {name} ({size(count)})")
+        for entry in resharding.extras:
+            print(f"copy  {entry.name}")
+    else:
+        with tqdm(
+            total=total, unit="B", unit_scale=True, disable=arguments.quiet, leave=False
+        ) as bar:
+            _reshard.carry_out(resharding, destination, bar.update)
+    print(
+        f"{'Would write' if arguments.dry_run else 'Wrote'} {named}: {size(total)}, from degree "
+        f"{resharding.contents.mesh['tensor']} to {arguments.degree}."
+    )
+    return 0
