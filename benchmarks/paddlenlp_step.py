@@ -12,7 +12,9 @@ import argparse
 import contextlib
 import os
 import statistics
+import tempfile
 import time
+from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 os.environ.setdefault("OMP_NUM_THREADS", str(CORES))  # Paddle's own default is one thread
@@ -21,6 +23,7 @@ import numpy as np  # noqa: E402
 import paddle  # noqa: E402
 from huggingface_hub import snapshot_download  # noqa: E402
 from paddlenlp.transformers import LlamaForCausalLM  # noqa: E402
+from paddlenlp.utils.log import logger  # noqa: E402
 
 import vendor_layers  # noqa: E402
 
@@ -60,11 +63,15 @@ def main():
     options = parser.parse_args()
     if options.tokens < 1 or options.steps < 1:
         parser.error("--tokens and --steps must be at least 1")
+    logger.set_level("ERROR")
     folder = options.model or snapshot_download(
         MODEL, allow_patterns=["*.json", "model.safetensors"]
     )
-    plain = Run("PaddleNLP", contextlib.nullcontext, folder, options.optimizer)
-    ours = Run("with retrofit()", vendor_layers.retrofit, folder, options.optimizer)
+    with tempfile.TemporaryDirectory() as scratch:  # PaddleNLP writes its conversion there
+        for file in Path(folder).iterdir():
+            (Path(scratch) / file.name).symlink_to(file.resolve())
+        plain = Run("PaddleNLP", contextlib.nullcontext, scratch, options.optimizer)
+        ours = Run("with retrofit()", vendor_layers.retrofit, scratch, options.optimizer)
     size = (1, options.tokens + 1)
     ids = paddle.to_tensor(
         np.random.default_rng(0).integers(plain.model.config.vocab_size, size=size)

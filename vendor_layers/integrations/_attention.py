@@ -18,9 +18,11 @@ from vendor_layers.integrations._common import (
     in_dynamic_mode,
     only_the_library_fuses,
     remembered,
+    without_autocast,
 )
+from vendor_layers.mpu.linear import autocast_dtype
 from vendor_layers.ops.attend import causal_visibility
-from vendor_layers.ops.dispatch import widened
+from vendor_layers.ops.dispatch import cast, widened
 from vendor_layers.resolver import resolve
 
 Masking = tuple[bool, Tensor | None]  # `causal` and `mask`, as ops.attention takes them
@@ -128,9 +130,11 @@ def attention_wrapper(original: Function) -> Function:
         if isinstance(masking, Refusal):
             fall_back("attention", masking)
             return fallback(bound)
-        # Under auto_cast, the rotary tables or a cache can leave these wider than the values.
-        query, key = (x if x.dtype == value.dtype else x.astype(value.dtype) for x in (query, key))
-        out = ops.attention(query, key, value, causal=masking[0], mask=masking[1])
+        # Under auto_cast PaddleNLP's products are narrow, even if a bias has widened their inputs.
+        dtype = autocast_dtype() or value.dtype
+        query, key, value = (cast(x, dtype) for x in (query, key, value))
+        with without_autocast(dtype == paddle.float16):  # scores can overflow it
+            out = ops.attention(query, key, value, causal=masking[0], mask=masking[1])
         leading = [batch * queries] if call["sequence_parallel"] else [batch, queries]
         return out.reshape([*leading, heads * value.shape[3]])
 

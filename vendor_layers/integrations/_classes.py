@@ -5,12 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from paddle import Tensor, nn
+from paddle import nn
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 
 from vendor_layers.layers import layer_class
-from vendor_layers.mpu.functional import local_linear
-from vendor_layers.resolver import resolve
 
 _SEQUENCE_LAYERS = ("ColumnSequenceParallelLinear", "RowSequenceParallelLinear")
 _PADDLEFORMERS_KEYS = {
@@ -38,30 +36,6 @@ class _AnySequenceLayer:
 def lora_classes_wrapper(linear_utils: Any) -> Any:
     """So that LoRA accepts fleet's sequence layers as well as ours."""
     return _AnySequenceLayer(linear_utils)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, name: Any = None) -> Tensor:
-    return local_linear(resolve(), x, weight, bias)
-
-
-def refined_recompute_wrapper(original: Any) -> type:
-    """PaddleNLP's `forward`, which marks what not to recompute, on our layer and matmul.
-
-    Without our class as a base, the models' initialisation would silently skip these layers.
-    """
-    name = original.__name__.removeprefix("RR")
-    ours: Any = layer_class(name)
-
-    class Refined(original, ours):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            ours.__init__(self, *args, **kwargs)
-            self.linear = _linear
-            if name == "RowSequenceParallelLinear" and self.bias is not None:
-                self.bias.sequence_parallel = True  # that forward adds it after the scatter
-
-    Refined.__name__ = Refined.__qualname__ = original.__name__
-    Refined.__module__ = original.__module__
-    return Refined
 
 
 def linear_registry_wrapper(stock: dict[str, type]) -> dict[str, type]:

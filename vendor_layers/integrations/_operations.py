@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
@@ -17,11 +16,11 @@ from vendor_layers.integrations._common import (
     in_dynamic_mode,
     only_the_library_fuses,
     remembered,
+    without_autocast,
 )
 from vendor_layers.integrations._fleet_loss import token_losses
 from vendor_layers.integrations._guards import warn_if_never_summed
 from vendor_layers.mpu import functional
-from vendor_layers.mpu.linear import autocast_dtype
 from vendor_layers.mpu.team import Team
 from vendor_layers.ops.dispatch import cast
 from vendor_layers.resolver import resolve
@@ -32,18 +31,13 @@ _HEAD_BIAS = Refusal(
 )
 
 
-def full_precision() -> Any:
-    """The libraries keep norms and softmax out of `auto_cast`, and so must our portable forms."""
-    return contextlib.nullcontext() if autocast_dtype() is None else paddle.amp.auto_cast(False)
-
-
 def _rms_norm(original: Function, layer: Any, x: Tensor, fused: bool) -> Tensor:
     weight = layer.weight
     warn_if_never_summed(weight)
     if fused and only_the_library_fuses("rms_norm"):
         return original(layer, x)
     # The libraries' result has the weight's dtype, and ours has that of x.
-    with full_precision():
+    with without_autocast():
         if x.element_size() < weight.element_size():
             x = x.astype(weight.dtype)
         return cast(ops.rms_norm(x, weight, layer.variance_epsilon), weight.dtype)
