@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ class Report:
             _table(
                 "Fallbacks", [(f["subject"], f"{f['count']}x", _why(f)) for f in data["fallbacks"]]
             ),
-            _table("Patches", [(p["status"], p["target"]) for p in data["patches"]]),
+            _table("Patches", _patch_rows(data["patches"])),
             _table("Notes", [(note,) for note in data["notes"]]),
         ]
         return "\n\n".join(filter(None, sections))
@@ -54,6 +55,15 @@ def _why(entry: dict[str, Any]) -> str:
 def _row(name: str, entry: dict[str, Any]) -> tuple[str, ...]:
     calls = f"{entry['calls']} calls" if entry.get("calls") else ""
     return name, entry["implementation"], calls or _why(entry)
+
+
+def _patch_rows(patches: list[dict[str, str]]) -> list[tuple[str, str]]:
+    """Those in force one by one, and those that wait by library: most are never imported."""
+    waiting = Counter(p["target"].partition(".")[0] for p in patches if p["status"] == "pending")
+    return [(p["status"], p["target"]) for p in patches if p["status"] != "pending"] + [
+        ("pending", f"{count} in {library}, until their modules are imported")
+        for library, count in waiting.items()
+    ]
 
 
 def _table(title: str, rows: Sequence[Sequence[object]]) -> str:

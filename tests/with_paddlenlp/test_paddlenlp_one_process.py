@@ -91,6 +91,17 @@ def test_masks_and_positions(family, inputs):
     assert compare(family, **inputs)["attention"] == 2
 
 
+def test_a_reused_buffer_of_positions_is_read_again():
+    shared, different = np.stack([POSITIONS] * 2), np.stack([POSITIONS, POSITIONS % 3])
+    expected = tiny.step(tiny.build("Llama"), position_ids=different)
+    with vendor_layers.retrofit():
+        model, buffer = tiny.build("Llama"), paddle.to_tensor(shared)
+        tiny.step(model, position_ids=buffer)
+        model.clear_gradients()
+        buffer.set_value(different)
+        tiny.assert_step(model, expected, position_ids=buffer)
+
+
 @families
 def test_options_that_need_a_gpu_without_us(family):
     """The reference is the unfused model, with packed sequences written out as a mask."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from contextvars import ContextVar
 from typing import Any
 
 import paddle
@@ -14,6 +13,7 @@ from vendor_layers import ops
 from vendor_layers.backend import Refusal
 from vendor_layers.integrations._common import (
     Function,
+    attention_layer,
     fall_back,
     in_dynamic_mode,
     only_the_library_fuses,
@@ -26,8 +26,6 @@ from vendor_layers.ops.dispatch import cast, widened
 from vendor_layers.resolver import resolve
 
 Masking = tuple[bool, Tensor | None]  # `causal` and `mask`, as ops.attention takes them
-
-_keys_stay_grouped = ContextVar("keys_stay_grouped", default=False)
 
 
 def _own_code(reason: str, remedy: str = "") -> Refusal:
@@ -144,15 +142,17 @@ def attention_wrapper(original: Function) -> Function:
 
 @in_dynamic_mode
 def layer_wrapper(original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Spares our attention the copies of the key-value heads that the layer makes."""
-    function = getattr(layer.attn_func, "func", layer.attn_func)  # it may be a partial
-    token = _keys_stay_grouped.set(getattr(function, "takes_grouped_keys", False))
+    token = attention_layer.set(layer)
     try:
         return original(layer, *args, **kwargs)
     finally:
-        _keys_stay_grouped.reset(token)
+        attention_layer.reset(token)
 
 
 @in_dynamic_mode
 def repeat_wrapper(original: Function, hidden_states: Tensor, n_rep: int) -> Tensor:
-    return hidden_states if _keys_stay_grouped.get() else original(hidden_states, n_rep)
+    """Spares our attention the copies of the key-value heads. Other callers still get them."""
+    function = getattr(attention_layer.get(), "attn_func", None)
+    if getattr(function, "takes_grouped_keys", False):
+        return hidden_states
+    return original(hidden_states, n_rep)

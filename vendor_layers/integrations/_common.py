@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import paddle
@@ -17,6 +18,9 @@ from vendor_layers.resolver import resolve
 
 Function = Callable[..., Any]
 Wrapper = Callable[[Function], Function]
+
+# The library's attention layer whose forward is running, if any.
+attention_layer: ContextVar[Any] = ContextVar("attention_layer", default=None)
 
 
 def in_dynamic_mode(ours: Function) -> Wrapper:
@@ -56,13 +60,19 @@ def without_autocast(wanted: bool = True) -> Any:
 
 
 def remembered(tensor: Tensor, read: Callable[[Tensor], Any]) -> Any:
-    """`read(tensor)`, once for all the layers that get this tensor: it waits for the device."""
-    known = vars(tensor).setdefault("_vendor_layers_readings", {})
-    key = (read, tensor.inplace_version, tensor.data_ptr())
-    if key not in known:
-        known.clear()
-        known[key] = read(tensor)
-    return known[key]
+    """`read(tensor)`, once for all the layers of a forward pass: it waits for the device.
+
+    `set_value` leaves no trace on a tensor, so a layer that asks again starts a new reading.
+    """
+    layer = attention_layer.get()
+    if layer is None:
+        return read(tensor)
+    value, version, readers = vars(tensor).get("_vendor_layers_reading", (None, None, set()))
+    if version != tensor.inplace_version or id(layer) in readers:
+        value, readers = read(tensor), set()
+    readers.add(id(layer))
+    tensor._vendor_layers_reading = value, tensor.inplace_version, readers
+    return value
 
 
 def require_even_sequence(x: Tensor, degree: int) -> None:

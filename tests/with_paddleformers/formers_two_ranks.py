@@ -1,0 +1,144 @@
+"""A PaddleFormers Llama at tensor degree 2 against the same model, unpatched, in one process."""
+
+import zlib
+
+import numpy as np
+import paddle
+import pytest
+import ranks
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+from paddleformers.nn.linear import Linear
+from paddleformers.peft import LoRAConfig, LoRAModel
+from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
+from retrofit import snapshots
+
+import vendor_layers
+from vendor_layers.errors import UsageError
+
+RANK = paddle.distributed.get_rank()
+IDS = np.random.default_rng(0).integers(48, size=(2, 9))
+SIZES = {
+    "vocab_size": 48,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_sequence_length": 8,
+    "attention_bias": True,
+    "use_cache": False,
+    "pad_token_id": None,  # PaddleFormers zeroes that row of the embedding only at degree 1
+}
+
+
+def share(parameter, whole):
+    if list(whole.shape) == list(parameter.shape):
+        return whole
+    return np.split(whole, 2, parameter.split_axis)[RANK]
+
+
+def build(degree, lora=False, **options):
+    config = LlamaConfig(**SIZES | options)
+    config.tensor_model_parallel_size, config.tensor_parallel_rank = degree, RANK % degree
+    model = LlamaForCausalLM(config)
+    if lora:
+        settings = {"r": 4, "dtype": "float32", "tensor_model_parallel_size": degree}
+        adapters = LoRAConfig(target_modules=[".*_proj"], trainable_bias="all", **settings)
+        model = LoRAModel(model, adapters)
+        model.mark_only_lora_as_trainable()
+    for name, parameter in model.named_parameters():
+        shape = list(parameter.shape)
+        if degree > 1 and parameter.is_distributed:
+            shape[parameter.split_axis] *= degree
+        whole = np.random.default_rng(zlib.crc32(name.encode())).normal(size=shape) / 5
+        parameter.set_value(share(parameter, (whole + ("norm" in name)).astype("float32")))
+    if config.sequence_parallel:
+        sequence_parallel_utils.register_sequence_parallel_allreduce_hooks(model, 1, False)
+    model.train()
+    return model
+
+
+def step(model):
+    loss = model(paddle.to_tensor(IDS[:, :-1]), labels=paddle.to_tensor(IDS[:, 1:]))[0]
+    loss.backward()
+    named = model.named_parameters()
+    return float(loss), {name: p.grad.numpy() for name, p in named if p.grad is not None}
+
+
+def calls(operation):
+    return vendor_layers.explain().to_dict()["operations"][operation]["calls"]
+
+
+def compare(degree, lora=False, **options):
+    model = build(degree, lora, **options)
+    before = calls("matmul"), calls("rms_norm")
+    loss, gradients = step(model)
+    expected_loss, expected = EXPECTED[lora]
+    np.testing.assert_allclose(loss, expected_loss, rtol=2e-6)
+    assert gradients.keys() == expected.keys() and len(expected) > 20
+    scale = max(np.abs(whole).max() for whole in expected.values())
+    for name, parameter in model.named_parameters():
+        if name in expected:
+            wanted = share(parameter, expected[name])
+            np.testing.assert_allclose(gradients[name], wanted, atol=1e-5 * scale, err_msg=name)
+    assert calls("matmul") - before[0] >= 3 * 15 and calls("rms_norm") - before[1] == 5
+    return model
+
+
+def check_one_process():
+    assert type(compare(1).model.layers[0].mlp.up_proj) is vendor_layers.Linear
+
+
+def check_tensor_parallel():
+    mlp = compare(2).model.layers[0].mlp
+    assert type(mlp.up_proj) is vendor_layers.ColumnParallelLinear
+    assert type(mlp.down_proj) is vendor_layers.RowParallelLinear
+
+
+def check_sequence_parallel():
+    mlp = compare(2, sequence_parallel=True).model.layers[0].mlp
+    assert type(mlp.up_proj) is vendor_layers.ColumnSequenceParallelLinear
+    assert type(mlp.down_proj) is vendor_layers.RowSequenceParallelLinear
+
+
+def check_lora():
+    compare(1, lora=True)
+    compare(2, lora=True)
+    compare(2, lora=True, sequence_parallel=True)
+
+
+def check_uneven_shards_are_refused():
+    with pytest.raises(UsageError, match=r"uneven.*\[21, 20\]"):
+        build(2, intermediate_size=41)
+
+
+def check_every_patch_found_its_target():
+    patches = vendor_layers.explain().to_dict()["patches"]
+    statuses = [p["status"] for p in patches if p["target"].startswith("paddleformers.")]
+    assert set(statuses) == {"applied"}
+
+
+def check_undo_restores_every_attribute():
+    assert snapshots.changed(UNPATCHED)
+    HANDLE.undo()
+    assert snapshots.changed(UNPATCHED) == []
+    assert Linear._global_mapping == STOCK
+
+
+def check_a_class_that_the_user_registered_stays():
+    own = type("Own", (paddle.nn.Linear,), {})
+    Linear.register("default", own)
+    with vendor_layers.retrofit():
+        assert Linear()["default"] is own
+        assert Linear()["colwise"] is vendor_layers.ColumnParallelLinear
+
+
+# PaddleFormers' fused norm has no CPU kernel.
+EXPECTED = {lora: step(build(1, lora, fuse_rms_norm=False)) for lora in (False, True)}
+STOCK, UNPATCHED = dict(Linear._global_mapping), snapshots.take("paddleformers")
+HANDLE = vendor_layers.retrofit()
+strategy = fleet.DistributedStrategy()
+strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
+fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
+ranks.main(globals())

@@ -1,0 +1,29 @@
+"""PaddleFormers on real ranks. Without PaddleFormers these fail: they never skip."""
+
+import importlib
+import sys
+import warnings
+from pathlib import Path
+
+import ranks
+
+import vendor_layers
+
+test_degree_two = ranks.cases(Path(__file__).parent / "formers_two_ranks.py", cpu={"ranks": 2})
+
+
+def test_imported_after_retrofit():
+    assert "paddleformers" not in sys.modules
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*is tested with")
+        handle = vendor_layers.retrofit()
+    with handle:
+        library = importlib.import_module("paddleformers.transformers")
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        config = library.LlamaConfig(vocab_size=8, num_hidden_layers=1, **sizes)
+        layer = library.LlamaForCausalLM(config).model.layers[0].mlp.up_proj
+        assert type(layer) is vendor_layers.Linear
+        head = sys.modules["paddleformers.nn.criterion.loss_utils"]
+        original = head.parallel_matmul.__wrapped__
+    assert type(library.LlamaForCausalLM(config).model.layers[0].mlp.up_proj) is not type(layer)
+    assert head.parallel_matmul is original
