@@ -46,12 +46,14 @@ def cases(scripts, **launches):
     """A test for each check of `scripts` in each launch. The first script is the one run.
 
     Each keyword names a launch: `ranks`, and optionally `args`, `env`, `emulate` and `devices`.
+    `env` may be a function, which is called only if the launch is needed.
     """
     scripts = scripts if isinstance(scripts, list) else [scripts]
 
     @functools.cache
     def results(name):
         options = dict(launches[name])
+        options |= {"env": options["env"]()} if callable(options.get("env")) else {}
         count, arguments = options.pop("ranks"), options.pop("args", ())
         with tempfile.TemporaryDirectory() as folder:
             env = variables(**options.pop("env", {}), CHECK_RESULTS=folder)
@@ -86,5 +88,5 @@ def main(*namespaces):
                 if folder:
                     rank = os.environ.get("PADDLE_TRAINER_ID", "0")
                     (Path(folder) / f"{rank}.json").write_text(json.dumps(results))
-                if results[name] and "CollectiveError" in results[name]:
+                if re.search("CollectiveError|Disagreement", results[name] or ""):
                     sys.exit(1)  # the ranks are out of step, so later checks would only wait

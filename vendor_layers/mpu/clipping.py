@@ -49,9 +49,8 @@ def global_norm(gradients: Sequence[tuple[Tensor, Tensor | None]], tensor: Team)
             raise UnsupportedError("With sep_degree above 1, clip in fleet.distributed_optimizer.")
         totals = _sum_over(totals, hybrid.get_pipe_parallel_group())
         for group in groups.replica_groups():  # these agree already, unless one has overflowed
-            totals = Team(group).comm.all_reduce(
-                paddle.nan_to_num(totals, math.inf, math.inf), "max"
-            )
+            totals = paddle.where(totals.isnan(), paddle.full_like(totals, math.inf), totals)
+            totals = Team(group).comm.all_reduce(totals, "max")
     squares, everything = totals.tolist()
     return math.sqrt(squares) if math.isfinite(everything) else math.inf
 
@@ -76,3 +75,10 @@ def clipping_optimizer(optimizer: Any) -> tuple[Any, float | None]:
     clip = getattr(optimizer, "_grad_clip", None)
     clip = getattr(clip, "_clip", clip)  # fleet's wrapper
     return optimizer, clip.clip_norm if isinstance(clip, nn.ClipGradByGlobalNorm) else None
+
+
+def update_scaler(scaler: Any, overflowed: bool) -> None:
+    scaler._cache_found_inf = overflowed
+    scaler._scale = scaler._scale.reshape([])  # `update` calls float(), which NumPy 2.4 limits
+    scaler.update()
+    scaler._scale = scaler._scale.reshape([1])

@@ -27,6 +27,13 @@ def gradient_of(parameter: Tensor) -> Tensor | None:
     return grad
 
 
+def nominal_bytes(parameter: Tensor) -> int:
+    """A size that is equal on every rank, so that all plan the same buckets."""
+    shard = getattr(parameter, "vendor_shard", None)
+    count = math.prod(parameter.shape if shard is None else shard.layout.shape)
+    return count * parameter.element_size() // (shard.degree if shard and shard.is_split else 1)
+
+
 def gradient_or_zeros(parameter: Tensor) -> Tensor:
     grad = gradient_of(parameter)
     if grad is not None:
@@ -69,10 +76,17 @@ def owned_part(grad: Tensor, shard: Shard) -> Tensor:
     return join(pieces, axis)
 
 
+def _edition(parameter: Tensor) -> tuple[int, int] | None:
+    """Changes when the gradient is replaced, or written in place."""
+    grad = gradient_of(parameter)
+    return None if grad is None else (grad.data_ptr(), grad.inplace_version)
+
+
 class FusedReduction:
     """An all-reduce of copies of some gradients, which begins at once. They stay as they are."""
 
     def __init__(self, parameters: Sequence[Tensor], comm: Communicator, average: bool) -> None:
+        self._editions = [(parameter, _edition(parameter)) for parameter in parameters]
         by_dtype: dict[object, list[tuple[Tensor, Tensor]]] = {}
         for parameter in parameters:
             if 0 not in parameter.shape:
@@ -84,6 +98,9 @@ class FusedReduction:
             if average:  # before the sum, which might overflow 16 bits
                 flat.scale_(1 / comm.size)
             self._runs.append(([parameter for parameter, _ in pairs], comm.start_all_reduce(flat)))
+
+    def is_outdated(self) -> bool:
+        return any(_edition(parameter) != edition for parameter, edition in self._editions)
 
     def wait(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter with its reduced gradient."""

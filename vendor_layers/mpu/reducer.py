@@ -41,13 +41,6 @@ class _Lane:
     average: bool = False
 
 
-def _nominal_bytes(parameter: Tensor) -> int:
-    """A size that is equal on every rank, so that all plan the same buckets."""
-    shard = getattr(parameter, "vendor_shard", None)
-    count = math.prod(parameter.shape if shard is None else shard.layout.shape)
-    return count * parameter.element_size() // (shard.degree if shard and shard.is_split else 1)
-
-
 class GradientReducer:
     """Completes a model's gradients. Call `finish` or `step` after backward, on every rank.
 
@@ -85,12 +78,13 @@ class GradientReducer:
         named = list(model.named_parameters())
         self._names = [name for name, _ in named]
         self._parameters: list[Tensor] = [parameter for _, parameter in named]
-        self._sizes = [_nominal_bytes(parameter) for parameter in self._parameters]
+        self._sizes = [gradients.nominal_bytes(parameter) for parameter in self._parameters]
         self._buckets = plan_buckets(self._sizes, bucket_size, bucket_indices, bucket_percentages)
         self._tensor = Team(group)
         self._closed = self._deferring = self._complete = self._finished = False
         self._seen: set[int] | None = None  # None between a finish and the next backward
         self.grad_norm: float | None = None
+        self._error: Exception | None = None
         for parameter in self._parameters:
             if earlier := getattr(parameter, "gradient_reducer", None):
                 earlier().close()
@@ -106,12 +100,8 @@ class GradientReducer:
         replicas = groups.replica_groups()
         others = find_other_reducers() if self._tensor.degree > 1 or replicas else OtherReducers()
         averaged = {index for key, index in indices.items() if key in others.averaged}
-        for ranks in {tuple(others.averaged[key]) for key in indices if key in others.averaged}:
-            if self._tensor.degree > 1 and len(set(ranks) & set(self._tensor.comm.group.ranks)) > 1:
-                raise UsageError(
-                    "DataParallel is averaging different shards of the model. "
-                    "Give it group=mpu.get_data_parallel_group()."
-                )
+        if self._tensor.degree > 1:
+            others.check_data_parallel(self._parameters, self._tensor.comm)
         self._hooked = {index for key, index in indices.items() if key in others.summed}
         self._lanes = [
             _Lane("averaged over", Team(group).comm, set(indices.values()) - averaged, True)
@@ -175,8 +165,14 @@ class GradientReducer:
                     output._register_grad_hook(self._before_gradient)
 
     def _before_gradient(self, grad: Tensor) -> None:
+        self._raise_kept_error()
         if self._seen is None and not self._closed:
             self._begin()
+
+    def _raise_kept_error(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
 
     @paddle.no_grad()
     def _begin(self) -> None:
@@ -214,10 +210,15 @@ class GradientReducer:
     def _start(self, lane: _Lane, run: Sequence[int]) -> FusedReduction:
         return FusedReduction([self._parameters[index] for index in run], lane.comm, lane.average)
 
-    @paddle.no_grad()
     def _after_gradient(self, index: int) -> None:
-        if self._closed:
-            return
+        try:
+            if not self._closed:
+                self._advance(index)
+        except Exception as error:  # Paddle loses what this kind of hook raises
+            self._error = error
+
+    @paddle.no_grad()
+    def _advance(self, index: int) -> None:
         if self._seen is None:
             self._begin()
         assert self._seen is not None
@@ -259,6 +260,7 @@ class GradientReducer:
         """Complete the gradients. One that no rank has stays None."""
         if self._closed:
             raise UsageError("This reducer is closed, or a newer one has taken over its model.")
+        self._raise_kept_error()
         self._check_new_marks()
         if self._seen is None:
             self._begin()
@@ -295,7 +297,7 @@ class GradientReducer:
         if not runs:
             return
         members = [self._parameters[index] for run in runs for index in run]
-        mine = [n in stale for n in range(len(runs))] + [
+        mine = [n in stale or started[n].is_outdated() for n in range(len(runs))] + [
             gradient_of(p) is not None for p in members
         ]
         flags = lane.comm.all_reduce(paddle.to_tensor(mine, "int32"), "max").tolist()
@@ -338,7 +340,7 @@ class GradientReducer:
         """
         inner, own_limit = clipping.clipping_optimizer(optimizer)
         scaling = scaler is not None and scaler.is_enable()
-        unscale = 1 / float(scaler._scale) if scaling else 1.0
+        unscale = 1 / scaler._scale.item() if scaling else 1.0
         self.grad_norm = norm = self._norm() * unscale
         finite = math.isfinite(norm)
         if finite:
@@ -354,8 +356,7 @@ class GradientReducer:
         elif not scaling:
             warnings.warn("A gradient is not finite, so every rank skips this step.", stacklevel=2)
         if scaling:
-            scaler._cache_found_inf = not finite
-            scaler.update()
+            clipping.update_scaler(scaler, overflowed=not finite)
         return finite
 
     def close(self) -> None:

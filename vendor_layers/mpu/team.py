@@ -8,14 +8,14 @@ import paddle
 from paddle.distributed.communication.group import Group
 
 from vendor_layers.comm import Communicator, rendezvous
-from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.errors import CollectiveError, UnsupportedError, UsageError
 from vendor_layers.layout import even_sizes, whole_number
 from vendor_layers.mpu import groups
 from vendor_layers.resolver import resolve
 
 # Keyed by group and by what is split: "sequence" or "features".
 _seen_uneven: set[tuple[Group | None, str]] = set()
-_compared: set[tuple[Group | None, str]] = set()
+_latest_share: dict[tuple[Group | None, str], int] = {}
 
 
 class Team:
@@ -69,17 +69,16 @@ class Team:
         return sizes
 
     def note_shares(self, kind: str, sizes: tuple[int, ...]) -> None:
-        if len(set(sizes)) > 1:
+        if min(sizes) != max(sizes):
             _seen_uneven.add((self.group, kind))
+        _latest_share[self.group, kind] = sizes[0]
 
-    def shares(
-        self, kind: str, mine: int, total: int | None = None, *, compare: bool = False
-    ) -> tuple[int, ...]:
+    def shares(self, kind: str, mine: int, total: int | None = None) -> tuple[int, ...]:
         """Each rank's length, when this rank knows only its own.
 
-        Asking the others makes an accelerator's host wait for its device. So there the ranks
-        compare lengths only at first (or if `compare`), off the device, and then take them as
-        equal until the group has seen an uneven split. All ranks see that alike.
+        Asking the others makes an accelerator's host wait for its device. So there, until the
+        group has seen an uneven split, a rank asks only if its length is not that of the latest
+        split, and asks off the device.
         """
         if total is not None:
             return self.split(kind, whole_number(f"The whole {kind} length", total, 0))
@@ -87,9 +86,15 @@ class Team:
         comm = self.comm
         if comm.on_host or key in _seen_uneven:
             return comm.gather_integers(mine)
-        if compare or key not in _compared:
-            _compared.add(key)
+        if _latest_share.get(key) == mine:
+            return (mine,) * self.degree
+        try:
             sizes = tuple(rendezvous.exchange(comm.group, f"a gather of {kind}", mine))
-            self.note_shares(kind, sizes)
-            return sizes
-        return (mine,) * self.degree
+        except CollectiveError as error:
+            raise CollectiveError(
+                f"{error} This rank's share of the {kind} has changed to {mine}, and a rank whose "
+                "share has not changed does not ask. Split uneven tensors with mpu's scatter_to_* "
+                "mappings, or pass sequence_length=."
+            ) from error
+        self.note_shares(kind, sizes)
+        return sizes

@@ -1,0 +1,311 @@
+"""GradientReducer. The reference is the same model, whole and in float64, on Paddle's operators."""
+
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.amp.auto_cast import amp_global_state
+from paddle.distributed.fleet.utils import mix_precision_utils
+from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
+from support import close, degree, draw, fill, from_all, rank, tensor, whole
+
+import vendor_layers as vl
+from vendor_layers import mpu, ops
+from vendor_layers.errors import UsageError
+from vendor_layers.mpu.gradients import gradient_of
+from vendor_layers.mpu.team import Team
+
+SHAPES = {
+    "first.weight": (8,),
+    "up.weight": (8, 16),
+    "head_norm.weight": (4,),
+    "down.weight": (16, 8),
+    "down.bias": (8,),
+    "last.weight": (8,),
+    "up_a.weight": (8, 2),
+    "up_b.weight": (2, 16),
+    "down_a.weight": (16, 2),
+    "down_b.weight": (2, 8),
+}
+WEIGHTS = {name: draw(*shape, seed=n) / 2 for n, (name, shape) in enumerate(SHAPES.items())}
+
+
+class Model(nn.Layer):
+    """Norm, column, per-head norm, row, norm. Both linear layers have a rank-2 adapter."""
+
+    def __init__(self, sequence_parallel=True):
+        super().__init__()
+        self.sequence_parallel = sequence_parallel
+        kind = "Sequence" * sequence_parallel
+        column, row = (getattr(vl, f"{side}{kind}ParallelLinear") for side in ("Column", "Row"))
+        self.first = ops.RMSNorm(8, sequence_parallel=sequence_parallel)
+        self.up = column(8, 16, gather_output=False, granularity=4)
+        self.up_a = vl.Linear(8, 2, bias_attr=False)
+        self.up_b = column(2, 16, gather_output=False, granularity=4)
+        self.head_norm = ops.RMSNorm(4, sequence_parallel=True)
+        self.down = row(16, 8, input_is_parallel=True, granularity=4)
+        self.down_a = row(16, 2, has_bias=False, input_is_parallel=True, granularity=4)
+        self.down_b = vl.Linear(2, 8, bias_attr=False)
+        self.last = ops.RMSNorm(8, sequence_parallel=sequence_parallel)
+        if sequence_parallel:
+            mpu.mark_partial_gradient(self.up_a, self.down_b)
+        for name, parameter in self.named_parameters():
+            fill(parameter, WEIGHTS[name])
+
+    def forward(self, x):
+        if self.sequence_parallel:
+            x = mpu.scatter_to_sequence_parallel_region(x)
+        x = self.first(x)
+        x = self.up(x) + self.up_b(self.up_a(x))
+        x = self.head_norm(x.reshape([0, 0, -1, 4])).flatten(2)
+        x = self.last(self.down(x) + self.down_b(self.down_a(x)))
+        return mpu.gather_from_sequence_parallel_region(x, False) if self.sequence_parallel else x
+
+
+def batch(seed, data_rank=None):
+    data_rank = mpu.get_data_parallel_rank() if data_rank is None else data_rank
+    return draw(7, 2, 8, seed=100 * data_rank + seed), draw(
+        7, 2, 8, seed=100 * data_rank + seed + 50
+    )
+
+
+def dense(*seeds, weights=WEIGHTS):
+    """The gradients, summed over these batches and averaged over the data ranks."""
+    w = {name.removesuffix(".weight"): tensor(v, dtype="float64") for name, v in weights.items()}
+
+    def norm(x, weight):
+        return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * weight
+
+    replicas = mpu.get_data_parallel_world_size()
+    for x, grad in (batch(seed, replica) for seed in seeds for replica in range(replicas)):
+        x = norm(tensor(x, dtype="float64"), w["first"])
+        x = x @ w["up"] + x @ w["up_a"] @ w["up_b"]
+        x = norm(x.reshape([0, 0, -1, 4]), w["head_norm"]).flatten(2)
+        x = norm(x @ w["down"] + w["down.bias"] + x @ w["down_a"] @ w["down_b"], w["last"])
+        x.backward(tensor(grad / replicas, dtype="float64"))
+    return {name: value.grad.numpy() for name, value in zip(weights, w.values(), strict=True)}
+
+
+def backward(model, seed):
+    x, grad = batch(seed)
+    model(tensor(x)).backward(tensor(grad))
+
+
+def assert_gradients(model, expected):
+    for name, parameter in model.named_parameters():
+        if not parameter.stop_gradient:
+            shard = getattr(parameter, "vendor_shard", None)
+            wanted = (
+                shard.layout.take(expected[name], degree(), rank()) if shard else expected[name]
+            )
+            close(gradient_of(parameter), wanted, 5e-5)
+
+
+def check_norm_and_adapter_gradients_equal_dense_under_every_bucket_plan():
+    plans = [{}, {"bucket_size": 1}, {"bucket_indices": [2, 5]}, {"bucket_percentages": [70, 30]}]
+    for sequence_parallel in (True, False):
+        for plan in [*plans, {"overlap": False}]:
+            model = Model(sequence_parallel)
+            reducer = mpu.GradientReducer(model, **plan)
+            backward(model, 0)
+            reducer.finish()
+            assert_gradients(model, dense(0))
+
+
+def check_replicas_stay_bit_equal_through_adam():
+    for sequence_parallel in (True, False):
+        model = Model(sequence_parallel)
+        reducer, optimizer = (
+            mpu.GradientReducer(model),
+            paddle.optimizer.Adam(0.01, parameters=model.parameters()),
+        )
+        for step in range(3):
+            backward(model, step)
+            assert reducer.step(optimizer, max_norm=1.0)
+            optimizer.clear_grad()
+        for name, parameter in model.named_parameters():
+            assert np.abs(whole(parameter) - WEIGHTS[name]).max() > 1e-3
+            groups = [mpu.get_data_parallel_group()]
+            groups += [] if parameter.is_distributed else [mpu.get_tensor_model_parallel_group()]
+            assert all(len(set(from_all(parameter.numpy().tobytes(), g))) == 1 for g in groups)
+
+
+def check_accumulation_with_and_without_no_sync_and_main_grad():
+    for main_grad in (False, True):
+        model = Model()
+        if main_grad:
+            mix_precision_utils.MixPrecisionLayer(model, "float16")
+        reducer = mpu.GradientReducer(model, bucket_size=64)
+        with reducer.no_sync():
+            backward(model, 0)
+        backward(model, 1)
+        backward(model, 2)
+        reducer.finish()
+        assert_gradients(model, dense(0, 1, 2))
+        reducer.finish()
+        assert_gradients(model, dense(0, 1, 2))
+        backward(model, 3)  # on top of complete gradients
+        reducer.finish()
+        assert_gradients(model, dense(0, 1, 2, 3))
+
+
+def check_frozen_parameters_and_thawing():
+    model = Model()
+    frozen = model.first.weight, model.up.weight
+    for parameter in frozen:
+        parameter.stop_gradient = True
+    reducer = mpu.GradientReducer(model, bucket_size=64)
+    backward(model, 0)
+    reducer.finish()
+    assert all(parameter.grad is None for parameter in frozen)
+    assert_gradients(model, dense(0))
+    model.clear_gradients()
+    for parameter in frozen:
+        parameter.stop_gradient = False
+    backward(model, 1)
+    reducer.finish()
+    assert_gradients(model, dense(1))
+
+
+def check_parameters_that_some_or_all_ranks_do_not_use():
+    model = nn.LayerList([ops.RMSNorm(4, sequence_parallel=True) for _ in range(3)])
+    reducer = mpu.GradientReducer(model, bucket_size=1, overlap=False)
+    out = model[0](paddle.ones([4]))
+    (
+        out + model[1](paddle.ones([4])) if paddle.distributed.get_rank() == 0 else out
+    ).sum().backward()
+    reducer.finish()
+    close(model[0].weight.grad, np.full(4, degree()))
+    close(model[1].weight.grad, np.full(4, 1 / mpu.get_data_parallel_world_size()))
+    assert model[2].weight.grad is None
+
+
+def check_paddles_hooks_before_or_after_do_not_reduce_twice():
+    for hooks_first in (True, False):
+        model = Model()
+        if hooks_first:
+            sequence.register_sequence_parallel_allreduce_hooks(model, 1, False)
+        reducer = mpu.GradientReducer(model)
+        if not hooks_first:
+            sequence.register_sequence_parallel_allreduce_hooks(model, 1, False)
+        backward(model, 0)
+        reducer.finish()
+        assert_gradients(model, dense(0))
+
+
+def check_data_parallel_does_not_reduce_twice():
+    model = Model()
+    if mpu.get_data_parallel_world_size() == 1:
+        with pytest.raises(UsageError, match="averaging different shards"):
+            mpu.GradientReducer(paddle.DataParallel(nn.Sequential(ops.RMSNorm(4))))
+        return
+    wrapped = paddle.DataParallel(model, group=mpu.get_data_parallel_group())
+    with pytest.raises(UsageError, match="copies rank 0's to all"):
+        mpu.GradientReducer(wrapped)
+    for name, parameter in model.named_parameters():
+        fill(parameter, WEIGHTS[name])
+    reducer = mpu.GradientReducer(wrapped)
+    assert "averaged" not in str(reducer)
+    backward(wrapped, 0)
+    reducer.finish()
+    assert_gradients(model, dense(0))
+
+
+def check_buckets_begin_during_backward_and_are_fused():
+    model = Model()
+    reducer = mpu.GradientReducer(model, bucket_indices=[4])
+    assert str(reducer).startswith("parameters 5-9 (down.weight to last.weight)")
+    group = mpu.get_data_parallel_group() if mpu.get_data_parallel_world_size() > 1 else None
+    comm, events = Team(group).comm, []
+    start = comm.start_all_reduce
+    comm.start_all_reduce = lambda x: (events.append("bucket"), start(x))[1]
+    model.first.weight.register_hook(lambda grad: events.append("first layer"))
+    try:
+        backward(model, 0)
+    finally:
+        del comm.start_all_reduce
+    assert events == ["bucket", "first layer", "bucket"]
+    reducer.finish()
+    assert_gradients(model, dense(0))
+
+
+def _three_four_twelve():
+    """Shard gradients 3 and 4 on the first two ranks, and a replicated one of 12."""
+    model = nn.LayerList([vl.ColumnParallelLinear(1, degree()), vl.Linear(1, 1, bias_attr=False)])
+    reducer = mpu.GradientReducer(model)
+    shard, replicated = model.parameters()
+    ((shard * [3, 4, 0, 0][rank()]).sum() + (replicated * 12).sum()).backward()
+    return model, reducer
+
+
+def check_the_norm_counts_each_element_once():
+    model, reducer = _three_four_twelve()
+    assert reducer.clip_grad_norm(1.0) == pytest.approx(13)
+    close(model[1].weight.grad, [[12 / 13]])
+
+
+def check_the_optimizers_own_clip_becomes_global():
+    model, reducer = _three_four_twelve()
+    before = model[1].weight.numpy()
+    reducer.step(
+        paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1))
+    )
+    close(model[1].weight, before - 12 / 13)
+    assert reducer.grad_norm == pytest.approx(13)
+
+
+def _scaler():
+    # Paddle turns its scaler off on the CPU, although all that it needs works there.
+    amp_global_state().amp_dtype = "float16"
+    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer"):
+        return paddle.amp.GradScaler(True, 1024, decr_every_n_nan_or_inf=1)
+
+
+def check_an_overflow_on_one_rank_skips_the_step_on_all():
+    for main_grad in (False, True):
+        model = Model()
+        if main_grad:
+            mix_precision_utils.MixPrecisionLayer(model, "float16")
+        reducer, optimizer = (
+            mpu.GradientReducer(model),
+            paddle.optimizer.SGD(1.0, model.parameters()),
+        )
+        scaler = _scaler()
+        x, grad = batch(0)
+        scaler.scale((model(tensor(x)) * tensor(grad)).sum()).backward()
+        if paddle.distributed.get_rank() == 1:
+            gradient_of(model.up.weight).detach().fill_(np.inf)
+        assert not reducer.step(optimizer, scaler=scaler)
+        assert scaler._scale.item() == 512
+        for name, parameter in model.named_parameters():
+            np.testing.assert_array_equal(whole(parameter), WEIGHTS[name].astype("float32"))
+
+
+def check_a_scaled_step_equals_an_unscaled_one():
+    model, expected = Model(), dense(0)
+    reducer, optimizer = mpu.GradientReducer(model), paddle.optimizer.SGD(1.0, model.parameters())
+    scaler, (x, grad) = _scaler(), batch(0)
+    scaler.scale((model(tensor(x)) * tensor(grad)).sum()).backward()
+    assert scaler.is_enable()
+    assert reducer.step(optimizer, scaler=scaler)
+    for name, parameter in model.named_parameters():
+        close(whole(parameter), WEIGHTS[name] - expected[name], 5e-5)
+
+
+def check_an_overflow_without_a_scaler_warns():
+    model, reducer = _three_four_twelve()
+    if paddle.distributed.get_rank() == 1:
+        model[0].weight.grad.detach().scale_(np.nan)
+    with pytest.warns(UserWarning, match="skips this step"):
+        assert not reducer.step(paddle.optimizer.SGD(1.0, model.parameters()))
+
+
+def check_a_loop_that_never_finishes_is_caught():
+    model = Model()
+    mpu.GradientReducer(model, overlap=False)
+    backward(model, 0)
+    paddle.optimizer.SGD(0.1, model.parameters()).step()
+    with pytest.raises(Exception, match=r"reducer\.finish"):
+        backward(model, 1)
