@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -168,7 +169,10 @@ class LiveOptimizer:
     def restore_settings(self, stored: dict[str, Any]) -> None:
         if stored["scheduler"] is None:
             self._inner.set_lr(stored["learning_rate"])
-        else:
+            return
+        with warnings.catch_warnings():
+            # LinearWarmup says this of its own inner schedule, and then does restore it.
+            warnings.filterwarnings("ignore", "There are some unused values in state_dict")
             self._inner._learning_rate.set_state_dict(stored["learning_rate"])
 
 
