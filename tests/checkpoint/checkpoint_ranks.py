@@ -208,7 +208,10 @@ def pipeline(stages, seed, virtual=None):
     ]
     with private_gloo_stores():
         model = fleet.meta_parallel.PipelineLayer(
-            layers, stages, num_virtual_pipeline_stages=virtual
+            layers,
+            stages,
+            fleet.get_hybrid_communicate_group().topology(),
+            num_virtual_pipeline_stages=virtual,
         )
     return models.fill(model, seed), paddle.optimizer.AdamW(parameters=model.parameters())
 
