@@ -39,8 +39,8 @@ def share(parameter, whole):
 
 
 def build(degree, lora=False, **options):
-    config = LlamaConfig(**SIZES | options)
-    config.tensor_model_parallel_size, config.tensor_parallel_rank = degree, RANK % degree
+    parallel = {"tensor_model_parallel_size": degree, "tensor_parallel_rank": RANK % degree}
+    config = LlamaConfig(**SIZES | parallel | options)
     model = LlamaForCausalLM(config)
     if lora:
         settings = {"r": 4, "dtype": "float32", "tensor_model_parallel_size": degree}

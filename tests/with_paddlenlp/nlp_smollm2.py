@@ -36,7 +36,7 @@ def assert_reference_tokens(model):
 
 if __name__ == "__main__":
     vendor_layers.retrofit()
-    tiny.start_fleet()
+    vendor_layers.mpu.initialize_model_parallel(3)
     assert_reference_tokens(
         LlamaForCausalLM.from_pretrained(
             sys.argv[1],

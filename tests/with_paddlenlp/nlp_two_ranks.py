@@ -1,5 +1,6 @@
 """PaddleNLP at tensor degree 2 against the same models, unpatched, in one process."""
 
+import functools
 import tempfile
 import warnings
 
@@ -15,6 +16,7 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 import vendor_layers
 from vendor_layers.errors import UsageError
+from vendor_layers.resolver import resolve
 
 # Options that change what is computed. All the others must leave the result as it is.
 MODELS = {
@@ -64,13 +66,15 @@ def arguments(**options):
 
 
 def compare(kind, **options):
+    # Under LoRA the first block's input wants no gradient, so PaddleNLP does not recompute it.
+    passes = 2 + (2 - (kind == "lora")) * options.get("recompute", False)
     for family in tiny.FAMILIES:
         model = tiny.build(family, 2, **MODELS[kind] | options)
         before = tiny.calls()
         tiny.assert_step(model, EXPECTED[family, kind])
         ran = tiny.calls_since(before)
         assert ran["matmul"] >= 2 * 8 and ran["rotary_mul"] >= 4 and ran["rms_norm"] >= 5, ran
-        assert ran["attention"] >= 2 and ran["swiglu"] >= 2, ran
+        assert ran["attention"] == passes and ran["swiglu"] >= 2, ran
         assert not vendor_layers.explain().to_dict()["fallbacks"]
 
 
@@ -211,6 +215,47 @@ def check_lora_accepts_fleets_own_sequence_layer():
         4, 6, gather_output=False
     )
     assert type(adapt(layer)).__name__ == "ColumnSequenceParallelLoRALinear"
+
+
+def check_lora_keeps_a_backends_own_classes():
+    calls = []
+
+    @functools.cache
+    def own_class(name, portable):
+        def forward(self, x):
+            calls.append(name)
+            return portable.forward(self, x)
+
+        return type(name, (portable,), {"forward": forward})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resolve().backend, "layer", own_class)
+        with vendor_layers.retrofit():
+            for degree, split in ((1, False), (2, False), (2, True)):
+                calls.clear()
+                model = tiny.build("Qwen2", degree, lora={}, sequence_parallel=split)
+                tiny.assert_step(model, EXPECTED["Qwen2", "lora"])
+                assert len(calls) == 2 * 7
+
+
+def check_lora_on_layers_that_gather_or_split():
+    rng = np.random.default_rng(0)
+    sizes = (3, 4), (4, 6), (4, 2), (2, 6), (3, 6)
+    x, weight, down, up, dy = (rng.normal(size=size).astype("float32") for size in sizes)
+    for base in (vendor_layers.ColumnParallelLinear, vendor_layers.RowParallelLinear):
+        layer = adapt(base(4, 6))
+        wholes = {"weight": weight, "lora_A": down, "lora_B": up}
+        for name, whole in wholes.items():
+            getattr(layer, name).set_value(tiny.share(name, getattr(layer, name), whole))
+        leaf = paddle.to_tensor(x, stop_gradient=False)
+        y = layer(leaf)
+        y.backward(paddle.to_tensor(dy))
+        merged = weight + down @ up * layer.scaling
+        np.testing.assert_allclose(y.numpy(), x @ merged, atol=1e-4)
+        np.testing.assert_allclose(leaf.grad.numpy(), dy @ merged.T, atol=1e-4)
+        delta = x.T @ dy * layer.scaling
+        found = {name: getattr(layer, name).grad.numpy() for name in ("lora_A", "lora_B")}
+        tiny.assert_arrays(layer, found, {"lora_A": delta @ up.T, "lora_B": down.T @ delta})
 
 
 def check_uneven_shards_are_refused():

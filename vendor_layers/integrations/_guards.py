@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations._common import Function
+from vendor_layers.integrations._lora import keep_vendor_layer
 from vendor_layers.mpu import groups
 from vendor_layers.mpu.functional import is_even
 
@@ -68,7 +69,9 @@ def lora_wrapper(replace_module: Function) -> Function:
                     f"{module_name} has fused parts, which LoRA would gather in the wrong order. "
                     "Pass gather_output=False, or use a layer for each part."
                 )
-        return replace_module(self, model, module_name, *args, **kwargs)
+        result = replace_module(self, model, module_name, *args, **kwargs)
+        keep_vendor_layer(layer, functools.reduce(getattr, module_name.split("."), model))
+        return result
 
     return checked
 

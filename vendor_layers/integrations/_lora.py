@@ -11,10 +11,38 @@ from typing import Any
 
 from paddle import Tensor
 
-from vendor_layers.integrations._common import Function, in_dynamic_mode
+from vendor_layers.backend import Refusal
+from vendor_layers.integrations._common import Function, fall_back, in_dynamic_mode
+from vendor_layers.layers import PORTABLE
 from vendor_layers.mpu import functional, mappings
 from vendor_layers.mpu.team import Team
 from vendor_layers.resolver import resolve
+
+_OTHER_PARAMETERS = Refusal(
+    "a LoRA layer was given another weight or bias than the vendor's layer that it adapts",
+    "Change parameters with set_value, or before applying LoRA.",
+)
+
+
+def keep_vendor_layer(base: Any, adapted: Any) -> None:
+    """LoRA discards the layer that it adapts. If that is a vendor's own class, keep its product."""
+    backend = resolve().backend
+    built: Any = type(base)
+    portable: Any
+    for name, portable in PORTABLE.items():
+        if built.forward is not portable.forward and built is backend.layer(name, portable):
+            vars(adapted)["_vendor_layer"] = base  # not a sublayer: it shares the parameters
+
+
+def _vendor_product(layer: Any, x: Tensor) -> Tensor | None:
+    base = vars(layer).get("_vendor_layer")
+    if base is None:
+        return None
+    if base.weight is not layer.weight or base.bias is not layer.bias:
+        fall_back(type(base).__name__, _OTHER_PARAMETERS)
+        return None
+    base.training = layer.training
+    return base.forward(x)
 
 
 def _adapts(layer: Any) -> bool:
@@ -39,7 +67,9 @@ def dense_wrapper(original: Function, layer: Any, input: Tensor, *_: Any, **__: 
     if getattr(layer, "pissa", False) and not layer.apply_pissa:
         layer.pissa_init(layer.r)
         layer.apply_pissa = True
-    out = _product(input, layer.weight, layer.bias)
+    out = _vendor_product(layer, input)
+    if out is None:
+        out = _product(input, layer.weight, layer.bias)
     if not _adapts(layer):
         return out
     if getattr(layer, "use_mora", False):
@@ -54,31 +84,38 @@ def dense_wrapper(original: Function, layer: Any, input: Tensor, *_: Any, **__: 
 def _column(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
     team = Team(layer.model_parallel_group)
     lengths: tuple[int, ...] = ()
+    if sequence_parallel and team.degree > 1:
+        lengths = team.shares("sequence", functional.sequence_length_of(x))
+
+    def finished(features: Tensor) -> Tensor:
+        if not layer.gather_output:
+            return features
+        return mappings.gather_from_tensor_model_parallel_region(features, team.group)
+
+    def adapter() -> Tensor:
+        narrow = _down(layer, x)
+        if lengths:
+            return _up(layer, mappings.all_gather_rows(narrow, team.comm, lengths))
+        return _up(layer, mappings.copy_to_tensor_model_parallel_region(narrow, team.group))
+
+    out = _vendor_product(layer, x)
+    if out is not None:  # already gathered
+        return out + finished(adapter()) if _adapts(layer) else out
     if team.degree == 1:
         out = _product(x, layer.weight, layer.bias)
-        return out + _up(layer, _down(layer, x)) if _adapts(layer) else out
-    if sequence_parallel:
-        lengths = team.shares("sequence", functional.sequence_length_of(x))
-    out = functional.column_linear(team, x, layer.weight, layer.bias, lengths=lengths)
-    if _adapts(layer):
-        narrow = _down(layer, x)
-        if sequence_parallel:
-            narrow = mappings.all_gather_rows(narrow, team.comm, lengths)
-        else:
-            narrow = mappings.copy_to(narrow, team.comm)
-        out = out + _up(layer, narrow)
-    if layer.gather_output:
-        return mappings.gather_from_tensor_model_parallel_region(out, team.group)
-    return out
+    else:
+        out = functional.column_linear(team, x, layer.weight, layer.bias, lengths=lengths)
+    return finished(out + adapter() if _adapts(layer) else out)
 
 
 def _row(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
     team = Team(layer.model_parallel_group)
+    out = _vendor_product(layer, x)
     if not layer.input_is_parallel:
         x = mappings.scatter_to_tensor_model_parallel_region(x, team.group)
-    if team.degree == 1:
+    if out is None and team.degree == 1:
         out = _product(x, layer.weight, layer.bias)
-    else:
+    elif out is None:
         out = functional.row_linear(
             team, x, layer.weight, layer.bias, sequence_parallel=sequence_parallel
         )
