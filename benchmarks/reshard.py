@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 MB = 1e6
@@ -30,6 +31,7 @@ COMMAND = (sys.executable, "-m", "vendor_layers")
 
 
 def save(folder: Path, layers: int) -> None:
+    warnings.filterwarnings("ignore", "No ccache found")
     import paddle
 
     import vendor_layers as vl
@@ -115,9 +117,8 @@ def measure(folder: Path, layers: int, repeats: int) -> bool:
         )
     limit = 2 * max(sizes) + 200 * MB
     print(f"peak memory    {peak / MB:.1f} MB; limit {limit / MB:.0f} MB; ratio {peak / limit:.2f}")
-    print(
-        f"{len(few)} tensors     {small_peak / MB:.1f} MB; ten times as many take {peak / small_peak:.3f} of that"
-    )
+    print(f"{len(few)} tensors     {small_peak / MB:.1f} MB")
+    print(f"{len(sizes)} tensors    {peak / MB:.1f} MB; ratio {peak / small_peak:.3f}")
     # Resident sizes vary a little between runs, and the manifest is in memory: allow 5%.
     return max(medians.values()) <= 2 * medians["cp"] and peak < limit and peak <= 1.05 * small_peak
 

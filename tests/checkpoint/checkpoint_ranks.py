@@ -203,7 +203,7 @@ def pipeline(stages, seed, virtual=None):
     describe, shared = fleet.meta_parallel.LayerDesc, fleet.meta_parallel.SharedLayerDesc
     layers = [
         shared("embed", vl.VocabParallelEmbedding, None, "weight", 11, 8),
-        *(describe(models.MLP, 5 + index) for index in range(6)),
+        *(describe(models.MLP, 5 + index) for index in range(4)),
         shared("embed", vl.VocabParallelEmbedding, lambda layer, x: x, "weight", 11, 8),
     ]
     with private_gloo_stores():
@@ -211,6 +211,7 @@ def pipeline(stages, seed, virtual=None):
             layers,
             stages,
             fleet.get_hybrid_communicate_group().topology(),
+            seg_method="layer:MLP",
             num_virtual_pipeline_stages=virtual,
         )
     return models.fill(model, seed), paddle.optimizer.AdamW(parameters=model.parameters())
@@ -233,10 +234,10 @@ def check_four_change_pipeline_stages_and_back():
     sum((parameter**2).sum() for parameter in model.parameters()).backward()
     optimizer.step()
     staged = models.snapshot(model, optimizer)
-    assert len(model.parameters()) == 13  # of 25
+    assert len(model.parameters()) == 9  # of 17
     checkpoint.save(FOLDER / "stages-2", model, optimizer)
     tensors = _manifest.read(FOLDER / "stages-2").tensors["model"]
-    stages = [tensors[f"{name}.weight"].stages for name in ("1.up", "6.up", "shared_layers.embed")]
+    stages = [tensors[f"{name}.weight"].stages for name in ("1.up", "4.up", "shared_layers.embed")]
     assert stages == [(0,), (1,), (0, 1)]
 
     model, optimizer = pipeline(2, seed=1, virtual=2)
@@ -248,7 +249,7 @@ def check_four_change_pipeline_stages_and_back():
     model, optimizer = pipeline(1, seed=2)
     checkpoint.load(FOLDER / "stages-2", model, optimizer)
     joined = models.snapshot(model, optimizer)
-    assert len(joined) == 25 * 5
+    assert len(joined) == 17 * 5
     models.assert_same_bits({name: joined[name] for name in staged}, staged)
     checkpoint.save(FOLDER / "stages-1", model, optimizer)
 
