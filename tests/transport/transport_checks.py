@@ -80,7 +80,9 @@ def check_no_allowance_falls_back_to_gloo_and_says_why():
 
 def check_the_segment_is_small_and_has_no_name():
     assert_sums(2**20)
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:vendor" in line]
+    lines = [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:vendor" in line
+    ]
     assert lines
     for line in lines:
         start, stop = (int(address, 16) for address in line.split()[0].split("-"))

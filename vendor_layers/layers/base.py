@@ -42,7 +42,8 @@ class ParallelLayer(nn.Layer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelLayer:
         memo[id(self.model_parallel_group)] = self.model_parallel_group  # a copy stays in it
-        twin = memo[id(self)] = object.__new__(type(self))
+        twin: Any = object.__new__(type(self))
+        memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 

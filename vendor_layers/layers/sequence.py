@@ -35,12 +35,16 @@ class ColumnSequenceParallelLinear(ColumnLayer, _PaddleColumn):
         super()._join(mp_group, name)
         self.sp_async_reduce_scatter = mp_config("sp_async_reduce_scatter")
         self.recompute_allgather = mp_config("recompute_allgather")
+        self._has_run = False
 
     @untraced
     def forward(self, x: Tensor, *, sequence_length: int | None = None) -> Tensor:
         """`sequence_length`, the whole length, saves the ranks asking each other for theirs."""
         if not self.is_mp:
             return self._dense(x)
+        if not self._has_run:
+            self._has_run = True
+            self._team.forget_shares("sequence")
         lengths = self._team.shares("sequence", sequence_length_of(x), sequence_length)
         return self._column(x, lengths, self.recompute_allgather)
 

@@ -73,12 +73,15 @@ class Team:
             _seen_uneven.add((self.group, kind))
         _latest_share[self.group, kind] = sizes[0]
 
+    def forget_shares(self, kind: str) -> None:
+        _latest_share.pop((self.group, kind), None)
+
     def shares(self, kind: str, mine: int, total: int | None = None) -> tuple[int, ...]:
         """Each rank's length, when this rank knows only its own.
 
         Asking the others makes an accelerator's host wait for its device. So there, until the
         group has seen an uneven split, a rank asks only if its length is not that of the latest
-        split, and asks off the device.
+        split or after `forget_shares`, and asks off the device.
         """
         if total is not None:
             return self.split(kind, whole_number(f"The whole {kind} length", total, 0))

@@ -14,6 +14,7 @@ from paddle import Tensor
 
 from vendor_layers import mpu
 from vendor_layers.comm.base import dtype_name
+from vendor_layers.mpu.team import Team
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import NO_ANSWER
 from vendor_layers.testing.kit.cases import Case
@@ -59,6 +60,8 @@ class Trial:
         self.digests: dict[str, str] = {}
         self.expected: list[str] = []
         self._draws = 0
+        for kind in ("sequence", "features"):  # a case must not depend on the one before it
+            Team().forget_shares(kind)
         self._calls = Counter(self.selection.calls)
         self._fallbacks = Counter(self.selection.fallbacks.counts)
 

@@ -1,0 +1,208 @@
+"""The NPU backend on the emulator, at two ranks on devices 2 and 3."""
+
+import contextlib
+import sys
+import warnings
+from collections import Counter
+from unittest import mock
+
+import paddle
+import pytest
+import ranks
+from paddle.distributed import fleet
+from paddle_custom_device import npu
+from support import close, draw, fill, share, tensor, variables, whole
+
+import vendor_layers as vl
+from vendor_layers import mpu, ops
+from vendor_layers.backends.npu import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
+from vendor_layers.comm import rendezvous
+from vendor_layers.errors import BackendError, CollectiveError, FallbackWarning
+from vendor_layers.mpu.team import Team
+from vendor_layers.testing.kit import reference
+
+MC2 = {"FLAGS_NPU_MC2": " True ", "VENDOR_LAYERS_NPU_CHIP": "a2"}
+
+
+@contextlib.contextmanager
+def vendor_calls(**settings):
+    """Yields a counter, which afterwards holds the block's calls to the vendor's operators."""
+    before, made = Counter(npu.calls), Counter()
+    with variables(**settings):
+        yield made
+    made.update(npu.calls - before)
+
+
+def reasons():
+    return " ".join(f"{f['subject']}: {f['reason']}" for f in vl.explain().to_dict()["fallbacks"])
+
+
+def train_pair(hidden=256, steps=1, length=4, **options):
+    """Column and row, sequence parallel, on [s, b, h] under auto_cast, against dense."""
+    x, grad = draw(length, 2, hidden), draw(length, 2, hidden, seed=1)
+    up, down = draw(hidden, 512) / 16, draw(512, hidden) / 16
+    column = vl.ColumnSequenceParallelLinear(hidden, 512, gather_output=False, **options)
+    row = vl.RowSequenceParallelLinear(512, hidden, None, False, True, **options)
+    fill(column.weight, up)
+    fill(row.weight, down)
+    for _ in range(steps):
+        given = tensor(share(x, 0))
+        with paddle.amp.auto_cast(dtype="float16"):
+            out = row(column(given))
+        out.backward(tensor(share(grad, 0), dtype="float16"))
+    close(out.astype("float32"), share(x @ up @ down, 0), 3e-3)
+    close(given.grad, share(grad @ down.T @ up.T, 0), 3e-3)
+    dup = x.reshape(-1, hidden).T @ (grad @ down.T).reshape(-1, 512)
+    close(whole(column.weight, column.weight.grad), steps * dup, 3e-3)
+    return column, row
+
+
+def check_mc2_runs_forward_and_backward_and_fetches_its_name_once():
+    with vendor_calls(**MC2) as made:
+        column, row = train_pair(steps=2)
+        assert (type(column), type(row)) == (MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear)
+        assert not reasons()
+    assert made == {"fused_allgather_mm": 4, "fused_mm_reduce_scatter": 4, "get_comm_name": 1}
+
+
+def check_with_the_flag_off_explain_says_how_to_turn_it_on():
+    with vendor_calls(FLAGS_NPU_MC2="") as made:
+        train_pair()
+        assert "Set FLAGS_NPU_MC2=1" in str(vl.explain())
+        assert "emulated" in str(vl.explain())
+        with pytest.raises(BackendError, match="MC2 is off"):
+            MC2RowSeqParallelLinear(4, 4)
+    assert not made
+
+
+def check_the_recompute_flag_gathers_again_in_backward():
+    for flag, gathers in (("0", 0), ("1", 1)):
+        with variables(**MC2, FLAGS_NPU_MC2_Recompute=flag):
+            comm = Team().comm
+            with mock.patch.object(comm, "all_gather", wraps=comm.all_gather) as gather:
+                train_pair()
+            assert gather.call_count == gathers
+
+
+def check_the_inner_dimension_is_judged_in_each_direction():
+    with vendor_calls(**MC2) as made:
+        train_pair(hidden=128)
+        assert "all_gather_matmul: the inner dimension is 128" in reasons()
+    assert (made["fused_allgather_mm"], made["fused_mm_reduce_scatter"]) == (0, 2)
+
+
+def check_an_unknown_chip_keeps_to_the_common_limits():
+    with vendor_calls(FLAGS_NPU_MC2="1") as made:
+        with paddle.amp.auto_cast():
+            vl.RowParallelLinear(512, 8)(paddle.ones([2, 512]))
+        assert "the chip is unknown" in reasons()
+        assert "VENDOR_LAYERS_NPU_CHIP" in str(vl.explain())
+    assert not made
+
+
+def check_only_the_first_group_gets_the_one_communicator():
+    with vendor_calls(**MC2) as made:
+        train_pair()
+        train_pair(mp_group=paddle.distributed.new_group([0, 1]))
+        assert "share one communicator" in reasons()
+    assert made["fused_allgather_mm"] == 2
+
+
+def check_a_failed_collective_is_not_retried():
+    broken = mock.patch.object(npu, "fused_allgather_mm", side_effect=RuntimeError("link down"))
+    with broken, variables(**MC2), pytest.raises(RuntimeError, match="link down"):
+        train_pair()
+
+
+def check_a_missing_operator_or_package_falls_back_with_its_reason():
+    with mock.patch.object(npu, "rms_norm_npu", None), variables(**MC2):
+        x, weight = draw(4, 2, 8), draw(8)
+        close(ops.rms_norm(tensor(x), tensor(weight)), reference.rms_norm(x, weight, 1e-6)[0])
+        assert "has no rms_norm_npu" in reasons()
+    with mock.patch.dict(sys.modules, {"paddle_custom_device.npu": None}), variables(**MC2):
+        assert type(train_pair()[0]) is not MC2ColumnSeqParallelLinear
+        assert "importing paddle_custom_device.npu raised" in reasons()
+
+
+def check_both_signatures_of_flash_attention():
+    q, k, v = (draw(1, 6, 2, 16, seed=seed) for seed in range(3))
+    for operator in (npu._kernels.flash_attention_2024, npu._kernels.flash_attention_2025):
+        with mock.patch.object(npu, "flash_attention_npu", operator), vendor_calls() as made:
+            out = ops.attention(*(tensor(x, dtype="float16") for x in (q, k, v)), causal=True)
+        close(out.astype("float32"), reference.attention(q, k, v, True, None, None)[0], 3e-3)
+        assert made == {"flash_attention_npu": 1}
+
+
+def check_the_choice_follows_paddles_place():
+    place = paddle.get_device()
+    assert (vl.get_env_device(), vl.explain().backend) == ("npu", "npu")
+    paddle.set_device("cpu")
+    assert (vl.get_env_device(), vl.explain().backend) == ("cpu", "cpu")
+    with variables(VENDOR_LAYERS_DEVICE="NPU"):
+        assert vl.Linear(2, 2).weight.place.is_custom_place()
+    assert paddle.get_device() == place
+
+
+def check_an_even_sequence_never_makes_the_host_wait():
+    column, row = train_pair()
+    x = tensor(draw(8, 2, 256))
+    with contextlib.ExitStack() as stack:
+        reads = [(paddle.Tensor, name) for name in ("numpy", "item", "tolist", "cpu")]
+        for owner, name in [*reads, (rendezvous, "exchange")]:
+            stack.enter_context(mock.patch.object(owner, name, side_effect=AssertionError(name)))
+        row(column(mpu.scatter_to_sequence_parallel_region(x))).sum().backward()
+    assert x.grad.shape == [8, 2, 256]
+
+
+def check_backward_overlaps_its_collective_with_the_weight_gradient():
+    layer, comm, events = vl.ColumnParallelLinear(8, 8, gather_output=False), Team().comm, []
+    out, start, matmul = layer(tensor(draw(2, 8))), comm.start_all_reduce, paddle._C_ops.matmul
+
+    def start_and_note(x):
+        events.append("start")
+        wait = start(x)
+        return lambda: (events.append("wait"), wait())[1]
+
+    noted = mock.patch("paddle._C_ops.matmul", lambda *a: (events.append("matmul"), matmul(*a))[1])
+    with mock.patch.object(comm, "start_all_reduce", start_and_note), noted:
+        out.sum().backward()
+    assert events == ["matmul", "start", "matmul", "wait"]
+
+
+def check_the_mp_configs_flags_are_honoured_or_on_record():
+    configs = fleet.fleet._user_defined_strategy.hybrid_configs["mp_configs"]
+    flags = ("mp_async_allreduce", "mp_fused_linear_param_grad_add", "recompute_allgather")
+    for flag in flags:
+        setattr(configs, flag, True)
+    try:
+        with variables():
+            column, _ = train_pair(steps=2)
+            assert all(getattr(column, flag) for flag in flags)
+            layer, x = vl.ColumnParallelLinear(8, 8), draw(2, 8)
+            layer(tensor(x)).sum().backward()
+            close(whole(layer.weight, layer.weight.grad), x.T @ x**0)
+            assert "accumulate_weight_gradient" in reasons()
+    finally:
+        for flag in flags:
+            setattr(configs, flag, False)
+
+
+def check_a_length_that_changes_on_one_rank_only_is_an_error():
+    group = paddle.distributed.new_group([0, 1])
+    with variables(VENDOR_LAYERS_TIMEOUT="3"):
+        team = Team(group)
+        assert team.shares("sequence", 6) == (6, 6)
+    with variables(VENDOR_LAYERS_TIMEOUT="1"):
+        team = Team(group)
+        if team.rank == 0:
+            assert team.shares("sequence", 6) == (6, 6)
+        else:
+            with pytest.raises(CollectiveError, match="pass sequence_length="):
+                team.shares("sequence", 5)
+    assert whole(vl.ColumnParallelLinear(2, 2).weight).shape == (2, 2)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", FallbackWarning)
+    mpu.initialize_model_parallel(2)
+    ranks.main(globals())

@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+import paddle
+import pytest
+import ranks
+
+from vendor_layers.backends import npu, xpu
+from vendor_layers.errors import BackendError
+
+HERE = Path(__file__).parent
+
+test_emulated_npu = ranks.cases(
+    HERE / "npu_checks.py", devices_2_3={"ranks": 2, "emulate": "npu", "devices": [2, 3]}
+)
+test_emulated_xpu = ranks.cases(HERE / "xpu_checks.py", two={"ranks": 2, "emulate": "xpu"})
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "remedy"),
+    [
+        (npu, "MC2ColumnSeqParallelLinear", "Install paddle-custom-npu"),
+        (npu, "MC2RowSeqParallelLinear", "Install paddle-custom-npu"),
+        (xpu, "Linear", "paddle_xpu wheel"),
+        (xpu, "RowParallelLinear", "paddle_xpu wheel"),
+        (xpu, "XPUColumnSequenceParallelLinear", "paddle_xpu wheel"),
+    ],
+)
+def test_an_absent_class_imports_and_says_what_is_missing(module, name, remedy):
+    absent = getattr(module, name)
+    assert not isinstance(paddle.nn.Linear(2, 2), absent)
+    for layer in (absent, type("Derived", (absent,), {})):
+        with pytest.raises(BackendError, match=remedy):
+            layer(8, 8)
+
+
+def test_no_backend_has_a_branch_for_the_emulator():
+    sources = list(Path(npu.__file__).parents[1].rglob("*.py"))
+    assert sources
+    assert not [path for path in sources if re.search(r"EMULATED|emulated\(", path.read_text())]
