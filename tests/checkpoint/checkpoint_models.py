@@ -17,7 +17,7 @@ llama = importlib.import_module("llama")
 
 # Uneven at every degree, with tied embeddings, and with replicated heads from degree 3 on.
 CONFIG = llama.Config(
-    vocab_size=31,
+    vocab_size=35,
     hidden_size=16,
     intermediate_size=23,
     num_hidden_layers=1,
@@ -104,10 +104,10 @@ def assert_same_bits(found, expected):
         assert found[name].tobytes() == array.tobytes(), name
 
 
-def assert_matches(model, optimizer, reference, *, holds_all_state=True):
+def assert_matches(model, optimizer, reference):
     """Compare weights, moments and step counts with the whole ones of an unbroken run."""
     found, parameters = snapshot(model, optimizer), dict(model.named_parameters())
-    assert set(found) == set(reference) if holds_all_state else set(parameters) < set(found)
+    assert set(found) == set(reference)
     for name, array in found.items():
         whole = reference[name]
         expected = whole if "pow" in name else mine(whole, parameters[name.partition("/")[0]])

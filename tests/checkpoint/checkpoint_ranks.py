@@ -135,6 +135,26 @@ def check_npu_resume_from_the_cpu():
     two_more_steps("cpu")
 
 
+def check_npu_move_state_that_split_param_has_flattened():
+    """Each rank holds a padded run of the parameters. Paddle has this only on accelerators."""
+    mpu.destroy_model_parallel()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "sharding_degree": 2}
+    strategy.hybrid_configs["sharding_configs"].split_param = True
+    fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
+    _degrees.clear()
+    model, optimizer = models.build("llama", seed=1)
+    optimizer = fleet.distributed_optimizer(optimizer)
+    checkpoint.load(FOLDER / "cpu" / "llama", model, optimizer)
+    for buffer in optimizer._comm_buffer_list:  # which is what the optimizer updates
+        assert all(buffer.param_storage._is_shared_buffer_with(p) for p in buffer.params)
+    checkpoint.save(FOLDER / "split-3", model, optimizer)
+    ids = np.random.default_rng(3).integers(0, models.CONFIG.vocab_size, (4, 9))
+    model(paddle.to_tensor(ids[:, :-1]), paddle.to_tensor(ids[:, 1:])).backward()
+    optimizer.step()
+    checkpoint.save(FOLDER / "split-4", model, optimizer)
+
+
 def check_three_resume():
     use(3)
     two_more_steps("cpu")

@@ -12,9 +12,11 @@ import numpy as np
 import paddle
 import pytest
 import ranks
+from checkpoint_files import succeeds
 
 import vendor_layers as vl
 from vendor_layers import checkpoint
+from vendor_layers.checkpoint import _manifest
 from vendor_layers.testing.launch import launch
 
 SCRIPT = Path(__file__).with_name("checkpoint_ranks.py")
@@ -74,6 +76,31 @@ def test_one_process_resumes(folder, source, name, kind):
     checkpoint.load(folder / source / kind, model, optimizer)
     models.train(model, optimizer, range(3, 5))
     models.assert_matches(model, optimizer, np.load(folder / f"{kind}.npz"))
+
+
+def test_state_that_was_flattened_over_the_data_group_comes_back_whole(folder, tmp_path):
+    launched(folder, "npu")
+    state = _manifest.read(folder / "split-3").tensors["optimizer"]
+    assert any(piece.segments for stored in state.values() for piece in stored.pieces)
+    succeeds("inspect", folder / "split-3")
+    succeeds("reshard", folder / "split-3", tmp_path / "three", "--degree", 3)
+    for source in (folder / "split-3", tmp_path / "three"):
+        model, optimizer = models.build("llama", seed=1)
+        checkpoint.load(source, model, optimizer)
+        models.train(model, optimizer, range(3, 5))
+        models.assert_matches(model, optimizer, np.load(folder / "llama.npz"))
+
+
+def test_a_step_under_split_param_continues_the_moments(folder):
+    """Not the weights: the emulator runs AdamW on a copy, which split_param never reads back."""
+    launched(folder, "npu")
+    unbroken, split = models.build("llama"), models.build("llama")
+    models.train(*unbroken, range(4))
+    checkpoint.load(folder / "split-4", *split)
+    found = models.snapshot(*split)
+    for name, expected in models.snapshot(*unbroken).items():
+        if "/" in name:
+            np.testing.assert_allclose(found[name], expected, 0, 5e-5 * np.abs(expected).max())
 
 
 def test_the_comparison_notices_a_run_that_lost_its_optimizer(folder):

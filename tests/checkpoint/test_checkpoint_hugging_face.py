@@ -16,7 +16,7 @@ from vendor_layers.errors import CheckpointError
 CONFIG = dataclasses.replace(models.CONFIG, tie_word_embeddings=False)
 LAYER = "model.layers.0"
 SHAPES = {
-    "model.embed_tokens": (31, 16),
+    "model.embed_tokens": (35, 16),
     f"{LAYER}.input_layernorm": (16,),
     f"{LAYER}.post_attention_layernorm": (16,),
     f"{LAYER}.self_attn.q_proj": (16, 16),
@@ -27,7 +27,7 @@ SHAPES = {
     f"{LAYER}.mlp.up_proj": (23, 16),
     f"{LAYER}.mlp.down_proj": (16, 23),
     "model.norm": (16,),
-    "lm_head": (31, 16),
+    "lm_head": (35, 16),
 }
 RANDOM = np.random.default_rng(0)
 TENSORS = {f"{name}.weight": RANDOM.normal(size=s).astype("float16") for name, s in SHAPES.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,20 +11,23 @@ from typing import Any
 import numpy as np
 
 from vendor_layers.checkpoint._dtypes import are_replicas
-from vendor_layers.checkpoint._manifest import absent_ranks
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layout import Layout
 
 
 @dataclass
 class Entry:
-    """A tensor of the whole job. `writers` gives the global rank for each tensor rank."""
+    """A tensor of the whole job.
+
+    Attributes:
+        writers: The global rank that writes each (tensor rank, first element, end).
+    """
 
     dtype: str
     layout: Layout
     degree: int
     stages: set[int] = field(default_factory=set)
-    writers: dict[int, int] = field(default_factory=dict)
+    writers: dict[tuple[int, ...], int] = field(default_factory=dict)
 
 
 def combine(
@@ -31,7 +35,7 @@ def combine(
 ) -> tuple[dict[tuple[str, str], Entry], dict[str, str]]:
     """The entries by section and name, and the aliases of tied tensors."""
     entries: dict[tuple[str, str], Entry] = {}
-    holders: dict[tuple[str, str, int], list[tuple[int, Any]]] = defaultdict(list)
+    holders: dict[tuple[str, str, tuple[int, ...]], list[tuple[int, Any]]] = defaultdict(list)
     aliases: dict[str, str] = {}
     for rank, report in enumerate(reports):
         for section, (name, *others), dtype, layout, degree, place, sample in report["tensors"]:
@@ -44,18 +48,26 @@ def combine(
                     "declare splits with mpu.set_tensor_model_parallel_attributes."
                 )
             entry.stages.add(report["stage"])
-            holders[section, name, place].append((rank, sample))
+            holders[section, name, tuple(place)].append((rank, sample))
             aliases.update(dict.fromkeys(others, name))
     for (section, name, place), found in holders.items():
         _require_replicas(name, found, reports)
         entries[section, name].writers[place] = found[0][0]
     for (_, name), entry in entries.items():
-        if absent := absent_ranks(entry.layout, entry.degree, set(entry.writers)):
-            raise CheckpointError(
-                f"{name} is split over {entry.degree} ranks, but no running rank holds shard "
-                f"{absent[0]}. Save from a job that has all of them."
-            )
+        _require_complete(name, entry)
     return entries, {a: name for a, name in aliases.items() if ("model", a) not in entries}
+
+
+def _require_complete(name: str, entry: Entry) -> None:
+    reached = [0] * entry.degree
+    for rank, start, stop in sorted(entry.writers):
+        reached[rank] = stop if start == reached[rank] else -1
+    for rank, count in enumerate(reached):
+        if count != math.prod(entry.layout.local_shape(entry.degree, rank)):
+            raise CheckpointError(
+                f"The running ranks do not hold all of {name}: shard {rank} of {entry.degree} is "
+                "incomplete. Save from a job that has every shard."
+            )
 
 
 def _words(entry: Entry) -> str:

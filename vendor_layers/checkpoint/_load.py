@@ -56,8 +56,8 @@ class _Loading:
         self._path = path
         self._contents = contents = _formats.open_for_load(path)
         self._reader = Reader(contents)
-        sources = {id(live): self._sources(live) for live in tensors}
-        if missing := [live.name for live in tensors if not sources[id(live)]]:
+        sources = {live.name: self._sources(live) for live in tensors}
+        if missing := [live.name for live in tensors if not sources[live.name]]:
             spare = sorted(set(contents.tensors["model"]) - self._used)
             raise CheckpointError(
                 f"{path} has no tensor for {some(missing)}. Build the model that was saved."
@@ -74,7 +74,7 @@ class _Loading:
             if file.section == "model" or optimizer is not None:
                 self._reader.check_file(name)
         for live in tensors:
-            first, *others = sources[id(live)]
+            first, *others = sources[live.name]
             self._stage(live, first)
             for other in others:
                 array = convert(self._fetch(live, other), other.dtype, first.dtype)
@@ -146,27 +146,27 @@ class _Loading:
         return array.T if transposed else array
 
     def _stage(self, live: Live, stored: Stored) -> None:
-        self._staged[id(live.tensor)] = live, self._fetch(live, stored), stored.dtype
+        self._staged[id(live.tensor)] = live, live.cut(self._fetch(live, stored)), stored.dtype
 
     def _read_state(
-        self, optimizer: LiveOptimizer, tensors: list[Live], sources: dict[int, list[Stored]]
+        self, optimizer: LiveOptimizer, tensors: list[Live], sources: dict[str, list[Stored]]
     ) -> None:
         by_parameter: dict[str, dict[str, Stored]] = defaultdict(dict)
         for name, stored in self._contents.tensors["optimizer"].items():
             owner, _, slot = name.rpartition("/")
             by_parameter[owner][slot] = stored
         saved = {
-            id(live): next(filter(None, (by_parameter[s.name] for s in sources[id(live)])), {})
+            live.name: next(filter(None, (by_parameter[s.name] for s in sources[live.name])), {})
             for live in tensors
         }
         for live in tensors:
             # A run that had master weights resumes in float32 from them, not from their rounding.
-            if MASTER in saved[id(live)] and live.dtype in ("float32", "float64"):
-                self._stage(live, saved[id(live)][MASTER])
-        stepped = [parameter for parameter in optimizer.parameters if saved[id(parameter)]]
+            if MASTER in saved[live.name] and live.dtype in ("float32", "float64"):
+                self._stage(live, saved[live.name][MASTER])
+        stepped = [parameter for parameter in optimizer.parameters if saved[parameter.name]]
         self._undo.enter_context(optimizer.with_state_for(stepped))
         for parameter in stepped:
-            theirs, ours = saved[id(parameter)], optimizer.slots(parameter)
+            theirs, ours = saved[parameter.name], optimizer.slots(parameter)
             if differing := sorted((set(theirs) ^ set(ours)) - {MASTER}):
                 holder = "the optimizer" if differing[0] in ours else "the checkpoint"
                 raise CheckpointError(
@@ -174,7 +174,7 @@ class _Loading:
                     f"the options that {self._path} was saved with."
                 )
             for slot, live in ours.items():
-                self._stage(live, theirs.get(slot) or sources[id(parameter)][0])
+                self._stage(live, theirs.get(slot) or sources[parameter.name][0])
 
     def settle(self, reports: list[dict[str, Any]]) -> None:
         self._reader.settle(report["shares"] for report in reports)

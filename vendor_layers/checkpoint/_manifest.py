@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +38,11 @@ def describe(stored: Stored) -> dict[str, Any]:
 
 
 def _entry(stored: Stored) -> dict[str, Any]:
-    pieces = [
-        {"rank": piece.rank, "file": piece.file, "offset": piece.offset, "crc32": piece.crc32}
-        for piece in stored.pieces
-    ]
+    pieces = []
+    for piece in stored.pieces:
+        for run in piece.segments or [piece]:
+            where = {"rank": run.rank, "file": run.file, "offset": run.offset, "crc32": run.crc32}
+            pieces.append(where | ({"elements": run.shape[0]} if piece.segments else {}))
     return describe(stored) | {"pieces": pieces}
 
 
@@ -105,26 +108,38 @@ def _parse_tensor(contents: Contents, name: str, entry: dict[str, Any]) -> Store
     if entry["dtype"] not in STORAGE:
         raise ValueError(f"{name} has the unknown dtype {entry['dtype']!r}")
     layout, degree = Layout.from_dict(entry["layout"]), whole_number("degree", entry["degree"])
-    pieces = []
     for piece in entry["pieces"]:
-        numbers = (whole_number(key, piece[key], 0) for key in ("rank", "offset", "crc32"))
-        rank, offset, crc = numbers
         if piece["file"] not in contents.files:
             inside(contents.folder / NAME, piece["file"])
             raise ValueError(f"{name} is in {piece['file']}, which is not among its files")
-        if rank >= degree:
-            raise ValueError(f"{name} has a shard {rank} of {degree}")
-        pieces.append(Piece.of(layout, degree, rank, piece["file"], offset, crc))
-    stored = Stored(name, entry["dtype"], layout, degree, tuple(pieces), tuple(entry["stages"]))
-    for held in pieces:
-        if held.offset + stored.size_of(held) > contents.files[held.file].size:
-            raise ValueError(f"{name} does not fit in {held.file}")
-    if absent := absent_ranks(layout, degree, {piece.rank for piece in pieces}):
-        raise ValueError(f"{name} lacks the shard of rank {absent[0]}")
+    pieces = pieces_of(name, layout, degree, entry["pieces"])
+    stored = Stored(name, entry["dtype"], layout, degree, pieces, tuple(entry["stages"]))
+    for run in (run for piece in pieces for run in piece.segments or [piece]):
+        if run.offset + stored.size_of(run) > contents.files[run.file].size:
+            raise ValueError(f"{name} does not fit in {run.file}")
     return stored
 
 
-def absent_ranks(layout: Layout, degree: int, present: set[int]) -> list[int]:
-    """The ranks whose shard is neither present nor empty."""
-    absent = (rank for rank in range(degree) if rank not in present)
-    return [rank for rank in absent if 0 not in layout.local_shape(degree, rank)]
+def pieces_of(
+    name: str, layout: Layout, degree: int, entries: list[dict[str, Any]]
+) -> tuple[Piece, ...]:
+    """From the manifest's entries, which must hold every element of every shard once."""
+    runs: dict[int, list[Piece]] = defaultdict(list)
+    for entry in entries:
+        numbers = (whole_number(key, entry[key], 0) for key in ("rank", "offset", "crc32"))
+        rank, offset, crc = numbers
+        if rank >= degree:
+            raise ValueError(f"{name} has a shard {rank} of {degree}")
+        run = Piece.of(layout, degree, rank, entry["file"], offset, crc)
+        if "elements" in entry:
+            run = dataclasses.replace(run, shape=(whole_number("elements", entry["elements"]),))
+        runs[rank].append(run)
+    pieces = []
+    for rank in range(degree):
+        shape, mine = layout.local_shape(degree, rank), runs[rank]
+        if sum(math.prod(run.shape) for run in mine) != math.prod(shape):
+            raise ValueError(f"{name} lacks the shard of rank {rank}, or part of it")
+        if mine:
+            segments = tuple(mine) if len(mine) > 1 else ()
+            pieces.append(dataclasses.replace(mine[0], shape=shape, segments=segments))
+    return tuple(pieces)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils
 from vendor_layers.checkpoint._dtypes import STORAGE
 from vendor_layers.comm.base import contiguous, dtype_name
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Shard
+from vendor_layers.layout import Range, Shard
 from vendor_layers.mpu.parameters import shard_of
 
 # With the axis that each splits, which some of Paddle's own leave unsaid.
@@ -31,12 +32,26 @@ _LINEAR_LAYERS = {
 
 @dataclass
 class Live:
-    """A tensor on this rank. Tied weights are one tensor with several names."""
+    """A tensor on this rank. Tied weights are one tensor with several names.
+
+    Attributes:
+        window: If `tensor` is only a run of the flattened shard, and then padding: that run.
+    """
 
     names: list[str]
     tensor: Tensor
     shard: Shard
     is_linear_weight: bool = False
+    window: Range | None = None
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        """The tensor rank, and the run of its shard's elements that this holds."""
+        return self.shard.rank, *(self.window or (0, math.prod(self.shard.shape)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shard.shape if self.window is None else (self.window[1] - self.window[0],)
 
     @property
     def name(self) -> str:
@@ -50,11 +65,19 @@ class Live:
         return name
 
     def get(self) -> np.ndarray:
-        if 0 in self.shard.shape:
-            return np.empty(self.shard.shape, STORAGE[self.dtype])
+        if 0 in self.shape:
+            return np.empty(self.shape, STORAGE[self.dtype])
         if not self.tensor._is_initialized():
             raise UsageError(f"{self.name} has no value yet. Initialise the model before saving.")
-        return contiguous(self.tensor).numpy()
+        array = contiguous(self.tensor).numpy()
+        return array if self.window is None else array[: self.shape[0]]
+
+    def cut(self, shard: np.ndarray) -> np.ndarray:
+        """What `set` takes, from all of this rank's shard."""
+        if self.window is None:
+            return shard
+        run = shard.reshape(-1)[slice(*self.window)]
+        return np.pad(run, (0, self.tensor.shape[0] - run.size))
 
     def set(self, array: np.ndarray) -> None:
         if not array.size:

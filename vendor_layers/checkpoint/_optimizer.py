@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,14 +23,17 @@ from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
 from vendor_layers.layout import Layout, Shard
 
 
-def _unwrap(optimizer: Any) -> Optimizer:
+def _unwrap(optimizer: Any) -> tuple[Optimizer, Any]:
+    """The optimizer inside fleet's wrappers, and the wrapper for `split_param` if there is one."""
+    splitter = None
     while True:
         kind, fields = type(optimizer).__name__, getattr(optimizer, "__dict__", {})
-        flat = "_slice_params" in fields or fields.get("tensor_fusion")
-        if flat or kind.startswith("GroupSharded"):
+        if "_slice_params" in fields:
+            splitter = optimizer
+        elif fields.get("tensor_fusion") or kind.startswith("GroupSharded"):
             raise UnsupportedError(
-                f"{kind} keeps its state in flattened buffers, which cannot be saved or loaded. "
-                "Use fleet's sharding_degree, without split_param and tensor_fusion."
+                f"{kind} joins the state of many parameters in buffers that cannot be saved or "
+                "loaded. Use fleet's sharding_degree, without tensor_fusion."
             )
         if "_inner_opt" not in fields:
             break
@@ -40,18 +44,47 @@ def _unwrap(optimizer: Any) -> Optimizer:
         raise UnsupportedError(
             f"{kind} keeps state that is not per parameter. Save the model without it."
         )
-    return optimizer
+    return optimizer, splitter
+
+
+def _slices(splitter: Any, model: Sequence[Live]) -> dict[int, Live | None]:
+    """Under `split_param` the optimizer updates runs of flattened, padded parameters.
+
+    Returns each run by its id, or None where this rank has none of that parameter.
+    """
+    splitter._collect_comm_buffers()
+    views = {
+        name: view
+        for buffer in splitter._comm_buffer_list
+        for name, view in buffer._sharding_param_grad_view.items()
+    }
+    found: dict[int, Live | None] = {}
+    for live in model:
+        run, view = splitter._slice_params.get(live.tensor.name), views.get(live.tensor.name)
+        if run is None:
+            continue
+        found[id(run)] = None
+        if view is not None and view._param_begin < view._param_end:
+            if not run._is_initialized():
+                view.fill_slice_param(run)  # gives it its shape, as the first step would
+            size = math.prod(live.shard.shape)
+            start, stop = (
+                min(int(at - view._index), size) for at in (view._param_begin, view._param_end)
+            )
+            found[id(run)] = Live(live.names, run, live.shard, window=(start, stop))
+    return found
 
 
 class LiveOptimizer:
     """Under fleet's sharding, `parameters` are only those whose state this rank holds."""
 
     def __init__(self, optimizer: Any, model: Sequence[Live]) -> None:
-        self._inner = inner = _unwrap(optimizer)
+        inner, splitter = _unwrap(optimizer)
+        self._inner = inner
         listed = list(inner._param_groups or inner._parameter_list or [])
         grouped = bool(listed) and isinstance(listed[0], dict)
         self._groups: list[Any] = listed if grouped else [listed]
-        known = {id(live.tensor): live for live in model}
+        known = _slices(splitter, model) if splitter else {id(live.tensor): live for live in model}
         self.parameters: list[Live] = []
         for group in self._groups:
             for parameter in group["params"] if grouped else group:
@@ -60,7 +93,8 @@ class LiveOptimizer:
                         f"The optimizer updates {parameter.name}, which is not in the model. Pass "
                         "a layer that holds all of the optimizer's parameters."
                     )
-                self.parameters.append(known[id(parameter)])
+                if live := known[id(parameter)]:
+                    self.parameters.append(live)
 
     def _key(self, parameter: Live) -> str:
         return self._masters.get(parameter.tensor.name, parameter.tensor).name
@@ -79,10 +113,7 @@ class LiveOptimizer:
         }
         if parameter.tensor.name in self._masters:
             found[MASTER] = self._masters[parameter.tensor.name]
-        return {
-            slot: Live([f"{parameter.name}/{slot}"], tensor, _shard(parameter, slot, tensor))
-            for slot, tensor in found.items()
-        }
+        return {slot: _describe(parameter, slot, tensor) for slot, tensor in found.items()}
 
     def state(self) -> list[Live]:
         # What set_state_dict was given waits in this holder until the first step.
@@ -90,7 +121,8 @@ class LiveOptimizer:
         self._create(
             [p for p in self.parameters if any(n.startswith(f"{self._key(p)}_") for n in waiting)]
         )
-        return [live for parameter in self.parameters for live in self.slots(parameter).values()]
+        found = (live for parameter in self.parameters for live in self.slots(parameter).values())
+        return [live for live in found if live.window is None or live.shape != (0,)]
 
     def _create(self, parameters: Sequence[Live]) -> None:
         chosen = {id(parameter.tensor) for parameter in parameters}
@@ -183,6 +215,15 @@ def _plain(value: object) -> Any:
         f"The learning-rate scheduler's state holds a {type(value).__name__}. Only numbers, "
         "strings, lists and dicts can be saved."
     )
+
+
+def _describe(parameter: Live, slot: str, tensor: Tensor) -> Live:
+    names = [f"{parameter.name}/{slot}"]
+    if parameter.window is None or slot in COUNTERS:
+        return Live(names, tensor, _shard(parameter, slot, tensor))
+    if tensor.shape != parameter.tensor.shape:
+        raise UnsupportedError(f"The layout of {names[0]} under split_param is unknown.")
+    return Live(names, tensor, parameter.shard, window=parameter.window)
 
 
 def _shard(parameter: Live, slot: str, tensor: Tensor) -> Shard:

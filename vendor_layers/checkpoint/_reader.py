@@ -74,6 +74,12 @@ class Reader:
 
     def read_piece(self, stored: Stored, piece: Piece, into: memoryview | None = None) -> None:
         """Check a whole piece, and keep its bytes if there is somewhere to put them."""
+        if piece.segments:
+            for segment in piece.segments:
+                size = stored.size_of(segment)
+                self.read_piece(stored, segment, None if into is None else into[:size])
+                into = None if into is None else into[size:]
+            return
         size, checksum = stored.size_of(piece), 0
         scratch = memoryview(bytearray(min(size, CHUNK) if into is None else 0))
         with self._open(piece.file) as descriptor:
@@ -94,7 +100,8 @@ class Reader:
         for copy in plan(stored, wanted):
             by_piece[copy.piece].append(copy)
         for piece, copies in by_piece.items():
-            if sum(math.prod(copy.shape) for copy in copies) < math.prod(piece.shape):
+            needed = sum(math.prod(copy.shape) for copy in copies)
+            if needed < math.prod(piece.shape) and not piece.segments:
                 for copy in copies:
                     out[copy.target] = self._read_block(stored, copy)
             elif piece.shape == out.shape and all(c.source == c.target for c in copies):

@@ -20,7 +20,7 @@ from vendor_layers.checkpoint._job import Job
 from vendor_layers.checkpoint._model import Live, tensors_of
 from vendor_layers.checkpoint._optimizer import LiveOptimizer
 from vendor_layers.checkpoint._safetensors import Writer
-from vendor_layers.checkpoint._stored import Contents, File, Piece, Stored
+from vendor_layers.checkpoint._stored import Contents, File, Stored
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mpu import groups
 
@@ -76,7 +76,7 @@ class _Saving:
     def _line(self, section: str, live: Live) -> tuple[Any, ...]:
         shard = live.shard
         has_copies = section == "model" and self._job.size > shard.degree
-        place = shard.layout.to_dict(), shard.degree, shard.rank
+        place = shard.layout.to_dict(), shard.degree, live.place
         return section, live.names, live.dtype, *place, _sample(live) if has_copies else None
 
     def begin(self, reports: Sequence[dict[str, Any]], stack: ExitStack) -> None:
@@ -99,18 +99,20 @@ class _Saving:
         files, pieces = {}, []
         for section, lives in self._mine.items():
             writers = [self._entries[section, live.name].writers for live in lives]
-            mine = [t for t, w in zip(lives, writers, strict=True) if w[t.shard.rank] == rank]
+            mine = [t for t, w in zip(lives, writers, strict=True) if w[t.place] == rank]
             if not mine:
                 continue
             name = f"{shards}/{section}-rank{rank:05d}.safetensors"
-            listing = [(live.name, live.dtype, live.shard.shape) for live in mine]
+            listing = [(live.name, live.dtype, live.shape) for live in mine]
             with (
                 os_errors(f"write {self._folder / name}", UNCHANGED),
                 Writer(self._folder / name, section, listing) as writer,
             ):
                 for live in mine:
-                    where = writer.write(live.name, [raw(live.get())])
-                    pieces.append((section, live.name, live.shard.rank, name, *where))
+                    offset, crc = writer.write(live.name, [raw(live.get())])
+                    piece = {"rank": live.shard.rank, "file": name, "offset": offset, "crc32": crc}
+                    piece |= {} if live.window is None else {"elements": live.shape[0]}
+                    pieces.append((section, live.name, live.place, piece))
             files[name] = dataclasses.asdict(writer.record)
         return {"files": files, "pieces": pieces}
 
@@ -134,7 +136,8 @@ class _Saving:
                 places[section, name].append(place)
         for (section, name), entry in self._entries.items():
             layout, degree = entry.layout, entry.degree
-            pieces = tuple(Piece.of(layout, degree, *at) for at in sorted(places[section, name]))
+            in_order = [piece for _, piece in sorted(places[section, name])]
+            pieces = _manifest.pieces_of(name, layout, degree, in_order)
             stages = tuple(sorted(entry.stages))
             contents.tensors[section][name] = Stored(
                 name, entry.dtype, layout, degree, pieces, stages

@@ -23,6 +23,8 @@ class Piece:
 
     Attributes:
         ranges: What it holds along the split axis, in order. Empty if the tensor is not split.
+        segments: If the data group had shared out its flattened elements, those runs, in order.
+            Each then has a file, an offset and a checksum of its own.
     """
 
     rank: int
@@ -31,6 +33,7 @@ class Piece:
     file: str
     offset: int = 0
     crc32: int | None = None
+    segments: tuple[Piece, ...] = ()
 
     @classmethod
     def of(
