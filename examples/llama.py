@@ -34,6 +34,7 @@ class Config:
     rms_norm_eps: float = 1e-5
     rope_theta: float = 10000.0
     tie_word_embeddings: bool = True
+    initializer_range: float = 0.02
     sequence_parallel: bool = False
     recompute: bool = False
 
@@ -58,21 +59,32 @@ class Config:
         return cls(**{f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored})
 
 
-def _normal() -> paddle.ParamAttr:
-    return paddle.ParamAttr(initializer=nn.initializer.Normal(0.0, 0.02))
+def _start(config: Config) -> nn.initializer.Initializer:
+    spread = config.initializer_range
+    return nn.initializer.Normal(0.0, spread) if spread else nn.initializer.Constant(0.0)
 
 
 def _column(config: Config, sizes: Sequence[int], **split: int) -> nn.Layer:
     layer = vl.ColumnSequenceParallelLinear if config.sequence_parallel else vl.ColumnParallelLinear
     return layer(
-        config.hidden_size, sum(sizes), _normal(), gather_output=False, output_sizes=sizes, **split
+        config.hidden_size,
+        sum(sizes),
+        _start(config),
+        gather_output=False,
+        output_sizes=sizes,
+        **split,
     )
 
 
 def _row(config: Config, features: int, **split: int) -> nn.Layer:
     layer = vl.RowSequenceParallelLinear if config.sequence_parallel else vl.RowParallelLinear
     return layer(
-        features, config.hidden_size, _normal(), has_bias=False, input_is_parallel=True, **split
+        features,
+        config.hidden_size,
+        _start(config),
+        has_bias=False,
+        input_is_parallel=True,
+        **split,
     )
 
 
@@ -147,7 +159,7 @@ class Decoder(nn.Layer):
         super().__init__()
         self.config = config
         self.embed_tokens = vl.VocabParallelEmbedding(
-            config.vocab_size, config.hidden_size, _normal()
+            config.vocab_size, config.hidden_size, _start(config)
         )
         self.layers = nn.LayerList([Block(config) for _ in range(config.num_hidden_layers)])
         self.norm = _norm(config)
@@ -171,12 +183,14 @@ class Llama(nn.Layer):
         self.config = config
         self.model = Decoder(config)
         if not config.tie_word_embeddings:
-            self.lm_head = vl.ColumnParallelLinear(config.hidden_size, config.vocab_size, _normal())
+            self.lm_head = vl.ColumnParallelLinear(
+                config.hidden_size, config.vocab_size, _start(config)
+            )
 
     @classmethod
     def from_pretrained(cls, folder: Path) -> Llama:
         """From a Hugging Face safetensors folder. Each rank reads only its own slices."""
-        model = cls(Config.from_folder(folder))
+        model = cls(dataclasses.replace(Config.from_folder(folder), initializer_range=0))
         checkpoint.load(folder, model)
         return model
 

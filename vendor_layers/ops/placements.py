@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed import Partial, ProcessMesh, ReduceType, Replicate
+from paddle.distributed import Partial, ProcessMesh, ReduceType, Replicate, Shard
 
 from vendor_layers.comm import Communicator
 from vendor_layers.comm.stores import private_gloo_stores
@@ -31,6 +31,23 @@ _REDUCTIONS = {
     ReduceType.kRedMin: "min",
 }
 _groups: dict[tuple[int, ...], Group] = {}
+
+
+# A tensor's `process_mesh` and `placements` point into it, and dangle once it is freed.
+
+
+def mesh_of(x: Tensor) -> ProcessMesh:
+    mesh = x.process_mesh
+    return ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), list(mesh.dim_names))
+
+
+def placements_of(x: Tensor) -> Placements:
+    def copy(placement: Any) -> Any:
+        if placement.is_shard():
+            return Shard(placement.get_dim())
+        return Partial(placement.reduce_type()) if placement.is_partial() else Replicate()
+
+    return list(map(copy, x.placements))
 
 
 def shard_sizes(length: int, ranks: int) -> list[int]:

@@ -21,8 +21,10 @@ from vendor_layers.ops.placements import (
     MeshAxis,
     Placements,
     gradient_placement,
+    mesh_of,
     move,
     move_cost,
+    placements_of,
     same,
     shard_sizes,
 )
@@ -93,7 +95,7 @@ def _placements(x: Tensor, mesh: ProcessMesh) -> Placements:
         raise UsageError(f"The tensors are on different meshes: {mesh} and {x.process_mesh}.")
     if not _splits_each_axis_once(x.placements):
         raise UnsupportedError(f"{x.placements} splits one axis twice. Reshard one of the two.")
-    return x.placements
+    return placements_of(x)
 
 
 def _splits_each_axis_once(placements: Placements) -> bool:
@@ -192,7 +194,7 @@ def _run_distributed(
 ) -> Any:
     names = [name for name, value in call.arguments.items() if isinstance(value, Tensor)]
     tensors = [call.arguments[name] for name in names]
-    mesh = next(tensor.process_mesh for tensor in tensors if tensor.is_dist())
+    mesh = mesh_of(next(tensor for tensor in tensors if tensor.is_dist()))
     axes = [MeshAxis(mesh, axis) for axis in range(mesh.ndim)]
     options = [list(rule(axis.size, **call.arguments)) for axis in axes]
     for strategy in itertools.chain(*options):
