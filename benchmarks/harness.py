@@ -1,0 +1,67 @@
+"""Starts the workers and prints their figures. A worker's last line of output is JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from vendor_layers.testing.launch import launch
+
+WORKERS = Path(__file__).parent / "workers"
+EXAMPLES = Path(__file__).parent.parent / "examples"
+CORES = 2
+_SECONDS = 1800
+
+
+def use_two_cores() -> str:
+    """Keep this process and its children to the same two cores, and describe them."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    text = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", text)
+    features = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in text]
+    return f"{name[1] if name else platform.machine()} ({', '.join(features)}), {CORES} cores"
+
+
+def _variables(threads: int) -> dict[str, str]:
+    path = os.pathsep.join([str(WORKERS), str(EXAMPLES)])
+    return {"PYTHONPATH": path, "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def on_ranks(worker: str, ranks: int, *arguments: object, **options: Any) -> Any:
+    variables = _variables(max(1, CORES // ranks))
+    command = [WORKERS / worker, *arguments]
+    outcome = launch(command, ranks, variables=variables, timeout=_SECONDS, **options)
+    if outcome.status:
+        sys.exit(f"{worker}: {outcome.failure}\n{outcome.stderr[0]}")
+    return json.loads(outcome.stdout[0].splitlines()[-1])
+
+
+def in_process(worker: str, *arguments: object, threads: int = CORES) -> Any:
+    command = [sys.executable, *map(str, (WORKERS / worker, *arguments))]
+    environment = os.environ | _variables(threads)
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=_SECONDS)
+    if done.returncode:
+        sys.exit(f"{worker}: {done.stderr.decode()}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def show(title: str, figures: dict[str, float], unit: str) -> None:
+    print(f"\n{title}")
+    for name, value in figures.items():
+        print(f"  {name:<50}{value:>10.1f} {unit}")
+
+
+def verdict(what: str, value: float, *, least: float = 0, most: float = 0) -> None:
+    line = f"  {what:<50}{value:>10.2f}"
+    if least or most:
+        met = value >= least if least else value <= most
+        line += (
+            f"  target {'>=' if least else '<='} {least or most:g}: {'met' if met else 'MISSED'}"
+        )
+    print(line, flush=True)

@@ -1,0 +1,47 @@
+"""Our layers beside Paddle's own on the emulated device, on tiny inputs."""
+
+from __future__ import annotations
+
+import functools
+import json
+
+import paddle
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+from timing import best_seconds
+
+import vendor_layers as vl
+
+COLUMN, ROW = {"has_bias": True, "gather_output": False}, {"input_is_parallel": True}
+LAYERS = {
+    "Linear": (paddle.nn, {}),
+    "ColumnParallelLinear": (meta_parallel, COLUMN),
+    "RowParallelLinear": (meta_parallel, ROW),
+    "ColumnSequenceParallelLinear": (sequence_parallel_utils, COLUMN),
+    "RowSequenceParallelLinear": (sequence_parallel_utils, ROW),
+}
+
+
+def both_ways(layer: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> None:
+    layer(x).backward(grad)
+
+
+def main() -> None:
+    vl.mpu.initialize_model_parallel(2)
+    vl.mpu.model_parallel_manual_seed(1)
+    times = {}
+    for name, (module, options) in LAYERS.items():
+        functions = {}
+        for owner, home in (("ours", vl), ("Paddle's", module)):
+            layer = getattr(home, name)(8, 8, **options)
+            x = paddle.ones([4, 2, layer.weight.shape[0]])
+            x.stop_gradient = False
+            functions[f"{owner} forward"] = functools.partial(layer, x)
+            grad = paddle.ones(layer(x).shape)
+            functions[f"{owner} both"] = functools.partial(both_ways, layer, x, grad)
+        times[name] = best_seconds(functions, 30, calls=30)
+    print(json.dumps(times))
+
+
+if __name__ == "__main__":
+    main()
