@@ -9,7 +9,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ def even_range(count: int, degree: int, rank: int) -> Range:
     return start, start + size + (rank < remainder)
 
 
+@lru_cache(maxsize=1024)
 def even_sizes(count: int, degree: int) -> tuple[int, ...]:
     size, remainder = divmod(count, degree)
     return tuple(size + (rank < remainder) for rank in range(degree))

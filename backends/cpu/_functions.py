@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
-from ctypes import c_int64
 from typing import Any
 
 import paddle
@@ -19,7 +19,7 @@ from vendor_layers.ops.rotary import rotate
 
 def dense(x: Tensor | None) -> Any:
     """`x` in contiguous memory. Keep the result in a variable while a kernel uses its address."""
-    return None if x is None else contiguous(x)
+    return x if x is None or x.is_contiguous() else contiguous(x)
 
 
 def address(x: Tensor | None) -> int | None:
@@ -35,8 +35,8 @@ def broadcast_strides(x: Tensor) -> list[int]:
     return [stride * (size > 1) for size, stride in zip(x.shape, x.get_strides(), strict=True)]
 
 
-def integers(values: Sequence[int]) -> Any:
-    return (c_int64 * len(values))(*values)
+def integers(values: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(values)}q", *values)
 
 
 class Kernel(Function):

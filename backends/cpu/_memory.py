@@ -12,9 +12,11 @@ from paddle import Tensor, _C_ops
 
 from vendor_layers.backend import Refusal
 from vendor_layers.comm.base import dtype_name
+from vendor_layers.resolver.device import present_devices
 
 CPU = paddle.CPUPlace()
 FLOAT32 = paddle.float32
+_NO_OTHER_DEVICE = len(present_devices()) == 1
 _WRITABLE = 0x200
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -30,16 +32,20 @@ def array_at(address: int, size: int, dtype: Any) -> np.ndarray:
     return np.frombuffer(_memory_view(address, size, _WRITABLE), dtype)
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    return _NO_OTHER_DEVICE or tensor.place.is_cpu_place()
+
+
 def refuse_unless_float32(*tensors: Tensor | None) -> Refusal | None:
     """Why our kernels must not touch these tensors' memory, if they must not."""
     for tensor in tensors:
         if tensor is None:
             continue
-        if tensor.dtype != FLOAT32:
+        if tensor.dtype is not FLOAT32 and tensor.dtype != FLOAT32:  # the first is far quicker
             return Refusal(
                 f"the tuned CPU kernels take float32, not {dtype_name(tensor.dtype)}",
                 "Use float32 tensors for speed.",
             )
-        if not tensor.place.is_cpu_place() or not tensor._is_initialized():
+        if not tensor._is_initialized() or not is_on_host(tensor):
             return Refusal("a tensor is not in host memory", "Move the model and input to the CPU.")
     return None

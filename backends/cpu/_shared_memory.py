@@ -20,7 +20,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backends.cpu._memory import array_at, empty
+from vendor_layers.backends.cpu._memory import array_at, empty, is_on_host
 from vendor_layers.backends.cpu._mesh import Mesh
 from vendor_layers.comm import Communicator, calls
 from vendor_layers.comm.base import contiguous, dtype_name
@@ -113,11 +113,13 @@ class SharedMemoryCommunicator(Communicator):
 
     @staticmethod
     def _readable(x: Tensor) -> Tensor:
-        if not x.place.is_cpu_place():
+        if not is_on_host(x):
             raise UsageError(f"The cpu backend got a tensor on {x.place}. Move it to the CPU.")
         return contiguous(x)
 
     def _summable(self, x: Tensor) -> Tensor:
+        if x.dtype is paddle.float32:
+            return self._readable(x)
         if x.dtype in _HALVES:  # summed in float32 and rounded once
             x = x.detach().astype(paddle.float32)
         elif x.dtype not in _NUMPY_TYPES:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, _C_ops
 from paddle.base import core
+from paddle.base.framework import _current_expected_place_
 
 from vendor_layers.errors import UsageError
 
@@ -27,6 +28,10 @@ def dtype_name(dtype: Any) -> str:
 def contiguous(x: Tensor) -> Tensor:
     # Tensor.contiguous() would change the caller's tensor as well.
     return x if x.is_contiguous() else x.detach().clone().contiguous()
+
+
+def _empty_rows(x: Tensor, rows: int) -> Tensor:
+    return _C_ops.empty([rows, *x.shape[1:]], x.dtype, _current_expected_place_())
 
 
 def _pad_rows(x: Tensor, rows: int) -> Tensor:
@@ -78,7 +83,7 @@ class Communicator:
         """Every rank's `x`, joined in rank order."""
         sizes = self._gather_sizes(x, sizes)
         longest = max(sizes)
-        out = paddle.empty([longest * self.size, *x.shape[1:]], x.dtype)
+        out = _empty_rows(x, longest * self.size)
         if 0 not in out.shape:
             self._all_gather_into(out, contiguous(_pad_rows(x, longest)))
         if min(sizes) == longest:
@@ -195,4 +200,4 @@ class Communicator:
                     for start, size in zip(starts, sizes, strict=True)
                 ]
             )
-        return contiguous(x), paddle.empty([longest, *x.shape[1:]], x.dtype), sizes[self.rank]
+        return contiguous(x), _empty_rows(x, longest), sizes[self.rank]

@@ -40,8 +40,9 @@ class Function:
         raise NotImplementedError
 
     def __call__(self, *inputs: Tensor | None) -> Any:
-        trainable = [t for t in inputs if t is not None and not t.stop_gradient]
-        if not trainable or not paddle.is_grad_enabled():
+        recorded = inputs if paddle.is_grad_enabled() else ()
+        trainable = recorded and [t for t in recorded if t is not None and not t.stop_gradient]
+        if not trainable:
             self.needs = (False,) * len(inputs)
             return self.forward(*inputs)[0]
         self.needs = tuple([t is not None and not t.stop_gradient for t in inputs])

@@ -48,7 +48,7 @@ def local_linear(
         and 0 not in x.shape
     ):
         return _paddle_linear(x, weight, bias, transposed)
-    products = Products(selection, fuse_bias=fuse_bias)
+    products = Products(selection, None, 0 not in x.shape and 0 not in weight.shape, fuse_bias)
     return linear.LocalLinear(products, transposed=transposed).run(x, weight, bias)
 
 
@@ -65,11 +65,10 @@ def _products(
     shape = x.shape
     if not lengths:
         fusable = even and 0 not in shape
-        return Products(team.selection, team.comm, fusable=fusable, fuse_bias=fuse_bias)
+        return Products(team.selection, team.comm, fusable, fuse_bias)
     per_step = math.prod(shape[1:-1])
-    rows = [length * per_step for length in lengths]
-    fusable = even and rows[0] > 0 and len(set(rows)) == 1
-    return Products(team.selection, team.comm, fusable=fusable, fuse_bias=fuse_bias, rows=rows)
+    fusable = even and per_step * min(lengths) == per_step * max(lengths) > 0
+    return Products(team.selection, team.comm, fusable, fuse_bias, lengths, per_step)
 
 
 def sequence_length_of(x: Tensor) -> int:

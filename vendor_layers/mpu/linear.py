@@ -19,7 +19,6 @@ from vendor_layers.mpu.parameters import has_partial_gradient
 from vendor_layers.mpu.products import Products
 
 _AMP_OFF = core.AmpLevel.O0
-_HALVES = (paddle.float16, paddle.bfloat16)
 _NO_ACCUMULATION = Refusal(
     "this device cannot accumulate a weight gradient in place",
     "Leave mp_fused_linear_param_grad_add off here.",
@@ -37,7 +36,7 @@ def autocast_dtype() -> Any:
 
 
 def _cast(x: Tensor | None, dtype: Any) -> Any:
-    return x if x is None or x.dtype == dtype else x.astype(dtype)
+    return x if x is None or x.dtype is dtype or x.dtype == dtype else x.astype(dtype)
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -79,24 +78,28 @@ class LocalLinear(Function):
                 "whether the input is already split."
             )
         dtype = weight.dtype
-        amp_dtype = autocast_dtype()
+        on_host = self.products.selection.device == "cpu"
+        amp_dtype = None if on_host else autocast_dtype()
         if amp_dtype is not None and dtype != paddle.float64:
             x, weight = _cast(x, amp_dtype), _cast(weight, amp_dtype)
-        elif x.dtype != dtype:
+        elif x.dtype is not dtype and x.dtype != dtype:  # the first is far quicker
             raise UsageError(
                 f"The input is {dtype_name(x.dtype)} but the weight is {dtype_name(dtype)}. "
                 "Cast one of them, or use paddle.amp.auto_cast on an accelerator."
             )
-        elif dtype in _HALVES and x.place.is_cpu_place():  # Paddle has no such CPU kernels
+        elif on_host and weight.element_size() == 2:  # Paddle has no such CPU kernels
             wide = [_cast(tensor, paddle.float32) for tensor in (x, weight, bias)]
             return self(*wide).astype(dtype)
+        if len(self.input_shape) == 2 and not paddle.is_grad_enabled():
+            return self.product(x, weight, bias)[0]  # decoding is bound by the number of calls
         return self(x, weight, bias)
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         x, weight, bias = inputs
         self.bias = bias
-        out, kept = self.product(as_matrix(x), weight, bias)
-        if len(self.input_shape) != 2:
+        self.flattens = len(self.input_shape) != 2 and self.products.needs_matrices
+        out, kept = self.product(self._operand(x), weight, bias)
+        if self.flattens:
             out = reshape(out, [*self.leading_output_shape(), out.shape[1]])
         if self.accumulate:
             self.weight = weight
@@ -109,10 +112,13 @@ class LocalLinear(Function):
         if paddle.is_grad_enabled():
             dx, dw, db = self.recorded_gradients(x, weight, grad)
         else:
-            dx, dw, db = self.gradients(x, weight, kept, as_matrix(grad))
-            if dx is not None and len(self.input_shape) != 2:
+            dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))
+            if dx is not None and self.flattens:
                 dx = reshape(dx, self.input_shape)
         return dx, dw, None if db is None else _cast(db, self.bias.dtype)
+
+    def _operand(self, x: Tensor) -> Tensor:
+        return as_matrix(x) if self.flattens else x
 
     def leading_output_shape(self) -> Sequence[int]:
         return self.input_shape[:-1]
@@ -128,6 +134,7 @@ class LocalLinear(Function):
         return dx, *self.parameter_gradients(x, grad)
 
     def parameter_gradients(self, x: Any, grad: Tensor) -> Saved:
+        grad = as_matrix(grad)
         dw = self._weight_gradient(as_matrix(x), grad) if self.needs[1] else None
         return dw, self.products.column_sums(grad) if self.needs[2] else None
 
@@ -203,7 +210,7 @@ class ColumnSequenceLinear(ColumnLinear):
 
     def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
         if self.needs[1] and kept is None:
-            kept = self.products.comm.all_gather(as_matrix(x), self.products.rows)
+            kept = self.products.comm.all_gather(self._operand(x), self.products.rows)
         return super().gradients(kept, weight, None, grad)
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
@@ -233,7 +240,7 @@ class RowSequenceLinear(RowLinear):
             whole = products.comm.all_gather(grad, products.rows)
         dw, db = self.parameter_gradients(x, whole)
         if db is not None and has_partial_gradient(self.bias):
-            db = products.column_sums(grad)
+            db = products.column_sums(as_matrix(grad))
         return dx, dw, db
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:

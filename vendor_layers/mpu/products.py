@@ -31,25 +31,27 @@ class Products:
     """The products of one layer call, forward and backward, at the precision of forward.
 
     Attributes:
-        rows: Each rank's number of rows of a sequence-parallel tensor.
         fusable: Whether every rank has the same, non-empty shapes.
+        needs_matrices: Whether operands must be 2-D. Paddle's own matmul takes more axes.
+        rows: Each rank's length along axis 0 of a sequence-parallel operand.
     """
 
     def __init__(
         self,
         selection: Selection,
         comm: Communicator | None = None,
-        *,
         fusable: bool = True,
         fuse_bias: bool = False,
-        rows: Sequence[int] = (),
+        lengths: Sequence[int] = (),
+        rows_per_step: int = 1,
     ) -> None:
         self.selection = selection
         self._comm = comm
         self.fusable = fusable
         self.fuse_bias = fuse_bias
-        self.rows = rows
         self.precision = current_precision()
+        self.needs_matrices = selection.has_matmuls or fuse_bias or not fusable
+        self.rows = [n * rows_per_step for n in lengths] if self.needs_matrices else lengths
         if self.precision != "float32" and (
             refusal := selection.backend.precision_refusal(self.precision)
         ):
@@ -70,7 +72,7 @@ class Products:
         bias: Tensor | None = None,
     ) -> Tensor:
         selection = self.selection
-        if 0 in a.shape or 0 in b.shape:
+        if not self.fusable and (0 in a.shape or 0 in b.shape):
             out = paddle.zeros([a.shape[transpose_a], b.shape[not transpose_b]], a.dtype)
             return out if bias is None or 0 in out.shape else out + bias
         out = selection.attempt("matmul", a, b, transpose_a, transpose_b, bias, self.precision)

@@ -28,7 +28,7 @@ def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> No
             "and with key heads that divide the query heads. It got "
             f"{list(q)}, {list(k)} and {list(v)}."
         )
-    if not query.dtype == key.dtype == value.dtype:
+    if (key.dtype, value.dtype) != (query.dtype,) * 2:
         raise UsageError(f"attention needs one dtype: {query.dtype}, {key.dtype}, {value.dtype}.")
     if mask is None:
         return

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle import Tensor, _C_ops
 
@@ -11,33 +13,35 @@ _FIRST_CAPACITY = 64
 
 
 class _Growing:
-    """`[sequence, batch, heads, width]` in a block that doubles, so appending copies one step."""
+    """`[batch, sequence, heads, width]` in a block that doubles, so appending copies one step."""
 
     def __init__(self) -> None:
-        self._block: Tensor | None = None
+        self._block: Any = None
+        self._capacity = 0
+        self._kind: list[Any] = []
 
     def append(self, x: Tensor, length: int) -> Tensor:
-        batch, steps, *head = x.shape
-        stop = length + steps
-        block = self._block
-        if block is not None and (
-            list(block.shape)[1:] != [batch, *head] or block.dtype != x.dtype
-        ):
+        batch, steps, heads, width = x.shape
+        kind, stop = [batch, heads, width, x.dtype], length + steps
+        if length and kind != self._kind:
             raise UsageError(
-                f"This cache holds {list(block.shape)[1:]} (batch, heads, width) of {block.dtype}, "
-                f"not {[batch, *head]} of {x.dtype}. Use a new cache for each batch and layer."
+                f"This cache holds {self._kind} (batch, heads, width, dtype), not {kind}. "
+                "Use a new cache for each batch and layer."
             )
-        if block is None or stop > block.shape[0]:
-            self._block = paddle.empty([max(2 * stop, _FIRST_CAPACITY), batch, *head], x.dtype)
-            if block is not None and length:
-                self._block._slice(0, length).copy_(block._slice(0, length), False)
-            block = self._block
-        if batch == 1 or steps == 1:  # then both orders are the same memory
-            rows = _C_ops.reshape(x, [steps, batch, *head])
-        else:
-            rows = x.transpose([1, 0, 2, 3])
-        block._slice(length, stop).copy_(rows.contiguous(), False)
-        return _C_ops.transpose(block._slice(0, stop), [1, 0, 2, 3])
+        if stop > self._capacity or not length:
+            earlier = self._first(length) if length else None
+            self._kind, self._capacity = kind, max(2 * stop, _FIRST_CAPACITY)
+            self._block = paddle.empty([batch, self._capacity, heads, width], x.dtype)
+            if earlier is not None:
+                self._write(earlier, 0, length)
+        self._write(x, length, stop)
+        return self._first(stop)
+
+    def _write(self, x: Tensor, start: int, stop: int) -> None:
+        _C_ops.set_value_with_tensor_(self._block, x, [start], [stop], [1], [1], [], [])
+
+    def _first(self, steps: int) -> Tensor:
+        return _C_ops.slice(self._block, [1], [0], [steps], [1], [])
 
 
 class KeyValueCache:

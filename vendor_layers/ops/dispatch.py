@@ -13,7 +13,7 @@ from vendor_layers.mpu.autograd import Function, Saved
 from vendor_layers.resolver import resolve
 
 _HALVES = (paddle.float16, paddle.bfloat16)
-_FLOATS = frozenset((paddle.float32, paddle.float64, *_HALVES))
+_FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16, paddle.float64)
 
 
 def require_floats(operation: str, **tensors: Any) -> None:

@@ -22,6 +22,7 @@ class Selection:
 
     Attributes:
         implementations: For each operation, what `Backend.implementation` answered.
+        has_matmuls: Whether the backend has a matmul, plain or fused with a collective.
         calls: How often the backend's own implementation of each operation has run.
     """
 
@@ -34,6 +35,7 @@ class Selection:
         self.verdicts = verdicts
         self.fallbacks = fallbacks
         self.implementations = {name: backend.implementation(name) for name in OPERATIONS}
+        self.has_matmuls = any(self.implementations[n] for n in ("matmul", *FUSED_COLLECTIVES))
         self.calls: Counter[str] = Counter()
         self.communicators: dict[Group, Communicator] = {}
         self._kernels = {

@@ -1,6 +1,7 @@
 #include "transport.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -22,6 +23,7 @@ namespace emulator {
 namespace {
 
 constexpr double kDefaultTimeoutSeconds = 600;  // As in settings.py.
+constexpr double kSpinSeconds = 0.001;  // Waking a process takes longer than a small collective.
 constexpr int kConnectRetryMs = 5;
 constexpr int kLongestSleepMs = 1000;
 
@@ -49,7 +51,9 @@ class Deadline {
       Fail(std::string("waited ") + seconds + " s for " + awaited +
            ". Check that every rank makes the same calls, or raise VENDOR_LAYERS_TIMEOUT.");
     }
-    const int sleep_ms = std::min<double>(left * 1000 + 1, longest_ms);
+    const bool spins = seconds_ - left < kSpinSeconds;
+    if (spins) sched_yield();
+    const int sleep_ms = spins ? 0 : std::min<double>(left * 1000 + 1, longest_ms);
     if (poll(sockets.data(), sockets.size(), sleep_ms) < 0 && errno != EINTR) {
       FailWithErrno("wait for " + awaited);
     }
