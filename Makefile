@@ -1,23 +1,42 @@
-# Each target builds the virtual environment that it needs, under .venv*/.
+# Each target builds the virtual environments that it needs, under .venv*/.
 PYTHON ?= python3
-BIN := .venv/bin
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
+# A file's tests share launches of ranks, so they stay on one worker.
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test lint bench
+.NOTPARALLEL:  # every editable install builds the C kernels in the same place
 
 demo: .venv/installed
-	$(BIN)/python examples/demo.py
+	.venv/bin/python examples/demo.py
 
-test: .venv/installed
-	$(BIN)/python -m pytest
+# PaddleNLP and PaddleFormers need pins that exclude each other's.
+test: .venv/installed .venv-paddlenlp/installed .venv-paddleformers/installed
+	.venv/bin/python $(PYTEST)
+	.venv-paddlenlp/bin/python $(PYTEST) tests/with_paddlenlp
+	.venv-paddleformers/bin/python -m pytest tests/with_paddleformers
 
 lint: .venv/installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/peers .venv-paddlenlp/installed
+	.venv/bin/python benchmarks/run.py
+	.venv/bin/python benchmarks/reshard.py
+	.venv-paddlenlp/bin/python benchmarks/paddlenlp_step.py
 
 .venv/installed: $(INPUTS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[cpu,examples,test,lint]"
+	.venv/bin/pip install --quiet --editable ".[cpu,examples,test,lint]"
+	touch $@
+
+.venv/peers: .venv/installed
+	.venv/bin/pip install --quiet --editable ".[bench]"
+	touch $@
+
+.venv-%/installed: $(INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[$*,test]"
 	touch $@
