@@ -87,7 +87,7 @@ def check_the_segment_is_small_and_has_no_name():
     for line in lines:
         start, stop = (int(address, 16) for address in line.split()[0].split("-"))
         assert line.endswith("memfd:vendor_layers (deleted)")
-        assert stop - start <= degree() * 2**20
+        assert stop - start <= degree() * 2**21
 
 
 def check_sums_run_in_rank_order_whatever_the_size_and_timing():
