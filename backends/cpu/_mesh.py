@@ -26,7 +26,7 @@ from vendor_layers.comm import calls, rendezvous
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
 
-LARGEST_SLOT = 1024 * 1024  # smaller ones spend their time in barriers, larger ones leave the cache
+LARGEST_SLOT = 2 * 2**20  # smaller ones spend their time in barriers
 _SMALLEST_SLOT = 16 * 1024
 # Waking a sleeping process takes longer than a small collective, so a rank spins at first.
 _SPIN_SECONDS = 0.002

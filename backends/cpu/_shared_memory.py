@@ -36,8 +36,9 @@ _NUMPY_TYPES: dict[Any, np.dtype] = {
     for name in ("float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
 } | {paddle.complex64: np.dtype("complex64"), paddle.complex128: np.dtype("complex128")}
 _HALVES = (paddle.float16, paddle.bfloat16)
-# Above this, and two ranks, it pays for each rank to sum one share and then gather the others.
+# Above this, it pays for each rank to sum one share and then gather the others.
 _SHARED_SUM_BYTES = 64 * 1024
+_SHARED_SUM_BYTES_OF_TWO = 2**20
 _GATHER_INTEGERS = calls.describe("all_gather", "lengths", (1,), ())
 
 
@@ -52,6 +53,7 @@ class SharedMemoryCommunicator(Communicator):
         memory = np.frombuffer(self._mesh.memory, np.uint8).reshape(2, self.size, -1)
         self._addresses = [[slot.ctypes.data for slot in turn] for turn in memory]
         self._slots = {dtype: memory.view(dtype) for dtype in _NUMPY_TYPES.values()}
+        self._shared_sum_bytes = _SHARED_SUM_BYTES if self.size > 2 else _SHARED_SUM_BYTES_OF_TWO
         self._turn = 0
         self._failure: CollectiveError | None = None
 
@@ -62,7 +64,7 @@ class SharedMemoryCommunicator(Communicator):
         source = self._summable(x)
         out = source if overwrite or source is not x else empty(shape, dtype)
         count, item = math.prod(shape), _NUMPY_TYPES[source.dtype]
-        if self.size > 2 and count * item.itemsize > _SHARED_SUM_BYTES:
+        if count * item.itemsize > self._shared_sum_bytes:
             sizes = [size * item.itemsize for size in even_sizes(count, self.size)]
             share = out.data_ptr() + sum(sizes[: self.rank])
             self._scatter_bytes(call, source.data_ptr(), share, sizes, item, op)

@@ -87,13 +87,13 @@ def check_the_segment_is_small_and_has_no_name():
     for line in lines:
         start, stop = (int(address, 16) for address in line.split()[0].split("-"))
         assert line.endswith("memfd:vendor_layers (deleted)")
-        assert stop - start <= degree() * 2**21
+        assert stop - start <= degree() * 2**22
 
 
 def check_sums_run_in_rank_order_whatever_the_size_and_timing():
     comm, shared, own = Team().comm, random.Random(0), random.Random(rank())
     for turn in range(80):
-        count = int(2 ** shared.uniform(0, 19))
+        count = int(2 ** shared.uniform(0, 21))
         terms = [np.random.default_rng([turn, r]).random(count, "float32") for r in range(degree())]
         time.sleep(0.003 * (own.random() < 0.1))
         mine = paddle.to_tensor(terms[rank()])
