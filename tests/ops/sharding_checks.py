@@ -14,7 +14,7 @@ from support import close, draw, from_all, tensor
 
 from vendor_layers import ops
 from vendor_layers.backends.cpu._mesh import Mesh
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.testing.kit import reference
 
 RANKS, ME = dist.get_world_size(), dist.get_rank()
@@ -176,6 +176,27 @@ def check_moe_token_unpermute():
     legal = [((Shard(1), Replicate(), Replicate()), [2])]
     expected = reference.moe_token_unpermute(*arrays)
     try_every_placement(ops.moe_token_unpermute, arrays, expected, legal)
+
+
+def check_routing_by_paddles_topk():
+    """Its ids have stop_gradient=False."""
+    values, scores = draw(4, 6), draw(4, 3)
+    kept = np.argsort(np.argsort(scores)) > 0
+    for place in (lambda x: x, lambda x: dist.shard_tensor(x, LINE, [Replicate()])):
+        x, logits = place(tensor(values)), place(tensor(scores))
+        probs, ids = paddle.topk(logits, 2)
+        rows, sorted_indices = ops.moe_token_permute(x, ids)
+        assert sorted_indices.stop_gradient
+        sorted_indices.stop_gradient = False  # as the caller's own argsort would leave it
+        ops.moe_token_unpermute(rows, sorted_indices, probs).sum().backward()
+        close(x.grad, (scores * kept).sum(1, keepdims=True) * values**0)
+        close(logits.grad, values.sum(1, keepdims=True) * kept)
+
+
+def check_interleaved_shards_are_refused():
+    x = dist.shard_tensor(tensor(draw(2, 8)), LINE, [Shard(1, split_factor=2)])
+    with pytest.raises(UnsupportedError, match="split_factor"):
+        ops.swiglu(x)
 
 
 def check_a_mesh_with_two_axes():

@@ -57,7 +57,8 @@ def moe_token_permute(
     kept = len(range(slots)[: limit or None])
     if slots == 0:
         return zeros_from([0, tokens.shape[1]], tokens), paddle.zeros([0], "int32")
-    order = paddle.argsort(indices.flatten(), stable=True)
+    # The ids of `paddle.topk` ask for a gradient, and backward crashes when none comes.
+    order = paddle.argsort(indices.detach().flatten(), stable=True)
     sorted_indices = paddle.argsort(order).astype("int32")
     if kept == 0 or tokens.shape[1] == 0:
         return zeros_from([kept, tokens.shape[1]], tokens), sorted_indices
@@ -99,6 +100,8 @@ def moe_token_unpermute(
     probability 0 count as zeros.
     """
     _check_unpermute(permuted_tokens, sorted_indices, probs)
+    if not sorted_indices.stop_gradient:
+        sorted_indices = sorted_indices.detach()
     (count, width), slots = permuted_tokens.shape, sorted_indices.shape[0]
     index = reshape(sorted_indices, [slots, 1] if probs is None else probs.shape)
     if 0 in (count, width, slots):

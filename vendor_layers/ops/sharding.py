@@ -95,6 +95,8 @@ def _placements(x: Tensor, mesh: ProcessMesh) -> Placements:
         raise UsageError(f"The tensors are on different meshes: {mesh} and {x.process_mesh}.")
     if not _splits_each_axis_once(x.placements):
         raise UnsupportedError(f"{x.placements} splits one axis twice. Reshard one of the two.")
+    if any(at.is_shard() and at.get_split_factor() > 1 for at in x.placements):
+        raise UnsupportedError(f"{x.placements} has a split_factor. Use a plain Shard.")
     return placements_of(x)
 
 
