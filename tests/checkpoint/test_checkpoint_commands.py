@@ -106,6 +106,10 @@ def test_mistakes_are_one_message_and_lose_nothing(source, tmp_path, destination
     assert tree(tmp_path) == before
 
 
+def test_a_tilde_that_names_no_user_is_part_of_the_path():
+    assert "~no-such-user/run does not exist" in refusal("inspect", "~no-such-user/run")
+
+
 def test_memory_is_that_of_one_tensor_however_many_there_are(tmp_path):
     array = np.zeros((1024, 1024), "float32")
     tensors = {f"t{index}": (Layout(array.shape, index % 2), array) for index in range(10)}

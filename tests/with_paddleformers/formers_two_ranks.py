@@ -1,5 +1,6 @@
 """A PaddleFormers Llama at tensor degree 2 against the same model, unpatched, in one process."""
 
+import tempfile
 import zlib
 
 import numpy as np
@@ -9,9 +10,11 @@ import ranks
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddleformers.nn.linear import Linear
+from paddleformers.nn.mlp import MLP
 from paddleformers.peft import LoRAConfig, LoRAModel
 from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
 from retrofit import snapshots
+from safetensors.numpy import save_file
 
 import vendor_layers
 from vendor_layers.errors import UsageError
@@ -111,6 +114,19 @@ def check_lora():
 def check_uneven_shards_are_refused():
     with pytest.raises(UsageError, match=r"uneven.*\[21, 20\]"):
         build(2, intermediate_size=41)
+
+
+def check_a_checkpoint_fills_both_halves_of_a_fused_mlp():
+    config = LlamaConfig(**SIZES, tensor_model_parallel_size=2, tensor_parallel_rank=RANK)
+    mlp, random = MLP(config, fuse_up_gate=True), np.random.default_rng(0)
+    x, fused, down = (random.normal(size=s) / 5 for s in ((3, 32), (32, 80), (40, 32)))
+    with tempfile.TemporaryDirectory() as folder:
+        weights = {"up_gate_proj.weight": fused, "down_proj.weight": down}
+        save_file(weights, f"{folder}/model.safetensors", {"format": "np"})
+        vendor_layers.checkpoint.load(folder, mlp)
+    gate, up = np.split(x @ fused, 2, 1)
+    expected = (gate / (1 + np.exp(-gate)) * up) @ down
+    np.testing.assert_allclose(mlp(paddle.to_tensor(x, "float32")).numpy(), expected, atol=1e-5)
 
 
 def check_every_patch_found_its_target():

@@ -15,7 +15,7 @@ from vendor_layers.errors import CheckpointError, UsageError
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise UsageError(f"A checkpoint's path must name a folder, not {path!r}.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # Path's own raises on `~name` of no user
 
 
 @contextmanager

@@ -28,6 +28,8 @@ _LINEAR_LAYERS = {
     sequence_parallel_utils.ColumnSequenceParallelLinear: 1,
     sequence_parallel_utils.RowSequenceParallelLinear: 0,
 }
+# PaddleNLP and PaddleFormers declare these as plain column layers, and halve each rank's output.
+_HALVED = {"gate_up_fused_proj", "up_gate_proj"}
 
 
 @dataclass
@@ -141,8 +143,7 @@ def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
     except UsageError as error:
         raise UsageError(f"The layout of {name} is unknown. {error}") from error
     layout = shard.layout
-    if "gate_up_fused_proj" in name.split(".")[-2:] and len(layout.parts) == 1:
-        # PaddleNLP declares a plain column layer, and halves each rank's output.
+    if _HALVED.intersection(name.split(".")[-2:]) and len(layout.parts) == 1:
         halves = dataclasses.replace(layout, parts=(layout.parts[0] // 2,) * 2)
         shard = Shard(halves, shard.degree, shard.rank)
     if layout.axis is None:

@@ -152,7 +152,10 @@ def check_destination(source: Path, destination: Path, force: bool) -> Path:
                 "replaces it. Give the name of a new folder."
             )
     if not force:
-        raise UsageError(f"{destination} already holds a checkpoint. Add --force to replace it.")
+        raise UsageError(
+            f"{destination} already holds a checkpoint. Add --force to replace it, which deletes "
+            "everything else in that folder too."
+        )
     return real
 
 

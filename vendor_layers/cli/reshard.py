@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_layout_argument(parser)
     parser.add_argument("--dry-run", action="store_true", help="list the files, and write nothing")
-    parser.add_argument("--force", action="store_true", help="replace a checkpoint at DST")
+    parser.add_argument(
+        "--force", action="store_true", help="replace all of DST, if it holds a checkpoint"
+    )
     parser.add_argument("--quiet", action="store_true", help="show no progress bar")
 
 
