@@ -1,6 +1,7 @@
 """mpu's helpers, randomness and loss, and the sizes that do not divide."""
 
 import copy
+import dataclasses
 
 import numpy as np
 import paddle
@@ -89,6 +90,17 @@ def check_a_vocabulary_smaller_than_the_degree():
     close(loss, np.zeros(3))
 
 
+def check_a_head_weight_computed_from_a_parameter_must_say_how_it_is_split():
+    embedding, table, x = vl.VocabParallelEmbedding(11, 4), draw(11, 4), tensor(draw(3, 4))
+    fill(embedding.weight, table)
+    weight = embedding.weight.detach()
+    with pytest.raises(UsageError, match="copy_tensor_model_parallel_attributes"):
+        mpu.parallel_matmul(x, weight, True)
+    mpu.copy_tensor_model_parallel_attributes(weight, embedding.weight)
+    mpu.parallel_matmul(x, weight).sum().backward()
+    close(x.grad, np.ones((3, 11)) @ table)
+
+
 def check_sequence_lengths_that_do_not_divide():
     up, down = draw(8, 16), draw(16, 8)
     column = vl.ColumnSequenceParallelLinear(8, 16, gather_output=False)
@@ -174,6 +186,12 @@ def check_checkpoint_trains_parameters_behind_a_frozen_input():
     layer, x = vl.ColumnParallelLinear(5, 7), draw(3, 5)
     mpu.checkpoint(layer, tensor(x, trained=False)).sum().backward()
     close(whole(layer.weight, layer.weight.grad), x.T @ np.ones((3, 7)))
+
+
+def check_checkpoint_refuses_outputs_that_it_cannot_reach():
+    output = dataclasses.make_dataclass("Output", ["hidden"])
+    with pytest.raises(UsageError, match="dataclass"):
+        mpu.checkpoint(lambda x: (x * 2, output(x * 3)), tensor(draw(2)))
 
 
 def check_flat_chunks():

@@ -142,7 +142,7 @@ def parallel_matmul(
 
     Args:
         x: Replicated, or with `sequence_parallel` this rank's share of axis 0.
-        weight: Split along the vocabulary.
+        weight: Split along the vocabulary. One computed from a parameter needs its attributes.
         transpose_y: Whether `weight` is `[vocabulary, hidden]`. By default its split axis tells:
             true for an embedding's table, false for a column layer's or an undeclared weight.
         tensor_parallel_output: Return this rank's logits, for `vocab_parallel_cross_entropy`.
@@ -154,7 +154,13 @@ def parallel_matmul(
     vocabulary_axis = 0 if transpose_y else 1
     shard = None
     if team.degree > 1:
-        if not getattr(weight, "is_distributed", False):
+        if not hasattr(weight, "is_distributed"):  # every parameter has it
+            raise UsageError(
+                "The weight is a plain tensor, such as a cast or detached parameter, so it does "
+                "not say whether it is split. Call mpu.copy_tensor_model_parallel_attributes("
+                "weight, parameter) first, or mpu.set_tensor_model_parallel_attributes."
+            )
+        if not weight.is_distributed:
             if sequence_parallel:
                 x = mappings.gather_from_sequence_parallel_region(x, False, group)
             return local_linear(team.selection, x, weight, bias, transposed=transpose_y)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import paddle
@@ -102,6 +102,11 @@ def _is_differentiable(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def _hides_tensors(value: Any) -> bool:
+    held = [getattr(value, f.name, None) for f in fields(value)] if is_dataclass(value) else []
+    return any(map(_is_differentiable, flatten(held)))
+
+
 class _Recompute(Function):
     label = "mpu.checkpoint"
     remedy = "Call the function directly to use create_graph=True."
@@ -132,6 +137,11 @@ class _Recompute(Function):
         self.result = self._run(tensors)
         if versions != [tensor.inplace_version for tensor in tensors]:
             raise UsageError("A checkpointed function changed its input in place. Change a clone.")
+        if any(map(_hides_tensors, flatten(self.result))):
+            raise UsageError(
+                "A checkpointed function returned a dataclass, whose tensors would get no "
+                "gradient. Return them in a tuple, list or dict."
+            )
         outputs = [view(leaf) for leaf in flatten(self.result) if _is_differentiable(leaf)]
         if not outputs:
             raise UsageError("mpu.checkpoint needs a function that returns a floating tensor.")
