@@ -213,6 +213,7 @@ def check_data_parallel_does_not_reduce_twice():
     assert_gradients(model, dense(0))
 
 
+@mock.patch("vendor_layers.mpu.team._seen_empty", set())
 def check_buckets_begin_during_backward_and_are_fused():
     model = Model()
     reducer = mpu.GradientReducer(model, bucket_indices=[4])
@@ -229,6 +230,18 @@ def check_buckets_begin_during_backward_and_are_fused():
     assert events == ["bucket", "first layer", "bucket"]
     reducer.finish()
     assert_gradients(model, dense(0))
+
+
+@mock.patch("vendor_layers.mpu.team._seen_empty", set())
+def check_no_bucket_begins_among_the_layers_collectives_when_a_rank_has_no_tokens():
+    norm, row = ops.RMSNorm(8, sequence_parallel=True), vl.RowSequenceParallelLinear(8, 8)
+    reducer, x = mpu.GradientReducer(nn.LayerList([norm])), tensor(draw(1, 2, 8))
+    fill(row.weight, draw(8, 8))
+    hidden = norm(row(x))
+    hidden.sum().backward()
+    assert not reducer._started or mpu.get_data_parallel_world_size() > 1
+    reducer.finish()
+    close(norm.weight.grad, from_all(hidden.numpy())[0].sum((0, 1)))
 
 
 def _three_four_twelve():
@@ -292,6 +305,18 @@ def check_a_scaled_step_equals_an_unscaled_one():
     assert reducer.step(optimizer, scaler=scaler)
     for name, parameter in model.named_parameters():
         close(whole(parameter), WEIGHTS[name] - expected[name], 5e-5)
+
+
+def check_a_step_refuses_to_unscale_twice_or_to_clip_a_shard():
+    model, reducer = _three_four_twelve()
+    optimizer, scaler = paddle.optimizer.SGD(1.0, model.parameters()), _scaler()
+    scaler.unscale_(optimizer)
+    with pytest.raises(UsageError, match="unscale again"):
+        reducer.step(optimizer, scaler=scaler)
+    group, clip = {"params": model.parameters()}, nn.ClipGradByGlobalNorm(1)
+    with pytest.raises(UsageError, match="parameter group"):
+        reducer.step(paddle.optimizer.SGD(1.0, [{**group, "grad_clip": clip}]))
+    assert reducer.step(paddle.optimizer.SGD(1.0, [group], grad_clip=clip), max_norm=np.float32(1))
 
 
 def check_an_overflow_without_a_scaler_warns():

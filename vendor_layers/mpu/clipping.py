@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor, _C_ops, nn
+from paddle.amp.grad_scaler import OptimizerState
 
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mpu import groups
@@ -56,9 +58,9 @@ def global_norm(gradients: Sequence[tuple[Tensor, Tensor | None]], tensor: Team)
 
 
 def clip_factor(norm: float, max_norm: float) -> float:
-    if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm > 0:
+    if isinstance(max_norm, bool) or not isinstance(max_norm, numbers.Real) or not max_norm > 0:
         raise UsageError(f"max_norm must be a number above 0, not {max_norm!r}.")
-    return max_norm / norm if max_norm < norm < math.inf else 1.0
+    return float(max_norm) / norm if max_norm < norm < math.inf else 1.0
 
 
 def scale_gradients(parameters: Sequence[Tensor], unscale: float, clip: float) -> None:
@@ -74,7 +76,23 @@ def clipping_optimizer(optimizer: Any) -> tuple[Any, float | None]:
         optimizer = optimizer._inner_opt
     clip = getattr(optimizer, "_grad_clip", None)
     clip = getattr(clip, "_clip", clip)  # fleet's wrapper
+    for group in getattr(optimizer, "_param_groups", None) or ():
+        own = group.get("grad_clip") if isinstance(group, dict) else None
+        if own is not clip and isinstance(own, nn.ClipGradByGlobalNorm):
+            raise UsageError(
+                "A parameter group has its own ClipGradByGlobalNorm, which would see only this "
+                "rank's shards. Give it to the optimizer instead, or pass max_norm."
+            )
     return optimizer, clip.clip_norm if isinstance(clip, nn.ClipGradByGlobalNorm) else None
+
+
+def require_scaled(scaler: Any, *optimizers: Any) -> None:
+    states = [scaler._optimizer_states.get(id(optimizer)) for optimizer in optimizers]
+    if any(state and state["state"] is OptimizerState.UNSCALED for state in states):
+        raise UsageError(
+            "scaler.unscale_ has already run, and reducer.step would unscale again. Leave it "
+            "out: step also clips, to max_norm, and keeps the unscaled norm in grad_norm."
+        )
 
 
 def update_scaler(scaler: Any, overflowed: bool) -> None:

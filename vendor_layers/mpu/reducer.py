@@ -231,6 +231,8 @@ class GradientReducer:
         self._seen.add(index)
         if run is not None and self._overlap and index not in self._hooked:
             self._waiting[run].discard(index)
+            if self._tensor.has_idle_ranks and self._lanes[0].members is self._summed:
+                return  # the bucket would fall between different collectives of the layers
             # In order, so that ranks whose gradients arrive differently still agree.
             while (n := len(self._started)) < len(self._queue) and not self._waiting[n]:
                 self._started.append(self._start(self._lanes[0], self._queue[n]))
@@ -340,6 +342,8 @@ class GradientReducer:
         """
         inner, own_limit = clipping.clipping_optimizer(optimizer)
         scaling = scaler is not None and scaler.is_enable()
+        if scaling:
+            clipping.require_scaled(scaler, optimizer, inner)
         unscale = 1 / scaler._scale.item() if scaling else 1.0
         self.grad_norm = norm = self._norm() * unscale
         finite = math.isfinite(norm)

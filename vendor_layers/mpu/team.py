@@ -16,6 +16,7 @@ from vendor_layers.resolver import resolve
 # Keyed by group and by what is split: "sequence" or "features".
 _seen_uneven: set[tuple[Group | None, str]] = set()
 _latest_share: dict[tuple[Group | None, str], int] = {}
+_seen_empty: set[Group | None] = set()
 
 
 class Team:
@@ -71,7 +72,14 @@ class Team:
     def note_shares(self, kind: str, sizes: tuple[int, ...]) -> None:
         if min(sizes) != max(sizes):
             _seen_uneven.add((self.group, kind))
+            if 0 in sizes:
+                _seen_empty.add(self.group)
         _latest_share[self.group, kind] = sizes[0]
+
+    @property
+    def has_idle_ranks(self) -> bool:
+        """Whether a rank has had an empty share, and so may run backward in another order."""
+        return self.group in _seen_empty
 
     def forget_shares(self, kind: str) -> None:
         _latest_share.pop((self.group, kind), None)
@@ -88,7 +96,10 @@ class Team:
         key = (self.group, kind)
         comm = self.comm
         if comm.on_host or key in _seen_uneven:
-            return comm.gather_integers(mine)
+            sizes = comm.gather_integers(mine)
+            if 0 in sizes:
+                _seen_empty.add(self.group)
+            return sizes
         if _latest_share.get(key) == mine:
             return (mine,) * self.degree
         try:
