@@ -7,8 +7,9 @@ import ranks
 from paddle.distributed import fleet
 from support import close, draw, fill, share, tensor, whole
 
+import vendor_layers as vl
 from vendor_layers import mpu
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import FallbackWarning, UsageError
 from vendor_layers.testing.kit import reference
 
 ME = paddle.distributed.get_rank()
@@ -102,6 +103,16 @@ def check_the_users_own_fleet_is_adopted():
     assert sum_of_ranks(mpu.get_data_parallel_group()) == 2 * (ME % 2) + 2
     with pytest.raises(UsageError, match="destroy_model_parallel"):
         mpu.initialize_model_parallel(4)
+
+
+def check_a_layer_built_before_the_groups_says_that_it_stays_whole():
+    mpu.destroy_model_parallel()
+    column, loss = vl.ColumnParallelLinear(4, 4), vl.ParallelCrossEntropy()
+    mpu.initialize_model_parallel(2)
+    with pytest.warns(FallbackWarning, match="built before the tensor group"):
+        logits = column(tensor(draw(1, 4)))
+    with pytest.warns(FallbackWarning, match="built before the tensor group"):
+        loss(logits, paddle.to_tensor([0]))
 
 
 def check_sizes_that_do_not_fit_are_refused():

@@ -12,13 +12,22 @@ from typing import TYPE_CHECKING, Any
 from paddle import nn
 from paddle.distributed import fleet
 
+from vendor_layers.backend import Refusal
 from vendor_layers.errors import UnsupportedError
-from vendor_layers.mpu.groups import model_parallel_is_initialized
+from vendor_layers.mpu.groups import (
+    get_tensor_model_parallel_world_size,
+    model_parallel_is_initialized,
+)
 from vendor_layers.mpu.parameters import shard_of
 from vendor_layers.mpu.team import Team
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
+
+_BUILT_EARLY = Refusal(
+    "it was built before the tensor group, so it runs at degree 1 and takes its input as whole",
+    "Build it after mpu.initialize_model_parallel or fleet.init.",
+)
 
 
 def mp_config(flag: str) -> bool:
@@ -39,6 +48,15 @@ class ParallelLayer(nn.Layer):
         self.is_mp = self.world_size > 1
         self._name = name
         self._dtype = self._helper.get_default_dtype()
+
+    def _check_alone(self) -> None:
+        """At degree 1: put on record a layer that missed the tensor group by being built early."""
+        if (
+            self._team.group is None
+            and model_parallel_is_initialized()
+            and get_tensor_model_parallel_world_size() > 1
+        ):
+            self._team.selection.fallbacks.record(type(self).__name__, _BUILT_EARLY)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelLayer:
         memo[id(self.model_parallel_group)] = self.model_parallel_group  # a copy stays in it

@@ -47,6 +47,7 @@ class VocabParallelEmbedding(ParallelLayer, mp_layers.VocabParallelEmbedding):
         if paddle.in_dynamic_mode():
             check_ids(x, self.num_embeddings, "token id")
         if not self.is_mp:
+            self._check_alone()
             return nn.functional.embedding(x, self.weight)
         comm = self._team.comm
         rows, width = self._size

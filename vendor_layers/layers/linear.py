@@ -75,6 +75,7 @@ class _SplitLinear(ParallelLayer):
     def _dense(self, x: Tensor) -> Tensor:
         if building_graph():
             return nn.functional.linear(x, self.weight, self.bias)
+        self._check_alone()
         return functional.local_linear(
             self._team.selection, x, self.weight, self.bias, fuse_bias=self.fuse_matmul_bias
         )

@@ -33,5 +33,6 @@ class ParallelCrossEntropy(ParallelLayer, mp_layers.ParallelCrossEntropy):
 
     @untraced
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        self._check_alone()
         loss = cross_entropy(self._team, input, label, self.label_smoothing, self.ignore_index)
         return loss.unsqueeze(-1)
