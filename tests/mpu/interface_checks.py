@@ -118,6 +118,15 @@ def check_sequence_lengths_that_do_not_divide():
         row.clear_gradients()
 
 
+def check_a_rank_with_no_tokens_never_swaps_two_branches_gradients():
+    x = tensor(draw(1, 2, 8))
+    first, second = (vl.RowSequenceParallelLinear(8, 8)(x) for _ in range(2))
+    if 0 not in first.shape:  # as an operation does that has a short cut for empty tensors
+        first = first * 2 * 2 * 2
+    with pytest.raises(Exception, match="in another order"):
+        (first + second * 2).sum().backward()
+
+
 def check_label_smoothing_and_ignored_targets():
     logits, target = draw(4, 8) * 3, np.array([7, -100, 0, 3])
     expected, gradients = reference.cross_entropy(logits, target, 0.1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from vendor_layers.comm import Communicator
 from vendor_layers.errors import UnsupportedError, UsageError
 
 Saved = tuple[Tensor | None, ...]
+_turns: Counter[Any] = Counter()  # by group
 
 
 class Function:
@@ -30,6 +33,7 @@ class Function:
     needs: tuple[bool, ...]
     _inputs: Saved = ()
     _spent = False
+    _turn: tuple[Communicator, int] | None = None
 
     def forward(self, *inputs: Any) -> tuple[Any, Saved]:
         """Return the output, a new tensor or a tuple of them, and what `backward` needs."""
@@ -53,6 +57,15 @@ class Function:
         first = output[0] if isinstance(output, tuple | list) else output
         first._register_grad_hook(self._refuse_second_pass)
         return output
+
+    def check_order(self, comm: Communicator) -> None:
+        """Have backward confirm that every rank is at this call. Use it where a share is empty.
+
+        Paddle orders backward by the shape of the graph, which an empty tensor can change. Two
+        collectives of one size would then swap their gradients unnoticed.
+        """
+        _turns[comm.group] += 1
+        self._turn = comm, _turns[comm.group]
 
     def _refuse_second_pass(self, grad: Tensor) -> None:
         # Paddle frees a PyLayer's context after one pass, even with retain_graph=True, and then
@@ -84,6 +97,14 @@ class _Node(PyLayer):
             raise UnsupportedError(
                 f"{function.label} has no second-order gradient here. {function.remedy}"
             )
+        if function._turn:
+            comm, turn = function._turn
+            if len(set(comm.gather_integers(turn))) > 1:
+                raise UnsupportedError(
+                    "The sequence is shorter than the tensor degree, and a rank with no tokens "
+                    "runs this model's branches backward in another order. Pad the sequence to "
+                    f"at least {comm.size}."
+                )
         tensors = iter(ctx.saved_tensor() or ())
         saved = [None if version is None else next(tensors) for version in ctx.versions]
         for tensor, version in zip(saved, ctx.versions, strict=True):

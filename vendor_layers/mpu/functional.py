@@ -100,6 +100,8 @@ def column_linear(
     function = linear.ColumnSequenceLinear(products, transposed=transposed, accumulate=accumulate)
     function.lengths = lengths
     function.regather = regather or team.selection.backend.regathers
+    if 0 in lengths and (function.regather or not x.stop_gradient):
+        function.check_order(team.comm)
     return function.run(x, weight, bias)
 
 
@@ -119,6 +121,8 @@ def row_linear(
     lengths = team.split("sequence", sequence_length_of(x))
     function = linear.RowSequenceLinear(_products(team, x, even, fuse_bias, lengths))
     function.lengths = lengths
+    if 0 in lengths:
+        function.check_order(team.comm)
     return function.run(x, weight, bias)
 
 

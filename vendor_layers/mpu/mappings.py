@@ -160,11 +160,17 @@ def gather_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
 
 def all_gather_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
     """Gather for work that the ranks share, so that the gradient arrives in parts."""
-    return Mapping(lambda t: comm.all_gather(t, sizes), lambda t: comm.reduce_scatter(t, sizes))(x)
+    mapping = Mapping(lambda t: comm.all_gather(t, sizes), lambda t: comm.reduce_scatter(t, sizes))
+    if 0 in sizes:
+        mapping.check_order(comm)
+    return mapping(x)
 
 
 def reduce_scatter_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
-    return Mapping(lambda t: comm.reduce_scatter(t, sizes), lambda t: comm.all_gather(t, sizes))(x)
+    mapping = Mapping(lambda t: comm.reduce_scatter(t, sizes), lambda t: comm.all_gather(t, sizes))
+    if 0 in sizes:
+        mapping.check_order(comm)
+    return mapping(x)
 
 
 def _length(x: Tensor, axis: int) -> int:
