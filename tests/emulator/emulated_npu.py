@@ -90,6 +90,8 @@ def check_rms_norm():
         assert_differentiates(
             lambda x, gamma: npu.rms_norm_npu(x, gamma, 1e-6)[0], reference, [x, gamma], dtype
         )
+    given = tensor(x, grad=True)
+    assert paddle.grad(npu.rms_norm_npu(given, tensor(gamma, grad=True), 1e-6)[0], given)
     half = tensor(gamma, "float16", grad=True)
     y, rstd = paddle.base.core.eager._run_custom_op("rms_norm_npu", tensor(x), half, 1e-6)
     y.sum().backward()

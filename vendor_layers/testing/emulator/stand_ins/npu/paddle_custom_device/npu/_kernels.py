@@ -17,8 +17,9 @@ class _RmsNorm(paddle.autograd.PyLayer):
 
     @staticmethod
     def forward(
-        ctx: Any, x: paddle.Tensor, gamma: paddle.Tensor, epsilon: float
+        ctx: Any, trainable: list[paddle.Tensor], operands: dict[str, paddle.Tensor], epsilon: float
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        x, gamma = operands["x"], operands["gamma"]
         ctx.axes = list(range(x.ndim - gamma.ndim, x.ndim))
         ctx.needed = (not x.stop_gradient, not gamma.stop_gradient)
         wide = x.astype("float32")
@@ -28,9 +29,7 @@ class _RmsNorm(paddle.autograd.PyLayer):
         return (wide * rstd * gamma.astype("float32")).astype(gamma.dtype), rstd
 
     @staticmethod
-    def backward(
-        ctx: Any, y_grad: paddle.Tensor, _: paddle.Tensor
-    ) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
+    def backward(ctx: Any, y_grad: paddle.Tensor, _: paddle.Tensor) -> tuple[list[paddle.Tensor]]:
         x, gamma, rstd = ctx.saved_tensor()
         with paddle.amp.auto_cast(enable=False):
             y_grad = y_grad.astype("float32")
@@ -38,10 +37,8 @@ class _RmsNorm(paddle.autograd.PyLayer):
             scaled = y_grad * gamma.astype("float32")
             x_grad = rstd * (scaled - unit * (scaled * unit).mean(ctx.axes, keepdim=True))
             gamma_grad = (y_grad * unit).reshape([-1, *gamma.shape]).sum(0)
-        return (
-            x_grad.astype(x.dtype) if ctx.needed[0] else None,
-            gamma_grad if ctx.needed[1] else None,
-        )
+        grads = x_grad.astype(x.dtype), gamma_grad
+        return ([grad for grad, needed in zip(grads, ctx.needed, strict=True) if needed],)
 
 
 @custom_op("rms_norm_npu")
@@ -53,7 +50,9 @@ def rms_norm_npu(x: paddle.Tensor, gamma: paddle.Tensor, epsilon: float) -> list
         gamma.ndim > 0 and list(x.shape)[-gamma.ndim :] == list(gamma.shape),
         f"gamma's shape {list(gamma.shape)} must be the end of x's shape {list(x.shape)}.",
     )
-    return list(_RmsNorm.apply(x, gamma, epsilon))
+    # One list, because `paddle.grad` on only some of a PyLayer's inputs fails.
+    trainable = [tensor for tensor in (x, gamma) if not tensor.stop_gradient] or [x]
+    return list(_RmsNorm.apply(trainable, {"x": x, "gamma": gamma}, epsilon))
 
 
 @custom_op("fused_rope")
