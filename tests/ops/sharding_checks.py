@@ -25,7 +25,7 @@ ORDER = np.argsort(IDS.ravel(), kind="stable")
 
 def piece(values, mesh, placements, rank):
     """What a rank holds. Partial terms are unequal, so that a forgotten sum shows."""
-    place = np.unravel_index(rank, mesh.shape)
+    place = np.unravel_index(mesh.process_ids.index(rank), mesh.shape)
     for placement, size, index in zip(placements, mesh.shape, place, strict=True):
         if placement.is_shard():
             step = -(-values.shape[placement.get_dim()] // size)
@@ -53,7 +53,7 @@ def assert_whole_is(x, expected):
     summed = [axis for axis, placement in enumerate(placements) if placement.is_partial()]
     mine = x._local_value().numpy()
     if summed:
-        places = np.array(np.unravel_index(np.arange(RANKS), mesh.shape)).T
+        places = np.array(np.unravel_index(np.argsort(mesh.process_ids), mesh.shape)).T
         others = np.delete(places, summed, 1)
         everyone = from_all(mine, dist.get_group(0))
         mine = sum(everyone[r] for r in range(RANKS) if (others[r] == others[ME]).all())
@@ -178,6 +178,26 @@ def check_moe_token_unpermute():
     try_every_placement(ops.moe_token_unpermute, arrays, expected, legal)
 
 
+def check_a_ranks_own_graph_does_not_reorder_the_collectives_of_backward():
+    """Keys and values have one shape, so their sums would also match in the wrong order."""
+
+    def rule(ranks, query, key, value):
+        return [ops.Strategy([Shard(1), Replicate(), Replicate()], [Shard(1)])]
+
+    @ops.register_sharding(rule)
+    def attend(query, key, value):
+        # A longer way for one rank, as when its shard is empty or a kernel declines its size.
+        return ops.attention(query, key if ME else key * 2 / 2, value)
+
+    arrays = draw(1, 2, 1, 4), draw(1, 5, 1, 4), draw(1, 5, 1, 4, seed=1)
+    y, gradients = reference.attention(*arrays, False, None, None)
+    key, value, grad = tensor(arrays[1]), tensor(arrays[2]), draw(*y.shape)
+    out = attend(distribute(arrays[0], LINE, [Shard(1)]), key, value)
+    out.backward(distribute(grad, LINE, out.placements))
+    close(key.grad, gradients(grad)[1])
+    close(value.grad, gradients(grad)[2])
+
+
 def check_routing_by_paddles_topk():
     """Its ids have stop_gradient=False."""
     values, scores = draw(4, 6), draw(4, 3)
@@ -209,6 +229,8 @@ def check_a_mesh_with_two_axes():
                 run(ops.rms_norm, arrays, expected, [at, weight], mesh)
     placements = [[Shard(0), Shard(1)], [Replicate()] * 2]
     assert run(ops.rms_norm, arrays, expected, placements, mesh)[2] == 0
+    shuffled = dist.ProcessMesh(np.roll(np.arange(RANKS), 1).reshape(2, -1), dim_names=["x", "y"])
+    run(ops.rms_norm, arrays, expected, [placements[0], [Shard(0), Replicate()]], shuffled)
 
 
 def check_the_cheapest_move_is_taken():

@@ -87,7 +87,8 @@ class MeshAxis:
             )
         self._line = next(line for line in self._lines if me in line)
         self.size, self.position = len(self._line), self._line.index(me)
-        self.is_sorted = self._line == sorted(self._line)
+        # Of every line, since ranks that meet along another axis must have moved alike.
+        self.is_sorted = all(line == sorted(line) for line in self._lines)
 
     @property
     def comm(self) -> Communicator:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+import paddle
 from paddle import Tensor
 from paddle.distributed import Partial, ProcessMesh, Replicate
 
@@ -30,6 +31,7 @@ from vendor_layers.ops.placements import (
 )
 
 _Operation = TypeVar("_Operation", bound=Callable[..., Any])
+_INDICES = (paddle.int32, paddle.int64)
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,40 @@ class _FromLocal(_Boundary):
         return (move(_local(grads[0]), self.shape, self.axes, source, target),)
 
 
+class _OneNode(Function):
+    """The local operation as a single step of backward.
+
+    Its graph can differ between ranks, as where a shard is empty. Paddle orders backward by depth,
+    so the ranks would reach the collectives around it in different orders.
+    """
+
+    label, remedy = _Boundary.label, _Boundary.remedy
+
+    def __init__(self, operation: Callable[..., list[Tensor]]) -> None:
+        self._operation = operation
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if not paddle.is_grad_enabled() or all(x.stop_gradient for x in inputs):
+            return self._operation(inputs)
+        pairs = zip(self(*inputs), self._outputs, strict=True)
+        return [inner if inner.stop_gradient else outer for outer, inner in pairs]
+
+    def forward(self, *inputs: Any) -> tuple[tuple[Tensor, ...], Saved]:
+        self._leaves = [x.detach() for x in inputs]
+        for leaf, need in zip(self._leaves, self.needs, strict=True):
+            leaf.stop_gradient = not need
+        with paddle.enable_grad():
+            self._outputs = self._operation(self._leaves)
+        del self._operation  # it holds the call's tensors
+        return tuple(y.detach() for y in self._outputs), ()
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor]:
+        leaves, outputs, self._leaves, self._outputs = self._leaves, self._outputs, [], []
+        used = [i for i, y in enumerate(outputs) if not y.stop_gradient]
+        paddle.autograd.backward([outputs[i] for i in used], [grads[i] for i in used])
+        return [paddle.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+
+
 def _cheapest(
     options: Sequence[Sequence[Strategy]], tensors: Sequence[Tensor], mesh: ProcessMesh
 ) -> Sequence[Strategy]:
@@ -207,12 +243,22 @@ def _run_distributed(
             )
     replicated = Strategy([Replicate()] * len(tensors), [])
     choice = _cheapest([[replicated, *strategies] for strategies in options], tensors, mesh)
-    for index, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
+    pieces = []
+    for index, tensor in enumerate(tensors):
         to_local = _ToLocal(mesh, axes, [strategy.inputs[index] for strategy in choice])
         to_local.gradient_at = [strategy.gradient(index) for strategy in choice]
-        call.arguments[name] = to_local(tensor)
-    result = operation(*call.args, **call.kwargs)
-    outputs = [result] if isinstance(result, Tensor) else list(result)
+        # Integers, such as the ids of `paddle.topk`, can ask for a gradient too.
+        pieces.append(to_local(tensor if tensor.dtype not in _INDICES else tensor.detach()))
+    is_single = False
+
+    def on_pieces(inputs: Sequence[Tensor]) -> list[Tensor]:
+        nonlocal is_single
+        call.arguments.update(zip(names, inputs, strict=True))
+        result = operation(*call.args, **call.kwargs)
+        is_single = isinstance(result, Tensor)
+        return [result] if is_single else list(result)
+
+    outputs = _OneNode(on_pieces).run(pieces)
     if any(strategy.outputs and len(strategy.outputs) != len(outputs) for strategy in choice):
         raise UsageError(f"The sharding rule of {operation.__name__} needs {len(outputs)} outputs.")
     for index, local in enumerate(outputs):
@@ -224,4 +270,4 @@ def _run_distributed(
                 inputs = list(zip(tensors, strategy.inputs, strict=True))
                 shape[placement.get_dim()] = _whole_length(shape[placement.get_dim()], axis, inputs)
         outputs[index] = from_local(local)
-    return outputs[0] if isinstance(result, Tensor) else tuple(outputs)
+    return outputs[0] if is_single else tuple(outputs)
