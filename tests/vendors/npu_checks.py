@@ -133,6 +133,14 @@ def check_both_signatures_of_flash_attention():
         assert made == {"flash_attention_npu": 1}
 
 
+def check_backward_inside_auto_cast_keeps_the_precision_of_forward():
+    layer, x, grad = vl.ColumnParallelLinear(8, 8), draw(5, 8), draw(5, 8, seed=1)
+    out = layer(tensor(x))
+    with paddle.amp.auto_cast():
+        out.backward(tensor(grad))
+    close(whole(layer.weight, layer.weight.grad), x.T @ grad)
+
+
 def check_the_choice_follows_paddles_place():
     place = paddle.get_device()
     assert (vl.get_env_device(), vl.explain().backend) == ("npu", "npu")

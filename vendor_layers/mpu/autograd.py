@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
+from paddle.base import core
 
 from vendor_layers.comm import Communicator
 from vendor_layers.errors import UnsupportedError, UsageError
 
 Saved = tuple[Tensor | None, ...]
 _turns: Counter[Any] = Counter()  # by group
+
+
+def autocast_is_on() -> bool:
+    return core._get_amp_attrs()._amp_level != core.AmpLevel.O0
 
 
 class Function:
@@ -114,5 +120,7 @@ class _Node(PyLayer):
                     "gradient, but it was changed in place after forward. Change a clone, or use "
                     "the out-of-place operation."
                 )
-        results = function.backward(saved, *grads)
+        # Like Paddle's own gradients, ours follow the auto_cast of forward and not the caller's.
+        with paddle.amp.auto_cast(enable=False) if autocast_is_on() else nullcontext():
+            results = function.backward(saved, *grads)
         return ([grad for grad, need in zip(results, function.needs, strict=True) if need],)

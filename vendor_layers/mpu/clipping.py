@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops, nn
-from paddle.amp.grad_scaler import OptimizerState
+from paddle import Tensor, _C_ops
 
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mpu import groups
@@ -68,35 +67,3 @@ def scale_gradients(parameters: Sequence[Tensor], unscale: float, clip: float) -
         factor = unscale * (clip if getattr(parameter, "need_clip", True) else 1.0)
         if factor != 1:
             scale_gradient(parameter, factor)
-
-
-def clipping_optimizer(optimizer: Any) -> tuple[Any, float | None]:
-    """The optimizer inside any wrappers, and the limit of its global-norm clip if it has one."""
-    while "_inner_opt" in vars(optimizer):
-        optimizer = optimizer._inner_opt
-    clip = getattr(optimizer, "_grad_clip", None)
-    clip = getattr(clip, "_clip", clip)  # fleet's wrapper
-    for group in getattr(optimizer, "_param_groups", None) or ():
-        own = group.get("grad_clip") if isinstance(group, dict) else None
-        if own is not clip and isinstance(own, nn.ClipGradByGlobalNorm):
-            raise UsageError(
-                "A parameter group has its own ClipGradByGlobalNorm, which would see only this "
-                "rank's shards. Give it to the optimizer instead, or pass max_norm."
-            )
-    return optimizer, clip.clip_norm if isinstance(clip, nn.ClipGradByGlobalNorm) else None
-
-
-def require_scaled(scaler: Any, *optimizers: Any) -> None:
-    states = [scaler._optimizer_states.get(id(optimizer)) for optimizer in optimizers]
-    if any(state and state["state"] is OptimizerState.UNSCALED for state in states):
-        raise UsageError(
-            "scaler.unscale_ has already run, and reducer.step would unscale again. Leave it "
-            "out: step also clips, to max_norm, and keeps the unscaled norm in grad_norm."
-        )
-
-
-def update_scaler(scaler: Any, overflowed: bool) -> None:
-    scaler._cache_found_inf = overflowed
-    scaler._scale = scaler._scale.reshape([])  # `update` calls float(), which NumPy 2.4 limits
-    scaler.update()
-    scaler._scale = scaler._scale.reshape([1])

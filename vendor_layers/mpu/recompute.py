@@ -88,14 +88,10 @@ def _is_replicated(x: Tensor, team: Team) -> bool:
 def _current_autocast() -> Callable[[], AbstractContextManager[Any]]:
     amp = core._get_amp_attrs()
     if amp._amp_level == core.AmpLevel.O0:
-        return lambda: paddle.amp.auto_cast(enable=False) if _amp_is_on() else nullcontext()
+        return nullcontext
     level, dtype, promote = amp._amp_level.name, amp._amp_dtype, amp._use_promote
     white, black = core._get_amp_op_list()
     return lambda: paddle.amp.auto_cast(True, white, black, level, dtype, promote)
-
-
-def _amp_is_on() -> bool:
-    return core._get_amp_attrs()._amp_level != core.AmpLevel.O0
 
 
 def _is_differentiable(value: object) -> bool:

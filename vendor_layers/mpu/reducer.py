@@ -8,8 +8,6 @@ all-reduce, and is never summed twice.
 from __future__ import annotations
 
 import functools
-import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +23,7 @@ from vendor_layers.mpu.buckets import plan_buckets
 from vendor_layers.mpu.gradients import FusedReduction, gradient_of, set_gradient
 from vendor_layers.mpu.other_reducers import OtherReducers, find_other_reducers
 from vendor_layers.mpu.parameters import has_partial_gradient
+from vendor_layers.mpu.stepping import ClippedStep
 from vendor_layers.mpu.team import Team
 
 if TYPE_CHECKING:
@@ -340,28 +339,9 @@ class GradientReducer:
             False, on every rank, if any rank's gradient overflowed and the step was skipped.
             `grad_norm` holds the norm before clipping.
         """
-        inner, own_limit = clipping.clipping_optimizer(optimizer)
-        scaling = scaler is not None and scaler.is_enable()
-        if scaling:
-            clipping.require_scaled(scaler, optimizer, inner)
-        unscale = 1 / scaler._scale.item() if scaling else 1.0
-        self.grad_norm = norm = self._norm() * unscale
-        finite = math.isfinite(norm)
-        if finite:
-            limits = [limit for limit in (max_norm, own_limit) if limit is not None]
-            clip = min([1.0, *(clipping.clip_factor(norm, limit) for limit in limits)])
-            clipping.scale_gradients(self._parameters, unscale, clip)
-            own_clip = inner._grad_clip
-            inner._grad_clip = own_clip if own_limit is None else None
-            try:
-                optimizer.step()
-            finally:
-                inner._grad_clip = own_clip
-        elif not scaling:
-            warnings.warn("A gradient is not finite, so every rank skips this step.", stacklevel=2)
-        if scaling:
-            clipping.update_scaler(scaler, overflowed=not finite)
-        return finite
+        step = ClippedStep(optimizer, max_norm, scaler)
+        self.grad_norm = self._norm() * step.unscale
+        return step.take(self._parameters, self.grad_norm)
 
     def close(self) -> None:
         """Stop reducing, and give the parameters their marks back."""
