@@ -278,6 +278,12 @@ def check_a_vendors_own_rule():
     out.backward(distribute(np.ones((3, 5)), LINE, [Replicate()]))
     assert_whole_is(inputs[1].grad, x.T @ np.ones((3, 5)))
     close(product(tensor(x), tensor(weight)), x @ weight)
+    run(
+        ops.register_sharding(lambda ranks, x: [])(lambda x: x),
+        [x],
+        (x, lambda g: [g]),
+        [[Shard(1)]],
+    )
     with pytest.raises(UsageError, match="lists 2 input"):
         ops.register_sharding(lambda ranks, x: rule(ranks, x, x))(lambda x: x)(inputs[0])
 

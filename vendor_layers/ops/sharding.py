@@ -171,8 +171,8 @@ class _OneNode(Function):
         self._leaves = [x.detach() for x in inputs]
         for leaf, need in zip(self._leaves, self.needs, strict=True):
             leaf.stop_gradient = not need
-        with paddle.enable_grad():
-            self._outputs = self._operation(self._leaves)
+        with paddle.enable_grad():  # views, since the operation may return or change an input
+            self._outputs = self._operation([view(leaf) for leaf in self._leaves])
         del self._operation  # it holds the call's tensors
         return tuple(y.detach() for y in self._outputs), ()
 
