@@ -12,12 +12,13 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddleformers.nn.linear import Linear
 from paddleformers.nn.mlp import MLP
 from paddleformers.peft import LoRAConfig, LoRAModel
-from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
+from paddleformers.transformers import LlamaConfig, LlamaForCausalLM, Phi3Config
+from paddleformers.transformers.phi3.modeling import Phi3MLP
 from retrofit import snapshots
 from safetensors.numpy import save_file
 
 import vendor_layers
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import CheckpointError, UsageError
 
 RANK = paddle.distributed.get_rank()
 IDS = np.random.default_rng(0).integers(48, size=(2, 9))
@@ -127,6 +128,21 @@ def check_a_checkpoint_fills_both_halves_of_a_fused_mlp():
     gate, up = np.split(x @ fused, 2, 1)
     expected = (gate / (1 + np.exp(-gate)) * up) @ down
     np.testing.assert_allclose(mlp(paddle.to_tensor(x, "float32")).numpy(), expected, atol=1e-5)
+
+
+def check_a_fused_layer_of_unknown_order_is_not_guessed():
+    config = Phi3Config(**SIZES, tensor_model_parallel_size=2, tensor_parallel_rank=RANK)
+    mlp = Phi3MLP(config, fuse_up_gate=True, gate_up_proj_name="gate_up_proj")
+    fused = np.arange(32 * 80, dtype="float32").reshape(32, 80)
+    with tempfile.TemporaryDirectory() as folder:
+        weights = {"gate_up_proj.weight": fused, "down_proj.weight": np.ones((40, 32), "float32")}
+        save_file(weights, f"{folder}/model.safetensors", {"format": "np"})
+        with pytest.raises(CheckpointError, match="set_tensor_model_parallel_attributes"):
+            vendor_layers.checkpoint.load(folder, mlp)
+        vendor_layers.mpu.set_tensor_model_parallel_attributes(mlp.gate_up_proj.weight, True, -1, 2)
+        vendor_layers.checkpoint.load(folder, mlp)
+    mine = fused.reshape(32, 2, 2, 20)[:, :, RANK].reshape(32, 40)
+    np.testing.assert_array_equal(mlp.gate_up_proj.weight.numpy(), mine)
 
 
 def check_every_patch_found_its_target():

@@ -34,7 +34,8 @@ def convert(array: np.ndarray, source: str, target: str) -> np.ndarray:
     """The same numbers in another of `FLOATS`, rounded to nearest even."""
     if source == target:
         return array
-    shape, values = array.shape, array.reshape(-1)
+    shape = array.shape
+    values: np.ndarray = array.reshape(-1)
     if source == "bfloat16":
         values = (values.astype(np.uint32) << 16).view(np.float32)
     if target != "bfloat16":

@@ -15,7 +15,7 @@ from vendor_layers.checkpoint import _formats, _plain
 from vendor_layers.checkpoint._dtypes import FLOATS, convert, raw
 from vendor_layers.checkpoint._files import as_path
 from vendor_layers.checkpoint._job import Job
-from vendor_layers.checkpoint._model import Live, tensors_of
+from vendor_layers.checkpoint._model import DECLARE_PARTS, Live, tensors_of
 from vendor_layers.checkpoint._optimizer import LiveOptimizer
 from vendor_layers.checkpoint._reader import Reader
 from vendor_layers.checkpoint._stored import MASTER, Stored, some
@@ -141,6 +141,11 @@ class _Loading:
             raise CheckpointError(
                 f"{where} has fused parts {list(theirs.parts)}, but the model declares "
                 f"{list(layout.parts)}. Build the layer with the output_sizes that were saved."
+            )
+        if live.has_unknown_parts and stored.degree != wanted.degree:
+            raise CheckpointError(
+                f"{where} is a fused layer, stored at degree {stored.degree}, and its library does "
+                f"not say how to split it at degree {wanted.degree}. {DECLARE_PARTS}"
             )
         array = self._reader.read(stored, wanted)
         return array.T if transposed else array

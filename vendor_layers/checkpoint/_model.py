@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,14 @@ _LINEAR_LAYERS = {
 }
 # PaddleNLP and PaddleFormers declare these as plain column layers, and halve each rank's output.
 _HALVED = {"gate_up_fused_proj", "up_gate_proj"}
+# Their other fused layers are split part by part in some families, and as one block in others.
+_FUSED_NAME = re.compile(r"qkv|query_key_value|c_attn|w_pack|gate_up|up_gate|h_to_4h|^kv_", re.I)
+_LIBRARY = re.compile(r"paddle(nlp|formers)\.")
+_GROUPED_BY_HEAD = re.compile(r"(paddlenlp.*\.(llama|qwen2)|paddleformers.*\.ernie4_5)\.")
+DECLARE_PARTS = (
+    "Declare its equal parts with mpu.set_tensor_model_parallel_attributes(parameter, True, -1, "
+    "parts) before both save and load; use 1 if it is grouped by head."
+)
 
 
 @dataclass
@@ -38,6 +47,7 @@ class Live:
 
     Attributes:
         window: If `tensor` is only a run of the flattened shard, and then padding: that run.
+        has_unknown_parts: It is a library's fused layer, and fits only the saved degree.
     """
 
     names: list[str]
@@ -45,6 +55,7 @@ class Live:
     shard: Shard
     is_linear_weight: bool = False
     window: Range | None = None
+    has_unknown_parts: bool = False
 
     @property
     def place(self) -> tuple[int, int, int]:
@@ -112,7 +123,20 @@ def tensors_of(model: nn.Layer) -> list[Live]:
             found[id(tensor)].names.append(name)
         else:
             found[id(tensor)] = _describe(name, tensor, owners.get(id(tensor)))
+    for parameter in _undeclared_fused_parameters(model):
+        if id(parameter) in found:
+            found[id(parameter)].has_unknown_parts = True
     return list(found.values())
+
+
+def _undeclared_fused_parameters(model: nn.Layer) -> Iterator[Tensor]:
+    for parent in model.sublayers(include_self=True):
+        home = type(parent).__module__
+        if _LIBRARY.match(home) and not _GROUPED_BY_HEAD.match(home):
+            for name, layer in parent.named_children():
+                if _FUSED_NAME.search(name) and name not in _HALVED:
+                    parameters = layer.parameters(include_sublayers=False)
+                    yield from (p for p in parameters if not getattr(p, "split_by_user", False))
 
 
 def _named_tensors(model: nn.Layer) -> dict[str, Tensor]:

@@ -127,7 +127,8 @@ def chunks(stored: Stored, arrays: dict[int, np.ndarray], wanted: Shard) -> Iter
             if part.shape == out.shape and part.flags.c_contiguous:
                 out = part
             elif start < stop:
-                out[(slice(start - first, stop - first), *others)] = part
+                place = (slice(start - first, stop - first), *others)
+                out[place] = part
         yield raw(out)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +18,7 @@ from vendor_layers.checkpoint._files import as_path, os_errors
 from vendor_layers.checkpoint._folder import UNCHANGED, Transaction
 from vendor_layers.checkpoint._inventory import combine
 from vendor_layers.checkpoint._job import Job
-from vendor_layers.checkpoint._model import Live, tensors_of
+from vendor_layers.checkpoint._model import DECLARE_PARTS, Live, tensors_of
 from vendor_layers.checkpoint._optimizer import LiveOptimizer
 from vendor_layers.checkpoint._safetensors import Writer
 from vendor_layers.checkpoint._stored import Contents, File, Stored
@@ -59,6 +60,11 @@ class _Saving:
         self._folder: Path = as_path(path)
         self._transaction = Transaction(self._folder)
         tensors = tensors_of(model)
+        if fused := [
+            live.name for live in tensors if live.has_unknown_parts and live.shard.is_split
+        ]:
+            message = f"{fused[0]} is a fused layer, and is right only at this tensor degree."
+            warnings.warn(f"{message} {DECLARE_PARTS}", stacklevel=2)
         live_optimizer = None if optimizer is None else LiveOptimizer(optimizer, tensors)
         self._mine = {
             "model": tensors,

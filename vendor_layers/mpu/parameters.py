@@ -107,6 +107,7 @@ def set_tensor_model_parallel_attributes(
             )
         declare_shard(tensor, shard, stride)
     tensor.partition_dim, tensor.partition_stride = dim, stride
+    tensor.split_by_user = True
 
 
 def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
@@ -122,7 +123,7 @@ def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> 
 def copy_tensor_model_parallel_attributes(
     destination_tensor: Tensor, source_tensor: Tensor
 ) -> None:
-    names = ("vendor_shard", "is_distributed", "split_axis", "is_firstly_shared")
+    names = ("vendor_shard", "is_distributed", "split_axis", "is_firstly_shared", "split_by_user")
     _keep_marks_in_copies(destination_tensor)
     if has_partial_gradient(source_tensor):
         destination_tensor.sequence_parallel = True

@@ -90,10 +90,11 @@ def _lines(path: Path, text: str) -> dict[Route, int]:
             top.position = top.position + 1 if isinstance(top.position, int) else None
         elif top and top.position is None:
             key = top.position = json.loads(token)
-            if (*top.route, key) in lines:
+            route = (*top.route, key)
+            if route in lines:
                 raise PatchError(
                     f"{path}, line {line}: duplicate key {token}, first on line "
-                    f"{lines[(*top.route, key)]}. Merge the two entries."
+                    f"{lines[route]}. Merge the two entries."
                 )
-            lines[(*top.route, key)] = line
+            lines[route] = line
     return lines
