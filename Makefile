@@ -1,8 +1,10 @@
 # Each target builds the virtual environments that it needs, under .venv*/.
 PYTHON ?= python3
+# `make test UV=uv` installs with uv, which is several times quicker than pip.
+INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --quiet --editable
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
 # A file's tests share launches of ranks, so they stay on one worker.
-PYTEST := -m pytest --numprocesses 2 --dist loadfile
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test lint bench
 .NOTPARALLEL:  # every editable install builds the C kernels in the same place
@@ -29,7 +31,7 @@ bench: .venv/peers .venv-paddlenlp/installed
 
 .venv/installed: $(INPUTS)
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable ".[cpu,examples,test,lint]"
+	$(INSTALL) ".[cpu,examples,test,lint]"
 	touch $@
 
 .venv/peers: .venv/installed
@@ -38,5 +40,5 @@ bench: .venv/peers .venv-paddlenlp/installed
 
 .venv-%/installed: $(INPUTS)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable ".[$*,test]"
+	$(INSTALL) ".[$*,test]"
 	touch $@
