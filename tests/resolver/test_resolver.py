@@ -146,8 +146,9 @@ def test_a_plug_in_cannot_take_a_built_in_name(install):
 
 def test_a_declined_call_is_recorded_or_raises_when_strict(monkeypatch):
     x = paddle.ones([2, 2], "float64")
-    with pytest.warns(FallbackWarning, match="not float64"):
+    with pytest.warns(FallbackWarning, match="not float64") as caught:
         ops.swiglu(x)
+    assert caught[0].filename == __file__
     (fallback,) = vl.explain().to_dict()["fallbacks"]
     assert (fallback["subject"], fallback["remedy"]) == ("swiglu", "Use float32 tensors for speed.")
     resolver.reset()
