@@ -1,0 +1,99 @@
+"""The operands that we hand to oneDNN's bfloat16 matmul.
+
+Few processors can run that matmul, so NumPy stands in for it and reads the same raw arguments.
+"""
+
+import ctypes
+
+import numpy as np
+import paddle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import draw, variables
+
+import vendor_layers as vl
+from vendor_layers.backends.cpu import _libraries
+from vendor_layers.backends.cpu._matmul import Matmul
+
+
+def rounded(values):
+    """The nearest bfloat16, which has eight significant bits, in float64."""
+    fraction, exponent = np.frexp(values.astype("float32").astype("float64"))
+    return np.ldexp(np.rint(fraction * 256) / 256, exponent)
+
+
+def matrix_at(address, kind, rows, columns, stride):
+    assert stride >= columns
+    flat = np.ctypeslib.as_array((kind * ((rows - 1) * stride + columns)).from_address(address))
+    strides = stride * flat.itemsize, flat.itemsize
+    return np.lib.stride_tricks.as_strided(flat, (rows, columns), strides)
+
+
+class StandInOneDnn:
+    gemm = None  # so that a float32 product fails
+
+    def __init__(self):
+        self.calls = 0
+
+    def gemm_bfloat16(self, letter_a, letter_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
+        def read(address, letter, shape, stride):
+            stored = shape[::-1] if letter == b"T" else shape
+            bits = matrix_at(address, ctypes.c_uint16, *stored, stride)
+            values = (bits.astype("uint32") << 16).view("float32").astype("float64")
+            return values.T if letter == b"T" else values
+
+        self.calls += 1
+        out = matrix_at(c, ctypes.c_float, m, n, ldc)
+        product = alpha * read(a, letter_a, (m, k), lda) @ read(b, letter_b, (k, n), ldb)
+        out[:] = product + beta * out if beta else product
+        return 0
+
+
+def stored_as(values, layout):
+    values = values.astype("float32")
+    if layout.startswith("transposed"):
+        return stored_as(values.T, layout.removeprefix("transposed ")).t()
+    if layout == "sliced":
+        return paddle.to_tensor(np.pad(values, 2))[2:-2, 2:-2]
+    if layout == "stepped":
+        return paddle.to_tensor(values.repeat(2, axis=1))[:, ::2]
+    return paddle.to_tensor(values)
+
+
+LAYOUTS = ["dense", "sliced", "stepped", "transposed dense", "transposed sliced"]
+OPERANDS = st.tuples(st.sampled_from(LAYOUTS), st.booleans())
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+@given(
+    st.integers(5, 40), st.integers(1, 40), st.integers(1, 40), OPERANDS, OPERANDS, st.booleans()
+)
+def test_operands_are_rounded_in_any_layout(has_kernels, m, n, k, first, second, has_bias):
+    matmul = Matmul(StandInOneDnn(), _libraries.load_kernels() if has_kernels else None)
+    a, b, bias = draw(m, k), draw(k, n, seed=1), draw(n, seed=2)
+    operands = [
+        stored_as(values.T if transposed else values, layout)
+        for values, (layout, transposed) in ((a, first), (b, second))
+    ]
+    given_bias = paddle.to_tensor(bias, "float32") if has_bias else None
+    out = matmul(*operands, first[1], second[1], given_bias, "bfloat16")
+    np.testing.assert_allclose(out.numpy(), rounded(a) @ rounded(b) + has_bias * bias, atol=1e-5)
+
+
+def test_a_layer_rounds_in_backward_too(monkeypatch):
+    onednn = StandInOneDnn()
+    monkeypatch.setattr(_libraries, "load_onednn", lambda: onednn)
+    values, weight, grad = draw(9, 7), draw(7, 6, seed=1), draw(9, 6, seed=2)
+    with variables():
+        layer = vl.Linear(7, 6, bias_attr=False)
+        layer.weight.set_value(weight.astype("float32"))
+        x = paddle.to_tensor(values, "float32", stop_gradient=False)
+        with vl.matmul_precision("bfloat16"):
+            out = layer(x)
+        out.backward(paddle.to_tensor(grad, "float32"))
+    assert onednn.calls == 3
+    values, weight, grad = map(rounded, (values, weight, grad))
+    np.testing.assert_allclose(out.numpy(), values @ weight, atol=1e-5)
+    np.testing.assert_allclose(x.grad.numpy(), grad @ weight.T, atol=1e-5)
+    np.testing.assert_allclose(layer.weight.grad.numpy(), values.T @ grad, atol=1e-5)
