@@ -18,8 +18,8 @@ from vendor_layers.integrations._common import (
     in_dynamic_mode,
     only_the_library_fuses,
     remembered,
-    without_autocast,
 )
+from vendor_layers.mpu.autograd import without_autocast
 from vendor_layers.mpu.linear import autocast_dtype
 from vendor_layers.ops.attend import causal_visibility
 from vendor_layers.ops.dispatch import cast, widened

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,7 +12,6 @@ from paddle import Tensor
 
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
-from vendor_layers.mpu.linear import autocast_dtype
 from vendor_layers.resolver import resolve
 
 Function = Callable[..., Any]
@@ -50,13 +48,6 @@ def only_the_library_fuses(operation: str) -> bool:
         return False
     fall_back(operation, Refusal("the backend has no kernel, so the library's fused one runs"))
     return True
-
-
-def without_autocast(wanted: bool = True) -> Any:
-    """Keeps `auto_cast` from narrowing what a portable form computes in float32."""
-    if wanted and autocast_dtype() is not None:
-        return paddle.amp.auto_cast(False)
-    return contextlib.nullcontext()
 
 
 def remembered(tensor: Tensor, read: Callable[[Tensor], Any]) -> Any:

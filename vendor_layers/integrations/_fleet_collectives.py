@@ -13,6 +13,7 @@ from paddle.distributed import ReduceOp, collective
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations._common import Function, Wrapper, require_even_sequence
 from vendor_layers.mpu import mappings
+from vendor_layers.mpu.gradients import FusedReduction, gradient_of, set_gradient
 from vendor_layers.mpu.team import Team
 
 
@@ -78,22 +79,11 @@ def reduce_scatter(input: Tensor) -> Tensor:
     return input.clone() if team.degree == 1 else team.comm.reduce_scatter(input)
 
 
+@paddle.no_grad()
 def _sum_gradients(team: Team, parameters: Sequence[Tensor]) -> None:
-    by_dtype: dict[Any, list[Tensor]] = {}
-    for parameter in parameters:
-        grad = getattr(parameter, "main_grad", None)
-        grad = parameter.grad if grad is None else grad
-        if grad is not None:
-            by_dtype.setdefault(grad.dtype, []).append(grad)
-    with paddle.no_grad():
-        for grads in by_dtype.values():
-            flat = paddle.concat([grad.reshape([-1]) for grad in grads])
-            total = team.comm.all_reduce(flat, overwrite=True)
-            start = 0
-            for grad in grads:
-                stop = start + int(grad.size)
-                paddle.assign(total[start:stop].reshape(grad.shape), grad)
-                start = stop
+    used = [parameter for parameter in parameters if gradient_of(parameter) is not None]
+    for parameter, total in FusedReduction(used, team.comm, average=False).wait():
+        set_gradient(parameter, total)
 
 
 # GradientReducer recognises these hooks by Paddle's names and by the parameters that they hold.
@@ -118,15 +108,7 @@ def create_fused_allreduce_gradient_hook(
 def create_non_fused_allreduce_gradient_hook(
     param: Tensor, accumulation_steps: int
 ) -> Callable[[], None]:
-    team, calls = Team(), [0]
-    param.summed_by_hook = True
-
-    def hook() -> None:
-        calls[0] += 1
-        if calls[0] % accumulation_steps == 0:
-            _sum_gradients(team, [param])
-
-    return hook
+    return create_fused_allreduce_gradient_hook([param], accumulation_steps)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -6,36 +6,32 @@ their constructors, which refuse uneven shards.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
-from vendor_layers.integrations._common import require_even_sequence
+from vendor_layers.integrations._common import (
+    Function,
+    Wrapper,
+    in_dynamic_mode,
+    require_even_sequence,
+)
 from vendor_layers.mpu import functional, mappings
 from vendor_layers.mpu.team import Team
 
-Forward = Callable[[Any, Tensor], Tensor]
 
+def _when_split(ours: Callable[[Any, Team, Tensor], Tensor]) -> Wrapper:
+    """A wrapper that runs `ours`, or at degree 1 the plain product."""
 
-def _eager(ours: Callable[[Any, Team, Tensor], Tensor]) -> Callable[[Forward], Forward]:
-    """A wrapper that runs `ours`, and leaves static graphs and degree 1 their own forms."""
+    @in_dynamic_mode
+    def forward(original: Function, self: Any, x: Tensor) -> Tensor:
+        team = Team(self.model_parallel_group)
+        if not self.is_mp:
+            return functional.local_linear(team.selection, x, self.weight, self.bias)
+        return ours(self, team, x)
 
-    def wrapper(original: Forward) -> Forward:
-        @functools.wraps(original)
-        def forward(self: Any, x: Tensor) -> Tensor:
-            if not paddle.in_dynamic_mode():
-                return original(self, x)
-            team = Team(self.model_parallel_group)
-            if not self.is_mp:
-                return functional.local_linear(team.selection, x, self.weight, self.bias)
-            return ours(self, team, x)
-
-        return forward
-
-    return wrapper
+    return forward
 
 
 def _column(layer: Any, team: Team, x: Tensor, lengths: tuple[int, ...] = ()) -> Tensor:
@@ -51,7 +47,7 @@ def _column(layer: Any, team: Team, x: Tensor, lengths: tuple[int, ...] = ()) ->
     )
 
 
-@_eager
+@_when_split
 def column_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
     out = _column(layer, team, x)
     if layer.gather_output:
@@ -59,7 +55,7 @@ def column_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
     return out
 
 
-@_eager
+@_when_split
 def row_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
     if not layer.input_is_parallel:
         x = mappings.scatter_to_tensor_model_parallel_region(x, team.group)
@@ -68,12 +64,12 @@ def row_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
     )
 
 
-@_eager
+@_when_split
 def column_sequence_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
     return _column(layer, team, x, team.shares("sequence", functional.sequence_length_of(x)))
 
 
-@_eager
+@_when_split
 def row_sequence_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
     require_even_sequence(x, team.degree)
     return functional.row_linear(

@@ -13,6 +13,7 @@ from vendor_layers.integrations._common import Function, fall_back, in_dynamic_m
 from vendor_layers.integrations._fleet_collectives import or_world
 from vendor_layers.mpu.loss import cross_entropy
 from vendor_layers.mpu.team import Team
+from vendor_layers.ops.dispatch import widened
 
 _SEVERAL_LABELS = Refusal(
     "a token has several labels, so Paddle's own kernel runs, and the CPU has none",
@@ -22,7 +23,7 @@ _SEVERAL_LABELS = Refusal(
 
 def _shifted(team: Team, logits: Tensor) -> Tensor:
     """`logits`, in at least float32 and without a gradient, less each token's highest."""
-    logits = logits.detach().astype("float32" if logits.element_size() < 4 else logits.dtype)
+    logits = widened(logits.detach())
     peak = logits.max(axis=-1, keepdim=True)
     return logits - (peak if team.degree == 1 else team.comm.all_reduce(peak, "max"))
 

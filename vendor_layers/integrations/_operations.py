@@ -16,11 +16,11 @@ from vendor_layers.integrations._common import (
     in_dynamic_mode,
     only_the_library_fuses,
     remembered,
-    without_autocast,
 )
 from vendor_layers.integrations._fleet_loss import token_losses
 from vendor_layers.integrations._guards import warn_if_never_summed
 from vendor_layers.mpu import functional
+from vendor_layers.mpu.autograd import without_autocast
 from vendor_layers.mpu.team import Team
 from vendor_layers.ops.dispatch import cast
 from vendor_layers.resolver import resolve

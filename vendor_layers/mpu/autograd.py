@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
@@ -19,8 +19,11 @@ Saved = tuple[Tensor | None, ...]
 _turns: Counter[Any] = Counter()  # by group
 
 
-def autocast_is_on() -> bool:
-    return core._get_amp_attrs()._amp_level != core.AmpLevel.O0
+def without_autocast(wanted: bool = True) -> AbstractContextManager[Any]:
+    """Keeps `auto_cast` from narrowing what runs inside. Costs little where it is already off."""
+    if wanted and core._get_amp_attrs()._amp_level != core.AmpLevel.O0:
+        return paddle.amp.auto_cast(enable=False)
+    return nullcontext()
 
 
 class Function:
@@ -121,6 +124,6 @@ class _Node(PyLayer):
                     "the out-of-place operation."
                 )
         # Like Paddle's own gradients, ours follow the auto_cast of forward and not the caller's.
-        with paddle.amp.auto_cast(enable=False) if autocast_is_on() else nullcontext():
+        with without_autocast():
             results = function.backward(saved, *grads)
         return ([grad for grad, need in zip(results, function.needs, strict=True) if need],)
