@@ -20,7 +20,6 @@ from vendor_layers.checkpoint._stored import Piece, Stored
 from vendor_layers.layout import Layout, Shard
 
 DEGREES = st.integers(1, 7)
-SEEDED = settings(derandomize=True, database=None, deadline=None)
 
 
 @st.composite
@@ -46,7 +45,7 @@ def stored_at(layout, degree):
     return Stored("w", "int32", layout, degree, pieces)
 
 
-@settings(SEEDED, max_examples=300)
+@settings(max_examples=300)
 @given(layouts(), DEGREES, DEGREES, st.integers(-2, 2))
 def test_the_planned_byte_ranges_are_exactly_the_shard(layout, source, degree, other_axis):
     whole, target = counting(layout, "int32"), layout
@@ -65,7 +64,7 @@ def test_the_planned_byte_ranges_are_exactly_the_shard(layout, source, degree, o
         assert fetched == expected.nbytes
 
 
-@settings(SEEDED, max_examples=60)
+@settings(max_examples=60)
 @given(
     st.lists(
         st.tuples(layouts(), st.sampled_from(["uint8", "float16", "int64"])), min_size=1, max_size=4
@@ -101,7 +100,7 @@ def test_every_shard_is_its_slice_along_a_chain_of_degrees(drawn, chain, chunk):
             source = target
 
 
-@settings(SEEDED, max_examples=40)
+@settings(max_examples=40)
 @given(layouts(), DEGREES)
 def test_the_ranks_shares_of_a_checksum_add_up_without_another_read(layout, degree):
     with tempfile.TemporaryDirectory() as name, mock.patch("os.fsync"):

@@ -9,7 +9,7 @@ from vendor_layers.checkpoint._files import os_errors, read_json
 from vendor_layers.checkpoint._stored import Contents, some
 from vendor_layers.errors import CheckpointError
 
-OURS, PLAIN, TRAINER = _manifest.FORMAT, "safetensors", "paddlenlp-trainer"
+OURS, PLAIN, TRAINER = _manifest.FORMAT, _plain.FORMAT, "paddlenlp-trainer"
 
 
 def _has_our_manifest(folder: Path) -> bool:

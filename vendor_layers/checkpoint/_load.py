@@ -95,7 +95,7 @@ class _Loading:
         contents, found = self._contents, {}
         stored = contents.tensors["model"]
         for name in (contents.aliases.get(name, name) for name in live.names):
-            parts = _plain.parts_of(name) if contents.format == "safetensors" else []
+            parts = _plain.parts_of(name) if contents.format == _plain.FORMAT else []
             if name in stored:
                 found[name] = stored[name]
                 self._used.add(name)

@@ -40,7 +40,7 @@ def describe(stored: Stored) -> dict[str, Any]:
 def _entry(stored: Stored) -> dict[str, Any]:
     pieces = []
     for piece in stored.pieces:
-        for run in piece.segments or [piece]:
+        for run in piece.runs:
             where = {"rank": run.rank, "file": run.file, "offset": run.offset, "crc32": run.crc32}
             pieces.append(where | ({"elements": run.shape[0]} if piece.segments else {}))
     return describe(stored) | {"pieces": pieces}
@@ -114,7 +114,7 @@ def _parse_tensor(contents: Contents, name: str, entry: dict[str, Any]) -> Store
             raise ValueError(f"{name} is in {piece['file']}, which is not among its files")
     pieces = pieces_of(name, layout, degree, entry["pieces"])
     stored = Stored(name, entry["dtype"], layout, degree, pieces, tuple(entry["stages"]))
-    for run in (run for piece in pieces for run in piece.segments or [piece]):
+    for run in (run for piece in pieces for run in piece.runs):
         if run.offset + stored.size_of(run) > contents.files[run.file].size:
             raise ValueError(f"{name} does not fit in {run.file}")
     return stored

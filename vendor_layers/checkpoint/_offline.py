@@ -74,7 +74,7 @@ def _problems(contents: Contents) -> list[str]:
         except CheckpointError as error:
             problems[name] = str(error)
     for _, stored in contents:
-        for piece in (run for held in stored.pieces for run in held.segments or [held]):
+        for piece in (run for held in stored.pieces for run in held.runs):
             if piece.crc32 is not None and piece.file not in problems:
                 try:
                     reader.read_piece(stored, piece)

@@ -14,6 +14,7 @@ from vendor_layers.checkpoint._stored import Contents, Piece, Stored
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layout import Layout
 
+FORMAT = "safetensors"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # The layers that a fused layer's parts come from, in order.
@@ -32,7 +33,7 @@ def read(path: Path) -> Contents:
             raise CheckpointError(f"{path / INDEX} has no weight_map. Download or copy it again.")
         # The Hub's cache keeps every file as a link to a store of blobs.
         files = sorted({inside(path / INDEX, f, links_may_leave=True) for f in listed.values()})
-    contents = Contents(folder, "safetensors")
+    contents = Contents(folder, FORMAT)
     tensors, origins = contents.tensors["model"], set()
     for file in files:
         header, start = read_header(folder / file)

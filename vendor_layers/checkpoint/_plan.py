@@ -36,9 +36,8 @@ class Copy:
         for span, size in zip(self.source[:cut], whole, strict=False):
             indices = np.add.outer(indices * size, np.arange(span.start, span.stop)).ravel()
         inner = math.prod(whole[cut + 1 :]) * itemsize
-        return ((indices * whole[cut] + self.source[cut].start) * inner).tolist(), shape[
-            cut
-        ] * inner
+        starts = (indices * whole[cut] + self.source[cut].start) * inner
+        return starts.tolist(), shape[cut] * inner
 
 
 def _blocks(

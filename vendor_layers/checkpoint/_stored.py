@@ -48,6 +48,11 @@ class Piece:
         shape, ranges = layout.local_shape(degree, rank), layout.ranges(degree, rank)
         return cls(rank, shape, ranges, file, offset, crc32)
 
+    @property
+    def runs(self) -> tuple[Piece, ...]:
+        """Its stretches of bytes in files: the segments, or else itself."""
+        return self.segments or (self,)
+
 
 @dataclass(frozen=True, slots=True)
 class Stored:
