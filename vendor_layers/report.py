@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from vendor_layers import __version__, patching, settings
+from vendor_layers._columns import aligned
 from vendor_layers.backend import Refusal
 from vendor_layers.layers import PORTABLE, sequence
 from vendor_layers.resolver import resolve
@@ -67,9 +68,7 @@ def _patch_rows(patches: list[dict[str, str]]) -> list[tuple[str, str]]:
 
 
 def _table(title: str, rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    lines = [f"  {line}" for line in aligned(rows)]
     return "\n".join([title, *lines]) if lines else ""
 
 

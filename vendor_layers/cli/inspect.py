@@ -8,6 +8,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from vendor_layers._columns import aligned
 from vendor_layers.errors import CheckpointError
 
 HELP = "Show a checkpoint's degrees, tensors, layouts and sizes, and check its integrity."
@@ -97,6 +98,4 @@ def _text(report: dict[str, Any]) -> str:
         shape, stages = str(tensor["layout"]["shape"]), ",".join(map(str, tensor["stages"]))
         row = (tensor["name"], tensor["dtype"], shape, _split(tensor), stages)
         rows.append((*row, size(tensor["bytes"])))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*table, "", *(f"{label:<11}{value}" for label, value in summary)])
+    return "\n".join([*aligned(rows), "", *(f"{label:<11}{value}" for label, value in summary)])

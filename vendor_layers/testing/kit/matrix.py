@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from typing import Any
 
+from vendor_layers._columns import aligned
 from vendor_layers.testing.kit.cases import DTYPES
 from vendor_layers.testing.kit.session import FAILED, FELL_BACK, PASSED, SKIPPED, Session
 
@@ -71,5 +72,4 @@ def _table(cases: list[dict[str, Any]]) -> str:
             for dtype in dtypes
         ]
         rows.append([subject, *(", ".join(cell) or "-" for cell in cells)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(aligned(rows))
