@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.testing.launch import launch
+from vendor_layers.launch import launch
 
 WORKERS = Path(__file__).parent / "workers"
 EXAMPLES = Path(__file__).parent.parent / "examples"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from vendor_layers.testing.launch import launch
+from vendor_layers.launch import launch
 
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from vendor_layers import mpu, resolver
-from vendor_layers.mpu.team import Team
+from vendor_layers.mesh.team import Team
 
 
 def degree():

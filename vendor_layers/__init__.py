@@ -6,9 +6,13 @@ Names resolve on first use, so importing this package does not import Paddle.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from vendor_layers import old_paths
+
 __version__ = "0.1.0"
+sys.meta_path.append(old_paths.Finder())
 
 __all__ = [
     "Backend",

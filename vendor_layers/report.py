@@ -10,8 +10,8 @@ from typing import Any
 import paddle
 
 from vendor_layers import __version__, patching, settings
-from vendor_layers._columns import aligned
 from vendor_layers.backend import Refusal
+from vendor_layers.columns import aligned
 from vendor_layers.layers import PORTABLE, sequence
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import Selection

@@ -9,12 +9,12 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Backend, Device, Refusal
-from vendor_layers.backends.cpu import _functions, _libraries
-from vendor_layers.backends.cpu._attention import Attention
-from vendor_layers.backends.cpu._matmul import Matmul
-from vendor_layers.backends.cpu._memory import refuse_unless_float32
-from vendor_layers.backends.cpu._mesh import NoSharedMemory
-from vendor_layers.backends.cpu._shared_memory import SharedMemoryCommunicator
+from vendor_layers.backends.cpu import functions, libraries
+from vendor_layers.backends.cpu.attention import Attention
+from vendor_layers.backends.cpu.connections import NoSharedMemory
+from vendor_layers.backends.cpu.matmul import Matmul
+from vendor_layers.backends.cpu.memory import refuse_unless_float32
+from vendor_layers.backends.cpu.shared_memory import SharedMemoryCommunicator
 from vendor_layers.comm import Communicator, default_communicator
 from vendor_layers.ops.dispatch import cast, widened
 
@@ -34,7 +34,7 @@ class CpuBackend(Backend):
         if refusal := super().probe(device):
             return refusal
         self._missing: dict[str, Refusal] = {}
-        kernels, onednn = _libraries.load_kernels(), _libraries.load_onednn()
+        kernels, onednn = libraries.load_kernels(), libraries.load_onednn()
         if isinstance(kernels, Refusal):
             self._missing["kernels"] = kernels
         else:
@@ -81,23 +81,23 @@ class CpuBackend(Backend):
         return self._matmul(a, b, transpose_a, transpose_b, bias, precision)
 
     def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
-        return refuse_unless_float32(logits) or _functions.LossTerms(self._kernels)(logits, target)
+        return refuse_unless_float32(logits) or functions.LossTerms(self._kernels)(logits, target)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
-        return _in_float32(_functions.RmsNorm(self._kernels, epsilon), x, None, weight)
+        return _in_float32(functions.RmsNorm(self._kernels, epsilon), x, None, weight)
 
     def add_rms_norm(
         self, x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor, Tensor] | Refusal:
-        norm = _functions.RmsNorm(self._kernels, epsilon)
+        norm = functions.RmsNorm(self._kernels, epsilon)
         out = _in_float32(norm, x1, x2, weight)
         return out if isinstance(out, Refusal) else (out[0], norm.rstd, out[1])
 
     def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
-        return _in_float32(_functions.Rotary(self._kernels, mode), x, cos, sin)
+        return _in_float32(functions.Rotary(self._kernels, mode), x, cos, sin)
 
     def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
-        return _in_float32(_functions.Swiglu(self._kernels), x, y)
+        return _in_float32(functions.Swiglu(self._kernels), x, y)
 
     def attention(
         self,
@@ -119,7 +119,7 @@ class CpuBackend(Backend):
     def moe_token_unpermute(
         self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
     ) -> Tensor | Refusal:
-        kernel = _functions.CombineRows(self._kernels)
+        kernel = functions.CombineRows(self._kernels)
         return _in_float32(lambda x, p: kernel(x, sorted_indices.cpu(), p), permuted_tokens, probs)
 
 

@@ -10,8 +10,8 @@ from paddle import Tensor
 from vendor_layers import settings
 from vendor_layers.backend import Device, Refusal
 from vendor_layers.backends.native import NativeBackend
-from vendor_layers.backends.npu import _kernels, _limits, _plugin
-from vendor_layers.backends.npu._layers import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
+from vendor_layers.backends.npu import fused, limits, plugin
+from vendor_layers.backends.npu.layers import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
 from vendor_layers.comm import Communicator
 
 __all__ = ["MC2ColumnSeqParallelLinear", "MC2RowSeqParallelLinear", "NpuBackend"]
@@ -32,31 +32,31 @@ class NpuBackend(NativeBackend):
 
     def probe(self, device: Device) -> Refusal | None:
         if device.type != "npu":
-            return Refusal(f"it serves npu, and the device is {device.type}", _plugin.INSTALL)
+            return Refusal(f"it serves npu, and the device is {device.type}", plugin.INSTALL)
         self._mc2 = settings.flag("FLAGS_NPU_MC2")
         self.regathers = settings.flag("FLAGS_NPU_MC2_Recompute") and self._mc2
-        self._chip = _limits.chip()
-        self._operators = _plugin.operators()
+        self._chip = limits.chip()
+        self._operators = plugin.operators()
         self._names: dict[Any, str] = {}
         return super().probe(device)
 
     def implementation(self, operation: str) -> str | Refusal | None:
-        if operation not in _plugin.OPERATORS:
+        if operation not in plugin.OPERATORS:
             return super().implementation(operation)
-        if operation in _limits.MC2_OPERATIONS and not self._mc2:
+        if operation in limits.MC2_OPERATIONS and not self._mc2:
             return None
-        operator, name = self._operators[operation], _plugin.OPERATORS[operation]
+        operator, name = self._operators[operation], plugin.OPERATORS[operation]
         if isinstance(operator, Refusal):
             return operator
-        if operation == "attention" and (refusal := _kernels.refuse_signature(operator)):
+        if operation == "attention" and (refusal := fused.refuse_signature(operator)):
             return refusal
         # The label is compared between ranks, and the chip decides which calls are fused.
-        return f"{name}, chip {self._chip}" if operation in _limits.MC2_OPERATIONS else name
+        return f"{name}, chip {self._chip}" if operation in limits.MC2_OPERATIONS else name
 
     def notes(self) -> list[str]:
         if not self._mc2:
             return ["MC2 is off. Set FLAGS_NPU_MC2=1 to fuse matmuls with their collectives."]
-        return [_limits.UNKNOWN_CHIP_NOTE] if self._chip == _limits.UNKNOWN else []
+        return [limits.UNKNOWN_CHIP_NOTE] if self._chip == limits.UNKNOWN else []
 
     def mc2_refusal(self) -> Refusal | None:
         """Why the MC2 layer classes cannot serve, if they cannot."""
@@ -84,12 +84,12 @@ class NpuBackend(NativeBackend):
         comm: Communicator,
         *attributes: Any,
     ) -> Any:
-        if refusal := _limits.refuse(operation, self._chip, x, weight, comm.size):
+        if refusal := limits.refuse(operation, self._chip, x, weight, comm.size):
             return refusal
         group = comm.group
         if group not in self._names:
             # The first group stays first after destroy_model_parallel: the runtime remembers it.
-            if self._names and self._chip in _limits.ONE_COMMUNICATOR:
+            if self._names and self._chip in limits.ONE_COMMUNICATOR:
                 return _SECOND_GROUP
             # The argument selects a device. Neither the global nor the group's rank is that.
             self._names[group] = group.process_group.get_comm_name(self.device.index)
@@ -116,10 +116,10 @@ class NpuBackend(NativeBackend):
         return self._fused("matmul_all_reduce", x, weight, transpose_weight, comm, "sum", 0)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
-        return _kernels.rms_norm(self._operator("rms_norm"), x, weight, epsilon)
+        return fused.rms_norm(self._operator("rms_norm"), x, weight, epsilon)
 
     def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
-        return _kernels.rotary_mul(self._operator("rotary_mul"), x, cos, sin, mode)
+        return fused.rotary_mul(self._operator("rotary_mul"), x, cos, sin, mode)
 
     def attention(
         self,
@@ -131,4 +131,4 @@ class NpuBackend(NativeBackend):
         scale: float,
     ) -> Tensor | Refusal:
         operator = self._operator("attention")
-        return _kernels.attention(operator, query, key, value, causal, mask, scale)
+        return fused.attention(operator, query, key, value, causal, mask, scale)

@@ -13,8 +13,8 @@ from paddle import Tensor
 
 from vendor_layers.backend import Device, Refusal
 from vendor_layers.backends.native import NativeBackend
-from vendor_layers.backends.xpu import _extension
-from vendor_layers.backends.xpu._layers import guarded
+from vendor_layers.backends.xpu import extension
+from vendor_layers.backends.xpu.layers import guarded
 from vendor_layers.comm.base import dtype_name
 from vendor_layers.layers import PORTABLE
 from vendor_layers.layers.dummies import dummy
@@ -32,7 +32,7 @@ class XpuBackend(NativeBackend):
 
     def probe(self, device: Device) -> Refusal | None:
         # Only the extension matters here: the resolver has checked the device, unless forced.
-        self._symbols = {name: _extension.find(name) for name in _extension.SYMBOLS}
+        self._symbols = {name: extension.find(name) for name in extension.SYMBOLS}
         if all(isinstance(symbol, Refusal) for symbol in self._symbols.values()):
             return self._symbols["Linear"]
         return super().probe(device)
@@ -52,7 +52,7 @@ class XpuBackend(NativeBackend):
     def parallel_matmul(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool, gather: bool
     ) -> Tensor | Refusal:
-        return _extension.call_parallel_matmul(
+        return extension.call_parallel_matmul(
             self._symbols["parallel_matmul"], x, weight, bias, transpose, gather
         )
 
@@ -66,7 +66,7 @@ class XpuBackend(NativeBackend):
 
 @functools.cache
 def _exported(name: str) -> type:
-    symbol, portable = _extension.find(name), PORTABLE[name]
+    symbol, portable = extension.find(name), PORTABLE[name]
     if isinstance(symbol, Refusal):
         return dummy(name, __name__, portable, symbol)
     return guarded(symbol, portable)
@@ -75,6 +75,6 @@ def _exported(name: str) -> type:
 def __getattr__(name: str) -> Any:
     # The vendor spells the sequence-parallel classes with and without a prefix.
     plain = name.removeprefix("XPU")
-    if plain in _extension.LAYERS:
+    if plain in extension.LAYERS:
         return _exported(plain)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

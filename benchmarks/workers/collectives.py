@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from timing import best_seconds
 
 from vendor_layers import mpu
-from vendor_layers.mpu.team import Team
+from vendor_layers.mesh.team import Team
 
 # Spread evenly in the logarithm, from a small bias (256 B) to a 512 x 512 weight (1 MB).
 SIZES = np.random.default_rng(0).permutation(np.geomspace(64, 512 * 512, 300)).astype(int).tolist()

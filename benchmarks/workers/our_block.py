@@ -12,7 +12,7 @@ from llama import Block, Config, rotary_tables
 from timing import FFN, HEADS, HIDDEN, TOKENS, best_seconds
 
 from vendor_layers import explain, matmul_precision, mpu
-from vendor_layers.backends.cpu._libraries import load_onednn
+from vendor_layers.backends.cpu.libraries import load_onednn
 
 
 def step(layer: paddle.nn.Layer, precision: str, *tables: paddle.Tensor) -> Callable[[], None]:

@@ -8,10 +8,10 @@ import zlib
 import numpy as np
 
 from vendor_layers import cli
-from vendor_layers.checkpoint import _manifest
-from vendor_layers.checkpoint._dtypes import raw
-from vendor_layers.checkpoint._safetensors import Writer
-from vendor_layers.checkpoint._stored import Contents, Piece, Stored
+from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.checkpoint.formats.dtypes import raw
+from vendor_layers.checkpoint.formats.safetensors import Writer
+from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored
 
 
 def command(*arguments):
@@ -41,14 +41,14 @@ def tree(folder):
 def write_whole(folder, tensors):
     """A checkpoint of degree 1, from {name: (layout, array)}."""
     folder.mkdir()
-    contents, file = Contents(folder, _manifest.FORMAT), "model.safetensors"
+    contents, file = Contents(folder, manifest.FORMAT), "model.safetensors"
     listing = [(name, array.dtype.name, array.shape) for name, (_, array) in tensors.items()]
     with Writer(folder / file, "model", listing) as writer:
         for name, (layout, array) in tensors.items():
             piece = Piece.of(layout, 1, 0, file, *writer.write(name, [raw(array)]))
             contents.tensors["model"][name] = Stored(name, array.dtype.name, layout, 1, (piece,))
     contents.files[file] = writer.record
-    _manifest.write(contents, folder / _manifest.NAME)
+    manifest.write(contents, folder / manifest.NAME)
     return folder
 
 

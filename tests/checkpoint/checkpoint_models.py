@@ -11,6 +11,7 @@ from paddle import nn
 
 import vendor_layers as vl
 from vendor_layers import mpu
+from vendor_layers.mesh.records import shard_of
 
 sys.path.append(str(ranks.EXAMPLES))
 llama = importlib.import_module("llama")
@@ -41,7 +42,7 @@ MODELS = {"llama": lambda: llama.Llama(CONFIG), "mlp": MLP}
 
 
 def shard(parameter):
-    return mpu.parameters.shard_of(parameter)
+    return shard_of(parameter)
 
 
 def mine(whole, parameter):

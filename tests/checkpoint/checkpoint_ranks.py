@@ -16,7 +16,7 @@ from paddle.distributed import fleet
 
 import vendor_layers as vl
 from vendor_layers import checkpoint, mpu
-from vendor_layers.checkpoint import _manifest
+from vendor_layers.checkpoint.formats import manifest
 from vendor_layers.comm import rendezvous
 from vendor_layers.comm.stores import private_gloo_stores
 from vendor_layers.errors import CheckpointError, CollectiveError
@@ -238,7 +238,7 @@ def pipeline(stages, seed, virtual=None):
 
 
 def stored_bytes(path):
-    contents = _manifest.read(path)
+    contents = manifest.read(path)
     return {
         (stored.name, piece.rank): (path / piece.file).read_bytes()[piece.offset :][
             : stored.size_of(piece)
@@ -256,7 +256,7 @@ def check_four_change_pipeline_stages_and_back():
     staged = models.snapshot(model, optimizer)
     assert len(model.parameters()) == 9  # of 17
     checkpoint.save(FOLDER / "stages-2", model, optimizer)
-    tensors = _manifest.read(FOLDER / "stages-2").tensors["model"]
+    tensors = manifest.read(FOLDER / "stages-2").tensors["model"]
     stages = [tensors[f"{name}.weight"].stages for name in ("1.up", "4.up", "shared_layers.embed")]
     assert stages == [(0,), (1,), (0, 1)]
 

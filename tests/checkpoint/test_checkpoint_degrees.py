@@ -16,8 +16,8 @@ from checkpoint_files import succeeds
 
 import vendor_layers as vl
 from vendor_layers import checkpoint
-from vendor_layers.checkpoint import _manifest
-from vendor_layers.testing.launch import launch
+from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.launch import launch
 
 SCRIPT = Path(__file__).with_name("checkpoint_ranks.py")
 # By the word after `check_`: ranks, the emulated device, and the launch whose files it needs.
@@ -80,7 +80,7 @@ def test_one_process_resumes(folder, source, name, kind):
 
 def test_state_that_was_flattened_over_the_data_group_comes_back_whole(folder, tmp_path):
     launched(folder, "npu")
-    state = _manifest.read(folder / "split-3").tensors["optimizer"]
+    state = manifest.read(folder / "split-3").tensors["optimizer"]
     assert any(piece.segments for stored in state.values() for piece in stored.pieces)
     succeeds("inspect", folder / "split-3")
     succeeds("reshard", folder / "split-3", tmp_path / "three", "--degree", 3)

@@ -13,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from vendor_layers.checkpoint import _manifest, _reshard
-from vendor_layers.checkpoint._plan import plan
-from vendor_layers.checkpoint._reader import Reader
-from vendor_layers.checkpoint._stored import Piece, Stored
+from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.checkpoint.formats.plan import plan
+from vendor_layers.checkpoint.formats.reader import Reader
+from vendor_layers.checkpoint.formats.stored import Piece, Stored
+from vendor_layers.checkpoint.offline import resharding
 from vendor_layers.layout import Layout, Shard
 
 DEGREES = st.integers(1, 7)
@@ -78,14 +79,14 @@ def test_every_shard_is_its_slice_along_a_chain_of_degrees(drawn, chain, chunk):
     }
     with (
         tempfile.TemporaryDirectory() as name,
-        mock.patch.object(_reshard, "CHUNK", chunk),
+        mock.patch.object(resharding, "CHUNK", chunk),
         mock.patch("os.fsync"),
     ):
         source = write_whole(Path(name) / "start", tensors)
         for step, degree in enumerate(chain):
             target = Path(name) / str(step)
             succeeds("reshard", source, target, "--degree", degree)
-            contents = _manifest.read(source)
+            contents = manifest.read(source)
             for rank in range(degree):
                 file = target / ("model" if degree == 1 else f"model-rank{rank:05d}")
                 file = file.with_suffix(".safetensors")
@@ -105,7 +106,7 @@ def test_every_shard_is_its_slice_along_a_chain_of_degrees(drawn, chain, chunk):
 def test_the_ranks_shares_of_a_checksum_add_up_without_another_read(layout, degree):
     with tempfile.TemporaryDirectory() as name, mock.patch("os.fsync"):
         folder = write_whole(Path(name) / "c", {"w": (layout, counting(layout, "int32"))})
-        contents = _manifest.read(folder)
+        contents = manifest.read(folder)
         readers = [Reader(contents) for _ in range(degree)]
         for rank, reader in enumerate(readers):
             reader.read(contents.tensors["model"]["w"], Shard(layout, degree, rank))

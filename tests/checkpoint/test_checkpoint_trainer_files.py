@@ -10,7 +10,7 @@ import pytest
 from checkpoint_files import refusal, succeeds
 from safetensors.numpy import load_file
 
-from vendor_layers.checkpoint import _pickles
+from vendor_layers.checkpoint.formats import pickles
 from vendor_layers.errors import CheckpointError
 
 CONFIG = {
@@ -200,7 +200,7 @@ def test_the_unpickler_reads_what_pickle_writes(tmp_path, protocol):
     large = np.arange(40_000, dtype="float32").reshape(200, 200)
     state = {"large": large, "fortran": large.T, "small": large[:1], "plain": {"a": (1, [None])}}
     (tmp_path / "f").write_bytes(pickle.dumps(state, protocol))
-    np.testing.assert_equal(_pickles.load(tmp_path / "f"), state)
+    np.testing.assert_equal(pickles.load(tmp_path / "f"), state)
 
 
 def test_the_unpickler_admits_only_arrays_and_plain_data(tmp_path):
@@ -211,5 +211,5 @@ def test_the_unpickler_admits_only_arrays_and_plain_data(tmp_path):
     for value in (MakesAFolder(), np.array([MakesAFolder()]), np.array([None]), np.ones):
         (tmp_path / "f").write_bytes(pickle.dumps({"w": value}))
         with pytest.raises(CheckpointError, match="Only arrays and plain data"):
-            _pickles.load(tmp_path / "f")
+            pickles.load(tmp_path / "f")
     assert not (tmp_path / "ran").exists()

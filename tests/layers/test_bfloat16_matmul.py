@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import draw, variables
 
 import vendor_layers as vl
-from vendor_layers.backends.cpu import _libraries
-from vendor_layers.backends.cpu._matmul import Matmul
+from vendor_layers.backends.cpu import libraries
+from vendor_layers.backends.cpu.matmul import Matmul
 
 
 def rounded(values):
@@ -70,7 +70,7 @@ OPERANDS = st.tuples(st.sampled_from(LAYOUTS), st.booleans())
     st.integers(5, 40), st.integers(1, 40), st.integers(1, 40), OPERANDS, OPERANDS, st.booleans()
 )
 def test_operands_are_rounded_in_any_layout(has_kernels, m, n, k, first, second, has_bias):
-    matmul = Matmul(StandInOneDnn(), _libraries.load_kernels() if has_kernels else None)
+    matmul = Matmul(StandInOneDnn(), libraries.load_kernels() if has_kernels else None)
     a, b, bias = draw(m, k), draw(k, n, seed=1), draw(n, seed=2)
     operands = [
         stored_as(values.T if transposed else values, layout)
@@ -83,7 +83,7 @@ def test_operands_are_rounded_in_any_layout(has_kernels, m, n, k, first, second,
 
 def test_a_layer_rounds_in_backward_too(monkeypatch):
     onednn = StandInOneDnn()
-    monkeypatch.setattr(_libraries, "load_onednn", lambda: onednn)
+    monkeypatch.setattr(libraries, "load_onednn", lambda: onednn)
     values, weight, grad = draw(9, 7), draw(7, 6, seed=1), draw(9, 6, seed=2)
     with variables():
         layer = vl.Linear(7, 6, bias_attr=False)

@@ -13,8 +13,8 @@ from support import close, degree, draw, fill, from_all, rank, share, tensor, wh
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
-from vendor_layers.mpu import recompute
 from vendor_layers.testing.kit import reference
+from vendor_layers.training import recompute
 
 
 def all_equal(values):

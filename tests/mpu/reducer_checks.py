@@ -14,8 +14,8 @@ from support import close, degree, draw, fill, from_all, rank, tensor, whole
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
-from vendor_layers.mpu.gradients import gradient_of
-from vendor_layers.mpu.team import Team
+from vendor_layers.mesh.team import Team
+from vendor_layers.training.gradients import gradient_of
 
 SHAPES = {
     "first.weight": (8,),
@@ -213,7 +213,7 @@ def check_data_parallel_does_not_reduce_twice():
     assert_gradients(model, dense(0))
 
 
-@mock.patch("vendor_layers.mpu.team._seen_empty", set())
+@mock.patch("vendor_layers.mesh.team._seen_empty", set())
 def check_buckets_begin_during_backward_and_are_fused():
     model = Model()
     reducer = mpu.GradientReducer(model, bucket_indices=[4])
@@ -232,7 +232,7 @@ def check_buckets_begin_during_backward_and_are_fused():
     assert_gradients(model, dense(0))
 
 
-@mock.patch("vendor_layers.mpu.team._seen_empty", set())
+@mock.patch("vendor_layers.mesh.team._seen_empty", set())
 def check_no_bucket_begins_among_the_layers_collectives_when_a_rank_has_no_tokens():
     norm, row = ops.RMSNorm(8, sequence_parallel=True), vl.RowSequenceParallelLinear(8, 8)
     reducer, x = mpu.GradientReducer(nn.LayerList([norm])), tensor(draw(1, 2, 8))

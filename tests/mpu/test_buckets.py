@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vendor_layers.errors import UsageError
-from vendor_layers.mpu.buckets import plan_buckets
+from vendor_layers.training.buckets import plan_buckets
 
 SIZES = st.lists(st.integers(0, 100), min_size=1, max_size=30)
 

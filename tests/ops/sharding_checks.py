@@ -13,7 +13,7 @@ from paddle.distributed import Partial, Replicate, Shard
 from support import close, draw, from_all, tensor
 
 from vendor_layers import ops
-from vendor_layers.backends.cpu._mesh import Mesh
+from vendor_layers.backends.cpu.connections import Mesh
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.testing.kit import reference
 

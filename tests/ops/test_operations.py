@@ -13,7 +13,7 @@ from support import close, draw, tensor, variables
 
 import vendor_layers as vl
 from vendor_layers import ops
-from vendor_layers.backends.cpu import _libraries
+from vendor_layers.backends.cpu import libraries
 from vendor_layers.errors import UsageError
 from vendor_layers.resolver import resolve
 from vendor_layers.testing.kit import cases, reference, worker
@@ -24,11 +24,11 @@ INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 
 @pytest.fixture(params=INSTRUCTION_SETS)
 def instruction_set(request, monkeypatch):
-    best = _libraries.load_kernels().instruction_set
+    best = libraries.load_kernels().instruction_set
     if INSTRUCTION_SETS.index(request.param) > INSTRUCTION_SETS.index(best):
         pytest.skip(f"this processor has no {request.param}")
-    kernels = _libraries.load_kernels(request.param)
-    monkeypatch.setattr(_libraries, "load_kernels", lambda: kernels)
+    kernels = libraries.load_kernels(request.param)
+    monkeypatch.setattr(libraries, "load_kernels", lambda: kernels)
     with variables():
         assert request.param in resolve().implementations["attention"]
         yield

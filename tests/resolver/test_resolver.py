@@ -11,7 +11,7 @@ from support import close, draw, tensor
 
 import vendor_layers as vl
 from vendor_layers import ops, resolver, settings
-from vendor_layers.backends.cpu import _libraries
+from vendor_layers.backends.cpu import libraries
 from vendor_layers.cli import main
 from vendor_layers.errors import BackendError, FallbackError, FallbackWarning, UsageError
 from vendor_layers.testing.kit import reference
@@ -159,7 +159,7 @@ def test_a_declined_call_is_recorded_or_raises_when_strict(monkeypatch):
 
 
 def test_without_onednn_and_the_kernels_results_stay_right(monkeypatch, tmp_path):
-    monkeypatch.setattr(_libraries, "_PADDLE_LIBRARIES", tmp_path)
+    monkeypatch.setattr(libraries, "_PADDLE_LIBRARIES", tmp_path)
     with mock.patch("importlib.util.find_spec", return_value=None):
         operations = vl.explain().to_dict()["operations"]
     assert "no oneDNN" in operations["matmul"]["reason"]

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sp
 
 import vendor_layers
 from vendor_layers.errors import UsageError
-from vendor_layers.mpu.other_reducers import find_other_reducers
+from vendor_layers.paddle_internals.reducers import find_other_reducers
 
 strategy = fleet.DistributedStrategy()
 WORLD = paddle.distributed.get_world_size()

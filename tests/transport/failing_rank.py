@@ -11,7 +11,7 @@ from support import rank, variables
 
 from vendor_layers import mpu
 from vendor_layers.errors import CollectiveError
-from vendor_layers.mpu.team import Team
+from vendor_layers.mesh.team import Team
 
 backend, fate, victim = sys.argv[1], sys.argv[2], int(sys.argv[3])
 mpu.initialize_model_parallel(paddle.distributed.get_world_size())

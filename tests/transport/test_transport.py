@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import ranks
 
-from vendor_layers.testing.launch import launch
+from vendor_layers.launch import launch
 
 HERE = Path(__file__).parent
 

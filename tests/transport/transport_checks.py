@@ -17,7 +17,7 @@ from support import close, degree, draw, on_both_cpu_backends, rank, tensor, var
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.errors import BackendError, CollectiveError, FallbackError, FallbackWarning
-from vendor_layers.mpu.team import Team
+from vendor_layers.mesh.team import Team
 
 
 def assert_sums(count):

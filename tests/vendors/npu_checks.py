@@ -18,7 +18,7 @@ from vendor_layers import mpu, ops
 from vendor_layers.backends.npu import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import BackendError, CollectiveError, FallbackWarning
-from vendor_layers.mpu.team import Team
+from vendor_layers.mesh.team import Team
 from vendor_layers.testing.kit import reference
 
 MC2 = {"FLAGS_NPU_MC2": " True ", "VENDOR_LAYERS_NPU_CHIP": "a2"}

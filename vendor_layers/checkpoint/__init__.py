@@ -21,9 +21,9 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
     It replaces a checkpoint that is already there, atomically: a kill or a full disk leaves the
     earlier one whole. Other files in the folder stay as they are.
     """
-    from vendor_layers.checkpoint import _save
+    from vendor_layers.checkpoint.live import saving
 
-    _save.save(path, model, optimizer)
+    saving.save(path, model, optimizer)
 
 
 def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> None:
@@ -33,6 +33,6 @@ def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
     Face safetensors folder. Each rank reads only its own slices. If any rank finds a fault, all
     raise before anything changes.
     """
-    from vendor_layers.checkpoint import _load
+    from vendor_layers.checkpoint.live import loading
 
-    _load.load(path, model, optimizer)
+    loading.load(path, model, optimizer)

@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from vendor_layers._columns import aligned
+from vendor_layers.columns import aligned
 from vendor_layers.errors import CheckpointError
 
 HELP = "Show a checkpoint's degrees, tensors, layouts and sizes, and check its integrity."
@@ -34,9 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vendor_layers.checkpoint import _files, _offline
+    from vendor_layers.checkpoint.formats import files
+    from vendor_layers.checkpoint.offline import commands
 
-    report = _offline.inspect(_files.as_path(arguments.path), arguments.layout)
+    report = commands.inspect(files.as_path(arguments.path), arguments.layout)
     print(json.dumps(_strict(report), indent=2) if arguments.json else _text(report))
     if problems := report["integrity"]["problems"]:
         more = f" The report lists {len(problems) - 1} more." if problems[1:] else ""

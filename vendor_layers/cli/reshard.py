@@ -35,26 +35,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from vendor_layers.checkpoint import _files, _offline, _reshard
+    from vendor_layers.checkpoint.formats import files
+    from vendor_layers.checkpoint.offline import commands, resharding
 
     if not 1 <= arguments.degree <= _MAX_DEGREE:
         raise UsageError(f"--degree must be from 1 to {_MAX_DEGREE}, not {arguments.degree}.")
-    source, named = _files.as_path(arguments.source), _files.as_path(arguments.destination)
-    destination = _reshard.check_destination(source, named, arguments.force)
-    resharding = _offline.plan_resharding(source, arguments.degree, arguments.layout)
-    total = sum(resharding.sizes.values())
+    source, named = files.as_path(arguments.source), files.as_path(arguments.destination)
+    destination = resharding.check_destination(source, named, arguments.force)
+    work = commands.plan_resharding(source, arguments.degree, arguments.layout)
+    total = sum(work.sizes.values())
     if arguments.dry_run:
-        for name, count in sorted(resharding.sizes.items()):
+        for name, count in sorted(work.sizes.items()):
             print(f"write {name} ({size(count)})")
-        for entry in resharding.extras:
+        for entry in work.extras:
             print(f"copy  {entry.name}")
     else:
         with tqdm(
             total=total, unit="B", unit_scale=True, disable=arguments.quiet, leave=False
         ) as bar:
-            _reshard.carry_out(resharding, destination, bar.update)
+            resharding.carry_out(work, destination, bar.update)
     print(
         f"{'Would write' if arguments.dry_run else 'Wrote'} {named}: {size(total)}, from degree "
-        f"{resharding.contents.mesh['tensor']} to {arguments.degree}."
+        f"{work.contents.mesh['tensor']} to {arguments.degree}."
     )
     return 0

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from vendor_layers.errors import UsageError
-from vendor_layers.testing.launch import launch
+from vendor_layers.launch import launch
 
 HELP = "Run a script on several ranks of this host, through paddle.distributed.launch."
 

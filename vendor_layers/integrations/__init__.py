@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from vendor_layers import patching
-from vendor_layers.integrations._versions import warn_if_untested
+from vendor_layers.integrations.versions import warn_if_untested
 from vendor_layers.resolver import get_env_device
 
 __all__ = ["retrofit"]

@@ -14,12 +14,12 @@ from paddle.distributed import fleet
 
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UnsupportedError
+from vendor_layers.mesh.records import shard_of
+from vendor_layers.mesh.team import Team
 from vendor_layers.mpu.groups import (
     get_tensor_model_parallel_world_size,
     model_parallel_is_initialized,
 )
-from vendor_layers.mpu.parameters import shard_of
-from vendor_layers.mpu.team import Team
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group

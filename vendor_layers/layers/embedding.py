@@ -10,11 +10,11 @@ from paddle.distributed.fleet.layers.mpu import mp_layers
 
 from vendor_layers.layers.base import ParallelLayer
 from vendor_layers.layout import Layout, Shard, whole_number
-from vendor_layers.mpu import mappings
-from vendor_layers.mpu.loss import check_ids
-from vendor_layers.mpu.parameters import create_sharded_parameter
-from vendor_layers.mpu.tracing import untraced
+from vendor_layers.mesh import collectives
+from vendor_layers.mesh.records import create_sharded_parameter
 from vendor_layers.ops.dispatch import cast, widened, zeros_from
+from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.parallel.tensor.loss import check_ids
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group
@@ -61,4 +61,4 @@ class VocabParallelEmbedding(ParallelLayer, mp_layers.VocabParallelEmbedding):
             wide = widened(vectors)  # not every device has a 16-bit `where`
             wide = paddle.where(mine.unsqueeze(-1), wide, paddle.zeros_like(wide))
             vectors = cast(wide, vectors.dtype)
-        return mappings.reduce_from(vectors, comm)
+        return collectives.reduce_from(vectors, comm)

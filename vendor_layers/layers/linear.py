@@ -11,9 +11,10 @@ from paddle.distributed.fleet.layers.mpu import mp_layers
 from vendor_layers.errors import UsageError
 from vendor_layers.layers.base import ParallelLayer, mp_config
 from vendor_layers.layout import Layout, Shard, whole_number
-from vendor_layers.mpu import functional, mappings
-from vendor_layers.mpu.parameters import create_sharded_parameter
-from vendor_layers.mpu.tracing import building_graph, untraced
+from vendor_layers.mesh import collectives
+from vendor_layers.mesh.records import create_sharded_parameter
+from vendor_layers.paddle_internals.tracing import building_graph, untraced
+from vendor_layers.parallel.tensor import functional
 from vendor_layers.resolver import resolve
 
 if TYPE_CHECKING:
@@ -134,14 +135,14 @@ class ColumnLayer(_SplitLinear):
             regather=regather,
         )
         if self.gather_output:
-            return mappings.gather_features(out, self._team.comm, self._shard)
+            return collectives.gather_features(out, self._team.comm, self._shard)
         return out
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
         if parameter is None or getattr(parameter, "gradient_reducer", None):
             return parameter
-        return mappings.copy_to_replicas(parameter, self._team.comm, parameter.vendor_shard)
+        return collectives.copy_to_replicas(parameter, self._team.comm, parameter.vendor_shard)
 
 
 class RowLayer(_SplitLinear):
@@ -173,7 +174,7 @@ class RowLayer(_SplitLinear):
                     f"The layer takes {self.in_features} input features, but the input has shape "
                     f"{list(x.shape)}. If it is already split, pass input_is_parallel=True."
                 )
-            x = mappings.scatter_features(x, self._team.comm, self._shard)
+            x = collectives.scatter_features(x, self._team.comm, self._shard)
         return functional.row_linear(
             self._team,
             x,

@@ -8,8 +8,8 @@ from paddle import Tensor
 from paddle.distributed.fleet.layers.mpu import mp_layers
 
 from vendor_layers.layers.base import ParallelLayer
-from vendor_layers.mpu.loss import cross_entropy
-from vendor_layers.mpu.tracing import untraced
+from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.parallel.tensor.loss import cross_entropy
 
 if TYPE_CHECKING:
     from paddle.distributed.communication.group import Group

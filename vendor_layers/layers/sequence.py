@@ -8,8 +8,8 @@ from paddle import Tensor, nn
 
 from vendor_layers.layers.base import mp_config
 from vendor_layers.layers.linear import ColumnLayer, RowLayer
-from vendor_layers.mpu.functional import sequence_length_of
-from vendor_layers.mpu.tracing import untraced
+from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.parallel.tensor.functional import sequence_length_of
 
 # Paddle's classes serve only as bases for `isinstance`, so the layers work without them.
 MISSING_BASES: str | None = None

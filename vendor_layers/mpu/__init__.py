@@ -3,14 +3,27 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vendor_layers.mpu.data import (
-    broadcast_data,
-    divide,
-    gather_split_1d_tensor,
-    split_tensor_along_last_dim,
-    split_tensor_into_1d_equal_chunks,
+from vendor_layers.mesh.collectives import (
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+    gather_from_tensor_model_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+    scatter_to_sequence_parallel_region,
+    scatter_to_tensor_model_parallel_region,
 )
-from vendor_layers.mpu.functional import parallel_matmul
+from vendor_layers.mesh.random import (
+    get_cuda_rng_tracker,
+    get_rng_tracker,
+    model_parallel_cuda_manual_seed,
+    model_parallel_manual_seed,
+)
+from vendor_layers.mesh.records import (
+    copy_tensor_model_parallel_attributes,
+    mark_partial_gradient,
+    set_defaults_if_not_set_tensor_model_parallel_attributes,
+    set_tensor_model_parallel_attributes,
+)
 from vendor_layers.mpu.groups import (
     destroy_model_parallel,
     get_data_parallel_group,
@@ -41,34 +54,21 @@ from vendor_layers.mpu.groups import (
     set_tensor_model_parallel_world_size,
     set_virtual_pipeline_model_parallel_rank,
 )
-from vendor_layers.mpu.loss import vocab_parallel_cross_entropy
-from vendor_layers.mpu.mappings import (
-    copy_to_tensor_model_parallel_region,
-    gather_from_sequence_parallel_region,
-    gather_from_tensor_model_parallel_region,
-    reduce_from_tensor_model_parallel_region,
-    reduce_scatter_to_sequence_parallel_region,
-    scatter_to_sequence_parallel_region,
-    scatter_to_tensor_model_parallel_region,
+from vendor_layers.parallel.tensor.data import (
+    broadcast_data,
+    divide,
+    gather_split_1d_tensor,
+    split_tensor_along_last_dim,
+    split_tensor_into_1d_equal_chunks,
 )
-from vendor_layers.mpu.parameters import (
-    copy_tensor_model_parallel_attributes,
-    mark_partial_gradient,
-    set_defaults_if_not_set_tensor_model_parallel_attributes,
-    set_tensor_model_parallel_attributes,
-)
-from vendor_layers.mpu.random import (
-    get_cuda_rng_tracker,
-    get_rng_tracker,
-    model_parallel_cuda_manual_seed,
-    model_parallel_manual_seed,
-)
-from vendor_layers.mpu.recompute import (
+from vendor_layers.parallel.tensor.functional import parallel_matmul
+from vendor_layers.parallel.tensor.loss import vocab_parallel_cross_entropy
+from vendor_layers.training.recompute import (
     checkpoint,
     init_checkpointed_activations_memory_buffer,
     reset_checkpointed_activations_memory_buffer,
 )
-from vendor_layers.mpu.reducer import GradientReducer
+from vendor_layers.training.reducer import GradientReducer
 
 __all__ = [
     "ColumnParallelLinear",

@@ -9,8 +9,8 @@ from paddle import Tensor
 
 from vendor_layers.comm.base import dtype_name
 from vendor_layers.errors import UsageError
-from vendor_layers.mpu.autograd import Function, Saved
 from vendor_layers.resolver import resolve
+from vendor_layers.tensors.function import Function, Saved
 
 _HALVES = (paddle.float16, paddle.bfloat16)
 _FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16, paddle.float64)

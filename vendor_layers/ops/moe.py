@@ -10,9 +10,9 @@ from paddle.distributed import Replicate, Shard
 
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
-from vendor_layers.mpu.linear import reshape
 from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
 from vendor_layers.ops.sharding import Strategy, register_sharding
+from vendor_layers.parallel.tensor.linear import reshape
 
 
 def _check_integers(name: str, tensor: Tensor) -> None:

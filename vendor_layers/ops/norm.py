@@ -11,7 +11,7 @@ from paddle.distributed import Replicate, Shard
 
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
-from vendor_layers.mpu.parameters import mark_partial_gradient
+from vendor_layers.mesh.records import mark_partial_gradient
 from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
 from vendor_layers.ops.sharding import Strategy, register_sharding
 from vendor_layers.resolver import resolve

@@ -17,7 +17,7 @@ from paddle.distributed import Partial, ProcessMesh, ReduceType, Replicate, Shar
 from vendor_layers.comm import Communicator
 from vendor_layers.comm.stores import private_gloo_stores
 from vendor_layers.errors import UnsupportedError
-from vendor_layers.mpu import mappings
+from vendor_layers.mesh import collectives
 from vendor_layers.resolver import resolve
 
 if TYPE_CHECKING:
@@ -103,13 +103,15 @@ class MeshAxis:
     def gather(self, x: Tensor, axis: int, length: int) -> Tensor:
         ranks = sorted(self._line)  # a group's order, which a mesh need not follow
         sizes = dict(zip(self._line, shard_sizes(length, self.size), strict=True))
-        pieces = mappings.gather_axis(x, self.comm, [sizes[rank] for rank in ranks], axis)
-        return mappings.join([pieces[ranks.index(rank)] for rank in self._line], axis)
+        pieces = collectives.gather_axis(x, self.comm, [sizes[rank] for rank in ranks], axis)
+        return collectives.join([pieces[ranks.index(rank)] for rank in self._line], axis)
 
     def take(self, x: Tensor, axis: int) -> Tensor:
         sizes = shard_sizes(x.shape[axis], self.size)
         start = sum(sizes[: self.position])
-        return mappings.join([mappings.narrow(x, axis, start, start + sizes[self.position])], axis)
+        return collectives.join(
+            [collectives.narrow(x, axis, start, start + sizes[self.position])], axis
+        )
 
     def reduce(self, x: Tensor, partial: Any) -> Tensor:
         kind = partial.reduce_type()

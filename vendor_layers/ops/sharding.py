@@ -15,9 +15,7 @@ from paddle import Tensor
 from paddle.distributed import Partial, ProcessMesh, Replicate
 
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.mpu.autograd import Function, Saved
-from vendor_layers.mpu.mappings import view
-from vendor_layers.mpu.tracing import untraced
+from vendor_layers.mesh.collectives import view
 from vendor_layers.ops.placements import (
     MeshAxis,
     Placements,
@@ -29,6 +27,8 @@ from vendor_layers.ops.placements import (
     same,
     shard_sizes,
 )
+from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.tensors.function import Function, Saved
 
 _Operation = TypeVar("_Operation", bound=Callable[..., Any])
 _INDICES = (paddle.int32, paddle.int64)

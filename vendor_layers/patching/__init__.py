@@ -3,9 +3,9 @@
 Does not import Paddle.
 """
 
-from vendor_layers.patching._engine import Handle, apply
-from vendor_layers.patching._engine import applied as applied  # for explain(); not public
-from vendor_layers.patching._plan import Plan, plan
-from vendor_layers.patching._table import Patch, Table, load_table
+from vendor_layers.patching.engine import Handle, apply
+from vendor_layers.patching.engine import applied as applied  # for explain(); not public
+from vendor_layers.patching.planning import Plan, plan
+from vendor_layers.patching.table import Patch, Table, load_table
 
 __all__ = ["Handle", "Patch", "Plan", "Table", "apply", "load_table", "plan"]

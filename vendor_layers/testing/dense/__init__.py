@@ -11,15 +11,15 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.errors import UsageError
+from vendor_layers.mesh.random import RandomState
+from vendor_layers.mesh.records import has_partial_gradient, shard_of
+from vendor_layers.mesh.team import Team
 from vendor_layers.mpu import groups
-from vendor_layers.mpu.gradients import gradient_or_zeros
-from vendor_layers.mpu.parameters import has_partial_gradient, shard_of
-from vendor_layers.mpu.random import RandomState
-from vendor_layers.mpu.reducer import GradientReducer
-from vendor_layers.mpu.team import Team
 from vendor_layers.testing.dense import diagnosis
 from vendor_layers.testing.dense.diagnosis import Comparison
 from vendor_layers.testing.dense.trace import Point, Trace, floating, to_array
+from vendor_layers.training.gradients import gradient_or_zeros
+from vendor_layers.training.reducer import GradientReducer
 
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 5e-2}  # by the bytes of the narrowest parameter
 # A gradient that is zero in exact arithmetic, such as a key bias's, is rounding noise.

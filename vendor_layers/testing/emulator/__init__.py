@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vendor_layers import settings
 from vendor_layers.errors import UsageError
-from vendor_layers.testing.emulator._build import plugin_folder
+from vendor_layers.testing.emulator.build import plugin_folder
 
 __all__ = ["environment"]
 

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from vendor_layers._columns import aligned
+from vendor_layers.columns import aligned
 from vendor_layers.testing.kit.cases import DTYPES
 from vendor_layers.testing.kit.session import FAILED, FELL_BACK, PASSED, SKIPPED, Session
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from vendor_layers import settings
 from vendor_layers.errors import BackendError
+from vendor_layers.launch import Outcome, launch
 from vendor_layers.testing.kit.cases import Case
-from vendor_layers.testing.launch import Outcome, launch
 
 PASSED, FELL_BACK, FAILED, SKIPPED = "passed", "fell back", "failed", "skipped"
 _MOST_LAUNCHES = 3  # a backend that keeps killing its ranks has shown enough by then

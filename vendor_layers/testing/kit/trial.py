@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from vendor_layers import mpu
 from vendor_layers.comm.base import dtype_name
-from vendor_layers.mpu.team import Team
+from vendor_layers.mesh.team import Team
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import NO_ANSWER
 from vendor_layers.testing.kit.cases import Case

@@ -1,0 +1,60 @@
+"""Blocked attention. It keeps two numbers for each query in place of the score matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.backends.cpu.functions import (
+    Kernel,
+    address,
+    broadcast_strides,
+    dense,
+    integers,
+    with_dense_rows,
+)
+from vendor_layers.backends.cpu.libraries import Kernels
+from vendor_layers.backends.cpu.memory import FLOAT32, empty
+from vendor_layers.tensors.function import Saved
+
+
+class Attention(Kernel):
+    label = "ops.attention"
+
+    def __init__(self, kernels: Kernels, causal: bool, scale: float) -> None:
+        self.kernels = kernels
+        self.causal = causal
+        self.scale = scale
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        query, key, value = map(with_dense_rows, inputs[:3])
+        mask = inputs[3]
+        is_boolean = mask is not None and mask.dtype == paddle.bool
+        if mask is not None:
+            mask = (mask if is_boolean or mask.dtype == FLOAT32 else mask.astype(FLOAT32)).cpu()
+        batch, queries, heads, width = query.shape
+        _, keys, key_heads, value_width = value.shape
+        # In the order of `struct geometry` in kernels/attention.h.
+        geometry = [batch, queries, keys, heads, key_heads, width, value_width]
+        geometry += [self.causal, is_boolean]
+        for tensor in (query, key, value):
+            geometry += tensor.get_strides()[:3]
+        geometry += [0] * 4 if mask is None else broadcast_strides(mask)
+        self.geometry = integers(geometry)
+        out = empty([batch, queries, heads, value_width])
+        statistics = empty([batch, heads, queries, 2]) if any(self.needs) else None
+        pointers = map(address, (query, key, value, mask, out, statistics))
+        self.kernels.attention_forward(*pointers, self.geometry, self.scale)
+        if statistics is None:
+            return out, ()
+        return out, (query, key, value, mask, out.detach(), statistics)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        grad = dense(grads[0])
+        results = [empty(tensor.shape) for tensor in saved[:3]]
+        pointers = map(address, (*saved, grad, *results))
+        self.kernels.attention_backward(*pointers, self.geometry, self.scale)
+        return *results, None

@@ -1,0 +1,177 @@
+"""The C kernels as differentiable functions of float32 tensors."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.backends.cpu.libraries import Kernels
+from vendor_layers.backends.cpu.memory import empty
+from vendor_layers.comm.base import contiguous
+from vendor_layers.ops.rotary import rotate
+from vendor_layers.tensors.function import Function, Saved
+
+
+def dense(x: Tensor | None) -> Any:
+    """`x` in contiguous memory. Keep the result in a variable while a kernel uses its address."""
+    return x if x is None or x.is_contiguous() else contiguous(x)
+
+
+def address(x: Tensor | None) -> int | None:
+    return None if x is None else x.data_ptr()
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    """`x` with its last axis contiguous. The others may keep any strides."""
+    return x if x.is_contiguous() or x.get_strides()[-1] == 1 else contiguous(x)
+
+
+def broadcast_strides(x: Tensor) -> list[int]:
+    return [stride * (size > 1) for size, stride in zip(x.shape, x.get_strides(), strict=True)]
+
+
+def integers(values: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(values)}q", *values)
+
+
+class Kernel(Function):
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+
+class RmsNorm(Kernel):
+    """`(x, None, weight)` gives y; `(x1, x2, weight)` gives y and the sum."""
+
+    label = "ops.rms_norm"
+
+    def __init__(self, kernels: Kernels, epsilon: float) -> None:
+        self.kernels = kernels
+        self.epsilon = epsilon
+
+    def forward(self, *inputs: Any) -> tuple[Any, Saved]:
+        x, addend, weight = map(dense, inputs)
+        shape = x.shape
+        y, self.rstd = empty(shape), empty([*shape[:-1], 1])
+        total = None if addend is None else empty(shape)
+        pointers = map(address, (x, addend, weight, y, total, self.rstd))
+        self.kernels.rms_norm_forward(*pointers, math.prod(shape[:-1]), shape[-1], self.epsilon)
+        if total is None:
+            return y, (x, weight, self.rstd)
+        return (y, total), (total.detach(), weight, self.rstd)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        x, weight, rstd = saved
+        shape = x.shape
+        dy, dtotal = dense(grads[0]), dense(grads[1]) if len(grads) > 1 else None
+        dx, dweight = empty(shape), empty(weight.shape)
+        pointers = map(address, (x, weight, rstd, dy, dtotal, dx, dweight))
+        self.kernels.rms_norm_backward(*pointers, math.prod(shape[:-1]), shape[-1])
+        # Paddle accumulates into the tensors that it is given, so two inputs cannot share one.
+        return dx, dx.clone() if self.needs[0] and self.needs[1] else dx, dweight
+
+
+class Rotary(Kernel):
+    label = "ops.rotary_mul"
+
+    def __init__(self, kernels: Kernels, mode: str) -> None:
+        self.kernels = kernels
+        self.mode = mode
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        x, cos, sin = inputs
+        trains_tables = self.needs[1] or self.needs[2]
+        return self._run(x, cos, sin, False), (x if trains_tables else None, cos, sin)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        x, cos, sin = saved
+        return (
+            self._run(grads[0], cos, sin, True) if self.needs[0] else None,
+            _sum_to(grads[0] * x, cos) if self.needs[1] else None,
+            _sum_to(grads[0] * rotate(x, self.mode), sin) if self.needs[2] else None,
+        )
+
+    def _run(self, x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+        tensors = [with_dense_rows(tensor) for tensor in (x, cos, sin)]
+        shape = x.shape
+        out = empty(shape)
+        missing = 4 - len(shape)
+        geometry = [1] * missing + list(shape)
+        for tensor in tensors:
+            geometry += [0] * missing + broadcast_strides(tensor)[:-1]
+        pointers = map(address, (*tensors, out))
+        self.kernels.rotary(*pointers, integers(geometry), self.mode == "interleave", transposed)
+        return out
+
+
+def _sum_to(grad: Tensor, table: Tensor) -> Tensor:
+    axes = [axis for axis, size in enumerate(table.shape) if size != grad.shape[axis]]
+    return grad.sum(axes, keepdim=True) if axes else grad
+
+
+class Swiglu(Kernel):
+    label = "ops.swiglu"
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        x, y = map(dense, inputs)
+        *leading, stride = x.shape
+        width = stride if y is not None else stride // 2
+        self.sizes = math.prod(leading), width, stride
+        out = empty([*leading, width])
+        self.kernels.swiglu_forward(*self._halves(x, y), out.data_ptr(), *self.sizes)
+        return out, (x, y)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        x, y = saved
+        grad = dense(grads[0])
+        dx, dy = empty(x.shape), None if y is None else empty(x.shape)
+        pointers = *self._halves(x, y), grad.data_ptr(), *self._halves(dx, dy)
+        self.kernels.swiglu_backward(*pointers, *self.sizes)
+        return dx, dy
+
+    def _halves(self, x: Tensor, y: Tensor | None) -> tuple[int, int]:
+        return x.data_ptr(), x.data_ptr() + 4 * self.sizes[1] if y is None else y.data_ptr()
+
+
+class LossTerms(Kernel):
+    label = "The parallel cross entropy"
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        logits, target = map(dense, inputs)
+        rows, width = logits.shape
+        terms, statistics = empty([rows, 3]), empty([rows, 2])
+        pointers = map(address, (logits, target, terms, statistics))
+        self.kernels.cross_entropy_forward(*pointers, rows, width)
+        return terms, (logits, target, statistics)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        shape = saved[0].shape
+        grad, dlogits = dense(grads[0]), empty(shape)
+        self.kernels.cross_entropy_backward(*map(address, (*saved, grad, dlogits)), *shape)
+        return dlogits, None
+
+
+class CombineRows(Kernel):
+    """Row t of the result is the sum over k of `weights[t, k] * rows[index[t, k]]`."""
+
+    label = "ops.moe_token_permute or ops.moe_token_unpermute"
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        rows, index, weights = map(dense, inputs)
+        index = index if index.dtype == paddle.int64 else index.astype(paddle.int64)
+        self.sizes = *index.shape, *rows.shape
+        out = empty([index.shape[0], rows.shape[1]])
+        self.kernels.combine_rows(*map(address, (rows, index, weights, out)), *self.sizes)
+        return out, (rows if self.needs[2] else None, index, weights)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        grad = dense(grads[0])
+        drows = empty(self.sizes[2:]) if self.needs[0] else None
+        dweights = empty(self.sizes[:2]) if self.needs[2] else None
+        pointers = map(address, (*saved, grad, drows, dweights))
+        self.kernels.combine_rows_backward(*pointers, *self.sizes)
+        return drows, None, dweights

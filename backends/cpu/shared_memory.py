@@ -1,0 +1,197 @@
+"""Collectives between the ranks of one host, through shared memory.
+
+Each rank has two slots and uses them in turn. In a round it writes its own slot, waits at the
+barrier, and reads the others'. One barrier a round is enough: a rank returns to a slot only after
+the next round's barrier, which no rank reaches before it has finished reading. The barrier goes
+through the kernel, which orders memory on every architecture.
+
+Sums run in rank order on every rank, so the results are bit-equal between ranks and between runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from ctypes import memmove
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from vendor_layers.backends.cpu.connections import Mesh
+from vendor_layers.backends.cpu.memory import array_at, empty, is_on_host
+from vendor_layers.comm import Communicator, calls
+from vendor_layers.comm.base import contiguous, dtype_name
+from vendor_layers.errors import CollectiveError, UsageError
+from vendor_layers.layout import even_sizes
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+_COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_NUMPY_TYPES: dict[Any, np.dtype] = {
+    getattr(paddle, name): np.dtype(name)
+    for name in ("float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
+} | {paddle.complex64: np.dtype("complex64"), paddle.complex128: np.dtype("complex128")}
+_HALVES = (paddle.float16, paddle.bfloat16)
+# Above this, it pays for each rank to sum one share and then gather the others.
+_SHARED_SUM_BYTES = 64 * 1024
+_SHARED_SUM_BYTES_OF_TWO = 2**20
+_GATHER_INTEGERS = calls.describe("all_gather", "lengths", (1,), ())
+
+
+class SharedMemoryCommunicator(Communicator):
+    on_host = True
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.transport = "shared memory"
+        self._mesh = Mesh(group)
+        self._slot_bytes = self._mesh.slot
+        memory = np.frombuffer(self._mesh.memory, np.uint8).reshape(2, self.size, -1)
+        self._addresses = [[slot.ctypes.data for slot in turn] for turn in memory]
+        self._slots = {dtype: memory.view(dtype) for dtype in _NUMPY_TYPES.values()}
+        self._shared_sum_bytes = _SHARED_SUM_BYTES if self.size > 2 else _SHARED_SUM_BYTES_OF_TWO
+        self._turn = 0
+        self._failure: CollectiveError | None = None
+
+    def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
+        self._reduction(op)
+        shape, dtype = x.shape, x.dtype
+        call = calls.describe(f"all_reduce({op})", dtype, tuple(shape), ())
+        source = self._summable(x)
+        out = source if overwrite or source is not x else empty(shape, dtype)
+        count, item = math.prod(shape), _NUMPY_TYPES[source.dtype]
+        if count * item.itemsize > self._shared_sum_bytes:
+            sizes = [size * item.itemsize for size in even_sizes(count, self.size)]
+            share = out.data_ptr() + sum(sizes[: self.rank])
+            self._scatter_bytes(call, source.data_ptr(), share, sizes, item, op)
+            self._gather_bytes(call, share, out.data_ptr(), sizes)
+        else:
+            self._reduce_bytes(call, source, out, count * item.itemsize, item, op)
+        return out if out.dtype == dtype else out.astype(dtype)
+
+    def all_gather(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+        sizes = self._gather_sizes(x, sizes)
+        shape = x.shape
+        call = calls.describe_gather(x.dtype, shape, sizes)
+        source = self._readable(x)
+        out = empty([sum(sizes), *shape[1:]], x.dtype)
+        row = math.prod(shape[1:]) * x.element_size()
+        self._gather_bytes(call, source.data_ptr(), out.data_ptr(), [row * n for n in sizes])
+        return out
+
+    def reduce_scatter(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+        sizes = self._scatter_sizes(x, sizes)
+        shape, dtype = x.shape, x.dtype
+        call = calls.describe("reduce_scatter", dtype, tuple(shape), tuple(sizes))
+        source = self._summable(x)
+        out = empty([sizes[self.rank], *shape[1:]], source.dtype)
+        item = _NUMPY_TYPES[source.dtype]
+        shares = [n * math.prod(shape[1:]) * item.itemsize for n in sizes]
+        self._scatter_bytes(call, source.data_ptr(), out.data_ptr(), shares, item, "sum")
+        return out if out.dtype == dtype else out.astype(dtype)
+
+    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
+        self._check_source(source)
+        call = calls.describe(f"broadcast({source})", x.dtype, tuple(x.shape), ())
+        x, out = self._readable(x), empty(x.shape, x.dtype)
+        sizes = [0] * self.size
+        sizes[source] = math.prod(x.shape) * x.element_size()
+        self._gather_bytes(call, x.data_ptr(), out.data_ptr(), sizes)
+        return out
+
+    def gather_integers(self, value: int) -> tuple[int, ...]:
+        firsts = self._slots[_NUMPY_TYPES[paddle.int64]][self._turn, :, 0]
+        firsts[self.rank] = value
+        self._barrier(_GATHER_INTEGERS)
+        return tuple(firsts.tolist())
+
+    def close(self) -> None:
+        self._failure = CollectiveError("This communicator is closed.")
+        self._mesh.close()
+
+    @staticmethod
+    def _readable(x: Tensor) -> Tensor:
+        if not is_on_host(x):
+            raise UsageError(f"The cpu backend got a tensor on {x.place}. Move it to the CPU.")
+        return contiguous(x)
+
+    def _summable(self, x: Tensor) -> Tensor:
+        if x.dtype is paddle.float32:
+            return self._readable(x)
+        if x.dtype in _HALVES:  # summed in float32 and rounded once
+            x = x.detach().astype(paddle.float32)
+        elif x.dtype not in _NUMPY_TYPES:
+            raise UsageError(f"Cannot reduce {dtype_name(x.dtype)}. Cast it to float32 first.")
+        return self._readable(x)
+
+    def _barrier(self, call: bytes) -> None:
+        if self._failure is not None:
+            raise self._failure
+        self._turn ^= 1
+        try:
+            self._mesh.barrier(call)
+        except calls.Disagreement:
+            raise
+        except CollectiveError as error:
+            self._failure = error
+            raise
+        except BaseException:
+            self._failure = CollectiveError("An earlier collective of this group was interrupted.")
+            raise
+
+    def _reduce_bytes(
+        self, call: bytes, source: Tensor, out: Tensor, size: int, item: np.dtype, op: str
+    ) -> None:
+        start, target = source.data_ptr(), out.data_ptr()
+        for done in range(0, size or 1, self._slot_bytes):
+            length, turn = min(self._slot_bytes, size - done), self._turn
+            if length:
+                memmove(self._addresses[turn][self.rank], start + done, length)
+            self._barrier(call)
+            if length:
+                terms = self._slots[item][turn, :, : length // item.itemsize]
+                _combine(op, terms, array_at(target + done, length, item))
+
+    def _gather_bytes(self, call: bytes, source: int, out: int, sizes: Sequence[int]) -> None:
+        starts = [0, *itertools.accumulate(sizes)]
+        for done in range(0, max(sizes) or 1, self._slot_bytes):
+            slots = self._addresses[self._turn]
+            if (mine := min(self._slot_bytes, sizes[self.rank] - done)) > 0:
+                memmove(slots[self.rank], source + done, mine)
+            self._barrier(call)
+            for rank, size in enumerate(sizes):
+                if (length := min(self._slot_bytes, size - done)) > 0:
+                    memmove(out + starts[rank] + done, slots[rank], length)
+
+    def _scatter_bytes(
+        self, call: bytes, source: int, out: int, sizes: Sequence[int], item: np.dtype, op: str
+    ) -> None:
+        """Each round, a slot holds one cell for every other rank."""
+        cell = self._slot_bytes // self.size // 64 * 64
+        starts = [0, *itertools.accumulate(sizes)]
+        first = self.rank * cell // item.itemsize
+        for done in range(0, max(sizes) or 1, cell):
+            turn = self._turn
+            slot = self._addresses[turn][self.rank]
+            for rank, size in enumerate(sizes):
+                # With two ranks, this one's own term is read where it is.
+                if (length := min(cell, size - done)) > 0 and (rank != self.rank or self.size > 2):
+                    memmove(slot + rank * cell, source + starts[rank] + done, length)
+            self._barrier(call)
+            if (length := min(cell, sizes[self.rank] - done)) > 0:
+                terms = list(self._slots[item][turn, :, first : first + length // item.itemsize])
+                if self.size == 2:
+                    terms[self.rank] = array_at(source + starts[self.rank] + done, length, item)
+                _combine(op, terms, array_at(out + done, length, item))
+
+
+@np.errstate(all="ignore")  # an overflow is the training loop's to find, as on any device
+def _combine(op: str, terms: Any, out: np.ndarray) -> None:
+    combine = _COMBINE[op]
+    combine(terms[0], terms[1], out)
+    for rank in range(2, len(terms)):
+        combine(out, terms[rank], out)

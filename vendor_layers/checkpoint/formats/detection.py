@@ -1,0 +1,62 @@
+"""Tells which format a folder is in."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from vendor_layers.checkpoint.formats import manifest, plain
+from vendor_layers.checkpoint.formats.files import os_errors, read_json
+from vendor_layers.checkpoint.formats.stored import Contents, some
+from vendor_layers.errors import CheckpointError
+
+OURS, PLAIN, TRAINER = manifest.FORMAT, plain.FORMAT, "paddlenlp-trainer"
+
+
+def _has_our_manifest(folder: Path) -> bool:
+    """Other tools use the same file name."""
+    if not (folder / manifest.NAME).is_file():
+        return False
+    try:
+        if read_json(folder / manifest.NAME).get("format") == OURS:
+            return True
+    except CheckpointError:
+        if (folder / plain.SINGLE).exists():
+            return True  # damaged, which reading it will report
+    return any(folder.glob("shards-*/model-rank*")) or any(folder.glob("model-rank*.safetensors"))
+
+
+def format_of(path: Path) -> str | None:
+    if path.is_file():
+        return PLAIN if path.suffix == ".safetensors" else None
+    if _has_our_manifest(path):
+        return OURS
+    if any(path.glob("model_state*.pdparams")):
+        return TRAINER
+    # Not `exists`: a broken link is a missing file, and should be reported as one.
+    return PLAIN if {plain.SINGLE, plain.INDEX} & {p.name for p in path.glob("*")} else None
+
+
+def detect(path: Path) -> str:
+    with os_errors(f"read {path}"):
+        if found := format_of(path):
+            return found
+        if not path.exists():
+            raise CheckpointError(f"{path} does not exist. Give the folder of a checkpoint.")
+        if not path.is_dir():
+            raise CheckpointError(f"{path} is a file. Give the folder of a checkpoint.")
+        within = sorted(p.name for p in path.iterdir() if p.is_dir() and format_of(p))
+    raise CheckpointError(
+        f"{path} is not a checkpoint: it has no {manifest.NAME}, {plain.SINGLE} or "
+        "model_state*.pdparams. "
+        + (f"Give one of its folders: {some(within)}." if within else "Did a save to it finish?")
+    )
+
+
+def open_for_load(path: Path) -> Contents:
+    found = detect(path)
+    if found == TRAINER and not (path / plain.SINGLE).is_file():
+        raise CheckpointError(
+            f"{path} is a checkpoint of PaddleNLP's Trainer. Resume it in Trainer, or load its "
+            f"weights after `vendor-layers reshard {path} DST --degree 1`."
+        )
+    return manifest.read(path) if found == OURS else plain.read(path)

@@ -1,0 +1,126 @@
+"""What a checkpoint holds and where, whatever its format. Plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vendor_layers.checkpoint.formats.dtypes import STORAGE
+from vendor_layers.layout import Layout, Range
+
+SECTIONS = ("model", "optimizer")
+MASTER = "master_weight"
+# Optimizer slots of shape [1], which could be mistaken for those of a one-element shard.
+COUNTERS = ("beta1_pow_acc", "beta2_pow_acc", "m")
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One tensor rank's shard, as C-ordered bytes in a file.
+
+    Attributes:
+        ranges: What it holds along the split axis, in order. Empty if the tensor is not split.
+        segments: If the data group had shared out its flattened elements, those runs, in order.
+            Each then has a file, an offset and a checksum of its own.
+    """
+
+    rank: int
+    shape: tuple[int, ...]
+    ranges: tuple[Range, ...]
+    file: str
+    offset: int = 0
+    crc32: int | None = None
+    segments: tuple[Piece, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        degree: int,
+        rank: int,
+        file: str,
+        offset: int = 0,
+        crc32: int | None = None,
+    ) -> Piece:
+        shape, ranges = layout.local_shape(degree, rank), layout.ranges(degree, rank)
+        return cls(rank, shape, ranges, file, offset, crc32)
+
+    @property
+    def runs(self) -> tuple[Piece, ...]:
+        """Its stretches of bytes in files: the segments, or else itself."""
+        return self.segments or (self,)
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A tensor. An optimizer's is named `<parameter>/<slot>`, such as `fc.weight/moment1`.
+
+    Attributes:
+        degree: The number of ranks that it is split over; 1 if it is not split.
+        pieces: The shards. Empty ones may be left out.
+        stages: The pipeline stages that held it.
+    """
+
+    name: str
+    dtype: str
+    layout: Layout
+    degree: int
+    pieces: tuple[Piece, ...]
+    stages: tuple[int, ...] = (0,)
+
+    @property
+    def itemsize(self) -> int:
+        return STORAGE[self.dtype].itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.layout.shape) * self.itemsize
+
+    def size_of(self, piece: Piece) -> int:
+        return math.prod(piece.shape) * self.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    section: str
+    size: int
+    header_size: int
+    header_crc32: int
+
+
+@dataclass
+class Contents:
+    """A whole checkpoint.
+
+    Attributes:
+        format: "vendor_layers", "safetensors" or "paddlenlp-trainer".
+        mesh: The data, pipeline and tensor degrees that it was written at.
+        tensors: By section, and then by name.
+        aliases: The other names of tied tensors, each with the name that it is stored under.
+        optimizer: The optimizer's class and learning-rate state, if there is an optimizer.
+        files: What each file must be like, where the format records that.
+        from_torch: Whether linear weights are `[out, in]`. None if the files do not say.
+    """
+
+    folder: Path
+    format: str
+    mesh: dict[str, int] = field(default_factory=lambda: {"data": 1, "pipeline": 1, "tensor": 1})
+    tensors: dict[str, dict[str, Stored]] = field(default_factory=lambda: {s: {} for s in SECTIONS})
+    aliases: dict[str, str] = field(default_factory=dict)
+    optimizer: dict[str, Any] | None = None
+    files: dict[str, File] = field(default_factory=dict)
+    from_torch: bool | None = False
+
+    def __iter__(self) -> Iterator[tuple[str, Stored]]:
+        for section in SECTIONS:
+            for stored in self.tensors[section].values():
+                yield section, stored
+
+
+def some(names: list[str], limit: int = 5) -> str:
+    """A list for a message."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

@@ -1,0 +1,1 @@
+"""Saving and loading a running model and its optimizer."""

@@ -1,0 +1,177 @@
+"""A live model's tensors: their names, their splits, and their values as NumPy arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+
+from vendor_layers.checkpoint.formats.dtypes import STORAGE
+from vendor_layers.comm.base import contiguous, dtype_name
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.layout import Range, Shard
+from vendor_layers.mesh.records import shard_of
+
+# With the axis that each splits, which some of Paddle's own leave unsaid.
+_LINEAR_LAYERS = {
+    nn.Linear: None,
+    meta_parallel.ColumnParallelLinear: 1,
+    meta_parallel.RowParallelLinear: 0,
+    sequence_parallel_utils.ColumnSequenceParallelLinear: 1,
+    sequence_parallel_utils.RowSequenceParallelLinear: 0,
+}
+# PaddleNLP and PaddleFormers declare these as plain column layers, and halve each rank's output.
+_HALVED = {"gate_up_fused_proj", "up_gate_proj"}
+# Their other fused layers are split part by part in some families, and as one block in others.
+_FUSED_NAME = re.compile(r"qkv|query_key_value|c_attn|w_pack|gate_up|up_gate|h_to_4h|^kv_", re.I)
+_LIBRARY = re.compile(r"paddle(nlp|formers)\.")
+_GROUPED_BY_HEAD = re.compile(r"(paddlenlp.*\.(llama|qwen2)|paddleformers.*\.ernie4_5)\.")
+DECLARE_PARTS = (
+    "Declare its equal parts with mpu.set_tensor_model_parallel_attributes(parameter, True, -1, "
+    "parts) before both save and load; use 1 if it is grouped by head."
+)
+
+
+@dataclass
+class Live:
+    """A tensor on this rank. Tied weights are one tensor with several names.
+
+    Attributes:
+        window: If `tensor` is only a run of the flattened shard, and then padding: that run.
+        has_unknown_parts: It is a library's fused layer, and fits only the saved degree.
+    """
+
+    names: list[str]
+    tensor: Tensor
+    shard: Shard
+    is_linear_weight: bool = False
+    window: Range | None = None
+    has_unknown_parts: bool = False
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        """The tensor rank, and the run of its shard's elements that this holds."""
+        return self.shard.rank, *(self.window or (0, math.prod(self.shard.shape)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shard.shape if self.window is None else (self.window[1] - self.window[0],)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def dtype(self) -> str:
+        name = dtype_name(self.tensor.dtype)
+        if name not in STORAGE:
+            raise UnsupportedError(f"{self.name} has dtype {name}, which safetensors cannot hold.")
+        return name
+
+    def get(self) -> np.ndarray:
+        if 0 in self.shape:
+            return np.empty(self.shape, STORAGE[self.dtype])
+        if not self.tensor._is_initialized():
+            raise UsageError(f"{self.name} has no value yet. Initialise the model before saving.")
+        array = contiguous(self.tensor).numpy()
+        return array if self.window is None else array[: self.shape[0]]
+
+    def cut(self, shard: np.ndarray) -> np.ndarray:
+        """What `set` takes, from all of this rank's shard."""
+        if self.window is None:
+            return shard
+        run = shard.reshape(-1)[slice(*self.window)]
+        return np.pad(run, (0, self.tensor.shape[0] - run.size))
+
+    def set(self, array: np.ndarray) -> None:
+        if not array.size:
+            return
+        if self.dtype.startswith("float8"):  # NumPy holds only its bits
+            self.tensor.copy_(paddle.to_tensor(array).view(self.tensor.dtype), True)
+        else:
+            self.tensor.set_value(array)
+
+
+def tensors_of(model: nn.Layer) -> list[Live]:
+    if not isinstance(model, nn.Layer):
+        raise UsageError(
+            f"Expected the model itself, a paddle.nn.Layer, not {type(model).__name__}. A state "
+            "dict does not say how its tensors are split."
+        )
+    while isinstance(model, paddle.DataParallel | MetaParallelBase):
+        model = model._layers
+    if type(model).__name__.startswith("GroupSharded"):
+        raise UnsupportedError(
+            "group_sharded_parallel models cannot be saved or loaded. Use fleet's sharding_degree."
+        )
+    owners: dict[int, nn.Layer] = {}
+    for layer in model.sublayers(include_self=True):
+        for parameter in layer.parameters(include_sublayers=False):
+            owners.setdefault(id(parameter), layer)
+    found: dict[int, Live] = {}
+    for name, tensor in _named_tensors(model).items():
+        if id(tensor) in found:
+            found[id(tensor)].names.append(name)
+        else:
+            found[id(tensor)] = _describe(name, tensor, owners.get(id(tensor)))
+    for parameter in _undeclared_fused_parameters(model):
+        if id(parameter) in found:
+            found[id(parameter)].has_unknown_parts = True
+    return list(found.values())
+
+
+def _undeclared_fused_parameters(model: nn.Layer) -> Iterator[Tensor]:
+    for parent in model.sublayers(include_self=True):
+        home = type(parent).__module__
+        if _LIBRARY.match(home) and not _GROUPED_BY_HEAD.match(home):
+            for name, layer in parent.named_children():
+                if _FUSED_NAME.search(name) and name not in _HALVED:
+                    parameters = layer.parameters(include_sublayers=False)
+                    yield from (p for p in parameters if not getattr(p, "split_by_user", False))
+
+
+def _named_tensors(model: nn.Layer) -> dict[str, Tensor]:
+    state = model.state_dict(use_hook=False)  # a hook may return copies
+    if not getattr(model, "_model_chunks", None):
+        return state
+    # Virtual stages name a layer `<chunk's first layer>.<place in chunk>`. Use the sum, as plain
+    # stages do.
+    shared = {id(tensor) for name, tensor in state.items() if name.startswith("shared_layers.")}
+    return {
+        re.sub(r"^(\d+)\.(\d+)(?=\.)", lambda m: str(int(m[1]) + int(m[2])), name): tensor
+        for name, tensor in state.items()
+        if id(tensor) not in shared or not name[0].isdigit()
+    }
+
+
+def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
+    if tensor.is_dist():
+        raise UnsupportedError(
+            f"{name} is a distributed tensor of Paddle's auto-parallel mode. Save and load that "
+            "model with paddle.distributed.save_state_dict and load_state_dict."
+        )
+    kind = next((kind for kind in _LINEAR_LAYERS if isinstance(layer, kind)), None)
+    is_weight = kind is not None and getattr(layer, "weight", None) is tensor
+    usual_axis = None if kind is None else _LINEAR_LAYERS[kind] if is_weight else 0
+    try:
+        shard = shard_of(tensor, getattr(layer, "model_parallel_group", None), usual_axis)
+    except UsageError as error:
+        raise UsageError(f"The layout of {name} is unknown. {error}") from error
+    layout = shard.layout
+    if _HALVED.intersection(name.split(".")[-2:]) and len(layout.parts) == 1:
+        halves = dataclasses.replace(layout, parts=(layout.parts[0] // 2,) * 2)
+        shard = Shard(halves, shard.degree, shard.rank)
+    if layout.axis is None:
+        shard = Shard(layout)
+    # PaddleNLP's heads are not linear layers, but hold [in, out] like one.
+    is_head = type(layer).__name__.endswith("LMHead") and not getattr(layer, "transpose_y", False)
+    return Live([name], tensor, shard, tensor.ndim == 2 and (is_weight or is_head))

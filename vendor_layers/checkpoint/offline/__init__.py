@@ -1,0 +1,1 @@
+"""Inspecting and resharding without a model. Does not import Paddle."""

@@ -1,0 +1,83 @@
+"""What the `inspect` and `reshard` commands do, apart from printing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from vendor_layers.checkpoint.formats import detection, manifest, plain
+from vendor_layers.checkpoint.formats.reader import Reader
+from vendor_layers.checkpoint.formats.stored import Contents
+from vendor_layers.checkpoint.formats.trainer import TrainerCheckpoint
+from vendor_layers.checkpoint.offline.resharding import Resharding, SafetensorsResharding
+from vendor_layers.checkpoint.offline.trainer_writer import TrainerResharding
+from vendor_layers.errors import CheckpointError, UsageError
+
+
+def _detect(path: Path, layout_file: Path | None) -> str:
+    found = detection.detect(path)
+    if layout_file is not None and found != detection.TRAINER:
+        raise UsageError(
+            f"--layout is for checkpoints of PaddleNLP's Trainer, and {path} is not one. "
+            "Leave it out."
+        )
+    return found
+
+
+def plan_resharding(path: Path, degree: int, layout_file: Path | None = None) -> Resharding:
+    found = _detect(path, layout_file)
+    if found == detection.TRAINER:
+        return TrainerResharding(TrainerCheckpoint(path, layout_file), degree)
+    if found == detection.PLAIN:
+        raise CheckpointError(
+            f"{path} holds whole tensors, and no layouts to split them by. It needs no "
+            "resharding: checkpoint.load slices it at any degree."
+        )
+    return SafetensorsResharding(manifest.read(path), degree)
+
+
+def inspect(path: Path, layout_file: Path | None = None) -> dict[str, Any]:
+    """A report, as JSON data. Its keys are documented, so they keep their meaning."""
+    found = _detect(path, layout_file)
+    if found == detection.TRAINER:
+        contents = TrainerCheckpoint(path, layout_file).contents
+    else:
+        contents = manifest.read(path) if found == detection.OURS else plain.read(path)
+    problems = _problems(contents)
+    return {
+        "path": str(path),
+        "format": found,
+        "version": manifest.VERSION if found == detection.OURS else None,
+        "degrees": contents.mesh,
+        "bytes": sum(stored.nbytes for _, stored in contents),
+        "optimizer": contents.optimizer,
+        "aliases": contents.aliases,
+        "tensors": [
+            {"name": stored.name, "section": section, "bytes": stored.nbytes}
+            | manifest.describe(stored)
+            for section, stored in contents
+        ],
+        "integrity": {
+            "ok": not problems,
+            "checksums": found == detection.OURS,
+            "problems": problems,
+        },
+    }
+
+
+def _problems(contents: Contents) -> list[str]:
+    """At most one for each file. Formats without checksums were checked as they were opened."""
+    reader, problems = Reader(contents), {}
+    for name in contents.files:
+        try:
+            reader.check_file(name)
+        except CheckpointError as error:
+            problems[name] = str(error)
+    for _, stored in contents:
+        for piece in (run for held in stored.pieces for run in held.runs):
+            if piece.crc32 is not None and piece.file not in problems:
+                try:
+                    reader.read_piece(stored, piece)
+                except CheckpointError as error:
+                    problems[piece.file] = str(error)
+    return list(problems.values())

@@ -1,0 +1,147 @@
+"""Fleet's tensor- and sequence-parallel collectives, on the backend's communicator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import ReduceOp, collective
+
+from vendor_layers.errors import UsageError
+from vendor_layers.integrations.common import Function, Wrapper, require_even_sequence
+from vendor_layers.mesh import collectives
+from vendor_layers.mesh.team import Team
+from vendor_layers.training.gradients import FusedReduction, gradient_of, set_gradient
+
+
+def _is_ours(group: Any) -> bool:
+    """Static graphs keep Paddle's operators, and a rank outside the group gets Paddle's None."""
+    return paddle.in_dynamic_mode() and (group is None or group.is_member())
+
+
+def or_world(group: Any) -> Any:
+    return collective._get_default_group() if group is None else group
+
+
+def _mapping(ours: Function) -> Wrapper:
+    def wrapper(original: Function) -> Function:
+        @functools.wraps(original)
+        def mapping(tensor: Tensor, group: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+            if _is_ours(group):
+                return ours(tensor, group=or_world(group))
+            return original(tensor, group, *args, **kwargs)
+
+        return mapping
+
+    return wrapper
+
+
+identity_wrapper = _mapping(collectives.copy_to_tensor_model_parallel_region)
+concat_wrapper = _mapping(collectives.gather_from_tensor_model_parallel_region)
+split_wrapper = _mapping(collectives.scatter_to_tensor_model_parallel_region)
+
+
+def all_reduce_wrapper(original: Function) -> Function:
+    @functools.wraps(original)
+    def all_reduce(
+        tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if _is_ours(group) and op == ReduceOp.SUM:  # Paddle refuses the other reductions itself
+            return collectives.reduce_from_tensor_model_parallel_region(tensor, or_world(group))
+        return original(tensor, op, group, *args, **kwargs)
+
+    return all_reduce
+
+
+# Paddle's ScatterOp, GatherOp, AllGatherOp and ReduceScatterOp call the next three.
+
+
+def scatter_wrapper(original: Function) -> Function:
+    @functools.wraps(original)
+    def scatter(input: Tensor) -> Tensor:
+        require_even_sequence(input, Team().degree)
+        return original(input)
+
+    return scatter
+
+
+def all_gather(input: Tensor) -> Tensor:
+    team = Team()
+    return input.clone() if team.degree == 1 else team.comm.all_gather(input)
+
+
+def reduce_scatter(input: Tensor) -> Tensor:
+    team = Team()
+    require_even_sequence(input, team.degree)
+    return input.clone() if team.degree == 1 else team.comm.reduce_scatter(input)
+
+
+@paddle.no_grad()
+def _sum_gradients(team: Team, parameters: Sequence[Tensor]) -> None:
+    used = [parameter for parameter in parameters if gradient_of(parameter) is not None]
+    for parameter, total in FusedReduction(used, team.comm, average=False).wait():
+        set_gradient(parameter, total)
+
+
+# GradientReducer recognises these hooks by Paddle's names and by the parameters that they hold.
+
+
+def create_fused_allreduce_gradient_hook(
+    parameter_list: list[Tensor], accumulation_steps: int
+) -> Callable[[], None]:
+    """Paddle's own hook expects an argument that Paddle does not pass."""
+    team, calls = Team(), [0]
+    for parameter in parameter_list:
+        parameter.summed_by_hook = True
+
+    def hook() -> None:
+        calls[0] += 1
+        if calls[0] % (accumulation_steps * len(parameter_list)) == 0:
+            _sum_gradients(team, parameter_list)
+
+    return hook
+
+
+def create_non_fused_allreduce_gradient_hook(
+    param: Tensor, accumulation_steps: int
+) -> Callable[[], None]:
+    return create_fused_allreduce_gradient_hook([param], accumulation_steps)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def broadcast_input_wrapper(original: Function) -> Function:
+    """Paddle's function refuses the CPU. Like it, this overwrites the tensors that it is given."""
+
+    @functools.wraps(original)
+    def broadcast_input_data(hcg: Any, /, *inputs: Any, **kwargs: Any) -> Any:
+        team = Team(hcg.get_model_parallel_group())
+        if team.selection.device != "cpu":
+            return original(hcg, *inputs, **kwargs)
+        if team.degree == 1:
+            return inputs, kwargs
+        tensors = list(_tensors((inputs, kwargs)))
+        counts = team.comm.gather_integers(len(tensors))
+        if len(set(counts)) > 1:
+            raise UsageError(
+                f"The ranks of a tensor group passed {list(counts)} tensors to the model. "
+                "Call it with the same arguments on every rank."
+            )
+        for tensor in tensors:
+            shape = team.comm.broadcast(paddle.to_tensor([0, *tensor.shape], "int64")).tolist()[1:]
+            mine = tensor.detach() if shape == tensor.shape else paddle.zeros(shape, tensor.dtype)
+            first = team.comm.broadcast(mine)
+            if team.rank and 0 not in shape:
+                tensor.get_tensor()._share_data_with(first.get_tensor())
+        return inputs, kwargs
+
+    return broadcast_input_data

@@ -1,0 +1,93 @@
+"""Refuses the splits that PaddleNLP and PaddleFormers would get wrong."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.errors import UsageError
+from vendor_layers.integrations.common import Function
+from vendor_layers.integrations.lora import keep_vendor_layer
+from vendor_layers.mpu import groups
+from vendor_layers.parallel.tensor.functional import is_even
+
+
+def _require_even(name: str, layer: Any, assumer: str) -> None:
+    shard = getattr(getattr(layer, "weight", None), "vendor_shard", None)
+    if shard is not None and shard.is_split and (shard.has_replicas or not is_even(shard)):
+        total = shard.layout.shape[shard.layout.axis]
+        raise UsageError(
+            f"{name} has uneven or replicated shards: its {total} features are split as "
+            f"{list(shard.sizes)}. {assumer} assumes even shards. Choose a tensor degree that "
+            "divides the layer's size."
+        )
+
+
+def _require_split_heads(name: str, layer: Any) -> None:
+    # Llama then keeps whole key and value weights on every rank, and never sums their gradients.
+    if getattr(layer, "kv_indices", None) is not None:
+        raise UsageError(
+            f"{name} has {layer.num_key_value_heads} key-value head(s), an uneven split among "
+            f"{layer.config.tensor_parallel_degree} ranks, and PaddleNLP's gradients would be "
+            "wrong. Choose a tensor degree that divides num_key_value_heads."
+        )
+
+
+def model_wrapper(init_weights: Function) -> Function:
+    """Wraps `PretrainedModel.init_weights`, which runs at the end of a model's constructor."""
+
+    @functools.wraps(init_weights)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for name, layer in self.named_sublayers():
+            _require_even(name, layer, "Loading and saving a pretrained model")
+            _require_split_heads(name, layer)
+        return init_weights(self, *args, **kwargs)
+
+    return checked
+
+
+def lora_wrapper(replace_module: Function) -> Function:
+    """LoRA rebuilds a layer on fleet's group, from its local shape times the degree."""
+
+    @functools.wraps(replace_module)
+    def checked(self: Any, model: Any, module_name: str, *args: Any, **kwargs: Any) -> Any:
+        layer = functools.reduce(getattr, module_name.split("."), model)
+        _require_even(module_name, layer, "LoRA")
+        if getattr(layer, "is_mp", False):
+            if layer.model_parallel_group.ranks != groups.get_tensor_model_parallel_group().ranks:
+                raise UsageError(
+                    f"{module_name} has a group of its own, and LoRA would move it to fleet's "
+                    "tensor group. Build it without mp_group, or leave it out of target_modules."
+                )
+            fused = len(getattr(layer, "output_sizes_per_partition", ())) > 1
+            if fused and layer.gather_output:
+                raise UsageError(
+                    f"{module_name} has fused parts, which LoRA would gather in the wrong order. "
+                    "Pass gather_output=False, or use a layer for each part."
+                )
+        result = replace_module(self, model, module_name, *args, **kwargs)
+        keep_vendor_layer(layer, functools.reduce(getattr, module_name.split("."), model))
+        return result
+
+    return checked
+
+
+def warn_if_never_summed(weight: Tensor) -> None:
+    """Without hooks, a sequence-parallel model trains on one rank's part of a norm's gradient."""
+    if (
+        getattr(weight, "sequence_parallel", False)
+        and not weight.stop_gradient
+        and paddle.is_grad_enabled()
+        and not getattr(weight, "summed_by_hook", False)
+        and groups.get_tensor_model_parallel_world_size() > 1
+    ):
+        warnings.warn(
+            "vendor_layers: under sequence parallel each rank has only a part of the norms' "
+            "gradients, and no hook sums them. Call register_sequence_parallel_allreduce_hooks or "
+            "use mpu.GradientReducer, unless you sum them yourself.",
+            stacklevel=1,  # one place, so that it is shown once
+        )

@@ -1,0 +1,151 @@
+"""The models' norms, rotary embedding, activation, output head and loss, on the backend."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from vendor_layers import ops
+from vendor_layers.backend import Refusal
+from vendor_layers.integrations.common import (
+    Function,
+    fall_back,
+    in_dynamic_mode,
+    only_the_library_fuses,
+    remembered,
+)
+from vendor_layers.integrations.fleet_loss import token_losses
+from vendor_layers.integrations.guards import warn_if_never_summed
+from vendor_layers.mesh.team import Team
+from vendor_layers.ops.dispatch import cast
+from vendor_layers.parallel.tensor import functional
+from vendor_layers.resolver import resolve
+from vendor_layers.tensors.function import without_autocast
+
+_HEAD_BIAS = Refusal(
+    "PaddleFormers leaves out the bias of a split, transposed head, so its own code runs",
+    "Set lm_head_bias=False.",
+)
+
+
+def _rms_norm(original: Function, layer: Any, x: Tensor, fused: bool) -> Tensor:
+    weight = layer.weight
+    warn_if_never_summed(weight)
+    if fused and only_the_library_fuses("rms_norm"):
+        return original(layer, x)
+    # The libraries' result has the weight's dtype, and ours has that of x.
+    with without_autocast():
+        if x.element_size() < weight.element_size():
+            x = x.astype(weight.dtype)
+        return cast(ops.rms_norm(x, weight, layer.variance_epsilon), weight.dtype)
+
+
+@in_dynamic_mode
+def rms_norm_wrapper(original: Function, layer: Any, hidden_states: Tensor) -> Tensor:
+    return _rms_norm(original, layer, hidden_states, layer.config.use_fused_rms_norm)
+
+
+@in_dynamic_mode
+def paddleformers_rms_norm_wrapper(original: Function, layer: Any, hidden_states: Tensor) -> Tensor:
+    return _rms_norm(original, layer, hidden_states, layer.config.get("fuse_rms_norm", True))
+
+
+def _rows_are_equal(position_ids: Tensor) -> bool:
+    ids = position_ids.numpy()
+    return bool((ids == ids[:1]).all())
+
+
+@in_dynamic_mode
+def rotary_wrapper(
+    original: Function, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if position_ids is None:
+        cos, sin = (table[:, : q.shape[1]] for table in (cos, sin))
+    else:
+        # Vendors' kernels take only a table that the whole batch shares.
+        if position_ids.shape[0] > 1 and remembered(position_ids, _rows_are_equal):
+            position_ids = position_ids[:1]
+        cos, sin = (table.squeeze([0, 2])[position_ids].unsqueeze(2) for table in (cos, sin))
+    return ops.rotary_mul(q, cos, sin), ops.rotary_mul(k, cos, sin)
+
+
+@in_dynamic_mode
+def swiglu_wrapper(
+    original: Function, x: Tensor, y: Tensor | None = None, name: str | None = None
+) -> Tensor:
+    return ops.swiglu(x, y)
+
+
+@in_dynamic_mode
+def llama_head_wrapper(
+    original: Function,
+    x: Tensor,
+    y: Tensor,
+    transpose_y: bool = False,
+    tensor_parallel_output: bool = True,
+) -> Tensor:
+    return functional.parallel_matmul(x, y, transpose_y, tensor_parallel_output)
+
+
+@in_dynamic_mode
+def qwen2_head_wrapper(
+    original: Function,
+    x: Tensor,
+    y: Tensor,
+    transpose_y: bool = True,
+    tensor_parallel_output: bool = True,
+) -> Tensor:
+    return functional.parallel_matmul(x, y, transpose_y, tensor_parallel_output)
+
+
+@in_dynamic_mode
+def untied_head_wrapper(
+    original: Function, x: Tensor, y: Tensor, tensor_parallel_output: bool = True
+) -> Tensor:
+    return functional.parallel_matmul(x, y, False, tensor_parallel_output)
+
+
+@in_dynamic_mode
+def paddleformers_head_wrapper(
+    original: Function,
+    lm_output: Tensor,
+    logit_weights: Tensor,
+    bias: Tensor | None = None,
+    transpose_y: bool = False,
+    tensor_model_parallel_size: int = 1,
+    tensor_parallel_output: bool = True,
+    training: bool = True,
+) -> Tensor:
+    if bias is not None and transpose_y and logit_weights.is_distributed:
+        fall_back("parallel_matmul", _HEAD_BIAS)
+        options = tensor_model_parallel_size, tensor_parallel_output, training
+        return original(lm_output, logit_weights, bias, transpose_y, *options)
+    return functional.parallel_matmul(
+        lm_output, logit_weights, transpose_y, tensor_parallel_output, bias=bias
+    )
+
+
+class _TokenLosses(nn.CrossEntropyLoss):
+    """Each token's loss from whole logits, on the backend's kernel if it has one."""
+
+    def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        if (
+            not paddle.in_dynamic_mode()
+            or input.is_dist()
+            or resolve().implementations["cross_entropy_terms"] is None
+        ):
+            return super().forward(input, label)
+        return token_losses(Team.alone(), input, label, self.ignore_index).reshape(label.shape)
+
+
+def criterion_wrapper(init: Function) -> Function:
+    @functools.wraps(init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if type(self.loss_func) is nn.CrossEntropyLoss:
+            self.loss_func = _TokenLosses(reduction="none", ignore_index=self.ignore_index)
+
+    return __init__

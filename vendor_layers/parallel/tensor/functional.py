@@ -1,0 +1,193 @@
+"""Linear layers as functions of a weight: for our layers, tied heads and adapters."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import paddle
+from paddle import Tensor
+from paddle.nn import functional
+
+from vendor_layers.backend import Refusal
+from vendor_layers.errors import UsageError
+from vendor_layers.layout import Shard
+from vendor_layers.mesh import collectives
+from vendor_layers.mesh.records import shard_of
+from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.parallel.tensor import linear
+from vendor_layers.parallel.tensor.products import Products
+from vendor_layers.precision import current_precision
+from vendor_layers.resolver.selection import Selection
+
+if TYPE_CHECKING:
+    from paddle.distributed.communication.group import Group
+
+_NOT_PLAIN = Refusal(
+    "the vendor's version takes only an even split over fleet's group, without sequence parallel",
+    "Choose a vocabulary size that the degree divides.",
+)
+
+
+def local_linear(
+    selection: Selection,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    transposed: bool = False,
+    fuse_bias: bool = False,
+) -> Tensor:
+    if not paddle.in_dynamic_mode() or x.is_dist() or weight.is_dist():
+        return _paddle_linear(x, weight, bias, transposed)
+    if (
+        selection.implementations["matmul"] is None
+        and not fuse_bias
+        and current_precision() == "float32"
+        and (selection.device != "cpu" or weight.element_size() > 2)
+        and 0 not in x.shape
+    ):
+        return _paddle_linear(x, weight, bias, transposed)
+    products = Products(selection, None, 0 not in x.shape and 0 not in weight.shape, fuse_bias)
+    return linear.LocalLinear(products, transposed=transposed).run(x, weight, bias)
+
+
+def _paddle_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    if not transposed:
+        return functional.linear(x, weight, bias)
+    out = paddle.matmul(x, weight, transpose_y=True)
+    return out if bias is None else out + bias
+
+
+def _products(
+    team: Team, x: Tensor, even: bool, fuse_bias: bool, lengths: tuple[int, ...] = ()
+) -> Products:
+    shape = x.shape
+    if not lengths:
+        fusable = even and 0 not in shape
+        return Products(team.selection, team.comm, fusable, fuse_bias)
+    per_step = math.prod(shape[1:-1])
+    fusable = even and per_step * min(lengths) == per_step * max(lengths) > 0
+    return Products(team.selection, team.comm, fusable, fuse_bias, lengths, per_step)
+
+
+def sequence_length_of(x: Tensor) -> int:
+    if x.ndim < 2:
+        raise UsageError(
+            f"A sequence-parallel layer takes [sequence, ..., features], not {list(x.shape)}."
+        )
+    return x.shape[0]
+
+
+def column_linear(
+    team: Team,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    lengths: tuple[int, ...] = (),
+    even: bool = True,
+    transposed: bool = False,
+    fuse_bias: bool = False,
+    accumulate: bool = False,
+    regather: bool = False,
+) -> Tensor:
+    """A column-parallel product. With `lengths`, `x` is this rank's share of the sequence."""
+    products = _products(team, x, even, fuse_bias, lengths)
+    if not lengths:
+        plain = linear.ColumnLinear(products, transposed=transposed, accumulate=accumulate)
+        return plain.run(x, weight, bias)
+    function = linear.ColumnSequenceLinear(products, transposed=transposed, accumulate=accumulate)
+    function.lengths = lengths
+    function.regather = regather or team.selection.backend.regathers
+    if 0 in lengths and (function.regather or not x.stop_gradient):
+        function.check_order(team.comm)
+    return function.run(x, weight, bias)
+
+
+def row_linear(
+    team: Team,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    sequence_parallel: bool = False,
+    even: bool = True,
+    fuse_bias: bool = False,
+) -> Tensor:
+    """A row-parallel product: whole on every rank, or this rank's share of the sequence."""
+    if not sequence_parallel:
+        return linear.RowLinear(_products(team, x, even, fuse_bias)).run(x, weight, bias)
+    lengths = team.split("sequence", sequence_length_of(x))
+    function = linear.RowSequenceLinear(_products(team, x, even, fuse_bias, lengths))
+    function.lengths = lengths
+    if 0 in lengths:
+        function.check_order(team.comm)
+    return function.run(x, weight, bias)
+
+
+def is_even(shard: Shard) -> bool:
+    return len(set(shard.sizes)) == 1
+
+
+@untraced
+def parallel_matmul(
+    x: Tensor,
+    weight: Tensor,
+    transpose_y: bool | None = None,
+    tensor_parallel_output: bool = True,
+    *,
+    bias: Tensor | None = None,
+    sequence_parallel: bool = False,
+    sequence_length: int | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """The logits of an output head, often one tied to a `VocabParallelEmbedding`.
+
+    Args:
+        x: Replicated, or with `sequence_parallel` this rank's share of axis 0.
+        weight: Split along the vocabulary. One computed from a parameter needs its attributes.
+        transpose_y: Whether `weight` is `[vocabulary, hidden]`. By default its split axis tells:
+            true for an embedding's table, false for a column layer's or an undeclared weight.
+        tensor_parallel_output: Return this rank's logits, for `vocab_parallel_cross_entropy`.
+            False gathers them all.
+    """
+    team = Team(group)
+    if transpose_y is None:
+        transpose_y = shard_of(weight, group).layout.axis == 0
+    vocabulary_axis = 0 if transpose_y else 1
+    shard = None
+    if team.degree > 1:
+        if not hasattr(weight, "is_distributed"):  # every parameter has it
+            raise UsageError(
+                "The weight is a plain tensor, such as a cast or detached parameter, so it does "
+                "not say whether it is split. Call mpu.copy_tensor_model_parallel_attributes("
+                "weight, parameter) first, or mpu.set_tensor_model_parallel_attributes."
+            )
+        if not weight.is_distributed:
+            if sequence_parallel:
+                x = collectives.gather_from_sequence_parallel_region(x, False, group)
+            return local_linear(team.selection, x, weight, bias, transposed=transpose_y)
+        shard = shard_of(weight, group, vocabulary_axis)
+        if shard.layout.axis != vocabulary_axis:
+            raise UsageError(
+                f"With transpose_y={transpose_y} the vocabulary is axis {vocabulary_axis} of the "
+                f"weight, but it is split along axis {shard.layout.axis}. Flip transpose_y."
+            )
+    if shard is not None and (sequence_parallel or group is not None or not is_even(shard)):
+        team.selection.decline("parallel_matmul", _NOT_PLAIN)
+    elif team.selection.implementations["parallel_matmul"] is not None:
+        gather = not tensor_parallel_output
+        out = team.selection.attempt("parallel_matmul", x, weight, bias, transpose_y, gather)
+        if out is not None:
+            return out
+    if shard is None:
+        return local_linear(team.selection, x, weight, bias, transposed=transpose_y)
+    lengths: tuple[int, ...] = ()
+    if sequence_parallel:
+        lengths = team.shares("sequence", sequence_length_of(x), sequence_length)
+    out = column_linear(
+        team, x, weight, bias, lengths=lengths, even=is_even(shard), transposed=transpose_y
+    )
+    return out if tensor_parallel_output else collectives.gather_features(out, team.comm, shard)

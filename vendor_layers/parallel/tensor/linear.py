@@ -1,0 +1,257 @@
+"""The forward and backward of every linear layer, written once for all backends."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor, _C_ops
+from paddle.base import core
+
+from vendor_layers.backend import Refusal
+from vendor_layers.comm.base import dtype_name
+from vendor_layers.errors import UsageError
+from vendor_layers.mesh import collectives
+from vendor_layers.mesh.records import has_partial_gradient
+from vendor_layers.parallel.tensor.products import Products
+from vendor_layers.tensors.function import Function, Saved
+
+_AMP_OFF = core.AmpLevel.O0
+_NO_ACCUMULATION = Refusal(
+    "this device cannot accumulate a weight gradient in place",
+    "Leave mp_fused_linear_param_grad_add off here.",
+)
+
+
+def autocast_dtype() -> Any:
+    """The dtype in which `paddle.amp.auto_cast` would run a matmul now, or None if it is off."""
+    amp = core._get_amp_attrs()
+    if amp._amp_level == _AMP_OFF:
+        return None
+    if "matmul_v2" in core._get_amp_op_list()[1]:
+        return paddle.float32
+    return getattr(paddle, amp._amp_dtype)
+
+
+def _cast(x: Tensor | None, dtype: Any) -> Any:
+    return x if x is None or x.dtype is dtype or x.dtype == dtype else x.astype(dtype)
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    # Paddle reads a 0 in a shape as "keep this size".
+    return paddle.zeros(shape, x.dtype) if 0 in shape else _C_ops.reshape(x, shape)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    shape = x.shape
+    return x if len(shape) == 2 else reshape(x, [math.prod(shape[:-1]), shape[-1]])
+
+
+class LocalLinear(Function):
+    """`x @ weight + bias` with no communication. Subclasses add it.
+
+    Args:
+        transposed: The weight is `[out, in]`, as an embedding table is.
+        accumulate: Add the weight's gradient straight to the one it already has.
+    """
+
+    label = "A vendor_layers linear layer"
+    twice = True
+
+    def __init__(
+        self, products: Products, *, transposed: bool = False, accumulate: bool = False
+    ) -> None:
+        self.products = products
+        self.transposed = transposed
+        self.accumulate = accumulate
+
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Check the input, settle the dtype, and apply."""
+        features = weight.shape[self.transposed]
+        self.input_shape = x.shape
+        if not self.input_shape or self.input_shape[-1] != features:
+            raise UsageError(
+                f"This rank's weight takes {features} input features, but the input has shape "
+                f"{list(x.shape)}. Check the layer's sizes, and that input_is_parallel says "
+                "whether the input is already split."
+            )
+        dtype = weight.dtype
+        on_host = self.products.selection.device == "cpu"
+        amp_dtype = None if on_host else autocast_dtype()
+        if amp_dtype is not None and dtype != paddle.float64:
+            x, weight = _cast(x, amp_dtype), _cast(weight, amp_dtype)
+        elif x.dtype is not dtype and x.dtype != dtype:  # the first is far quicker
+            raise UsageError(
+                f"The input is {dtype_name(x.dtype)} but the weight is {dtype_name(dtype)}. "
+                "Cast one of them, or use paddle.amp.auto_cast on an accelerator."
+            )
+        elif on_host and weight.element_size() == 2:  # Paddle has no such CPU kernels
+            wide = [_cast(tensor, paddle.float32) for tensor in (x, weight, bias)]
+            return self(*wide).astype(dtype)
+        if len(self.input_shape) == 2 and not paddle.is_grad_enabled():
+            return self.product(x, weight, bias)[0]  # decoding is bound by the number of calls
+        return self(x, weight, bias)
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        x, weight, bias = inputs
+        self.bias = bias
+        self.flattens = len(self.input_shape) != 2 and self.products.needs_matrices
+        out, kept = self.product(self._operand(x), weight, bias)
+        if self.flattens:
+            out = reshape(out, [*self.leading_output_shape(), out.shape[1]])
+        if self.accumulate:
+            self.weight = weight
+        # The input is kept only for the weight's gradient.
+        return out, (x, weight, kept) if self.needs[1] else (None, weight, None)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        x, weight, kept = saved
+        grad = _cast(grads[0], weight.dtype)
+        if paddle.is_grad_enabled():
+            dx, dw, db = self.recorded_gradients(x, weight, grad)
+        else:
+            dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))
+            if dx is not None and self.flattens:
+                dx = reshape(dx, self.input_shape)
+        return dx, dw, None if db is None else _cast(db, self.bias.dtype)
+
+    def _operand(self, x: Tensor) -> Tensor:
+        return as_matrix(x) if self.flattens else x
+
+    def leading_output_shape(self) -> Sequence[int]:
+        return self.input_shape[:-1]
+
+    def product(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
+        """The output, and a matrix that `gradients` wants in addition to the input."""
+        return self.products.matmul(x, weight, False, self.transposed, bias), None
+
+    def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
+        dx = None
+        if self.needs[0]:
+            dx = self.products.matmul(grad, weight, False, not self.transposed)
+        return dx, *self.parameter_gradients(x, grad)
+
+    def parameter_gradients(self, x: Any, grad: Tensor) -> Saved:
+        grad = as_matrix(grad)
+        dw = self._weight_gradient(as_matrix(x), grad) if self.needs[1] else None
+        return dw, self.products.column_sums(grad) if self.needs[2] else None
+
+    def _weight_gradient(self, x: Tensor, grad: Tensor) -> Tensor | None:
+        if self.transposed:
+            return self.products.matmul(grad, x, True)
+        if self.accumulate and self.weight.is_leaf:
+            selection = self.products.selection
+            total = getattr(self.weight, "main_grad", self.weight.grad)
+            if selection.implementations["accumulate_weight_gradient"] is None:
+                selection.fallbacks.record("accumulate_weight_gradient", _NO_ACCUMULATION)
+            elif total is not None:
+                done = selection.attempt("accumulate_weight_gradient", x, grad, total)
+                if done is not None:
+                    return None
+        return self.products.matmul(x, grad, True)
+
+    # Under create_graph=True the gradients are built again from differentiable steps.
+
+    def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
+        dx = dw = db = None
+        if self.needs[0]:
+            dx = paddle.matmul(grad, weight, transpose_y=not self.transposed)
+        if self.needs[1]:
+            left, right = (grad, x) if self.transposed else (x, grad)
+            dw = paddle.matmul(as_matrix(left), as_matrix(right), transpose_x=True)
+        if self.needs[2]:
+            db = as_matrix(grad).sum(axis=0)
+        return dx, dw, db
+
+
+class ColumnLinear(LocalLinear):
+    """Replicated input; output split along its features."""
+
+    def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
+        if not self.needs[0]:
+            return None, *self.parameter_gradients(x, grad)
+        pending = self.products.start_matmul_reduce(grad, weight, not self.transposed)
+        dw, db = self.parameter_gradients(x, grad)
+        return pending(), dw, db
+
+    def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
+        comm = self.products.comm
+        x = None if x is None else collectives.copy_to(x, comm)
+        dx, dw, db = super().recorded_gradients(x, weight, grad)
+        return None if dx is None else collectives.reduce_from(dx, comm), dw, db
+
+
+class RowLinear(LocalLinear):
+    """Input split along its features; replicated output."""
+
+    def product(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, None]:
+        return self.products.matmul_reduce(x, weight, bias), None
+
+    def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
+        shared = collectives.copy_to(grad, self.products.comm)
+        dx, dw, _ = super().recorded_gradients(x, weight, shared)
+        return dx, dw, as_matrix(grad).sum(axis=0) if self.needs[2] else None
+
+
+class ColumnSequenceLinear(ColumnLinear):
+    """Input split along axis 0 into `lengths`; output whole there, and split along its features."""
+
+    lengths: Sequence[int]
+    regather = False
+
+    def leading_output_shape(self) -> Sequence[int]:
+        return [sum(self.lengths), *self.input_shape[1:-1]]
+
+    def product(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
+        out, gathered = self.products.all_gather_matmul(x, weight, self.transposed, bias)
+        return out, None if self.regather else gathered
+
+    def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
+        if self.needs[1] and kept is None:
+            kept = self.products.comm.all_gather(self._operand(x), self.products.rows)
+        return super().gradients(kept, weight, None, grad)
+
+    def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
+        comm = self.products.comm
+        x = None if x is None else collectives.all_gather_rows(x, comm, self.lengths)
+        dx, dw, db = LocalLinear.recorded_gradients(self, x, weight, grad)
+        return (
+            None if dx is None else collectives.reduce_scatter_rows(dx, comm, self.lengths),
+            dw,
+            db,
+        )
+
+
+class RowSequenceLinear(RowLinear):
+    """Input split along its features; output split along axis 0 into `lengths`.
+
+    Backward gathers the whole output gradient, so the bias gradient comes out complete. Only a
+    bias that the user marks `sequence_parallel` gets this rank's part, for hooks to sum.
+    """
+
+    lengths: Sequence[int]
+
+    def leading_output_shape(self) -> Sequence[int]:
+        return [self.lengths[self.products.comm.rank], *self.input_shape[1:-1]]
+
+    def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
+        products, dx = self.products, None
+        if self.needs[0]:
+            dx, whole = products.all_gather_matmul(grad, weight, True)
+        else:
+            whole = products.comm.all_gather(grad, products.rows)
+        dw, db = self.parameter_gradients(x, whole)
+        if db is not None and has_partial_gradient(self.bias):
+            db = products.column_sums(as_matrix(grad))
+        return dx, dw, db
+
+    def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
+        comm = self.products.comm
+        whole = collectives.all_gather_rows(grad, comm, self.lengths)
+        dx, dw, _ = LocalLinear.recorded_gradients(self, x, weight, whole)
+        db = as_matrix(grad).sum(axis=0) if self.needs[2] else None
+        if db is not None and not has_partial_gradient(self.bias):
+            db = collectives.reduce_from(db, comm)
+        return dx, dw, db

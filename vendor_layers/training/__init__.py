@@ -1,0 +1,1 @@
+"""Completing gradients, clipping, the step, and recompute."""
