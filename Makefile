@@ -3,8 +3,7 @@ PYTHON ?= python3
 # `make test UV=uv` installs with uv, which is several times quicker than pip.
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --quiet --editable
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
-# A file's tests share launches of ranks, so they stay on one worker.
-PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := -m pytest --numprocesses 2 --no-loadscope-reorder
 
 .PHONY: demo test lint bench
 .NOTPARALLEL:  # every editable install builds the C kernels in the same place

@@ -1,4 +1,21 @@
+import os
+
+import pytest
 from hypothesis import settings
+from xdist.scheduler import LoadScopeScheduling
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ.setdefault("VENDOR_LAYERS_TIMEOUT", "60")
+
+
+class ByFolder(LoadScopeScheduling):
+    """A folder's tests share launches of ranks, so they stay on one worker."""
+
+    def _split_scope(self, nodeid):
+        return nodeid.partition("::")[0].rpartition("/")[0]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    return ByFolder(config, log)

@@ -82,12 +82,12 @@ def variables(**values):
 
 def on_both_cpu_backends(check):
     @functools.wraps(check)
-    def both():
+    def both(*args, **kwargs):
         for name in ("cpu", "native"):
             with variables(VENDOR_LAYERS_BACKEND=name):
                 assert resolver.resolve().backend.name == name
                 try:
-                    check()
+                    check(*args, **kwargs)
                 except Exception as error:
                     raise AssertionError(f"with the {name} backend") from error
 

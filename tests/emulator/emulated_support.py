@@ -1,14 +1,7 @@
 """Helpers for the scripts that run on emulated ranks."""
 
-import json
-import sys
-import traceback
-from pathlib import Path
-
 import numpy as np
 import paddle
-import paddle.distributed as dist
-import pytest
 from paddle.distributed import fleet
 
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -52,16 +45,6 @@ def assert_differentiates(function, reference, arrays, dtype):
         assert error <= TOLERANCES[dtype] * np.linalg.norm(terms), (index, dtype)
 
 
-def start_fleet(tensor_degree):
-    strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {
-        "dp_degree": dist.get_world_size() // tensor_degree,
-        "mp_degree": tensor_degree,
-        "pp_degree": 1,
-    }
-    fleet.init(is_collective=True, strategy=strategy)
-
-
 def tensor_group():
     return fleet.get_hybrid_communicate_group().get_model_parallel_group()
 
@@ -88,18 +71,3 @@ def assert_parallel_linear(layer, weight_axis, input_axis, output_axis, dtype="f
     # A sequence-parallel row layer's bias sees only this rank's tokens.
     seen = shard(grad, 0) if output_axis == 0 else grad
     assert_close(layer.bias.grad, shard(seen.sum((0, 1)), bias_axis), dtype)
-
-
-def run_checks(*modules):
-    """Runs each check_* function, and writes this rank's failures to the folder in argv."""
-    results = {}
-    report = Path(sys.argv[1]) / f"rank{dist.get_rank()}.json"
-    for module in modules:
-        for name, check in vars(module).items():
-            if name.startswith("check_"):
-                try:
-                    check()
-                    results[name] = None
-                except (Exception, pytest.fail.Exception):
-                    results[name] = traceback.format_exc()
-                report.write_text(json.dumps(results))

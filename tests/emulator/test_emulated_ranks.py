@@ -1,23 +1,10 @@
-"""Launches real ranks once for each device, and reports each of their checks as a test."""
+"""The emulator under a plain script, and under Paddle's own launcher."""
 
-import json
-import re
 import subprocess
 import sys
-from pathlib import Path
-
-import pytest
 
 from vendor_layers import settings
 from vendor_layers.testing.emulator import environment
-
-HERE = Path(__file__).parent
-RANKS = 2
-
-
-def checks(*scripts):
-    sources = "".join((HERE / f"emulated_{script}.py").read_text() for script in scripts)
-    return re.findall(r"^def (check_\w+)", sources, re.MULTILINE)
 
 
 def run(arguments, variables, folder):
@@ -33,32 +20,20 @@ def run(arguments, variables, folder):
     return log
 
 
-def launch(device, folder):
+def test_a_dead_peer_is_noticed(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import paddle, paddle.distributed as dist
+dist.init_parallel_env()
+dist.all_reduce(paddle.ones([2]))
+if dist.get_rank() == 0:
+    try:
+        dist.all_reduce(paddle.ones([2]))
+    except (RuntimeError, OSError) as error:
+        open("error", "w").write(str(error))
+""")
     launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--devices", "2,3"]
-    run([*launcher, HERE / f"emulated_{device}.py", folder], environment(device, 4), folder)
-    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(RANKS)]
-
-
-@pytest.fixture(scope="module")
-def npu_ranks(tmp_path_factory):
-    return launch("npu", tmp_path_factory.mktemp("npu"))
-
-
-@pytest.fixture(scope="module")
-def xpu_ranks(tmp_path_factory):
-    return launch("xpu", tmp_path_factory.mktemp("xpu"))
-
-
-@pytest.mark.parametrize("check", checks("kernels", "collectives", "npu"))
-def test_npu(npu_ranks, check):
-    for failures in npu_ranks:
-        assert failures[check] is None, failures[check]
-
-
-@pytest.mark.parametrize("check", checks("xpu"))
-def test_xpu(xpu_ranks, check):
-    for failures in xpu_ranks:
-        assert failures[check] is None, failures[check]
+    run([*launcher, "job.py"], environment("npu", 4), tmp_path)
+    assert "exited or failed" in (tmp_path / "error").read_text()
 
 
 def test_a_plain_script_gets_the_device_and_the_chosen_variants(tmp_path):

@@ -1,17 +1,12 @@
-from pathlib import Path
-
 import numpy as np
 import paddle
 import pytest
-import ranks
 from support import close, draw, tensor
 
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.errors import UsageError
 from vendor_layers.testing.kit import reference
-
-test_four_ranks = ranks.cases(Path(__file__).with_name("group_checks.py"), cpu={"ranks": 4})
 
 
 @pytest.fixture(autouse=True)

@@ -1,23 +1,46 @@
-import functools
-from pathlib import Path
+"""The example Llama against one process."""
 
+import itertools
+
+import numpy as np
+import paddle
 import ranks
+from llama import Config, Llama
+from support import from_all
 
-NAMES = ("training", "interface", "dense_comparison", "reducer")
-SCRIPTS = [Path(__file__).with_name(f"{name}_checks.py") for name in NAMES]
+from vendor_layers import mpu
+from vendor_layers.mpu.groups import at_degree_one
+
+pytestmark = ranks.MESHES
+
+STEPS = 20
 
 
-@functools.cache
-def one_process():
-    outcome = ranks.run(SCRIPTS[0], 1, "1", env={"VENDOR_LAYERS_BACKEND": "native"})
-    return {"ONE_PROCESS_LOSSES": outcome.stdout[0]}
+def losses(**options):
+    """An odd vocabulary, two key-value heads, and a number of tokens that 3 and 4 do not divide."""
+    mpu.model_parallel_manual_seed(0)
+    model = Llama(Config(61, 32, 50, **options))
+    optimizer = paddle.optimizer.AdamW(3e-3, parameters=model.parameters())
+    reducer, found = mpu.GradientReducer(model), []
+    rows = np.random.default_rng(0).integers(0, 61, (2, 12))
+    for step in range(STEPS):
+        mine = np.split(np.roll(rows, step, 1), mpu.get_data_parallel_world_size())
+        ids = paddle.to_tensor(mine[mpu.get_data_parallel_rank()])
+        loss = model(ids[:, :-1], ids[:, 1:])
+        loss.backward()
+        reducer.step(optimizer, max_norm=0.5)
+        assert reducer.grad_norm > 0.5
+        optimizer.clear_grad()
+        found.append(float(loss))
+    if mpu.get_data_parallel_world_size() == 1:
+        return found
+    return np.mean(from_all(found, mpu.get_data_parallel_group()), 0).tolist()
 
 
-test_mpu = ranks.cases(
-    SCRIPTS,
-    tensor_2={"ranks": 2, "args": ["2"], "env": one_process},
-    tensor_3={"ranks": 3, "args": ["3"], "env": one_process},
-    tensor_4={"ranks": 4, "args": ["4"], "env": one_process},
-    data_2_tensor_2={"ranks": 4, "args": ["2"], "env": one_process},
-    emulated_npu={"ranks": 2, "args": ["2"], "env": one_process, "emulate": "npu"},
-)
+def test_twenty_clipped_adamw_steps_match_one_process():
+    with at_degree_one():
+        expected = losses()
+    assert expected[-1] < expected[0] - 0.5
+    for sequence_parallel, recompute in itertools.product((False, True), repeat=2):
+        found = losses(sequence_parallel=sequence_parallel, recompute=recompute)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)

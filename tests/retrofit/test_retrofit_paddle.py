@@ -8,7 +8,6 @@ from pathlib import Path
 
 import paddle
 import pytest
-import ranks
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from retrofit import snapshots
 
@@ -16,11 +15,6 @@ import vendor_layers
 from vendor_layers import cli
 
 TABLES = Path(vendor_layers.__file__).parent / "integrations"
-
-# Four ranks make sub-groups, which Paddle's gloo gets wrong.
-test_fleet = ranks.cases(
-    Path(__file__).parent / "fleet_ranks.py", two_by_two={"ranks": 4, "retrofit": True}
-)
 
 
 def test_undo_restores_every_attribute():

@@ -7,8 +7,6 @@ from vendor_layers.launch import launch
 
 HERE = Path(__file__).parent
 
-test_collectives = ranks.cases(HERE / "transport_checks.py", two={"ranks": 2}, three={"ranks": 3})
-
 
 @pytest.mark.parametrize(
     ("backend", "fate", "count", "victim", "message"),
@@ -20,10 +18,8 @@ test_collectives = ranks.cases(HERE / "transport_checks.py", two={"ranks": 2}, t
     ],
 )
 def test_every_survivor_names_the_lost_rank(backend, fate, count, victim, message):
-    before = set(Path("/dev/shm").iterdir())
     command = [HERE / "failing_rank.py", backend, fate, victim]
     grace = 20 if fate == "dies" else 0.1
     outcome = launch(command, count, variables=ranks.variables(), timeout=120, grace=grace)
     for rank in set(range(count)) - {victim}:
         assert message in outcome.stdout[rank], outcome.failure
-    assert not [path for path in set(Path("/dev/shm").iterdir()) - before if "vendor" in path.name]

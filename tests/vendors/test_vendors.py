@@ -3,17 +3,9 @@ from pathlib import Path
 
 import paddle
 import pytest
-import ranks
 
 from vendor_layers.backends import npu, xpu
 from vendor_layers.errors import BackendError
-
-HERE = Path(__file__).parent
-
-test_emulated_npu = ranks.cases(
-    HERE / "npu_checks.py", devices_2_3={"ranks": 2, "emulate": "npu", "devices": [2, 3]}
-)
-test_emulated_xpu = ranks.cases(HERE / "xpu_checks.py", two={"ranks": 2, "emulate": "xpu"})
 
 
 @pytest.mark.parametrize(

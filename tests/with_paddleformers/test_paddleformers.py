@@ -3,15 +3,13 @@
 import importlib
 import sys
 import warnings
-from pathlib import Path
 
-import ranks
+import pytest
 
 import vendor_layers
 
-test_degree_two = ranks.cases(Path(__file__).parent / "formers_two_ranks.py", cpu={"ranks": 2})
 
-
+@pytest.mark.ranks(1, initialize=False)  # a process that has not imported the library
 def test_imported_after_retrofit():
     assert "paddleformers" not in sys.modules
     with warnings.catch_warnings():

@@ -22,8 +22,6 @@ WIDE = {
     "num_hidden_layers": 1,
 }
 
-test_degree_two = ranks.cases(HERE / "nlp_two_ranks.py", cpu={"ranks": 2})
-
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_sequence_parallel_reaches_mc2_on_the_emulated_npu(order, tmp_path):

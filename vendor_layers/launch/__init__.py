@@ -19,14 +19,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from vendor_layers import settings
 from vendor_layers.errors import UsageError
+from vendor_layers.launch.emulation import environment
 from vendor_layers.launch.output import RankOutput
 from vendor_layers.layout import whole_number
-from vendor_layers.testing.emulator import environment
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 5.0  # for the other ranks to report a failure, or to tidy up after a signal
@@ -53,15 +54,27 @@ def launch(
     command: Sequence[object],
     ranks: int,
     *,
+    timeout: float | None = None,
+    grace: float = _GRACE_SECONDS,
+    **options: Any,
+) -> Outcome:
+    """Run a script and its arguments on every rank, with the options of `started`."""
+    with started(command, ranks, **options) as job:
+        return job.watch(timeout, grace)
+
+
+@contextmanager
+def started(
+    command: Sequence[object],
+    ranks: int,
+    *,
     devices: Sequence[int] | None = None,
     emulate: str | None = None,
     retrofit: bool = False,
     variables: Mapping[str, str] | None = None,
     echo: bool = False,
-    timeout: float | None = None,
-    grace: float = _GRACE_SECONDS,
-) -> Outcome:
-    """Run a script and its arguments on every rank. No process or file outlives the call."""
+) -> Iterator[Job]:
+    """A running job. No process or file outlives the block."""
     ranks = whole_number("The number of ranks", ranks)
     if devices is not None and not len(set(devices)) == len(devices) == ranks:
         raise UsageError(f"{ranks} rank(s) need as many different devices, not {list(devices)}.")
@@ -85,9 +98,9 @@ def launch(
                 stderr=log,
                 start_new_session=True,
             )
-        job = _Job(launcher, folder, ranks, echo)
+        job = Job(launcher, folder, ranks, echo)
         try:
-            return job.watch(timeout, grace)
+            yield job
         finally:
             job.stop()
 
@@ -132,7 +145,7 @@ def _signals_raise() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class _Job:
+class Job:
     def __init__(self, launcher: subprocess.Popen, folder: Path, ranks: int, echo: bool) -> None:
         self._launcher = launcher
         self._folder = folder
@@ -145,6 +158,11 @@ class _Job:
             if rank not in self._exits and record.exists():
                 self._exits[rank] = tuple(json.loads(record.read_text()))
             output.read()
+
+    def is_whole(self) -> bool:
+        """Whether every rank is still running."""
+        self._poll()
+        return not self._exits and self._launcher.poll() is None
 
     def watch(self, timeout: float | None, grace: float) -> Outcome:
         deadline = time.monotonic() + (timeout or float("inf"))

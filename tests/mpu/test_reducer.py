@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
+import ranks
 from paddle import nn
 from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed.fleet.utils import mix_precision_utils
@@ -16,6 +17,8 @@ from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.team import Team
 from vendor_layers.training.gradients import gradient_of
+
+pytestmark = ranks.MESHES
 
 SHAPES = {
     "first.weight": (8,),
@@ -103,7 +106,7 @@ def assert_gradients(model, expected):
             close(gradient_of(parameter), wanted, 5e-5)
 
 
-def check_norm_and_adapter_gradients_equal_dense_under_every_bucket_plan():
+def test_norm_and_adapter_gradients_equal_dense_under_every_bucket_plan():
     plans = [{}, {"bucket_size": 1}, {"bucket_indices": [2, 5]}, {"bucket_percentages": [70, 30]}]
     for sequence_parallel in (True, False):
         for plan in [*plans, {"overlap": False}]:
@@ -114,7 +117,7 @@ def check_norm_and_adapter_gradients_equal_dense_under_every_bucket_plan():
             assert_gradients(model, dense(0))
 
 
-def check_replicas_stay_bit_equal_through_adam():
+def test_replicas_stay_bit_equal_through_adam():
     for sequence_parallel in (True, False):
         model = Model(sequence_parallel)
         reducer, optimizer = (
@@ -132,7 +135,7 @@ def check_replicas_stay_bit_equal_through_adam():
             assert all(len(set(from_all(parameter.numpy().tobytes(), g))) == 1 for g in groups)
 
 
-def check_accumulation_with_and_without_no_sync_and_main_grad():
+def test_accumulation_with_and_without_no_sync_and_main_grad():
     for main_grad in (False, True):
         model = Model()
         if main_grad:
@@ -151,7 +154,7 @@ def check_accumulation_with_and_without_no_sync_and_main_grad():
         assert_gradients(model, dense(0, 1, 2, 3))
 
 
-def check_frozen_parameters_and_thawing():
+def test_frozen_parameters_and_thawing():
     model = Model()
     frozen = model.first.weight, model.up.weight
     for parameter in frozen:
@@ -169,7 +172,7 @@ def check_frozen_parameters_and_thawing():
     assert_gradients(model, dense(1))
 
 
-def check_parameters_that_some_or_all_ranks_do_not_use():
+def test_parameters_that_some_or_all_ranks_do_not_use():
     model = nn.LayerList([ops.RMSNorm(4, sequence_parallel=True) for _ in range(3)])
     reducer = mpu.GradientReducer(model, bucket_size=1, overlap=False)
     out = model[0](paddle.ones([4]))
@@ -182,7 +185,7 @@ def check_parameters_that_some_or_all_ranks_do_not_use():
     assert model[2].weight.grad is None
 
 
-def check_paddles_hooks_before_or_after_do_not_reduce_twice():
+def test_paddles_hooks_before_or_after_do_not_reduce_twice():
     for hooks_first in (True, False):
         model = Model()
         if hooks_first:
@@ -195,7 +198,7 @@ def check_paddles_hooks_before_or_after_do_not_reduce_twice():
         assert_gradients(model, dense(0))
 
 
-def check_data_parallel_does_not_reduce_twice():
+def test_data_parallel_does_not_reduce_twice():
     model = Model()
     if mpu.get_data_parallel_world_size() == 1:
         with pytest.raises(UsageError, match="averaging different shards"):
@@ -214,7 +217,7 @@ def check_data_parallel_does_not_reduce_twice():
 
 
 @mock.patch("vendor_layers.mesh.team._seen_empty", set())
-def check_buckets_begin_during_backward_and_are_fused():
+def test_buckets_begin_during_backward_and_are_fused():
     model = Model()
     reducer = mpu.GradientReducer(model, bucket_indices=[4])
     assert str(reducer).startswith("parameters 5-9 (down.weight to last.weight)")
@@ -233,7 +236,7 @@ def check_buckets_begin_during_backward_and_are_fused():
 
 
 @mock.patch("vendor_layers.mesh.team._seen_empty", set())
-def check_no_bucket_begins_among_the_layers_collectives_when_a_rank_has_no_tokens():
+def test_no_bucket_begins_among_the_layers_collectives_when_a_rank_has_no_tokens():
     norm, row = ops.RMSNorm(8, sequence_parallel=True), vl.RowSequenceParallelLinear(8, 8)
     reducer, x = mpu.GradientReducer(nn.LayerList([norm])), tensor(draw(1, 2, 8))
     fill(row.weight, draw(8, 8))
@@ -253,13 +256,13 @@ def _three_four_twelve():
     return model, reducer
 
 
-def check_the_norm_counts_each_element_once():
+def test_the_norm_counts_each_element_once():
     model, reducer = _three_four_twelve()
     assert reducer.clip_grad_norm(1.0) == pytest.approx(13)
     close(model[1].weight.grad, [[12 / 13]])
 
 
-def check_the_optimizers_own_clip_becomes_global():
+def test_the_optimizers_own_clip_becomes_global():
     model, reducer = _three_four_twelve()
     before = model[1].weight.numpy()
     reducer.step(
@@ -276,7 +279,7 @@ def _scaler():
         return paddle.amp.GradScaler(True, 1024, decr_every_n_nan_or_inf=1)
 
 
-def check_an_overflow_on_one_rank_skips_the_step_on_all():
+def test_an_overflow_on_one_rank_skips_the_step_on_all():
     for main_grad in (False, True):
         model = Model()
         if main_grad:
@@ -296,7 +299,7 @@ def check_an_overflow_on_one_rank_skips_the_step_on_all():
             np.testing.assert_array_equal(whole(parameter), WEIGHTS[name].astype("float32"))
 
 
-def check_a_scaled_step_equals_an_unscaled_one():
+def test_a_scaled_step_equals_an_unscaled_one():
     model, expected = Model(), dense(0)
     reducer, optimizer = mpu.GradientReducer(model), paddle.optimizer.SGD(1.0, model.parameters())
     scaler, (x, grad) = _scaler(), batch(0)
@@ -307,7 +310,7 @@ def check_a_scaled_step_equals_an_unscaled_one():
         close(whole(parameter), WEIGHTS[name] - expected[name], 5e-5)
 
 
-def check_a_step_refuses_to_unscale_twice_or_to_clip_a_shard():
+def test_a_step_refuses_to_unscale_twice_or_to_clip_a_shard():
     model, reducer = _three_four_twelve()
     optimizer, scaler = paddle.optimizer.SGD(1.0, model.parameters()), _scaler()
     scaler.unscale_(optimizer)
@@ -319,7 +322,7 @@ def check_a_step_refuses_to_unscale_twice_or_to_clip_a_shard():
     assert reducer.step(paddle.optimizer.SGD(1.0, [group], grad_clip=clip), max_norm=np.float32(1))
 
 
-def check_an_overflow_without_a_scaler_warns():
+def test_an_overflow_without_a_scaler_warns():
     model, reducer = _three_four_twelve()
     if paddle.distributed.get_rank() == 1:
         model[0].weight.grad.detach().scale_(np.nan)
@@ -327,7 +330,7 @@ def check_an_overflow_without_a_scaler_warns():
         assert not reducer.step(paddle.optimizer.SGD(1.0, model.parameters()))
 
 
-def check_a_loop_that_never_finishes_is_caught():
+def test_a_loop_that_never_finishes_is_caught():
     model = Model()
     mpu.GradientReducer(model, overlap=False)
     backward(model, 0)

@@ -1,16 +1,15 @@
-"""Checks on real ranks. The argument is a folder that successive launches share."""
+"""Runs that stop at one mesh and go on at another, on real ranks."""
 
 import os
-import signal
-import sys
 from pathlib import Path
 
+import checkpoint_first_runs
 import checkpoint_models as models
 import numpy as np
 import paddle
 import psutil
 import pytest
-import ranks
+from checkpoint_first_runs import BITS, bfloat16_layer
 from paddle import nn
 from paddle.distributed import fleet
 
@@ -20,29 +19,27 @@ from vendor_layers.checkpoint.formats import manifest
 from vendor_layers.comm import rendezvous
 from vendor_layers.comm.stores import private_gloo_stores
 from vendor_layers.errors import CheckpointError, CollectiveError
+from vendor_layers.mpu.groups import at_degree_one
 
-FOLDER = Path(sys.argv[1])
 RANK = paddle.distributed.get_rank()
-_degrees = []
+FOLDER = Path(os.environ.get("FIRST_RUNS", "."))
+
+
+def first_runs():
+    return {"FIRST_RUNS": str(checkpoint_first_runs.folder())}
+
+
+TWO, THREE, FOUR = (pytest.mark.ranks(count, env=first_runs) for count in (2, 3, 4))
+NPU = pytest.mark.ranks(2, emulate="npu", env=first_runs)
 
 
 def use(tensor, pipeline=1):
-    if _degrees != [tensor, pipeline]:
-        mpu.destroy_model_parallel()
-        mpu.initialize_model_parallel(tensor, pipeline)
-        _degrees[:] = tensor, pipeline
+    mpu.destroy_model_parallel()
+    mpu.initialize_model_parallel(tensor, pipeline)
 
 
 def barrier():
     rendezvous.exchange(paddle.distributed.get_group(), "a barrier", None)
-
-
-def three_steps(source):
-    use(2)
-    for kind in models.MODELS:
-        model, optimizer = models.build(kind)
-        models.train(model, optimizer, range(3))
-        checkpoint.save(FOLDER / source / kind, model, optimizer)
 
 
 def two_more_steps(source):
@@ -53,29 +50,8 @@ def two_more_steps(source):
         models.assert_matches(model, optimizer, np.load(FOLDER / f"{kind}.npz"))
 
 
-def bfloat16_layer():
-    paddle.set_default_dtype("bfloat16")
-    try:
-        return vl.ColumnParallelLinear(4, 8, has_bias=False)
-    finally:
-        paddle.set_default_dtype("float32")
-
-
-# 1.0, -2.5, infinity, and a NaN with a payload
-BITS = np.resize(np.array([0x3F80, 0xC020, 0x7F80, 0x7FC1, 1], np.uint16), (4, 8))
-
-
-def check_two_save_after_three_steps():
-    three_steps("cpu")
-
-
-def check_two_save_bfloat16():
-    layer = bfloat16_layer()
-    layer.weight.set_value(np.split(BITS, 2, 1)[RANK].copy())
-    checkpoint.save(FOLDER / "bfloat16-2", layer)
-
-
-def check_two_refuse_a_split_that_is_not_declared():
+@TWO
+def test_two_refuse_a_split_that_is_not_declared():
     layer = models.fill(nn.Linear(4, 4), seed=RANK)
     with pytest.raises(CheckpointError, match=r"different values for weight.*declare"):
         checkpoint.save(FOLDER / "undeclared", layer)
@@ -87,7 +63,8 @@ def check_two_refuse_a_split_that_is_not_declared():
     assert not (FOLDER / "undeclared").exists()
 
 
-def check_two_refuse_different_paths():
+@TWO
+def test_two_refuse_different_paths():
     model = models.fill(models.MLP())
     with pytest.raises(CheckpointError, match="same path"):
         checkpoint.save(FOLDER / f"apart-{RANK}", model)
@@ -97,7 +74,8 @@ def check_two_refuse_different_paths():
         checkpoint.load(FOLDER / f"apart-{RANK}", model)
 
 
-def check_two_change_nothing_if_only_one_finds_a_fault():
+@TWO
+def test_two_change_nothing_if_only_one_finds_a_fault():
     path = FOLDER / "one-bad"
     checkpoint.save(path, models.fill(models.MLP()))
     if RANK == 0:
@@ -111,9 +89,9 @@ def check_two_change_nothing_if_only_one_finds_a_fault():
     models.assert_same_bits(models.snapshot(model), before)
 
 
-def check_two_time_out_a_save_that_one_rank_enters():
-    """The last of its launch, since it leaves the ranks out of step."""
-    path, model = FOLDER / "lonely", models.fill(models.MLP())
+@pytest.mark.ranks(2)  # a launch of its own, since it leaves the ranks out of step
+def test_two_time_out_a_save_that_one_rank_enters(shared_path):
+    path, model = shared_path / "lonely", models.fill(models.MLP())
     checkpoint.save(path, model)
     before = sorted(path.rglob("*"))
     if RANK == 0:
@@ -125,42 +103,18 @@ def check_two_time_out_a_save_that_one_rank_enters():
     assert sorted(path.rglob("*")) == before
 
 
-def check_npu_save_after_three_steps():
-    use(2)
-    assert models.MLP().up.weight.place.is_custom_place()
-    three_steps("npu")
-
-
-def check_npu_resume_from_the_cpu():
+@NPU
+def test_npu_resume_from_the_cpu():
     two_more_steps("cpu")
 
 
-def check_npu_move_state_that_split_param_has_flattened():
-    """Each rank holds a padded run of the parameters. Paddle has this only on accelerators."""
-    mpu.destroy_model_parallel()
-    strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "sharding_degree": 2}
-    strategy.hybrid_configs["sharding_configs"].split_param = True
-    fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
-    _degrees.clear()
-    model, optimizer = models.build("llama", seed=1)
-    optimizer = fleet.distributed_optimizer(optimizer)
-    checkpoint.load(FOLDER / "cpu" / "llama", model, optimizer)
-    for buffer in optimizer._comm_buffer_list:  # which is what the optimizer updates
-        assert all(buffer.param_storage._is_shared_buffer_with(p) for p in buffer.params)
-    checkpoint.save(FOLDER / "split-3", model, optimizer)
-    ids = np.random.default_rng(3).integers(0, models.CONFIG.vocab_size, (4, 9))
-    model(paddle.to_tensor(ids[:, :-1]), paddle.to_tensor(ids[:, 1:])).backward()
-    optimizer.step()
-    checkpoint.save(FOLDER / "split-4", model, optimizer)
-
-
-def check_three_resume():
-    use(3)
+@THREE
+def test_three_resume():
     two_more_steps("cpu")
 
 
-def check_three_keep_empty_shards():
+@THREE
+def test_three_keep_empty_shards():
     model = models.fill(models.MLP(width=2))
     optimizer = paddle.optimizer.Adam(
         paddle.optimizer.lr.StepDecay(0.1, 1), parameters=model.parameters()
@@ -180,24 +134,35 @@ def check_three_keep_empty_shards():
     assert found["up.weight/beta1_pow_acc"] == pytest.approx(0.9**2)
 
 
-def check_four_resume():
-    use(4)
+@FOUR
+def test_four_resume():
     two_more_steps("cpu")
 
 
-def check_four_resume_from_the_npu():
+@FOUR
+def test_four_resume_from_the_npu():
     two_more_steps("npu")
 
 
-def check_four_keep_bfloat16():
+@FOUR
+def test_four_keep_the_bits_of_bfloat16_and_convert_it_by_value():
     layer = bfloat16_layer()
     checkpoint.load(FOLDER / "bfloat16-2", layer)
     assert layer.weight.dtype == paddle.bfloat16
     np.testing.assert_array_equal(layer.weight.numpy(), np.split(BITS, 4, 1)[RANK])
     checkpoint.save(FOLDER / "bfloat16-4", layer)
+    with at_degree_one():
+        whole = vl.ColumnParallelLinear(4, 8, has_bias=False)
+    checkpoint.load(FOLDER / "bfloat16-4", whole)
+    assert whole.weight.numpy()[0, :3].tolist() == [1.0, -2.5, float("inf")]
+    whole.to(dtype="bfloat16")
+    checkpoint.load(FOLDER / "bfloat16-4", whole)
+    assert whole.weight.dtype == paddle.bfloat16
+    np.testing.assert_array_equal(whole.weight.numpy(), BITS)
 
 
-def check_four_read_only_their_own_bytes_and_still_find_damage():
+@FOUR
+def test_four_read_only_their_own_bytes_and_still_find_damage():
     path = FOLDER / "wide"
     layer = vl.ColumnParallelLinear(256, 1024, has_bias=False)
     process = psutil.Process()
@@ -212,7 +177,8 @@ def check_four_read_only_their_own_bytes_and_still_find_damage():
     np.testing.assert_array_equal(layer.weight.numpy(), np.split(whole, 4, 1)[RANK])
 
 
-def check_four_resume_as_two_by_two():
+@FOUR
+def test_four_resume_as_two_by_two():
     use(2)
     assert mpu.get_data_parallel_world_size() == 2
     two_more_steps("cpu")
@@ -248,7 +214,8 @@ def stored_bytes(path):
     }
 
 
-def check_four_change_pipeline_stages_and_back():
+@FOUR
+def test_four_change_pipeline_stages_and_back():
     use(2, 2)
     model, optimizer = pipeline(2, seed=0)
     sum((parameter**2).sum() for parameter in model.parameters()).backward()
@@ -279,21 +246,22 @@ def check_four_change_pipeline_stages_and_back():
     models.assert_same_bits(models.snapshot(model, optimizer), staged)
 
 
-def check_four_refuse_stages_that_reuse_a_name():
+@FOUR
+def test_four_refuse_stages_that_reuse_a_name():
     use(2, 2)
     model = models.fill(models.MLP(), seed=mpu.get_pipeline_model_parallel_rank())
     with pytest.raises(CheckpointError, match="Stages must name layers"):
         checkpoint.save(FOLDER / "reused", model)
 
 
-def check_four_move_state_that_is_sharded_over_the_data_group():
+@FOUR
+def test_four_move_state_that_is_sharded_over_the_data_group():
     mpu.destroy_model_parallel()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "sharding_degree": 2}
     with private_gloo_stores():
         fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
     mpu.initialize_model_parallel()
-    _degrees.clear()
     model, optimizer = models.build("mlp", seed=1)
     optimizer = fleet.distributed_optimizer(optimizer)
     checkpoint.load(FOLDER / "cpu" / "mlp", model, optimizer)
@@ -308,18 +276,3 @@ def check_four_move_state_that_is_sharded_over_the_data_group():
     checkpoint.load(FOLDER / "sharded", model, optimizer)
     models.train(model, optimizer, [4])
     models.assert_matches(model, optimizer, np.load(FOLDER / "mlp.npz"))
-
-
-def die_while_saving():
-    """Ends the launch: one rank is killed after it has begun to write."""
-    path = FOLDER / "killed"
-    checkpoint.save(path, models.fill(models.MLP(), seed=5))
-    if RANK == 2:
-        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-    checkpoint.save(path, models.fill(models.MLP(), seed=6))
-
-
-if __name__ == "__main__":
-    ranks.main(globals())
-    if "die" in sys.argv:
-        die_while_saving()

@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import paddle.distributed as dist
+import pytest
 from emulated_support import (
     FLOATS,
     assert_close,
@@ -14,6 +15,8 @@ from emulated_support import (
 )
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
+
+pytestmark = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
 
 TYPES = (*FLOATS, "float64", "int8", "uint8", "int32", "int64", "bool")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
@@ -32,13 +35,13 @@ def finish(task, sync):
         task.wait()
 
 
-def check_groups_are_paddles_custom_ones():
+def test_groups_are_paddles_custom_ones():
     assert isinstance(tensor_group().process_group, paddle.base.core.ProcessGroupCustom)
     assert paddle.ones([1]).place.custom_device_id() == dist.ParallelEnv().device_id
     dist.barrier()
 
 
-def check_reductions():
+def test_reductions():
     ops = {dist.ReduceOp.SUM: np.sum, dist.ReduceOp.MAX: np.max, dist.ReduceOp.MIN: np.min}
     for data, dtype, sync in cases():
         for op, reference in ops.items():
@@ -53,7 +56,7 @@ def check_reductions():
             assert_close(at_root, expected if RANK == 1 else data[RANK], dtype)
 
 
-def check_data_movement():
+def test_data_movement():
     for data, dtype, sync in cases():
         mine = tensor(data[RANK], dtype)
         gathered, swapped = paddle.empty([SIZE * SIZE, 3], dtype), paddle.empty_like(mine)
@@ -65,7 +68,7 @@ def check_data_movement():
         assert_close(mine, data[1], dtype)
 
 
-def check_list_forms():
+def test_list_forms():
     data = values(SIZE, SIZE, 3)
     gathered, swapped = [], []
     dist.all_gather(gathered, tensor(data[RANK]))
@@ -77,7 +80,7 @@ def check_list_forms():
     assert_close(paddle.stack(swapped), data[:, RANK])
 
 
-def check_send_and_receive():
+def test_send_and_receive():
     for data, dtype, sync in cases():
         mine = tensor(data[RANK], dtype)
         if RANK == 0:
@@ -87,7 +90,7 @@ def check_send_and_receive():
             assert_close(mine, data[0], dtype)
 
 
-def check_messages_larger_than_a_socket_buffer():
+def test_messages_larger_than_a_socket_buffer():
     data = values(SIZE, 500_000)
     mine, received = tensor(data[RANK]), paddle.empty([500_000])
     ring = [
@@ -101,7 +104,7 @@ def check_messages_larger_than_a_socket_buffer():
     assert_close(mine, data.sum(0))
 
 
-def check_paddles_parallel_linears():
+def test_paddles_parallel_linears():
     for dtype in FLOATS:
         column = meta_parallel.ColumnParallelLinear(8, 12, has_bias=True)
         assert_parallel_linear(column, 1, None, None, dtype)
@@ -113,7 +116,7 @@ def check_paddles_parallel_linears():
         assert_parallel_linear(row, 0, 2, 0, dtype)
 
 
-def check_paddles_parallel_embedding():
+def test_paddles_parallel_embedding():
     table, ids = values(12, 4), np.array([[0, 11, 5, 5]])
     layer = meta_parallel.VocabParallelEmbedding(12, 4)
     layer.weight.set_value(tensor(shard(table, 0)))
@@ -123,7 +126,7 @@ def check_paddles_parallel_embedding():
     assert_close(layer.weight.grad, shard(np.outer(np.bincount(ids[0]), np.ones(4)), 0))
 
 
-def check_paddles_parallel_cross_entropy():
+def test_paddles_parallel_cross_entropy():
     logits, labels = values(4, 12), np.array([0, 11, 5, 7])
     mine = tensor(shard(logits, 1), grad=True)
     loss = meta_parallel.ParallelCrossEntropy()(mine, tensor(labels[:, None], "int64"))

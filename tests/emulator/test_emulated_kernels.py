@@ -8,6 +8,8 @@ from emulated_support import FLOATS, assert_close, assert_differentiates, tensor
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils import recompute
 
+pytestmark = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
+
 IDS = np.array([[0, 3, 3], [2, 0, 1]])
 MASK = values(3, 4) > 0
 
@@ -46,7 +48,7 @@ OPERATORS = {
 }
 
 
-def check_operators_and_gradients_match_numpy():
+def test_operators_and_gradients_match_numpy():
     for name, (function, reference, shapes) in OPERATORS.items():
         arrays = [values(*shape, seed=seed) for seed, shape in enumerate(shapes)]
         for dtype in FLOATS:
@@ -54,7 +56,7 @@ def check_operators_and_gradients_match_numpy():
             assert_differentiates(function, reference or function, arrays, dtype)
 
 
-def check_updates_in_place_reach_the_base_of_a_view():
+def test_updates_in_place_reach_the_base_of_a_view():
     for dtype in FLOATS:
         base = paddle.zeros([3, 4], dtype)
         base[1].add_(paddle.full([4], 2, dtype))
@@ -62,24 +64,24 @@ def check_updates_in_place_reach_the_base_of_a_view():
         assert_close(base, [[0, 0, 5, 0], [2, 2, 5, 2], [0, 0, 5, 0]], dtype)
 
 
-def check_empty_tensors_multiply():
+def test_empty_tensors_multiply():
     for dtype in FLOATS:
         product = paddle.matmul(paddle.empty([2, 0], dtype), paddle.empty([0, 3], dtype))
         assert_close(product, np.zeros((2, 3)), dtype)
 
 
-def check_half_sums_accumulate_in_float32():
+def test_half_sums_accumulate_in_float32():
     assert_close(paddle.ones([4096, 2], "bfloat16").sum(0), [4096, 4096], "bfloat16")
 
 
-def check_mixed_types_are_refused():
+def test_mixed_types_are_refused():
     half, single = paddle.ones([2, 2], "float16"), paddle.ones([2, 2])
     for pair in ((half, single), (single, half)):
         with pytest.raises((RuntimeError, ValueError, OSError), match="float16"):
             paddle.matmul(*pair)
 
 
-def check_auto_cast_takes_effect():
+def test_auto_cast_takes_effect():
     x = values(3, 4)
     for level in ("O1", "O2"):
         for dtype in ("float16", "bfloat16"):
@@ -94,7 +96,7 @@ def check_auto_cast_takes_effect():
             assert_close(layer.weight.grad, x.T @ np.ones((3, 5)), stored)
 
 
-def check_initialisers_follow_the_seed():
+def test_initialisers_follow_the_seed():
     initializer = paddle.nn.initializer
     kinds = (initializer.Normal(), initializer.Uniform(), initializer.TruncatedNormal())
     for dtype in FLOATS:
@@ -107,7 +109,7 @@ def check_initialisers_follow_the_seed():
             assert (draws[0] == draws[1]).all() and (draws[0] != draws[2]).any(), (kind, dtype)
 
 
-def check_random_state_is_the_devices():
+def test_random_state_is_the_devices():
     state = paddle.get_rng_state()
     first, second = paddle.rand([8]).numpy(), paddle.rand([8]).numpy()
     paddle.set_rng_state(state)
@@ -118,7 +120,7 @@ def check_random_state_is_the_devices():
     assert (paddle.rand([8]).numpy() == second).all()
 
 
-def check_recompute_repeats_dropout():
+def test_recompute_repeats_dropout():
     x = tensor(np.ones(64), grad=True)
     output = recompute(lambda x: F.dropout(x, 0.5), x)
     output.sum().backward()
@@ -126,7 +128,7 @@ def check_recompute_repeats_dropout():
     assert_close(x.grad, output.numpy())
 
 
-def check_adamw_steps():
+def test_adamw_steps():
     start = values(3, 4)
     weight = paddle.create_parameter([3, 4], "float32")
     weight.set_value(tensor(start))

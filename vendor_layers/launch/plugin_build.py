@@ -17,7 +17,8 @@ from pathlib import Path
 from vendor_layers import settings
 from vendor_layers.errors import BackendError
 
-_SOURCES = Path(__file__).parent / "plugin"
+EMULATOR = Path(__file__).parents[1] / "testing" / "emulator"
+_SOURCES = EMULATOR / "plugin"
 _LIBRARY = "libvendor_layers_emulator.so"
 _FLAGS = ("-std=c++17", "-fPIC", "-w")
 # The rest only forwards to Paddle's kernels, and optimising it would double the build time.

@@ -6,7 +6,6 @@ import zlib
 import numpy as np
 import paddle
 import pytest
-import ranks
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddleformers.nn.linear import Linear
@@ -19,6 +18,8 @@ from safetensors.numpy import save_file
 
 import vendor_layers
 from vendor_layers.errors import CheckpointError, UsageError
+
+pytestmark = pytest.mark.ranks(2, initialize=False)
 
 RANK = paddle.distributed.get_rank()
 IDS = np.random.default_rng(0).integers(48, size=(2, 9))
@@ -90,34 +91,34 @@ def compare(degree, lora=False, **options):
     return model
 
 
-def check_one_process():
+def test_one_process():
     assert type(compare(1).model.layers[0].mlp.up_proj) is vendor_layers.Linear
 
 
-def check_tensor_parallel():
+def test_tensor_parallel():
     mlp = compare(2).model.layers[0].mlp
     assert type(mlp.up_proj) is vendor_layers.ColumnParallelLinear
     assert type(mlp.down_proj) is vendor_layers.RowParallelLinear
 
 
-def check_sequence_parallel():
+def test_sequence_parallel():
     mlp = compare(2, sequence_parallel=True).model.layers[0].mlp
     assert type(mlp.up_proj) is vendor_layers.ColumnSequenceParallelLinear
     assert type(mlp.down_proj) is vendor_layers.RowSequenceParallelLinear
 
 
-def check_lora():
+def test_lora():
     compare(1, lora=True)
     compare(2, lora=True)
     compare(2, lora=True, sequence_parallel=True)
 
 
-def check_uneven_shards_are_refused():
+def test_uneven_shards_are_refused():
     with pytest.raises(UsageError, match=r"uneven.*\[21, 20\]"):
         build(2, intermediate_size=41)
 
 
-def check_a_checkpoint_fills_both_halves_of_a_fused_mlp():
+def test_a_checkpoint_fills_both_halves_of_a_fused_mlp():
     config = LlamaConfig(**SIZES, tensor_model_parallel_size=2, tensor_parallel_rank=RANK)
     mlp, random = MLP(config, fuse_up_gate=True), np.random.default_rng(0)
     x, fused, down = (random.normal(size=s) / 5 for s in ((3, 32), (32, 80), (40, 32)))
@@ -130,7 +131,7 @@ def check_a_checkpoint_fills_both_halves_of_a_fused_mlp():
     np.testing.assert_allclose(mlp(paddle.to_tensor(x, "float32")).numpy(), expected, atol=1e-5)
 
 
-def check_a_fused_layer_of_unknown_order_is_not_guessed():
+def test_a_fused_layer_of_unknown_order_is_not_guessed():
     config = Phi3Config(**SIZES, tensor_model_parallel_size=2, tensor_parallel_rank=RANK)
     mlp = Phi3MLP(config, fuse_up_gate=True, gate_up_proj_name="gate_up_proj")
     fused = np.arange(32 * 80, dtype="float32").reshape(32, 80)
@@ -145,20 +146,20 @@ def check_a_fused_layer_of_unknown_order_is_not_guessed():
     np.testing.assert_array_equal(mlp.gate_up_proj.weight.numpy(), mine)
 
 
-def check_every_patch_found_its_target():
+def test_every_patch_found_its_target():
     patches = vendor_layers.explain().to_dict()["patches"]
     statuses = [p["status"] for p in patches if p["target"].startswith("paddleformers.")]
     assert set(statuses) == {"applied"}
 
 
-def check_undo_restores_every_attribute():
+def test_undo_restores_every_attribute():
     assert snapshots.changed(UNPATCHED)
     HANDLE.undo()
     assert snapshots.changed(UNPATCHED) == []
     assert Linear._global_mapping == STOCK
 
 
-def check_a_class_that_the_user_registered_stays():
+def test_a_class_that_the_user_registered_stays():
     own = type("Own", (paddle.nn.Linear,), {})
     Linear.register("default", own)
     with vendor_layers.retrofit():
@@ -167,10 +168,12 @@ def check_a_class_that_the_user_registered_stays():
 
 
 # PaddleFormers' fused norm has no CPU kernel.
-EXPECTED = {lora: step(build(1, lora, fuse_rms_norm=False)) for lora in (False, True)}
-STOCK, UNPATCHED = dict(Linear._global_mapping), snapshots.take("paddleformers")
-HANDLE = vendor_layers.retrofit()
-strategy = fleet.DistributedStrategy()
-strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
-fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
-ranks.main(globals())
+@pytest.fixture(scope="module", autouse=True)
+def unpatched_results_and_then_fleet():
+    global EXPECTED, STOCK, UNPATCHED, HANDLE
+    EXPECTED = {lora: step(build(1, lora, fuse_rms_norm=False)) for lora in (False, True)}
+    STOCK, UNPATCHED = dict(Linear._global_mapping), snapshots.take("paddleformers")
+    HANDLE = vendor_layers.retrofit()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
+    fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")

@@ -1,20 +1,21 @@
 """The XPU backend on the stand-in `paddle_xpu`, at two ranks."""
 
 import contextlib
-import warnings
 from unittest import mock
 
-import paddle_xpu
-import paddle_xpu_nn
 import pytest
 import ranks
-from paddle_xpu.layers import nn as vendor
 from support import close, draw, fill, share, tensor, variables
 
 import vendor_layers as vl
-from vendor_layers import mpu, ops
-from vendor_layers.errors import BackendError, FallbackWarning
+from vendor_layers import ops
+from vendor_layers.errors import BackendError
 from vendor_layers.testing.kit import reference
+
+paddle_xpu = ranks.stand_in("paddle_xpu")
+paddle_xpu_nn = ranks.stand_in("paddle_xpu_nn")
+vendor = ranks.stand_in("paddle_xpu.layers.nn")
+pytestmark = pytest.mark.ranks(2, emulate="xpu")
 
 
 def reasons():
@@ -35,7 +36,7 @@ def runs_the_vendors_column_layer():
     return paddle_xpu.calls["ColumnSequenceParallelLinear"] > before
 
 
-def check_the_five_classes_are_the_vendors():
+def test_the_five_classes_are_the_vendors():
     sequence = vendor.sequence_parallel
     assert type(vl.Linear(4, 4)) is vendor.Linear
     assert isinstance(vl.ColumnParallelLinear(4, 4), vendor.ColumnParallelLinear)
@@ -44,7 +45,7 @@ def check_the_five_classes_are_the_vendors():
     assert runs_the_vendors_column_layer()
 
 
-def check_either_spelling_serves_and_a_missing_class_costs_only_itself():
+def test_either_spelling_serves_and_a_missing_class_costs_only_itself():
     sequence = vendor.sequence_parallel
     layer = sequence.XPUColumnSequenceParallelLinear
     with without(sequence, "XPUColumnSequenceParallelLinear"):
@@ -56,7 +57,7 @@ def check_either_spelling_serves_and_a_missing_class_costs_only_itself():
             assert runs_the_vendors_column_layer()
 
 
-def check_a_library_that_does_not_load_costs_only_itself():
+def test_a_library_that_does_not_load_costs_only_itself():
     def load(name):
         if name == "paddle_xpu_nn":
             raise OSError("libxpurt.so: cannot open shared object file")
@@ -67,7 +68,7 @@ def check_a_library_that_does_not_load_costs_only_itself():
         assert runs_the_vendors_column_layer()
 
 
-def check_an_empty_norm_extension_gives_the_plain_version():
+def test_an_empty_norm_extension_gives_the_plain_version():
     x, weight, grad = draw(4, 2, 8), draw(8), draw(4, 2, 8, seed=1)
     y, gradients = reference.rms_norm(x, weight, 1e-6)
     with without(paddle_xpu_nn, "xpu_rms_norm"):
@@ -81,7 +82,7 @@ def check_an_empty_norm_extension_gives_the_plain_version():
         close(actual, expected)
 
 
-def check_a_keyword_that_the_vendor_cannot_honour_is_never_dropped():
+def test_a_keyword_that_the_vendor_cannot_honour_is_never_dropped():
     class Subclass(vl.ColumnParallelLinear):
         pass
 
@@ -93,9 +94,3 @@ def check_a_keyword_that_the_vendor_cannot_honour_is_never_dropped():
         assert isinstance(Subclass(4, 12), vendor.ColumnParallelLinear)
         with pytest.raises(BackendError, match="takes only one part"):
             Subclass(4, 12, output_sizes=(8, 4))
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", FallbackWarning)
-    mpu.initialize_model_parallel(2)
-    ranks.main(globals())

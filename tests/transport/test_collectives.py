@@ -4,20 +4,19 @@ import errno
 import os
 import random
 import time
-import warnings
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
-import ranks
 from support import close, degree, draw, on_both_cpu_backends, rank, tensor, variables
 
 import vendor_layers as vl
-from vendor_layers import mpu
 from vendor_layers.errors import BackendError, CollectiveError, FallbackError, FallbackWarning
 from vendor_layers.mesh.team import Team
+
+pytestmark = pytest.mark.ranks(2, 3)
 
 
 def assert_sums(count):
@@ -26,7 +25,7 @@ def assert_sums(count):
 
 
 @on_both_cpu_backends
-def check_mismatched_calls_raise_everywhere_and_show_each_side():
+def test_mismatched_calls_raise_everywhere_and_show_each_side():
     comm, odd = Team().comm, rank() == 1
     calls = [
         (lambda: comm.all_gather(paddle.ones([4, 3] if odd else [3, 4])), r"\[3, 4\].*\[4, 3\]"),
@@ -43,7 +42,7 @@ def check_mismatched_calls_raise_everywhere_and_show_each_side():
 
 
 @on_both_cpu_backends
-def check_float16_sums_are_right():
+def test_float16_sums_are_right():
     terms = [draw(50, seed=r).astype("float16") for r in range(degree())]
     total = Team().comm.all_reduce(paddle.to_tensor(terms[rank()]))
     close(total.astype("float32"), np.sum(terms, 0, dtype="float64"), 1e-3)
@@ -60,13 +59,13 @@ def _allowance(limit):
     return mock.patch("os.posix_fallocate", limited)
 
 
-def check_eight_megabytes_pass_through_an_allowance_of_one():
+def test_eight_megabytes_pass_through_an_allowance_of_one():
     with variables(), _allowance(2**20):
         assert_sums(2**21)
         assert Team().comm.transport == "shared memory"
 
 
-def check_no_allowance_falls_back_to_gloo_and_says_why():
+def test_no_allowance_falls_back_to_gloo_and_says_why():
     with (
         variables(),
         _allowance(0),
@@ -78,7 +77,7 @@ def check_no_allowance_falls_back_to_gloo_and_says_why():
         assert_sums(100)
 
 
-def check_the_segment_is_small_and_has_no_name():
+def test_the_segment_is_small_and_has_no_name():
     assert_sums(2**20)
     lines = [
         line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:vendor" in line
@@ -90,7 +89,7 @@ def check_the_segment_is_small_and_has_no_name():
         assert stop - start <= degree() * 2**22
 
 
-def check_sums_run_in_rank_order_whatever_the_size_and_timing():
+def test_sums_run_in_rank_order_whatever_the_size_and_timing():
     comm, shared, own = Team().comm, random.Random(0), random.Random(rank())
     for turn in range(80):
         count = int(2 ** shared.uniform(0, 21))
@@ -101,14 +100,8 @@ def check_sums_run_in_rank_order_whatever_the_size_and_timing():
         np.testing.assert_array_equal(comm.all_gather(mine).numpy(), np.concatenate(terms))
 
 
-def check_ranks_that_chose_differently_all_raise():
+def test_ranks_that_chose_differently_all_raise():
     chosen = "native" if rank() == 1 else "cpu"
     sides = r"(?s)rank 0: backend cpu.*rank 1: backend native"
     with variables(VENDOR_LAYERS_BACKEND=chosen), pytest.raises(BackendError, match=sides):
         vl.RowParallelLinear(6, 4)(paddle.ones([2, 6]))
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", FallbackWarning)
-    mpu.initialize_model_parallel(paddle.distributed.get_world_size())
-    ranks.main(globals())

@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 import paddle
 import pytest
-import ranks
 import tiny_models as tiny
 from paddle.distributed import fleet
 from paddlenlp import transformers
@@ -17,6 +16,8 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 import vendor_layers
 from vendor_layers.errors import UsageError
 from vendor_layers.resolver import resolve
+
+pytestmark = pytest.mark.ranks(2, initialize=False)
 
 # Options that change what is computed. All the others must leave the result as it is.
 MODELS = {
@@ -78,16 +79,16 @@ def compare(kind, **options):
         assert not vendor_layers.explain().to_dict()["fallbacks"]
 
 
-def check_plain():
+def test_plain():
     compare("plain")
 
 
-def check_sequence_parallel():
+def test_sequence_parallel():
     compare("plain", sequence_parallel=True)
     compare("plain", sequence_parallel=True, hooks="fused")
 
 
-def check_recompute():
+def test_recompute():
     for granularity in ("full", "full_attn", "core_attn"):
         for reentrant in (False, True):
             options = {"recompute_granularity": granularity, "recompute_use_reentrant": reentrant}
@@ -95,14 +96,14 @@ def check_recompute():
     compare("plain", recompute=True, sequence_parallel=True)
 
 
-def check_lora():
+def test_lora():
     compare("lora")
     compare("lora", lora={"use_quick_lora": True})
     compare("lora", sequence_parallel=True)
     compare("lora", sequence_parallel=True, recompute=True)
 
 
-def check_lora_keeps_every_matmul_on_the_backend():
+def test_lora_keeps_every_matmul_on_the_backend():
     for split in (False, True):
         model = tiny.build("Qwen2", 2, lora={}, sequence_parallel=split)
         before = tiny.calls()
@@ -114,25 +115,25 @@ def check_lora_keeps_every_matmul_on_the_backend():
         assert tiny.calls_since(before)["matmul"] == 2 * 7 + 1
 
 
-def check_tied_head():
+def test_tied_head():
     compare("tied")
     compare("tied", sequence_parallel=True)
 
 
-def check_gathered_logits():
+def test_gathered_logits():
     compare("plain", tensor_parallel_output=False)
 
 
-def check_fused_weights():
+def test_fused_weights():
     compare("fused")
     compare("fused", sequence_parallel=True)
 
 
-def check_vocabulary_that_does_not_divide():
+def test_vocabulary_that_does_not_divide():
     compare("odd vocabulary")
 
 
-def check_generation_from_a_saved_model():
+def test_generation_from_a_saved_model():
     for family in tiny.FAMILIES:
         for lazily in (False, True):
             model = getattr(transformers, f"{family}ForCausalLM").from_pretrained(
@@ -156,7 +157,7 @@ class Losses(TrainerCallback):
         self.logged += [logs["loss"]] if "loss" in logs else []
 
 
-def check_trainer():
+def test_trainer():
     rows = tiny.batch(4)
     dataset = [{name: column[index] for name, column in rows.items()} for index in range(4)]
     for (family, kind), (losses, weights) in TRAINED.items():
@@ -180,7 +181,7 @@ def check_trainer():
             tiny.assert_arrays(model, {n: p.numpy() for n, p in model.named_parameters()}, weights)
 
 
-def check_families_that_bypass_linear_utils():
+def test_families_that_bypass_linear_utils():
     for kind in ("plain", "lora"):
         model = tiny.build("Mistral", 2, **MODELS[kind])
         before = tiny.calls()
@@ -188,7 +189,7 @@ def check_families_that_bypass_linear_utils():
         assert tiny.calls_since(before)["matmul"] >= 2 * 15
 
 
-def check_other_families_heads():
+def test_other_families_heads():
     rng = np.random.default_rng(0)
     x, whole = rng.normal(size=(2, 3, 8)), rng.normal(size=(8, 6))
     for family in ("qwen", "qwen2_moe", "mixtral", "mistral"):
@@ -210,14 +211,14 @@ def adapt(layer):
     ).model.extra
 
 
-def check_lora_accepts_fleets_own_sequence_layer():
+def test_lora_accepts_fleets_own_sequence_layer():
     layer = fleet.utils.sequence_parallel_utils.ColumnSequenceParallelLinear(
         4, 6, gather_output=False
     )
     assert type(adapt(layer)).__name__ == "ColumnSequenceParallelLoRALinear"
 
 
-def check_lora_keeps_a_backends_own_classes():
+def test_lora_keeps_a_backends_own_classes():
     calls = []
 
     @functools.cache
@@ -238,7 +239,7 @@ def check_lora_keeps_a_backends_own_classes():
                 assert len(calls) == 2 * 7
 
 
-def check_lora_on_layers_that_gather_or_split():
+def test_lora_on_layers_that_gather_or_split():
     rng = np.random.default_rng(0)
     sizes = (3, 4), (4, 6), (4, 2), (2, 6), (3, 6)
     x, weight, down, up, dy = (rng.normal(size=size).astype("float32") for size in sizes)
@@ -258,7 +259,7 @@ def check_lora_on_layers_that_gather_or_split():
         tiny.assert_arrays(layer, found, {"lora_A": delta @ up.T, "lora_B": down.T @ delta})
 
 
-def check_uneven_shards_are_refused():
+def test_uneven_shards_are_refused():
     for family in tiny.FAMILIES:
         with pytest.raises(UsageError, match=r"gate_proj has uneven.*\[21, 20\].*tensor degree"):
             tiny.build(family, 2, intermediate_size=41)
@@ -274,7 +275,7 @@ def check_uneven_shards_are_refused():
         model(paddle.ones([1, 7], "int64"))
 
 
-def check_sequence_parallel_without_hooks_warns():
+def test_sequence_parallel_without_hooks_warns():
     with pytest.warns(UserWarning, match="no hook sums them"):
         tiny.step(tiny.build("Llama", 2, sequence_parallel=True, hooks=False))
     with warnings.catch_warnings():
@@ -282,19 +283,22 @@ def check_sequence_parallel_without_hooks_warns():
         tiny.step(tiny.build("Llama", 2, sequence_parallel=True))
 
 
-FOLDER = tempfile.TemporaryDirectory()
-EXPECTED = {
-    (family, kind): tiny.step(tiny.build(family, **MODELS[kind]))
-    for family in (*tiny.FAMILIES, "Mistral")
-    for kind in (("plain", "lora") if family == "Mistral" else MODELS)
-}
-TRAINED = {
-    case: train_alone(*case) for case in (("Llama", "plain"), ("Qwen2", "tied"), ("Qwen2", "lora"))
-}
-GENERATED = {family: generate(tiny.build(family)) for family in tiny.FAMILIES}
-for family in tiny.FAMILIES:
-    tiny.build(family).save_pretrained(f"{FOLDER.name}/{family}")
+@pytest.fixture(scope="module", autouse=True)
+def unpatched_results_and_then_fleet():
+    global FOLDER, EXPECTED, TRAINED, GENERATED
+    FOLDER = tempfile.TemporaryDirectory()
+    EXPECTED = {
+        (family, kind): tiny.step(tiny.build(family, **MODELS[kind]))
+        for family in (*tiny.FAMILIES, "Mistral")
+        for kind in (("plain", "lora") if family == "Mistral" else MODELS)
+    }
+    TRAINED = {
+        case: train_alone(*case)
+        for case in (("Llama", "plain"), ("Qwen2", "tied"), ("Qwen2", "lora"))
+    }
+    GENERATED = {family: generate(tiny.build(family)) for family in tiny.FAMILIES}
+    for family in tiny.FAMILIES:
+        tiny.build(family).save_pretrained(f"{FOLDER.name}/{family}")
 
-vendor_layers.retrofit()
-arguments()  # this is where a Trainer script initialises fleet
-ranks.main(globals())
+    vendor_layers.retrofit()
+    arguments()  # this is where a Trainer script initialises fleet

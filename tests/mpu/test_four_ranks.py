@@ -3,7 +3,6 @@
 import numpy as np
 import paddle
 import pytest
-import ranks
 from paddle.distributed import fleet
 from support import close, draw, fill, share, tensor, whole
 
@@ -11,6 +10,8 @@ import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.errors import FallbackWarning, UsageError
 from vendor_layers.testing.kit import reference
+
+pytestmark = pytest.mark.ranks(4, initialize=False)
 
 ME = paddle.distributed.get_rank()
 
@@ -27,7 +28,7 @@ def restart(*sizes):
     assert mpu.model_parallel_is_initialized()
 
 
-def check_groups_at_two_stages_of_two_ranks():
+def test_groups_at_two_stages_of_two_ranks():
     restart(2, 2)
     stage, position = divmod(ME, 2)
     expected = {
@@ -51,8 +52,8 @@ def check_groups_at_two_stages_of_two_ranks():
     assert (mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()) == (stage == 0, stage == 1)
 
 
-def check_a_tied_embedding_gets_both_stages_gradients():
-    mpu.initialize_model_parallel(2, 2)
+def test_a_tied_embedding_gets_both_stages_gradients():
+    restart(2, 2)
     table, ids, target = draw(11, 4), np.array([0, 10, 3, 3]), np.array([10, 1, 2, 6])
     hidden, to_table = reference.take_rows(table, ids)
     logits, to_inputs = reference.linear(hidden, table.T, None)
@@ -74,7 +75,7 @@ def check_a_tied_embedding_gets_both_stages_gradients():
     close(reducer.clip_grad_norm(1.0), np.linalg.norm(2 * expected))
 
 
-def check_four_stages_with_virtual_ones():
+def test_four_stages_with_virtual_ones():
     restart(1, 4, 2)
     assert mpu.get_pipeline_model_parallel_next_rank() == (ME + 1) % 4
     assert mpu.get_pipeline_model_parallel_prev_rank() == (ME - 1) % 4
@@ -91,7 +92,7 @@ def check_four_stages_with_virtual_ones():
         assert mpu.is_pipeline_last_stage(ignore_virtual=True) == (ME == 3)
 
 
-def check_the_users_own_fleet_is_adopted():
+def test_the_users_own_fleet_is_adopted():
     mpu.destroy_model_parallel()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 2, "mp_degree": 2}
@@ -105,7 +106,7 @@ def check_the_users_own_fleet_is_adopted():
         mpu.initialize_model_parallel(4)
 
 
-def check_a_layer_built_before_the_groups_says_that_it_stays_whole():
+def test_a_layer_built_before_the_groups_says_that_it_stays_whole():
     mpu.destroy_model_parallel()
     column, loss = vl.ColumnParallelLinear(4, 4), vl.ParallelCrossEntropy()
     mpu.initialize_model_parallel(2)
@@ -115,7 +116,7 @@ def check_a_layer_built_before_the_groups_says_that_it_stays_whole():
         loss(logits, paddle.to_tensor([0]))
 
 
-def check_sizes_that_do_not_fit_are_refused():
+def test_sizes_that_do_not_fit_are_refused():
     mpu.destroy_model_parallel()
     with pytest.raises(UsageError, match="does not divide the 4"):
         mpu.initialize_model_parallel(3)
@@ -123,7 +124,3 @@ def check_sizes_that_do_not_fit_are_refused():
         mpu.initialize_model_parallel(0)
     restart(4)
     assert sum_of_ranks(mpu.get_tensor_model_parallel_group()) == 6
-
-
-if __name__ == "__main__":
-    ranks.main(globals())

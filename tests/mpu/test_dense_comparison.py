@@ -2,6 +2,7 @@
 
 import paddle
 import pytest
+import ranks
 from llama import Config, Llama
 from paddle import nn
 from reducer_checks import Model
@@ -12,13 +13,15 @@ from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
 from vendor_layers.testing import assert_matches_dense
 
+pytestmark = ranks.MESHES
+
 
 def assert_finds(build, message, **options):
     with pytest.raises(AssertionError, match=f"(?s){message}"):
         assert_matches_dense(build, tensor(draw(12, 2, 8)), **options)
 
 
-def check_right_models_pass():
+def test_right_models_pass():
     ids = paddle.to_tensor([[1, 258, 7, 9, 100, 3, 2]]) // (1 + mpu.get_data_parallel_rank())
     for options in ({}, {"sequence_parallel": True, "recompute": True}):
         assert_matches_dense(lambda o=options: Llama(Config(**o)), (ids, ids))
@@ -31,7 +34,7 @@ def check_right_models_pass():
     )
 
 
-def check_it_finds_an_unreduced_norm_gradient():
+def test_it_finds_an_unreduced_norm_gradient():
     def build():
         model = Model()
         model.last = ops.RMSNorm(8)
@@ -41,7 +44,7 @@ def check_it_finds_an_unreduced_norm_gradient():
     assert_finds(Model, r"parameter last\.weight.*unreduced.*GradientReducer", reducer=False)
 
 
-def check_it_finds_a_gradient_that_is_reduced_needlessly():
+def test_it_finds_a_gradient_that_is_reduced_needlessly():
     def build():
         model = Model(sequence_parallel=False)
         mpu.mark_partial_gradient(model.first)
@@ -72,13 +75,13 @@ def mlp(**row):
     return nn.Sequential(("norm", ops.RMSNorm(8)), ("up", column), ("down", HandWrittenRow(**row)))
 
 
-def check_it_finds_a_missing_all_reduce_and_a_bias_on_every_rank():
+def test_it_finds_a_missing_all_reduce_and_a_bias_on_every_rank():
     assert_matches_dense(mlp, tensor(draw(3, 8)))
     assert_finds(lambda: mlp(reduces=False), "output of layer down.*all-reduce is missing")
     assert_finds(lambda: mlp(bias_first=True), "output of layer down.*bias is added on every rank")
 
 
-def check_it_finds_a_missing_copy_to_the_region():
+def test_it_finds_a_missing_copy_to_the_region():
     def build():
         model = mlp()
         model.up.forward = lambda x: x @ model.up.weight
@@ -87,7 +90,7 @@ def check_it_finds_a_missing_copy_to_the_region():
     assert_finds(build, "gradient of the output of layer norm.*copy_to_tensor_model_parallel")
 
 
-def check_it_finds_a_fused_weight_without_its_sizes():
+def test_it_finds_a_fused_weight_without_its_sizes():
     class Gated(nn.Layer):
         def __init__(self):
             super().__init__()
@@ -100,11 +103,11 @@ def check_it_finds_a_fused_weight_without_its_sizes():
     assert_finds(Gated, "input of layer down.*output_sizes")
 
 
-def check_it_finds_an_undeclared_shard():
+def test_it_finds_an_undeclared_shard():
     assert_finds(lambda: nn.Linear(8, 24 // degree()), "weight.*split by hand")
 
 
-def check_it_refuses_what_it_cannot_compare():
+def test_it_refuses_what_it_cannot_compare():
     x = tensor(draw(9, 8))
     with pytest.raises(UsageError, match="dropout"):
         assert_matches_dense(mlp, x, run=lambda model, x: nn.functional.dropout(model(x)))

@@ -1,26 +1,23 @@
-"""The script of an emulated NPU rank: checks of the vendor stand-in, and of failing peers."""
+"""The stand-in for Ascend's operators, and failing peers."""
 
-import os
-import sys
 import time
 
-import emulated_collectives
-import emulated_kernels
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+import ranks
 from emulated_support import (
     assert_close,
     assert_differentiates,
-    run_checks,
     shard,
-    start_fleet,
     tensor,
     tensor_group,
     values,
 )
-from paddle_custom_device import npu
+
+npu = ranks.stand_in("paddle_custom_device.npu")
+pytestmark = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
 
 HALVES = ("float16", "bfloat16")
 FAILURES = (RuntimeError, OSError)
@@ -30,7 +27,7 @@ def comm_name(group):
     return group.process_group.get_comm_name(dist.ParallelEnv().device_id)
 
 
-def check_comm_name_takes_the_device_id():
+def test_comm_name_takes_the_device_id():
     before = npu.calls["get_comm_name"]
     assert comm_name(tensor_group()) == comm_name(tensor_group())
     assert npu.calls["get_comm_name"] == before + 2
@@ -38,7 +35,7 @@ def check_comm_name_takes_the_device_id():
         tensor_group().process_group.get_comm_name(tensor_group().rank)
 
 
-def check_mc2_matches_numpy_and_has_no_gradient():
+def test_mc2_matches_numpy_and_has_no_gradient():
     name, size = comm_name(tensor_group()), tensor_group().nranks
     x, weight, bias = values(8, 256 * size), values(256 * size, 6), values(6)
     for dtype in HALVES:
@@ -57,7 +54,7 @@ def check_mc2_matches_numpy_and_has_no_gradient():
     assert (npu.calls["fused_allgather_mm"], npu.calls["fused_mm_allreduce"]) == (4, 2)
 
 
-def check_mc2_refuses_what_the_vendor_refuses():
+def test_mc2_refuses_what_the_vendor_refuses():
     def ones(*shape):
         return paddle.ones(shape, "float16")
 
@@ -81,7 +78,7 @@ def check_mc2_refuses_what_the_vendor_refuses():
             npu.fused_mm_reduce_scatter(**valid | change)
 
 
-def check_rms_norm():
+def test_rms_norm():
     def reference(x, gamma):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gamma
 
@@ -100,7 +97,7 @@ def check_rms_norm():
     assert_close(half.grad.astype("float16"), reference(x, 1).sum((0, 1)), "float16")
 
 
-def check_rope_differentiates_only_the_query():
+def test_rope_differentiates_only_the_query():
     cos, sin = values(1, 3, 1, 64), values(1, 3, 1, 64, seed=1)
     tables = tensor(cos, "float16", grad=True), tensor(sin, "float16", grad=True)
     assert_differentiates(
@@ -114,7 +111,7 @@ def check_rope_differentiates_only_the_query():
         npu.fused_rope(*(paddle.ones([1, 3, 1, 32]) for _ in range(3)))
 
 
-def check_attention():
+def test_attention():
     future = np.triu(np.ones((5, 5), bool), 1)
 
     def reference(q, k, v):
@@ -145,7 +142,7 @@ def new_world_group():
     return group
 
 
-def check_ranks_that_disagree_fail():
+def test_ranks_that_disagree_fail():
     group = new_world_group()
     with pytest.raises(FAILURES, match=r"must make the same calls|exited or failed"):
         dist.all_reduce(paddle.ones([2 + dist.get_rank()]), group=group)
@@ -153,7 +150,7 @@ def check_ranks_that_disagree_fail():
         dist.all_reduce(paddle.ones([2]), group=group)
 
 
-def check_a_stalled_peer_times_out_without_spinning():
+def test_a_stalled_peer_times_out_without_spinning():
     group = new_world_group()
     if dist.get_rank() == 0:
         busy = time.thread_time()
@@ -163,15 +160,3 @@ def check_a_stalled_peer_times_out_without_spinning():
                 dist.all_reduce(paddle.ones([2]), group=group)
         assert time.thread_time() - busy < 0.25
     dist.barrier()
-
-
-def check_a_dead_peer_is_noticed():
-    """The last check: rank 0 waits for the others, which finish and exit."""
-    if dist.get_rank() == 0:
-        with pytest.raises(FAILURES, match="exited or failed"):
-            dist.all_reduce(paddle.ones([2]))
-
-
-if __name__ == "__main__":
-    start_fleet(tensor_degree=int(os.environ.get("TENSOR_DEGREE", 2)))
-    run_checks(emulated_kernels, emulated_collectives, sys.modules[__name__])

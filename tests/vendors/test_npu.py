@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import warnings
 from collections import Counter
 from unittest import mock
 
@@ -10,16 +9,18 @@ import paddle
 import pytest
 import ranks
 from paddle.distributed import fleet
-from paddle_custom_device import npu
 from support import close, draw, fill, share, tensor, variables, whole
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.backends.npu import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
 from vendor_layers.comm import rendezvous
-from vendor_layers.errors import BackendError, CollectiveError, FallbackWarning
+from vendor_layers.errors import BackendError, CollectiveError
 from vendor_layers.mesh.team import Team
 from vendor_layers.testing.kit import reference
+
+npu = ranks.stand_in("paddle_custom_device.npu")
+pytestmark = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
 
 MC2 = {"FLAGS_NPU_MC2": " True ", "VENDOR_LAYERS_NPU_CHIP": "a2"}
 
@@ -57,7 +58,7 @@ def train_pair(hidden=256, steps=1, length=4, **options):
     return column, row
 
 
-def check_mc2_runs_forward_and_backward_and_fetches_its_name_once():
+def test_mc2_runs_forward_and_backward_and_fetches_its_name_once():
     with vendor_calls(**MC2) as made:
         column, row = train_pair(steps=2)
         assert (type(column), type(row)) == (MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear)
@@ -65,7 +66,7 @@ def check_mc2_runs_forward_and_backward_and_fetches_its_name_once():
     assert made == {"fused_allgather_mm": 4, "fused_mm_reduce_scatter": 4, "get_comm_name": 1}
 
 
-def check_with_the_flag_off_explain_says_how_to_turn_it_on():
+def test_with_the_flag_off_explain_says_how_to_turn_it_on():
     with vendor_calls(FLAGS_NPU_MC2="") as made:
         train_pair()
         assert "Set FLAGS_NPU_MC2=1" in str(vl.explain())
@@ -75,7 +76,7 @@ def check_with_the_flag_off_explain_says_how_to_turn_it_on():
     assert not made
 
 
-def check_the_recompute_flag_gathers_again_in_backward():
+def test_the_recompute_flag_gathers_again_in_backward():
     for flag, gathers in (("0", 0), ("1", 1)):
         with variables(**MC2, FLAGS_NPU_MC2_Recompute=flag):
             comm = Team().comm
@@ -84,14 +85,14 @@ def check_the_recompute_flag_gathers_again_in_backward():
             assert gather.call_count == gathers
 
 
-def check_the_inner_dimension_is_judged_in_each_direction():
+def test_the_inner_dimension_is_judged_in_each_direction():
     with vendor_calls(**MC2) as made:
         train_pair(hidden=128)
         assert "all_gather_matmul: the inner dimension is 128" in reasons()
     assert (made["fused_allgather_mm"], made["fused_mm_reduce_scatter"]) == (0, 2)
 
 
-def check_an_unknown_chip_keeps_to_the_common_limits():
+def test_an_unknown_chip_keeps_to_the_common_limits():
     with vendor_calls(FLAGS_NPU_MC2="1") as made:
         with paddle.amp.auto_cast():
             vl.RowParallelLinear(512, 8)(paddle.ones([2, 512]))
@@ -100,7 +101,7 @@ def check_an_unknown_chip_keeps_to_the_common_limits():
     assert not made
 
 
-def check_only_the_first_group_gets_the_one_communicator():
+def test_only_the_first_group_gets_the_one_communicator():
     with vendor_calls(**MC2) as made:
         train_pair()
         train_pair(mp_group=paddle.distributed.new_group([0, 1]))
@@ -108,13 +109,13 @@ def check_only_the_first_group_gets_the_one_communicator():
     assert made["fused_allgather_mm"] == 2
 
 
-def check_a_failed_collective_is_not_retried():
+def test_a_failed_collective_is_not_retried():
     broken = mock.patch.object(npu, "fused_allgather_mm", side_effect=RuntimeError("link down"))
     with broken, variables(**MC2), pytest.raises(RuntimeError, match="link down"):
         train_pair()
 
 
-def check_a_missing_operator_or_package_falls_back_with_its_reason():
+def test_a_missing_operator_or_package_falls_back_with_its_reason():
     with mock.patch.object(npu, "rms_norm_npu", None), variables(**MC2):
         x, weight = draw(4, 2, 8), draw(8)
         close(ops.rms_norm(tensor(x), tensor(weight)), reference.rms_norm(x, weight, 1e-6)[0])
@@ -124,7 +125,7 @@ def check_a_missing_operator_or_package_falls_back_with_its_reason():
         assert "importing paddle_custom_device.npu raised" in reasons()
 
 
-def check_both_signatures_of_flash_attention():
+def test_both_signatures_of_flash_attention():
     q, k, v = (draw(1, 6, 2, 16, seed=seed) for seed in range(3))
     for operator in (npu._kernels.flash_attention_2024, npu._kernels.flash_attention_2025):
         with mock.patch.object(npu, "flash_attention_npu", operator), vendor_calls() as made:
@@ -133,7 +134,7 @@ def check_both_signatures_of_flash_attention():
         assert made == {"flash_attention_npu": 1}
 
 
-def check_backward_inside_auto_cast_keeps_the_precision_of_forward():
+def test_backward_inside_auto_cast_keeps_the_precision_of_forward():
     layer, x, grad = vl.ColumnParallelLinear(8, 8), draw(5, 8), draw(5, 8, seed=1)
     out = layer(tensor(x))
     with paddle.amp.auto_cast():
@@ -141,7 +142,7 @@ def check_backward_inside_auto_cast_keeps_the_precision_of_forward():
     close(whole(layer.weight, layer.weight.grad), x.T @ grad)
 
 
-def check_the_choice_follows_paddles_place():
+def test_the_choice_follows_paddles_place():
     place = paddle.get_device()
     assert (vl.get_env_device(), vl.explain().backend) == ("npu", "npu")
     paddle.set_device("cpu")
@@ -151,7 +152,7 @@ def check_the_choice_follows_paddles_place():
     assert paddle.get_device() == place
 
 
-def check_an_even_sequence_never_makes_the_host_wait():
+def test_an_even_sequence_never_makes_the_host_wait():
     column, row = train_pair()
     x = tensor(draw(8, 2, 256))
     with contextlib.ExitStack() as stack:
@@ -162,7 +163,7 @@ def check_an_even_sequence_never_makes_the_host_wait():
     assert x.grad.shape == [8, 2, 256]
 
 
-def check_backward_overlaps_its_collective_with_the_weight_gradient():
+def test_backward_overlaps_its_collective_with_the_weight_gradient():
     layer, comm, events = vl.ColumnParallelLinear(8, 8, gather_output=False), Team().comm, []
     out, start, matmul = layer(tensor(draw(2, 8))), comm.start_all_reduce, paddle._C_ops.matmul
 
@@ -177,7 +178,7 @@ def check_backward_overlaps_its_collective_with_the_weight_gradient():
     assert events == ["matmul", "start", "matmul", "wait"]
 
 
-def check_the_mp_configs_flags_are_honoured_or_on_record():
+def test_the_mp_configs_flags_are_honoured_or_on_record():
     configs = fleet.fleet._user_defined_strategy.hybrid_configs["mp_configs"]
     flags = ("mp_async_allreduce", "mp_fused_linear_param_grad_add", "recompute_allgather")
     for flag in flags:
@@ -195,7 +196,7 @@ def check_the_mp_configs_flags_are_honoured_or_on_record():
             setattr(configs, flag, False)
 
 
-def check_a_length_that_changes_on_one_rank_only_is_an_error():
+def test_a_length_that_changes_on_one_rank_only_is_an_error():
     group = paddle.distributed.new_group([0, 1])
     with variables(VENDOR_LAYERS_TIMEOUT="3"):
         team = Team(group)
@@ -208,9 +209,3 @@ def check_a_length_that_changes_on_one_rank_only_is_an_error():
             with pytest.raises(CollectiveError, match="pass sequence_length="):
                 team.shares("sequence", 5)
     assert whole(vl.ColumnParallelLinear(2, 2).weight).shape == (2, 2)
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", FallbackWarning)
-    mpu.initialize_model_parallel(2)
-    ranks.main(globals())

@@ -3,7 +3,6 @@
 import numpy as np
 import paddle
 import pytest
-import ranks
 from paddle.distributed import collective, fleet
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.layers.mpu import mp_ops
@@ -13,14 +12,21 @@ import vendor_layers
 from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.reducers import find_other_reducers
 
-strategy = fleet.DistributedStrategy()
-WORLD = paddle.distributed.get_world_size()
-strategy.hybrid_configs = {"dp_degree": WORLD // 2, "mp_degree": 2, "pp_degree": 1}
-fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
-GROUP = fleet.get_hybrid_communicate_group().get_model_parallel_group()
-RANK = GROUP.rank
+pytestmark = pytest.mark.ranks(4, retrofit=True, initialize=False)
+
 rng = np.random.default_rng(0)
 X, W, B, DY = (rng.normal(size=shape) for shape in ((4, 3, 8), (8, 6), (6,), (4, 3, 6)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_fleet():
+    """Four ranks make sub-groups, which Paddle's gloo gets wrong."""
+    global GROUP, RANK
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 2, "mp_degree": 2, "pp_degree": 1}
+    fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
+    GROUP = fleet.get_hybrid_communicate_group().get_model_parallel_group()
+    RANK = GROUP.rank
 
 
 def mine(whole, axis):
@@ -56,24 +62,24 @@ def assert_linear(layer, x_axis, y_axis):
     assert matmuls() - before == 3
 
 
-def check_column_layer():
+def test_column_layer():
     for gather in (False, True):
         layer = meta_parallel.ColumnParallelLinear(8, 6, has_bias=True, gather_output=gather)
         assert_linear(layer, None, None if gather else 2)
 
 
-def check_row_layer():
+def test_row_layer():
     for split in (False, True):
         layer = meta_parallel.RowParallelLinear(8, 6, input_is_parallel=split)
         assert_linear(layer, 2 if split else None, None)
 
 
-def check_sequence_layers():
+def test_sequence_layers():
     assert_linear(sp.ColumnSequenceParallelLinear(8, 6, has_bias=True, gather_output=False), 0, 2)
     assert_linear(sp.RowSequenceParallelLinear(8, 6, input_is_parallel=True), 2, 0)
 
 
-def check_embedding():
+def test_embedding():
     layer = meta_parallel.VocabParallelEmbedding(8, 6)
     layer.weight.set_value(mine(W, 0).astype("float32"))
     ids = np.arange(12).reshape(4, 3) * 3 % 8
@@ -83,7 +89,7 @@ def check_embedding():
     close(layer.weight.grad, mine(np.einsum("sbi,sbo->io", np.eye(8)[ids], DY), 0))
 
 
-def check_loss():
+def test_loss():
     labels = np.arange(12).reshape(4, 3) % 8
     softmax = np.exp(X) / np.exp(X).sum(-1, keepdims=True)
     picked, counted = np.eye(8)[labels], (labels != 5)[..., None]
@@ -97,13 +103,13 @@ def check_loss():
     close(both[1], mine(softmax, 2))
 
 
-def check_a_nearly_certain_token_keeps_a_loss_above_zero():
+def test_a_nearly_certain_token_keeps_a_loss_above_zero():
     logits = tensor(mine(np.array([[30, -50, 15.5, -50]]), 1))
     loss = meta_parallel.ParallelCrossEntropy()(logits, paddle.to_tensor([0]))
     assert loss.item() == pytest.approx(np.exp(-14.5), abs=2**-23)  # float32's step at 1
 
 
-def check_operators():
+def test_operators():
     own, total = X * (RANK + 1), X * 3  # a different tensor on each rank, and their sum
     for operator, x, y, dy, dx in [
         (lambda x: collective._c_identity(x, group=GROUP), X, X, own, total),
@@ -122,7 +128,7 @@ def check_operators():
         close(leaf.grad, dx)
 
 
-def check_an_uneven_sequence_is_refused():
+def test_an_uneven_sequence_is_refused():
     row = sp.RowSequenceParallelLinear(8, 6, input_is_parallel=True)
     for operator in (sp.ScatterOp.apply, sp.ReduceScatterOp.apply, row):
         with pytest.raises(UsageError, match=r"3 rows.*Pad the sequence"):
@@ -136,7 +142,7 @@ def marked_layer():
     return layer
 
 
-def check_hooks_sum_once_for_each_accumulated_step():
+def test_hooks_sum_once_for_each_accumulated_step():
     for fused in (False, True):
         layer = marked_layer()
         sp.register_sequence_parallel_allreduce_hooks(layer, 2, fused)
@@ -148,14 +154,14 @@ def check_hooks_sum_once_for_each_accumulated_step():
             close(layer.bias.grad, 2 * DY.sum((0, 1)))
 
 
-def check_our_reducer_knows_of_the_hooks():
+def test_our_reducer_knows_of_the_hooks():
     for fused in (False, True):
         layer = marked_layer()
         sp.register_sequence_parallel_allreduce_hooks(layer, 1, fused)
         assert {id(p) for p in layer.parameters()} <= find_other_reducers().summed
 
 
-def check_distributed_model_broadcasts_its_inputs():
+def test_distributed_model_broadcasts_its_inputs():
     class Model(paddle.nn.Layer):
         def __init__(self):
             super().__init__()
@@ -174,9 +180,6 @@ def check_distributed_model_broadcasts_its_inputs():
     assert rows.tolist() == [0, 1, 2] and bool(flag)
 
 
-def check_collectives_ran_on_our_communicator():
+def test_collectives_ran_on_our_communicator():
     (entry,) = vendor_layers.explain().to_dict()["collectives"]
     assert entry["ranks"] == GROUP.ranks and entry["transport"] != "gloo"
-
-
-ranks.main(globals())

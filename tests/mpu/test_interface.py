@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import paddle
 import pytest
+import ranks
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from support import close, degree, draw, fill, from_all, rank, share, tensor, whole
@@ -15,6 +16,8 @@ from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
 from vendor_layers.testing.kit import reference
 from vendor_layers.training import recompute
+
+pytestmark = ranks.MESHES
 
 
 def all_equal(values):
@@ -61,17 +64,17 @@ def _check_attention_heads(heads, kv_heads, width, expected_heads):
         np.testing.assert_array_equal(whole(qkv.weight), weight)
 
 
-def check_six_heads_are_never_cut():
+def test_six_heads_are_never_cut():
     counts = {2: [3, 3], 3: [2, 2, 2], 4: [2, 2, 1, 1]}
     _check_attention_heads(6, 6, 4, {d: [[n] * 3 for n in row] for d, row in counts.items()})
 
 
-def check_two_key_value_heads_are_replicated():
+def test_two_key_value_heads_are_replicated():
     queries = {2: [2, 2], 3: [1, 1, 2], 4: [1, 1, 1, 1]}
     _check_attention_heads(4, 2, 2, {d: [[n, 1, 1] for n in row] for d, row in queries.items()})
 
 
-def check_a_vocabulary_of_eleven_is_not_padded():
+def test_a_vocabulary_of_eleven_is_not_padded():
     table = np.arange(11.0)[:, None].repeat(4, 1)
     embedding = mpu.VocabParallelEmbedding(11, 4)
     fill(embedding.weight, table)
@@ -79,7 +82,7 @@ def check_a_vocabulary_of_eleven_is_not_padded():
     np.testing.assert_array_equal(whole(embedding.weight), table)
 
 
-def check_a_vocabulary_smaller_than_the_degree():
+def test_a_vocabulary_smaller_than_the_degree():
     table, x = draw(1, 4), draw(3, 4)
     embedding = mpu.VocabParallelEmbedding(1, 4)
     fill(embedding.weight, table)
@@ -90,7 +93,7 @@ def check_a_vocabulary_smaller_than_the_degree():
     close(loss, np.zeros(3))
 
 
-def check_a_head_weight_computed_from_a_parameter_must_say_how_it_is_split():
+def test_a_head_weight_computed_from_a_parameter_must_say_how_it_is_split():
     embedding, table, x = vl.VocabParallelEmbedding(11, 4), draw(11, 4), tensor(draw(3, 4))
     fill(embedding.weight, table)
     weight = embedding.weight.detach()
@@ -101,7 +104,7 @@ def check_a_head_weight_computed_from_a_parameter_must_say_how_it_is_split():
     close(x.grad, np.ones((3, 11)) @ table)
 
 
-def check_sequence_lengths_that_do_not_divide():
+def test_sequence_lengths_that_do_not_divide():
     up, down = draw(8, 16), draw(16, 8)
     column = vl.ColumnSequenceParallelLinear(8, 16, gather_output=False)
     row = vl.RowSequenceParallelLinear(16, 8, input_is_parallel=True)
@@ -118,7 +121,7 @@ def check_sequence_lengths_that_do_not_divide():
         row.clear_gradients()
 
 
-def check_a_rank_with_no_tokens_never_swaps_two_branches_gradients():
+def test_a_rank_with_no_tokens_never_swaps_two_branches_gradients():
     x = tensor(draw(1, 2, 8))
     first, second = (vl.RowSequenceParallelLinear(8, 8)(x) for _ in range(2))
     if 0 not in first.shape:  # as an operation does that has a short cut for empty tensors
@@ -127,7 +130,7 @@ def check_a_rank_with_no_tokens_never_swaps_two_branches_gradients():
         (first + second * 2).sum().backward()
 
 
-def check_label_smoothing_and_ignored_targets():
+def test_label_smoothing_and_ignored_targets():
     logits, target = draw(4, 8) * 3, np.array([7, -100, 0, 3])
     expected, gradients = reference.cross_entropy(logits, target, 0.1)
     given = tensor(share(logits, 1))
@@ -137,14 +140,14 @@ def check_label_smoothing_and_ignored_targets():
     close(given.grad, share(gradients(np.ones(4))[0], 1))
 
 
-def check_whole_logits_and_wild_targets_are_refused():
+def test_whole_logits_and_wild_targets_are_refused():
     with pytest.raises(UsageError, match="whole, not shards"):
         mpu.vocab_parallel_cross_entropy(tensor(draw(4, 8)), paddle.to_tensor([7, 1, 0, 3]))
     with pytest.raises(UsageError, match=r"target 8 is out of range.* 0 to 7"):
         mpu.vocab_parallel_cross_entropy(tensor(share(draw(2, 8), 1)), paddle.to_tensor([0, 8]))
 
 
-def check_dropout_masks_differ_only_when_forked():
+def test_dropout_masks_differ_only_when_forked():
     mpu.model_parallel_cuda_manual_seed(5)
     assert mpu.get_cuda_rng_tracker() is get_rng_state_tracker()
     ones = paddle.ones([64, 2, 32])
@@ -155,7 +158,7 @@ def check_dropout_masks_differ_only_when_forked():
     assert all_equal(nn.functional.dropout(ones, 0.5).numpy())
 
 
-def check_recompute_replays_both_random_streams():
+def test_recompute_replays_both_random_streams():
     def block(x):
         with mpu.get_rng_tracker().fork():
             x = nn.functional.dropout(x, 0.5)
@@ -173,7 +176,7 @@ def check_recompute_replays_both_random_streams():
         np.testing.assert_array_equal(plain, replayed)
 
 
-def check_saved_activations_are_split_across_the_group():
+def test_saved_activations_are_split_across_the_group():
     layer, x = vl.ColumnParallelLinear(5, 7), draw(5, 5)
     chunk = len(share(np.arange(25), 0))
     mpu.init_checkpointed_activations_memory_buffer(chunk)
@@ -191,19 +194,19 @@ def check_saved_activations_are_split_across_the_group():
         recompute._buffer = None
 
 
-def check_checkpoint_trains_parameters_behind_a_frozen_input():
+def test_checkpoint_trains_parameters_behind_a_frozen_input():
     layer, x = vl.ColumnParallelLinear(5, 7), draw(3, 5)
     mpu.checkpoint(layer, tensor(x, trained=False)).sum().backward()
     close(whole(layer.weight, layer.weight.grad), x.T @ np.ones((3, 7)))
 
 
-def check_checkpoint_refuses_outputs_that_it_cannot_reach():
+def test_checkpoint_refuses_outputs_that_it_cannot_reach():
     output = dataclasses.make_dataclass("Output", ["hidden"])
     with pytest.raises(UsageError, match="dataclass"):
         mpu.checkpoint(lambda x: (x * 2, output(x * 3)), tensor(draw(2)))
 
 
-def check_flat_chunks():
+def test_flat_chunks():
     x = draw(5, 5)
     chunk = mpu.split_tensor_into_1d_equal_chunks(tensor(x))
     close(chunk, share(x.ravel(), 0), 0)
@@ -215,7 +218,7 @@ def check_flat_chunks():
         mpu.divide(5, 2)
 
 
-def check_broadcast_data():
+def test_broadcast_data():
     arrays = {"ids": np.arange(6).reshape(2, 3), "one": np.array(7), "none": np.zeros((0, 2), int)}
     data = {key: paddle.to_tensor(a) for key, a in arrays.items()} if rank() == 0 else None
     for key, value in mpu.broadcast_data(list(arrays), data, paddle.int64).items():
@@ -226,7 +229,7 @@ def check_broadcast_data():
         mpu.broadcast_data(["ids"], data, paddle.float32)
 
 
-def check_parameter_attributes():
+def test_parameter_attributes():
     weight, other, plain = (paddle.create_parameter([3, 4], "float32") for _ in range(3))
     mpu.set_tensor_model_parallel_attributes(weight, True, 1, 2)
     mpu.copy_tensor_model_parallel_attributes(other, weight)
