@@ -3,12 +3,20 @@
 import contextlib
 import functools
 import os
+import types
 
 import numpy as np
 import paddle
 
-from vendor_layers import mpu, resolver
+from vendor_layers import mpu, ops, resolver
+from vendor_layers.mesh.records import shard_of
 from vendor_layers.mesh.team import Team
+from vendor_layers.testing.kit import reference as layer_references
+
+# Every dense float64 reference, by the name of its layer or operation.
+reference = types.SimpleNamespace(
+    **vars(layer_references), **{name: op.reference for name, op in ops.declarations().items()}
+)
 
 
 def degree():
@@ -53,14 +61,14 @@ def from_all(values, group=None):
 def whole(parameter, values=None):
     """The whole of a parameter, or of `values` that are split as it is."""
     values = (parameter if values is None else values).numpy()
-    shard = getattr(parameter, "vendor_shard", None)
-    return shard.layout.merge(from_all(values)) if shard and shard.is_split else values
+    shard = shard_of(parameter)
+    return shard.layout.merge(from_all(values)) if shard.is_split else values
 
 
 def fill(parameter, values):
     """Give a parameter its shard of `values`."""
-    shard = getattr(parameter, "vendor_shard", None)
-    mine = shard.layout.take(values, shard.degree, shard.rank) if shard else values
+    shard = shard_of(parameter)
+    mine = shard.layout.take(values, shard.degree, shard.rank)
     if mine.size:
         with paddle.no_grad():
             parameter.copy_(paddle.to_tensor(mine).astype(parameter.dtype), False)

@@ -9,7 +9,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from vendor_layers import old_paths
+from vendor_layers import lazy, old_paths
 
 __version__ = "0.1.0"
 sys.meta_path.append(old_paths.Finder())
@@ -53,16 +53,18 @@ else:
         "matmul_precision": "precision",
         "retrofit": "integrations",
     }
-    _SUBPACKAGES = ("checkpoint", "mpu", "ops", "patching", "testing")
+    _SUBPACKAGES = ("backend", "checkpoint", "comm", "errors", "mpu", "ops", "patching")
+    _SUBPACKAGES += ("tensors", "testing", "toolkit")
 
     def __getattr__(name: str) -> Any:
-        if name in _SUBPACKAGES:
-            return importlib.import_module(f"{__name__}.{name}")
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-        if name in __all__:
-            # Not cached: the class follows Paddle's current device.
-            return importlib.import_module(f"{__name__}.layers").layer_class(name)
+        with lazy.showing_the_cause(f"{__name__}.{name}"):
+            if name in _SUBPACKAGES:
+                return importlib.import_module(f"{__name__}.{name}")
+            if name in _HOMES:
+                return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+            if name in __all__:
+                # Not cached: the class follows Paddle's current device.
+                return importlib.import_module(f"{__name__}.layers").layer_class(name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

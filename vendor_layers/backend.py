@@ -9,30 +9,26 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from vendor_layers.refusal import Refusal
+
 if TYPE_CHECKING:
     from paddle import Tensor
-    from paddle.distributed.communication.group import Group
 
     from vendor_layers.comm import Communicator
+    from vendor_layers.paddle_internals.groups import Group
 
-__all__ = ["Backend", "Device", "Refusal"]
+__all__ = ["FUSED_COLLECTIVES", "Backend", "Device", "Refusal"]
 
 FUSED_COLLECTIVES = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
-OPERATIONS = (
+# The core's own, and then each that `vendor_layers.ops` declares.
+OPERATIONS = [
     "matmul",
     *FUSED_COLLECTIVES,
     "fused_matmul_bias",
     "accumulate_weight_gradient",
     "parallel_matmul",
     "cross_entropy_terms",
-    "rms_norm",
-    "add_rms_norm",
-    "rotary_mul",
-    "swiglu",
-    "attention",
-    "moe_token_permute",
-    "moe_token_unpermute",
-)
+]
 
 
 @dataclass(frozen=True)
@@ -41,14 +37,6 @@ class Device:
 
     type: str
     index: int = 0
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """Why a backend or one of its operations cannot serve, and what the user can do about it."""
-
-    reason: str
-    remedy: str = ""
 
 
 class Backend:
@@ -82,7 +70,7 @@ class Backend:
         Returns a short label if this backend does, None if the portable path does by design, and
         a `Refusal` if the portable path does because something is missing or broken.
         """
-        overridden = getattr(type(self), operation) is not getattr(Backend, operation)
+        overridden = getattr(type(self), operation, None) is not getattr(Backend, operation, None)
         return self.name if overridden else None
 
     def precision_refusal(self, precision: str) -> Refusal | None:
@@ -95,7 +83,7 @@ class Backend:
 
     def communicator(self, group: Group) -> Communicator:
         """The collectives for a group of two or more ranks. Every member calls this together."""
-        from vendor_layers.comm import default_communicator
+        from vendor_layers.comm import default_communicator  # here, since it imports Paddle
 
         return default_communicator(group)
 
@@ -154,10 +142,16 @@ class Backend:
         raise NotImplementedError
 
     def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
-        """`[rows, 3]`: each row's log-sum-exp, its logit at `target` (0 for -1), and its sum."""
+        """`[rows, 3]`: each row's log-sum-exp, its logit at `target` (0 for -1), and its sum.
+
+        The core first takes each row's peak out of it. To save that pass, accept a third argument,
+        `centred`, and if it is true return `[rows, 4]`: the terms of the row less its peak, and
+        the peak. A row whose terms get a zero gradient must then get zeros, even if it holds NaN.
+        """
         raise NotImplementedError
 
-    # `vendor_layers.ops` describes these. They get checked, non-empty, local tensors.
+    # A method with the name of any operation in `ops.declarations()` takes it over, with the
+    # arguments of its `portable` form: checked, non-empty, local tensors. These are some of them.
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
         """Normalise the last axis. `weight` is 1-D; the result has the dtype of `x`."""

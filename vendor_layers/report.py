@@ -10,9 +10,10 @@ from typing import Any
 import paddle
 
 from vendor_layers import __version__, patching, settings
-from vendor_layers.backend import Refusal
+from vendor_layers.backend import OPERATIONS, Refusal
 from vendor_layers.columns import aligned
-from vendor_layers.layers import PORTABLE, sequence
+from vendor_layers.layers import PORTABLE
+from vendor_layers.paddle_internals.layers import MISSING_SEQUENCE_LAYERS
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import Selection
 
@@ -90,9 +91,9 @@ def explain() -> Report:
     """
     selection = resolve()
     notes = list(selection.backend.notes())
-    if sequence.MISSING_BASES:
+    if MISSING_SEQUENCE_LAYERS:
         notes.append(
-            f"Paddle's sequence-parallel module is missing ({sequence.MISSING_BASES}). Our "
+            f"Paddle's sequence-parallel module is missing ({MISSING_SEQUENCE_LAYERS}). Our "
             "sequence layers work, but are not subclasses of its classes."
         )
     return Report(
@@ -114,7 +115,7 @@ def explain() -> Report:
                     "calls": selection.calls[name],
                     **_refusal(answer),
                 }
-                for name, answer in selection.implementations.items()
+                for name, answer in ((name, selection.implementations[name]) for name in OPERATIONS)
             },
             "collectives": [
                 {"ranks": list(group.ranks), "transport": comm.transport}

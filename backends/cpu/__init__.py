@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -16,10 +16,8 @@ from vendor_layers.backends.cpu.matmul import Matmul
 from vendor_layers.backends.cpu.memory import refuse_unless_float32
 from vendor_layers.backends.cpu.shared_memory import SharedMemoryCommunicator
 from vendor_layers.comm import Communicator, default_communicator
-from vendor_layers.ops.dispatch import cast, widened
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.tensors import cast, widened
 
 __all__ = ["CpuBackend"]
 
@@ -80,8 +78,11 @@ class CpuBackend(Backend):
     ) -> Tensor | Refusal:
         return self._matmul(a, b, transpose_a, transpose_b, bias, precision)
 
-    def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
-        return refuse_unless_float32(logits) or functions.LossTerms(self._kernels)(logits, target)
+    def cross_entropy_terms(
+        self, logits: Tensor, target: Tensor, centred: bool = False
+    ) -> Tensor | Refusal:
+        kernel = functions.LossTerms(self._kernels, centred)
+        return refuse_unless_float32(logits) or kernel(logits, target)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
         return _in_float32(functions.RmsNorm(self._kernels, epsilon), x, None, weight)

@@ -18,7 +18,7 @@ from vendor_layers.backends.cpu.functions import (
 )
 from vendor_layers.backends.cpu.libraries import Kernels
 from vendor_layers.backends.cpu.memory import FLOAT32, empty
-from vendor_layers.tensors.function import Saved
+from vendor_layers.tensors import Saved
 
 
 class Attention(Kernel):

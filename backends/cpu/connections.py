@@ -7,6 +7,7 @@ the size of /dev/shm does not matter.
 
 from __future__ import annotations
 
+import bisect
 import errno
 import mmap
 import os
@@ -15,16 +16,13 @@ import select
 import socket
 import struct
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from vendor_layers import settings
-from vendor_layers.comm import calls, rendezvous
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers import toolkit
+from vendor_layers.paddle_internals.groups import Group
 
 LARGEST_SLOT = 2 * 2**20  # smaller ones spend their time in barriers
 _SMALLEST_SLOT = 16 * 1024
@@ -70,13 +68,13 @@ def _same_user(peer: socket.socket) -> bool:
     return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
 
 
-class Mesh:
+class Connections:
     """One group's connections. `memory` holds two slots of `slot` bytes for each rank."""
 
     def __init__(self, group: Group) -> None:
         self._ranks: list[int] = group.ranks
         self._rank: int = group.rank
-        self._timeout = settings.timeout()
+        self._timeout = toolkit.timeout()
         self._peers: dict[int, socket.socket] = {}
         listener, descriptor = None, -1
         try:
@@ -90,7 +88,7 @@ class Mesh:
                     descriptor, offer["slot"] = _create_segment(group.nranks)
             except (OSError, AttributeError) as error:  # the latter off Linux
                 offer = {"error": f"rank {self._ranks[self._rank]}: {error}"}
-            offers = rendezvous.exchange(group, _SETUP, offer)
+            offers = toolkit.exchange(group, _SETUP, offer)
             if errors := [offer["error"] for offer in offers if "error" in offer]:
                 raise NoSharedMemory(errors[0])
             if len({offer["host"] for offer in offers}) > 1:
@@ -110,7 +108,7 @@ class Mesh:
         for rank, peer in self._peers.items():
             peer.settimeout(None)
             self._ready[rank].register(peer, select.POLLIN)
-        _meshes.add(self)
+        _open.add(self)
 
     def _connect(self, listener: socket.socket, names: list[str], descriptor: int) -> int:
         """Call the lower ranks, answer the higher ones, and return the segment's descriptor."""
@@ -134,45 +132,43 @@ class Mesh:
             return descriptor if self._rank == 0 else socket.recv_fds(self._peers[0], 1, 1)[1][0]
         except (OSError, IndexError) as error:
             absent = [r for r in range(len(names)) if r != self._rank and r not in self._peers]
-            raise calls.death([self._ranks[r] for r in absent or [0]], _SETUP) from error
+            raise toolkit.death([self._ranks[r] for r in absent or [0]], _SETUP) from error
 
-    def barrier(self, call: bytes) -> None:
-        """Wait until every rank has sent its description of the call, and compare them."""
-        for peer in self._peers.values():
+    def exchange(self, message: bytes, call: bytes, peers: Sequence[int]) -> list[bytes]:
+        """Wait for a message from each of `peers`. Returns theirs and ours, in rank order."""
+        for rank in peers:
             try:  # noqa: SIM105  # suppress() costs a tenth of a small collective
-                peer.send(call, socket.MSG_NOSIGNAL)
+                self._peers[rank].send(message, socket.MSG_NOSIGNAL)
             except OSError:
                 pass  # reading from that rank reports it, after any that died before it
-        heard = {rank: self._receive(rank, call) for rank in self._peers}
-        if any(answer != call for answer in heard.values()):
-            if lost := [self._ranks[rank] for rank, answer in heard.items() if not answer]:
-                raise calls.death(sorted(lost), calls.readable(call))
-            heard[self._rank] = call
-            raise calls.disagreement(self._ranks, [heard[rank] for rank in sorted(heard)])
+        heard = [self._receive(rank, call, peers) for rank in peers]
+        if not all(heard):
+            lost = [self._ranks[r] for r, answer in zip(peers, heard, strict=True) if not answer]
+            raise toolkit.death(lost, toolkit.readable(call))
+        heard.insert(bisect.bisect(peers, self._rank), message)
+        return heard
 
-    def _receive(self, rank: int, call: bytes) -> bytes:
+    def _receive(self, rank: int, call: bytes, peers: Sequence[int]) -> bytes:
         ready = self._ready[rank].poll
         if not ready(0):
             start = time.monotonic()
             while not ready(0):
                 if time.monotonic() - start > _SPIN_SECONDS:
-                    self._sleep_until_ready(rank, call, start)
+                    self._sleep_until_ready(peers[peers.index(rank) :], call, start)
                 os.sched_yield()
         try:
-            return self._peers[rank].recv(calls.CALL_BYTES, socket.MSG_WAITALL)
+            return self._peers[rank].recv(toolkit.CALL_BYTES, socket.MSG_WAITALL)
         except ConnectionError:
             return b""
 
-    def _sleep_until_ready(self, rank: int, call: bytes, start: float) -> None:
-        order = list(self._peers)
-        unread = order[order.index(rank) :]
-        while not self._ready[rank].poll(min(200, 1000 * self._timeout)):
+    def _sleep_until_ready(self, unread: Sequence[int], call: bytes, start: float) -> None:
+        while not self._ready[unread[0]].poll(min(200, 1000 * self._timeout)):
             # A slow rank must not hide a dead one that comes later in the order.
             if lost := [self._ranks[other] for other in unread if self._has_left(other)]:
-                raise calls.death(lost, calls.readable(call))
+                raise toolkit.death(lost, toolkit.readable(call))
             if time.monotonic() - start > self._timeout:
                 silent = [self._ranks[other] for other in unread if not self._ready[other].poll(0)]
-                raise calls.stall(silent, calls.readable(call), self._timeout)
+                raise toolkit.stall(silent, toolkit.readable(call), self._timeout)
 
     def _has_left(self, rank: int) -> bool:
         try:
@@ -188,13 +184,13 @@ class Mesh:
                 peer.close()
 
 
-_meshes: WeakSet[Mesh] = WeakSet()
+_open: WeakSet[Connections] = WeakSet()
 
 
 def _close_in_child() -> None:
     # A data loader's worker that kept the sockets open would hide its rank's death.
-    for mesh in _meshes:
-        mesh.close()
+    for connections in _open:
+        connections.close()
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,9 +12,8 @@ from paddle import Tensor
 
 from vendor_layers.backends.cpu.libraries import Kernels
 from vendor_layers.backends.cpu.memory import empty
-from vendor_layers.comm.base import contiguous
-from vendor_layers.ops.rotary import rotate
-from vendor_layers.tensors.function import Function, Saved
+from vendor_layers.tensors import Function, Saved, contiguous
+from vendor_layers.toolkit import rotate
 
 
 def dense(x: Tensor | None) -> Any:
@@ -140,18 +139,23 @@ class Swiglu(Kernel):
 class LossTerms(Kernel):
     label = "The parallel cross entropy"
 
+    def __init__(self, kernels: Kernels, centred: bool) -> None:
+        self.kernels = kernels
+        self.centred = centred
+
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         logits, target = map(dense, inputs)
         rows, width = logits.shape
-        terms, statistics = empty([rows, 3]), empty([rows, 2])
+        terms, statistics = empty([rows, 3 + self.centred]), empty([rows, 2])
         pointers = map(address, (logits, target, terms, statistics))
-        self.kernels.cross_entropy_forward(*pointers, rows, width)
+        self.kernels.cross_entropy_forward(*pointers, rows, width, self.centred)
         return terms, (logits, target, statistics)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         shape = saved[0].shape
         grad, dlogits = dense(grads[0]), empty(shape)
-        self.kernels.cross_entropy_backward(*map(address, (*saved, grad, dlogits)), *shape)
+        pointers = map(address, (*saved, grad, dlogits))
+        self.kernels.cross_entropy_backward(*pointers, *shape, self.centred)
         return dlogits, None
 
 

@@ -9,8 +9,8 @@ from paddle import Tensor
 from vendor_layers.backend import Refusal
 from vendor_layers.backends.cpu.libraries import Kernels, OneDnn
 from vendor_layers.backends.cpu.memory import array_at, empty, refuse_unless_float32
-from vendor_layers.comm.base import contiguous
 from vendor_layers.errors import BackendError, UsageError
+from vendor_layers.tensors import contiguous
 
 # Up to here a product is bound by reading the weight, which oneDNN would first repack.
 _FEW_ROWS = 4

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 
 from vendor_layers.backend import Refusal
-from vendor_layers.comm.base import dtype_name
-from vendor_layers.resolver.device import present_devices
+from vendor_layers.paddle_internals.devices import present_devices
+from vendor_layers.paddle_internals.operators import empty_at
+from vendor_layers.paddle_internals.storage import has_value
+from vendor_layers.tensors import dtype_name
 
 CPU = paddle.CPUPlace()
 FLOAT32 = paddle.float32
@@ -24,7 +26,7 @@ _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 
 
 def empty(shape: Sequence[int], dtype: Any = FLOAT32) -> Tensor:
-    return _C_ops.empty(shape, dtype, CPU)
+    return empty_at(shape, dtype, CPU)
 
 
 def array_at(address: int, size: int, dtype: Any) -> np.ndarray:
@@ -46,6 +48,6 @@ def refuse_unless_float32(*tensors: Tensor | None) -> Refusal | None:
                 f"the tuned CPU kernels take float32, not {dtype_name(tensor.dtype)}",
                 "Use float32 tensors for speed.",
             )
-        if not tensor._is_initialized() or not is_on_host(tensor):
+        if not has_value(tensor) or not is_on_host(tensor):
             return Refusal("a tensor is not in host memory", "Move the model and input to the CPU.")
     return None

@@ -14,21 +14,20 @@ import itertools
 import math
 from collections.abc import Sequence
 from ctypes import memmove
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backends.cpu.connections import Mesh
+from vendor_layers import toolkit
+from vendor_layers.backends.cpu.connections import Connections
 from vendor_layers.backends.cpu.memory import array_at, empty, is_on_host
-from vendor_layers.comm import Communicator, calls
-from vendor_layers.comm.base import contiguous, dtype_name
-from vendor_layers.errors import CollectiveError, UsageError
-from vendor_layers.layout import even_sizes
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.comm import Communicator
+from vendor_layers.errors import UsageError
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.tensors import contiguous, dtype_name
+from vendor_layers.toolkit import even_sizes
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 _NUMPY_TYPES: dict[Any, np.dtype] = {
@@ -39,7 +38,6 @@ _HALVES = (paddle.float16, paddle.bfloat16)
 # Above this, it pays for each rank to sum one share and then gather the others.
 _SHARED_SUM_BYTES = 64 * 1024
 _SHARED_SUM_BYTES_OF_TWO = 2**20
-_GATHER_INTEGERS = calls.describe("all_gather", "lengths", (1,), ())
 
 
 class SharedMemoryCommunicator(Communicator):
@@ -48,19 +46,17 @@ class SharedMemoryCommunicator(Communicator):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self.transport = "shared memory"
-        self._mesh = Mesh(group)
-        self._slot_bytes = self._mesh.slot
-        memory = np.frombuffer(self._mesh.memory, np.uint8).reshape(2, self.size, -1)
+        self._connections = Connections(group)
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
+        self._slot_bytes = self._connections.slot
+        memory = np.frombuffer(self._connections.memory, np.uint8).reshape(2, self.size, -1)
         self._addresses = [[slot.ctypes.data for slot in turn] for turn in memory]
         self._slots = {dtype: memory.view(dtype) for dtype in _NUMPY_TYPES.values()}
         self._shared_sum_bytes = _SHARED_SUM_BYTES if self.size > 2 else _SHARED_SUM_BYTES_OF_TWO
         self._turn = 0
-        self._failure: CollectiveError | None = None
 
-    def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
-        self._reduction(op)
+    def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
         shape, dtype = x.shape, x.dtype
-        call = calls.describe(f"all_reduce({op})", dtype, tuple(shape), ())
         source = self._summable(x)
         out = source if overwrite or source is not x else empty(shape, dtype)
         count, item = math.prod(shape), _NUMPY_TYPES[source.dtype]
@@ -73,20 +69,16 @@ class SharedMemoryCommunicator(Communicator):
             self._reduce_bytes(call, source, out, count * item.itemsize, item, op)
         return out if out.dtype == dtype else out.astype(dtype)
 
-    def all_gather(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
-        sizes = self._gather_sizes(x, sizes)
+    def run_all_gather(self, call: bytes, x: Tensor, sizes: Sequence[int]) -> Tensor:
         shape = x.shape
-        call = calls.describe_gather(x.dtype, shape, sizes)
         source = self._readable(x)
         out = empty([sum(sizes), *shape[1:]], x.dtype)
         row = math.prod(shape[1:]) * x.element_size()
         self._gather_bytes(call, source.data_ptr(), out.data_ptr(), [row * n for n in sizes])
         return out
 
-    def reduce_scatter(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
-        sizes = self._scatter_sizes(x, sizes)
+    def run_reduce_scatter(self, call: bytes, x: Tensor, sizes: Sequence[int]) -> Tensor:
         shape, dtype = x.shape, x.dtype
-        call = calls.describe("reduce_scatter", dtype, tuple(shape), tuple(sizes))
         source = self._summable(x)
         out = empty([sizes[self.rank], *shape[1:]], source.dtype)
         item = _NUMPY_TYPES[source.dtype]
@@ -94,24 +86,65 @@ class SharedMemoryCommunicator(Communicator):
         self._scatter_bytes(call, source.data_ptr(), out.data_ptr(), shares, item, "sum")
         return out if out.dtype == dtype else out.astype(dtype)
 
-    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
-        self._check_source(source)
-        call = calls.describe(f"broadcast({source})", x.dtype, tuple(x.shape), ())
+    def run_broadcast(self, call: bytes, x: Tensor, source: int) -> Tensor:
         x, out = self._readable(x), empty(x.shape, x.dtype)
         sizes = [0] * self.size
         sizes[source] = math.prod(x.shape) * x.element_size()
         self._gather_bytes(call, x.data_ptr(), out.data_ptr(), sizes)
         return out
 
-    def gather_integers(self, value: int) -> tuple[int, ...]:
-        firsts = self._slots[_NUMPY_TYPES[paddle.int64]][self._turn, :, 0]
-        firsts[self.rank] = value
-        self._barrier(_GATHER_INTEGERS)
-        return tuple(firsts.tolist())
+    def run_share_integers(self, call: bytes, values: Sequence[int]) -> Sequence[Sequence[int]]:
+        shared = self._slots[_NUMPY_TYPES[paddle.int64]][self._turn, :, : len(values)]
+        shared[self.rank] = values
+        self._barrier(call)
+        return shared.tolist()
+
+    def run_all_to_all(self, call: bytes, x: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        """Each round, a slot holds one cell for every rank."""
+        x, received = self._readable(x), [row[self.rank] for row in counts]
+        out = empty([sum(received), *x.shape[1:]], x.dtype)
+        row, cell = math.prod(x.shape[1:]) * x.element_size(), self._cell_bytes
+        outgoing = _spans(x.data_ptr(), counts[self.rank], row)
+        incoming = _spans(out.data_ptr(), received, row)
+        if length := incoming[self.rank][1]:
+            memmove(incoming[self.rank][0], outgoing[self.rank][0], length)
+        pairs = itertools.permutations(range(self.size), 2)
+        for done in range(0, row * max(counts[i][j] for i, j in pairs), cell):
+            slots = self._addresses[self._turn]
+            for rank in self._others:
+                if (length := min(cell, outgoing[rank][1] - done)) > 0:
+                    memmove(slots[self.rank] + rank * cell, outgoing[rank][0] + done, length)
+            self._barrier(call)
+            for rank in self._others:
+                if (length := min(cell, incoming[rank][1] - done)) > 0:
+                    memmove(incoming[rank][0] + done, slots[rank] + self.rank * cell, length)
+        return out
+
+    def run_transfer(self, call: bytes, x: Tensor, source: int, destination: int) -> None:
+        """Through the slot that the source will write next, which no third rank is reading."""
+        start, size = self._readable(x).data_ptr(), math.prod(x.shape) * x.element_size()
+        slot, peer = self._addresses[self._turn][source], [source + destination - self.rank]
+        ranks = [self.group.ranks[rank] for rank in sorted([source, destination])]
+
+        def meet() -> None:
+            toolkit.agree(ranks, call, lambda mine: self._connections.exchange(mine, call, peer))
+
+        for done in range(0, size or 1, self._slot_bytes):
+            length = min(self._slot_bytes, size - done)
+            if length and self.rank == source:
+                memmove(slot, start + done, length)
+            meet()
+            if length and self.rank == destination:
+                memmove(start + done, slot, length)
+            meet()
 
     def close(self) -> None:
-        self._failure = CollectiveError("This communicator is closed.")
-        self._mesh.close()
+        self.closed = True
+        self._connections.close()
+
+    @property
+    def _cell_bytes(self) -> int:
+        return self._slot_bytes // self.size // 64 * 64
 
     @staticmethod
     def _readable(x: Tensor) -> Tensor:
@@ -129,19 +162,9 @@ class SharedMemoryCommunicator(Communicator):
         return self._readable(x)
 
     def _barrier(self, call: bytes) -> None:
-        if self._failure is not None:
-            raise self._failure
         self._turn ^= 1
-        try:
-            self._mesh.barrier(call)
-        except calls.Disagreement:
-            raise
-        except CollectiveError as error:
-            self._failure = error
-            raise
-        except BaseException:
-            self._failure = CollectiveError("An earlier collective of this group was interrupted.")
-            raise
+        exchange, others = self._connections.exchange, self._others
+        toolkit.agree(self.group.ranks, call, lambda mine: exchange(mine, call, others))
 
     def _reduce_bytes(
         self, call: bytes, source: Tensor, out: Tensor, size: int, item: np.dtype, op: str
@@ -171,7 +194,7 @@ class SharedMemoryCommunicator(Communicator):
         self, call: bytes, source: int, out: int, sizes: Sequence[int], item: np.dtype, op: str
     ) -> None:
         """Each round, a slot holds one cell for every other rank."""
-        cell = self._slot_bytes // self.size // 64 * 64
+        cell = self._cell_bytes
         starts = [0, *itertools.accumulate(sizes)]
         first = self.rank * cell // item.itemsize
         for done in range(0, max(sizes) or 1, cell):
@@ -187,6 +210,12 @@ class SharedMemoryCommunicator(Communicator):
                 if self.size == 2:
                     terms[self.rank] = array_at(source + starts[self.rank] + done, length, item)
                 _combine(op, terms, array_at(out + done, length, item))
+
+
+def _spans(address: int, counts: Sequence[int], row: int) -> list[tuple[int, int]]:
+    """The address and the bytes of each run of rows."""
+    starts = itertools.accumulate(counts, initial=0)
+    return [(address + row * start, row * n) for start, n in zip(starts, counts, strict=False)]
 
 
 @np.errstate(all="ignore")  # an overflow is the training loop's to find, as on any device

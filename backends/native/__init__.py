@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
 import paddle
-from paddle import Tensor, _C_ops
-from paddle.base import core
+from paddle import Tensor
 
 from vendor_layers.backend import Backend, Device, Refusal
-from vendor_layers.comm.base import dtype_name
+from vendor_layers.paddle_internals import operators
+from vendor_layers.tensors import dtype_name
 
 __all__ = ["NativeBackend"]
 
@@ -25,19 +23,6 @@ _KERNELS = {
 _FLASH_WIDTHS = range(8, 257, 8)
 
 
-@functools.cache
-def _registry() -> dict[str, list[str]]:
-    return core._get_registered_phi_kernels("function")
-
-
-def kernel_dtypes(kernel: str, device: str) -> set[str]:
-    """The dtypes for which Paddle has `kernel` on this type of device."""
-    place = "gpu" if device == "rocm" else device.lower()
-    # A key reads "(CPU, Undefined(AnyLayout), float32)".
-    keys = [key.strip("()").lower().split(", ") for key in _registry().get(kernel, ())]
-    return {key[-1] for key in keys if key[0] == place}
-
-
 class NativeBackend(Backend):
     """Uses a fused operator where Paddle has registered its kernels for the device."""
 
@@ -46,13 +31,15 @@ class NativeBackend(Backend):
     def probe(self, device: Device) -> Refusal | None:
         self.device = device
         self._dtypes = {
-            operation: set.intersection(*(kernel_dtypes(name, device.type) for name in names))
+            operation: set.intersection(
+                *(operators.kernel_dtypes(name, device.type) for name in names)
+            )
             for operation, names in _KERNELS.items()
         }
         return None
 
     def implementation(self, operation: str) -> str | Refusal | None:
-        if getattr(type(self), operation) is not getattr(NativeBackend, operation):
+        if getattr(type(self), operation, None) is not getattr(NativeBackend, operation, None):
             return self.name  # a subclass's own
         return f"Paddle's {_KERNELS[operation][0]}" if self._dtypes.get(operation) else None
 
@@ -76,8 +63,7 @@ class NativeBackend(Backend):
     ) -> Tensor | Refusal:
         if refusal := self._refuse_dtype("accumulate_weight_gradient", x, grad):
             return refusal
-        wider = total.dtype != grad.dtype
-        result, _ = _C_ops.fused_linear_param_grad_add(x, grad, total, None, wider, False)
+        result = operators.add_weight_gradient(x, grad, total)
         if result.data_ptr() != total.data_ptr():
             total.copy_(result, False)
         return total
@@ -86,7 +72,7 @@ class NativeBackend(Backend):
         if refusal := self._refuse_dtype("rms_norm", x, weight):
             return refusal
         rows = x.reshape([-1, x.shape[-1]])
-        return _C_ops.fused_rms_norm_ext(rows, weight, epsilon)[0].reshape(x.shape)
+        return operators.fused_rms_norm(rows, weight, epsilon).reshape(x.shape)
 
     def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
         if refusal := self._refuse_dtype("rotary_mul", x, cos, sin):
@@ -104,7 +90,7 @@ class NativeBackend(Backend):
         )[0]
 
     def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
-        return self._refuse_dtype("swiglu", x) or _C_ops.swiglu(x, y)
+        return self._refuse_dtype("swiglu", x) or operators.swiglu(x, y)
 
     def attention(
         self,

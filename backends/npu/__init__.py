@@ -7,12 +7,13 @@ from typing import Any
 
 from paddle import Tensor
 
-from vendor_layers import settings
+from vendor_layers import toolkit
 from vendor_layers.backend import Device, Refusal
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.backends.npu import fused, limits, plugin
 from vendor_layers.backends.npu.layers import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
 from vendor_layers.comm import Communicator
+from vendor_layers.paddle_internals.groups import communicator_name
 
 __all__ = ["MC2ColumnSeqParallelLinear", "MC2RowSeqParallelLinear", "NpuBackend"]
 
@@ -33,8 +34,8 @@ class NpuBackend(NativeBackend):
     def probe(self, device: Device) -> Refusal | None:
         if device.type != "npu":
             return Refusal(f"it serves npu, and the device is {device.type}", plugin.INSTALL)
-        self._mc2 = settings.flag("FLAGS_NPU_MC2")
-        self.regathers = settings.flag("FLAGS_NPU_MC2_Recompute") and self._mc2
+        self._mc2 = toolkit.flag("FLAGS_NPU_MC2")
+        self.regathers = toolkit.flag("FLAGS_NPU_MC2_Recompute") and self._mc2
         self._chip = limits.chip()
         self._operators = plugin.operators()
         self._names: dict[Any, str] = {}
@@ -91,8 +92,7 @@ class NpuBackend(NativeBackend):
             # The first group stays first after destroy_model_parallel: the runtime remembers it.
             if self._names and self._chip in limits.ONE_COMMUNICATOR:
                 return _SECOND_GROUP
-            # The argument selects a device. Neither the global nor the group's rank is that.
-            self._names[group] = group.process_group.get_comm_name(self.device.index)
+            self._names[group] = communicator_name(group, self.device.index)
         right = weight.t() if transpose else weight
         # No bias: two of the kernels refuse one, and the third would add it on every rank.
         return self._operator(operation)(x, right, None, self._names[group], *attributes)

@@ -11,10 +11,8 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Refusal
-from vendor_layers.comm.base import dtype_name
-from vendor_layers.mesh.collectives import Mapping, view
-from vendor_layers.ops.attend import causal_visibility
-from vendor_layers.ops.dispatch import cast
+from vendor_layers.tensors import Mapping, cast, dtype_name, view
+from vendor_layers.toolkit import causal_visibility
 
 Operator = Callable[..., Any]
 _HALVES = (paddle.float16, paddle.bfloat16)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from vendor_layers import settings
+from vendor_layers import toolkit
 from vendor_layers.backend import FUSED_COLLECTIVES, Refusal
-from vendor_layers.comm.base import dtype_name
 from vendor_layers.errors import UsageError
+from vendor_layers.tensors import dtype_name
 
 MC2_OPERATIONS = FUSED_COLLECTIVES
 UNKNOWN = "unknown"
@@ -37,7 +37,7 @@ _HALVES = (paddle.float16, paddle.bfloat16)
 
 
 def chip() -> str:
-    given = settings.word("VENDOR_LAYERS_NPU_CHIP") or UNKNOWN
+    given = toolkit.word("VENDOR_LAYERS_NPU_CHIP") or UNKNOWN
     name = _ALIASES.get(given, given)
     if name not in _WORLD_SIZES:
         raise UsageError(f"VENDOR_LAYERS_NPU_CHIP={given!r} is not a chip. {_NAME_THE_CHIP}")

@@ -14,11 +14,8 @@ from paddle import Tensor
 from vendor_layers.backend import Device, Refusal
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.backends.xpu import extension
-from vendor_layers.backends.xpu.layers import guarded
-from vendor_layers.comm.base import dtype_name
-from vendor_layers.layers import PORTABLE
-from vendor_layers.layers.dummies import dummy
-from vendor_layers.ops.dispatch import cast
+from vendor_layers.tensors import cast, dtype_name
+from vendor_layers.toolkit import PORTABLE_LAYERS, dummy, guarded, showing_the_cause
 
 __all__ = ["XpuBackend"]
 
@@ -47,7 +44,7 @@ class XpuBackend(NativeBackend):
         symbol = self._symbols.get(name)
         if symbol is None:
             return portable
-        return symbol if isinstance(symbol, Refusal) else guarded(symbol, portable)
+        return symbol if isinstance(symbol, Refusal) else guarded(symbol, portable, __name__)
 
     def parallel_matmul(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool, gather: bool
@@ -66,15 +63,16 @@ class XpuBackend(NativeBackend):
 
 @functools.cache
 def _exported(name: str) -> type:
-    symbol, portable = extension.find(name), PORTABLE[name]
+    symbol, portable = extension.find(name), PORTABLE_LAYERS[name]
     if isinstance(symbol, Refusal):
         return dummy(name, __name__, portable, symbol)
-    return guarded(symbol, portable)
+    return guarded(symbol, portable, __name__)
 
 
 def __getattr__(name: str) -> Any:
     # The vendor spells the sequence-parallel classes with and without a prefix.
     plain = name.removeprefix("XPU")
     if plain in extension.LAYERS:
-        return _exported(plain)
+        with showing_the_cause(f"{__name__}.{name}"):
+            return _exported(plain)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

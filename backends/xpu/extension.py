@@ -9,8 +9,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from vendor_layers import toolkit
 from vendor_layers.backend import Refusal
-from vendor_layers.mpu import groups
 
 INSTALL = (
     "Install paddlepaddle-xpu from https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/ and "
@@ -47,7 +47,7 @@ def call_parallel_matmul(
 ) -> Tensor:
     matmul = vendor()
     accepted = inspect.signature(getattr(matmul, "forward", matmul)).parameters
-    degree = groups.get_tensor_model_parallel_world_size()
+    degree = toolkit.tensor_degree()
     return matmul(
         x,
         weight,

@@ -17,9 +17,8 @@ import vendor_layers as vl
 from vendor_layers import checkpoint, mpu
 from vendor_layers.checkpoint.formats import manifest
 from vendor_layers.comm import rendezvous
-from vendor_layers.comm.stores import private_gloo_stores
 from vendor_layers.errors import CheckpointError, CollectiveError
-from vendor_layers.mpu.groups import at_degree_one
+from vendor_layers.mesh.axes import at_degree_one
 
 RANK = paddle.distributed.get_rank()
 FOLDER = Path(os.environ.get("FIRST_RUNS", "."))
@@ -192,14 +191,13 @@ def pipeline(stages, seed, virtual=None):
         *(describe(models.MLP, 5 + index) for index in range(4)),
         shared("embed", vl.VocabParallelEmbedding, lambda layer, x: x, "weight", 11, 8),
     ]
-    with private_gloo_stores():
-        model = fleet.meta_parallel.PipelineLayer(
-            layers,
-            stages,
-            fleet.get_hybrid_communicate_group().topology(),
-            seg_method="layer:MLP",
-            num_virtual_pipeline_stages=virtual,
-        )
+    model = fleet.meta_parallel.PipelineLayer(
+        layers,
+        stages,
+        fleet.get_hybrid_communicate_group().topology(),
+        seg_method="layer:MLP",
+        num_virtual_pipeline_stages=virtual,
+    )
     return models.fill(model, seed), paddle.optimizer.AdamW(parameters=model.parameters())
 
 
@@ -259,8 +257,7 @@ def test_four_move_state_that_is_sharded_over_the_data_group():
     mpu.destroy_model_parallel()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "sharding_degree": 2}
-    with private_gloo_stores():
-        fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
+    fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
     mpu.initialize_model_parallel()
     model, optimizer = models.build("mlp", seed=1)
     optimizer = fleet.distributed_optimizer(optimizer)

@@ -5,12 +5,13 @@ import pytest
 import ranks
 from llama import Config, Llama
 from paddle import nn
-from reducer_checks import Model
 from support import degree, draw, tensor
+from test_reducer import Model
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
+from vendor_layers.mesh.axes import at_degree_one
 from vendor_layers.testing import assert_matches_dense
 
 pytestmark = ranks.MESHES
@@ -113,5 +114,5 @@ def test_it_refuses_what_it_cannot_compare():
         assert_matches_dense(mlp, x, run=lambda model, x: nn.functional.dropout(model(x)))
     with pytest.raises(UsageError, match="function that returns"):
         assert_matches_dense(mlp(), x)
-    with mpu.groups.at_degree_one(), pytest.raises(UsageError, match="nothing to compare"):
+    with at_degree_one(), pytest.raises(UsageError, match="nothing to compare"):
         assert_matches_dense(mlp, x)

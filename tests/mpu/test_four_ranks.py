@@ -4,12 +4,11 @@ import numpy as np
 import paddle
 import pytest
 from paddle.distributed import fleet
-from support import close, draw, fill, share, tensor, whole
+from support import close, draw, fill, reference, share, tensor, whole
 
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.errors import FallbackWarning, UsageError
-from vendor_layers.testing.kit import reference
 
 pytestmark = pytest.mark.ranks(4, initialize=False)
 

@@ -1,12 +1,11 @@
 import numpy as np
 import paddle
 import pytest
-from support import close, draw, tensor
+from support import close, draw, reference, tensor
 
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.errors import UsageError
-from vendor_layers.testing.kit import reference
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,12 @@ import pytest
 import ranks
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
-from support import close, degree, draw, fill, from_all, rank, share, tensor, whole
+from support import close, degree, draw, fill, from_all, rank, reference, share, tensor, whole
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
-from vendor_layers.testing.kit import reference
+from vendor_layers.mesh.records import shard_of
 from vendor_layers.training import recompute
 
 pytestmark = ranks.MESHES
@@ -58,9 +58,7 @@ def _check_attention_heads(heads, kv_heads, width, expected_heads):
             close(reducer.clip_grad_norm(1e9), norm)
         close(y, mixed.reshape(1, 5, -1) @ out_weight)
         close(given.grad, (dfused @ weight.T)[None])
-        close(
-            qkv.weight.grad, qkv.weight.vendor_shard.layout.take(x[0].T @ dfused, degree(), rank())
-        )
+        close(qkv.weight.grad, shard_of(qkv.weight).layout.take(x[0].T @ dfused, degree(), rank()))
         np.testing.assert_array_equal(whole(qkv.weight), weight)
 
 
@@ -240,7 +238,7 @@ def test_parameter_attributes():
             2,
         )
         assert (split.is_distributed, split.split_axis) == (True, 1)
-        assert split.vendor_shard.layout.parts == (2 * degree(),) * 2
+        assert shard_of(split).layout.parts == (2 * degree(),) * 2
     mpu.set_defaults_if_not_set_tensor_model_parallel_attributes(plain)
     assert (plain.tensor_model_parallel, plain.partition_dim, plain.partition_stride) == (
         False,

@@ -15,6 +15,8 @@ from support import close, degree, draw, fill, from_all, rank, tensor, whole
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
+from vendor_layers.mesh.axes import current_mesh
+from vendor_layers.mesh.records import shard_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.training.gradients import gradient_of
 
@@ -99,7 +101,7 @@ def backward(model, seed):
 def assert_gradients(model, expected):
     for name, parameter in model.named_parameters():
         if not parameter.stop_gradient:
-            shard = getattr(parameter, "vendor_shard", None)
+            shard = shard_of(parameter)
             wanted = (
                 shard.layout.take(expected[name], degree(), rank()) if shard else expected[name]
             )
@@ -216,8 +218,8 @@ def test_data_parallel_does_not_reduce_twice():
     assert_gradients(model, dense(0))
 
 
-@mock.patch("vendor_layers.mesh.team._seen_empty", set())
-def test_buckets_begin_during_backward_and_are_fused():
+def test_buckets_are_fused_and_begin_during_backward_on_an_accelerator():
+    current_mesh().shares.clear()  # earlier tests have left ranks idle
     model = Model()
     reducer = mpu.GradientReducer(model, bucket_indices=[4])
     assert str(reducer).startswith("parameters 5-9 (down.weight to last.weight)")
@@ -230,19 +232,19 @@ def test_buckets_begin_during_backward_and_are_fused():
         backward(model, 0)
     finally:
         del comm.start_all_reduce
-    assert events == ["bucket", "first layer", "bucket"]
+    assert events == (["first layer"] if comm.on_host else ["bucket", "first layer", "bucket"])
     reducer.finish()
     assert_gradients(model, dense(0))
 
 
-@mock.patch("vendor_layers.mesh.team._seen_empty", set())
 def test_no_bucket_begins_among_the_layers_collectives_when_a_rank_has_no_tokens():
     norm, row = ops.RMSNorm(8, sequence_parallel=True), vl.RowSequenceParallelLinear(8, 8)
     reducer, x = mpu.GradientReducer(nn.LayerList([norm])), tensor(draw(1, 2, 8))
     fill(row.weight, draw(8, 8))
     hidden = norm(row(x))
-    hidden.sum().backward()
-    assert not reducer._started or mpu.get_data_parallel_world_size() > 1
+    with mock.patch("vendor_layers.training.lanes.FusedReduction") as bucket:
+        hidden.sum().backward()
+    bucket.assert_not_called()
     reducer.finish()
     close(norm.weight.grad, from_all(hidden.numpy())[0].sum((0, 1)))
 
@@ -310,16 +312,25 @@ def test_a_scaled_step_equals_an_unscaled_one():
         close(whole(parameter), WEIGHTS[name] - expected[name], 5e-5)
 
 
-def test_a_step_refuses_to_unscale_twice_or_to_clip_a_shard():
+def test_a_step_refuses_to_unscale_twice():
     model, reducer = _three_four_twelve()
     optimizer, scaler = paddle.optimizer.SGD(1.0, model.parameters()), _scaler()
     scaler.unscale_(optimizer)
     with pytest.raises(UsageError, match="unscale again"):
         reducer.step(optimizer, scaler=scaler)
-    group, clip = {"params": model.parameters()}, nn.ClipGradByGlobalNorm(1)
-    with pytest.raises(UsageError, match="parameter group"):
-        reducer.step(paddle.optimizer.SGD(1.0, [{**group, "grad_clip": clip}]))
-    assert reducer.step(paddle.optimizer.SGD(1.0, [group], grad_clip=clip), max_norm=np.float32(1))
+
+
+def test_a_parameter_groups_own_clip_covers_that_group():
+    model, reducer = _three_four_twelve()
+    shard, replicated = model.parameters()
+    before = whole(shard), replicated.numpy()
+    groups = [
+        {"params": [shard], "grad_clip": nn.ClipGradByGlobalNorm(1)},
+        {"params": [replicated]},
+    ]
+    assert reducer.step(paddle.optimizer.SGD(1.0, groups), max_norm=np.float32(6.5))
+    close(whole(shard), before[0] - np.array([[3, 4, 0, 0]])[:, : degree()] / 5)
+    close(replicated, before[1] - 6)
 
 
 def test_an_overflow_without_a_scaler_warns():

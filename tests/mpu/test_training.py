@@ -9,7 +9,7 @@ from llama import Config, Llama
 from support import from_all
 
 from vendor_layers import mpu
-from vendor_layers.mpu.groups import at_degree_one
+from vendor_layers.mesh.axes import at_degree_one
 
 pytestmark = ranks.MESHES
 

@@ -9,12 +9,11 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed import Partial, Replicate, Shard
-from support import close, draw, from_all, tensor
+from support import close, draw, from_all, reference, tensor
 
 from vendor_layers import ops
-from vendor_layers.backends.cpu.connections import Mesh
+from vendor_layers.backends.cpu.connections import Connections
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.testing.kit import reference
 
 pytestmark = pytest.mark.ranks(2, 4)
 
@@ -66,7 +65,9 @@ def assert_whole_is(x, expected):
 @contextlib.contextmanager
 def counting_collectives():
     """Every collective of the cpu backend passes this barrier."""
-    with mock.patch.object(Mesh, "barrier", autospec=True, side_effect=Mesh.barrier) as barrier:
+    with mock.patch.object(
+        Connections, "exchange", autospec=True, side_effect=Connections.exchange
+    ) as barrier:
         yield barrier
 
 
@@ -121,7 +122,7 @@ def test_add_rms_norm():
 
     def normalised(*inputs):
         out, rstd, total = ops.add_rms_norm(*inputs)
-        assert_whole_is(rstd, reference.reciprocal_rms(x1 + x2, 1, 1e-6))
+        assert_whole_is(rstd, reference.add_rms_norm(x1, x2, x1[0, 0], 1e-6)[0][1])
         assert_whole_is(total, x1 + x2)
         return out
 

@@ -7,14 +7,13 @@ from unittest import mock
 import paddle
 import plugins
 import pytest
-from support import close, draw, tensor
+from support import close, draw, reference, tensor
 
 import vendor_layers as vl
 from vendor_layers import ops, resolver, settings
 from vendor_layers.backends.cpu import libraries
 from vendor_layers.cli import main
 from vendor_layers.errors import BackendError, FallbackError, FallbackWarning, UsageError
-from vendor_layers.testing.kit import reference
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,6 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sp
 
 import vendor_layers
 from vendor_layers.errors import UsageError
-from vendor_layers.paddle_internals.reducers import find_other_reducers
 
 pytestmark = pytest.mark.ranks(4, retrofit=True, initialize=False)
 
@@ -158,7 +157,10 @@ def test_our_reducer_knows_of_the_hooks():
     for fused in (False, True):
         layer = marked_layer()
         sp.register_sequence_parallel_allreduce_hooks(layer, 1, fused)
-        assert {id(p) for p in layer.parameters()} <= find_other_reducers().summed
+        reducer = vendor_layers.mpu.GradientReducer(layer)
+        layer(tensor(mine(X, 0))).backward(tensor(mine(DY, 0)))
+        reducer.finish()
+        close(layer.bias.grad, DY.sum((0, 1)))
 
 
 def test_distributed_model_broadcasts_its_inputs():

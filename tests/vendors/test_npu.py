@@ -9,7 +9,7 @@ import paddle
 import pytest
 import ranks
 from paddle.distributed import fleet
-from support import close, draw, fill, share, tensor, variables, whole
+from support import close, draw, fill, reference, share, tensor, variables, whole
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
@@ -17,7 +17,6 @@ from vendor_layers.backends.npu import MC2ColumnSeqParallelLinear, MC2RowSeqPara
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import BackendError, CollectiveError
 from vendor_layers.mesh.team import Team
-from vendor_layers.testing.kit import reference
 
 npu = ranks.stand_in("paddle_custom_device.npu")
 pytestmark = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
@@ -172,7 +171,10 @@ def test_backward_overlaps_its_collective_with_the_weight_gradient():
         wait = start(x)
         return lambda: (events.append("wait"), wait())[1]
 
-    noted = mock.patch("paddle._C_ops.matmul", lambda *a: (events.append("matmul"), matmul(*a))[1])
+    noted = mock.patch(
+        "vendor_layers.paddle_internals.operators.matmul",
+        lambda *a: (events.append("matmul"), matmul(*a))[1],
+    )
     with mock.patch.object(comm, "start_all_reduce", start_and_note), noted:
         out.sum().backward()
     assert events == ["matmul", "start", "matmul", "wait"]

@@ -5,12 +5,11 @@ from unittest import mock
 
 import pytest
 import ranks
-from support import close, draw, fill, share, tensor, variables
+from support import close, draw, fill, reference, share, tensor, variables
 
 import vendor_layers as vl
 from vendor_layers import ops
 from vendor_layers.errors import BackendError
-from vendor_layers.testing.kit import reference
 
 paddle_xpu = ranks.stand_in("paddle_xpu")
 paddle_xpu_nn = ranks.stand_in("paddle_xpu_nn")

@@ -1,37 +1,35 @@
-"""Collectives on a device's own library (NCCL, HCCL, BKCL, ...), through Paddle's process group."""
+"""`Communicator`: it checks each call, and runs it on the device's library (NCCL, HCCL, ...)."""
 
 from __future__ import annotations
 
+import itertools
+import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import paddle
-from paddle import Tensor, _C_ops
-from paddle.base import core
-from paddle.base.framework import _current_expected_place_
+from paddle import Tensor
 
-from vendor_layers.errors import UsageError
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
-
-    from vendor_layers.backend import Refusal
+from vendor_layers.comm import calls, checks, mailboxes
+from vendor_layers.errors import CollectiveError, UsageError
+from vendor_layers.layout import whole_number
+from vendor_layers.paddle_internals import operators
+from vendor_layers.paddle_internals.groups import Group, Library
+from vendor_layers.refusal import Refusal
+from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.views import contiguous, take_rows
 
 Pending = Callable[[], Tensor]
-REDUCTIONS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX, "min": core.ReduceOp.MIN}
-
-
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("paddle.")
-
-
-def contiguous(x: Tensor) -> Tensor:
-    # Tensor.contiguous() would change the caller's tensor as well.
-    return x if x.is_contiguous() else x.detach().clone().contiguous()
+Sizes = Sequence[int]
+_Result = TypeVar("_Result")
+_LABEL = "A collective"
+_LENGTHS = calls.describe("all_gather", "lengths", (1,), ())
+failed_groups: WeakSet[Group] = WeakSet()  # whose library may be stuck in a call
 
 
 def _empty_rows(x: Tensor, rows: int) -> Tensor:
-    return _C_ops.empty([rows, *x.shape[1:]], x.dtype, _current_expected_place_())
+    return operators.empty([rows, *x.shape[1:]], x.dtype)
 
 
 def _pad_rows(x: Tensor, rows: int) -> Tensor:
@@ -42,162 +40,250 @@ def _pad_rows(x: Tensor, rows: int) -> Tensor:
     return paddle.concat([x, padding]) if x.shape[0] else padding
 
 
-def take_rows(x: Tensor, start: int, stop: int) -> Tensor:
-    if start == stop:
-        return paddle.zeros([0, *x.shape[1:]], x.dtype)
-    return x[start:stop]
+def _runs(x: Tensor, sizes: Sizes) -> list[Tensor]:
+    starts = [0, *itertools.accumulate(sizes)]
+    return [take_rows(x, start, stop) for start, stop in itertools.pairwise(starts)]
+
+
+def _writable(x: Tensor, overwrite: bool) -> Tensor:
+    return x if overwrite and x.is_contiguous() else x.detach().clone().contiguous()
 
 
 class Communicator:
     """The collectives of one group. They record no gradient, and leave their input as it is.
 
     Gathers and scatters work along axis 0. `sizes` gives every rank's length there, and None
-    means equal lengths. `overwrite=True` lets an all-reduce reuse its input's memory.
+    means equal lengths. Ranks are numbered within the group. One thread at a time may call.
+
+    A transport overrides the `run_` methods. They get checked arguments, and `call`: bytes that are
+    equal on all ranks unless these have made different calls.
 
     Attributes:
         group: Paddle's group. `rank` and `size` are within it.
         transport: A label for `explain`.
         on_host: Whether tensors live in host memory, so that reading them costs no device wait.
         fallback: Why this is not the communicator that its backend prefers, if it is not.
+        closed: Set by a transport whose `close` leaves it unable to run.
     """
 
     on_host = False
     fallback: Refusal | None = None
+    closed = False
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.rank: int = group.rank
         self.size: int = group.nranks
-        self.transport: str = group.process_group.name().lower()
         self._process_group = group.process_group
+        self._library = Library(self._process_group)
+        self.transport: str = self._library.name
+        self._in_use = threading.RLock()
+        self._out_of_order: str | None = None
+        if type(self).run_transfer is Communicator.run_transfer:
+            # Now and not at first use, so that the others can tell if this rank dies.
+            mailboxes.open_own(group.ranks[self.rank])
 
     def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
-        """The elementwise "sum", "max" or "min" over the ranks."""
-        reduction = self._reduction(op)
-        out = self._writable(x, overwrite)
-        if 0 not in out.shape:
-            self._process_group.all_reduce_on_calc_stream(out, reduction)
-        return out
+        """The elementwise "sum", "max" or "min". `overwrite=True` lets it reuse `x`'s memory."""
+        checks.reduction(op)
+        call = self._describe(f"all_reduce({op})", x, x.shape)
+        return self._perform(self.run_all_reduce, call, x, op, overwrite)
 
     def all_gather(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         """Every rank's `x`, joined in rank order."""
-        sizes = self._gather_sizes(x, sizes)
-        longest = max(sizes)
-        out = _empty_rows(x, longest * self.size)
-        if 0 not in out.shape:
-            self._all_gather_into(out, contiguous(_pad_rows(x, longest)))
-        if min(sizes) == longest:
-            return out
-        return paddle.concat(
-            [out[rank * longest : rank * longest + size] for rank, size in enumerate(sizes) if size]
-        )
+        sizes = checks.gather_sizes(x, sizes, self.rank, self.size)
+        call = self._describe("all_gather", x, (max(sizes), *x.shape[1:]), sizes)
+        return self._perform(self.run_all_gather, call, x, sizes)
 
     def reduce_scatter(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         """This rank's rows of the sum over the ranks."""
-        padded, out, rows = self._scatter_buffers(x, sizes)
-        if 0 not in out.shape:
-            self._process_group.reduce_scatter_tensor_on_calc_stream(out, padded, core.ReduceOp.SUM)
-        return out if rows == out.shape[0] else take_rows(out, 0, rows)
+        sizes = checks.scatter_sizes(x, sizes, self.size)
+        call = self._describe("reduce_scatter", x, x.shape, sizes)
+        return self._perform(self.run_reduce_scatter, call, x, sizes)
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         """The `x` of the group's rank `source`. Others pass a tensor of its shape and dtype."""
-        self._check_source(source)
-        out = self._writable(x, overwrite=False)
-        if 0 not in out.shape:
-            self._process_group.broadcast(out, source, True).wait()
+        checks.member("source", source, self.size)
+        call = self._describe(f"broadcast({source})", x, x.shape)
+        return self._perform(self.run_broadcast, call, x, source)
+
+    def all_to_all(
+        self, x: Tensor, send_sizes: Sizes | None = None, receive_sizes: Sizes | None = None
+    ) -> Tensor:
+        """Send each rank its run of `send_sizes` rows, and join what arrives in rank order.
+
+        The ranks tell each other their counts, so `receive_sizes` is only checked.
+        """
+        given = None if send_sizes is None else checks.counts("send_sizes", send_sizes, self.size)
+        plan = list(checks.scatter_sizes(x, given, self.size))
+        if receive_sizes is None:
+            plan += [checks.UNSTATED] * self.size
+        else:
+            plan += checks.counts("receive_sizes", receive_sizes, self.size)
+
+        def run(call: bytes) -> Tensor:
+            counts = checks.matching_counts(self.group.ranks, self.run_share_integers(call, plan))
+            return self.run_all_to_all(call, x, counts)
+
+        return self._perform(run, self._describe("all_to_all in rows", x, x.shape[1:]))
+
+    def send(self, x: Tensor, destination: int) -> None:
+        """It waits until `destination` is in `receive`, so two ranks must not both send first."""
+        checks.member("destination", destination, self.size, but=self.rank)
+        require_local(_LABEL, x)
+        ends = self.group.ranks[self.rank], self.group.ranks[destination]
+        call = calls.describe_transfer(x.dtype, x.shape, *ends)
+        self._perform(self.run_transfer, call, contiguous(x), self.rank, int(destination))
+
+    def receive(self, shape: Sequence[int], dtype: Any, source: int) -> Tensor:
+        """What `source` sends, which must have this shape and dtype."""
+        checks.member("source", source, self.size, but=self.rank)
+        out = paddle.empty([whole_number("A tensor's size", size, 0) for size in shape], dtype)
+        ends = self.group.ranks[source], self.group.ranks[self.rank]
+        call = calls.describe_transfer(out.dtype, out.shape, *ends)
+        self._perform(self.run_transfer, call, out, int(source), self.rank)
         return out
 
     def start_all_reduce(self, x: Tensor) -> Pending:
         """Begin a sum that may overwrite `x`. Call the result to wait for it."""
         if self.on_host or 0 in x.shape:
-            out = self.all_reduce(x, overwrite=True)
-            return lambda: out
-        out = self._writable(x, overwrite=True)
-        task = self._process_group.all_reduce(out, core.ReduceOp.SUM, False)
-
-        def wait() -> Tensor:
-            task.wait()
-            return out
-
-        return wait
+            done = self.all_reduce(x, overwrite=True)
+            return lambda: done
+        call, out = self._describe("all_reduce(sum)", x, x.shape), _writable(x, overwrite=True)
+        wait = self._perform(lambda _: self._library.start_all_reduce(out), call)
+        return lambda: (wait(), out)[1]
 
     def start_reduce_scatter(self, x: Tensor, sizes: Sequence[int] | None = None) -> Pending:
         """Begin a `reduce_scatter`. Call the result to wait for it."""
         if self.on_host or 0 in x.shape:
             done = self.reduce_scatter(x, sizes)
             return lambda: done
-        padded, out, rows = self._scatter_buffers(x, sizes)
-        task = self._process_group.reduce_scatter_tensor(out, padded, core.ReduceOp.SUM, False)
+        sizes = checks.scatter_sizes(x, sizes, self.size)
+        call, rows = self._describe("reduce_scatter", x, x.shape, sizes), sizes[self.rank]
+        padded, out = self._equal_shares(x, sizes)
+        wait = self._perform(lambda _: self._library.start_reduce_scatter(out, padded), call)
 
-        def wait(_alive_until_done: Tensor = padded) -> Tensor:
-            task.wait()
+        def result(_alive_until_done: Tensor = padded) -> Tensor:
+            wait()
             return out if rows == out.shape[0] else take_rows(out, 0, rows)
 
-        return wait
+        return result
 
     def gather_integers(self, value: int) -> tuple[int, ...]:
         """Every rank's `value`. On an accelerator the host waits for the device."""
-        return tuple(self.all_gather(paddle.to_tensor([value], "int64")).tolist())
+        if type(self).run_share_integers is Communicator.run_share_integers:
+            return tuple(self.all_gather(paddle.to_tensor([value], "int64")).tolist())
+        return tuple([row[0] for row in self._perform(self.run_share_integers, _LENGTHS, [value])])
 
     def close(self) -> None:
         """Release what this communicator holds. Paddle's group stays as it is."""
 
-    def _all_gather_into(self, out: Tensor, x: Tensor) -> None:
-        self._process_group.all_gather_into_tensor_on_calc_stream(out, x)
+    def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
+        out = _writable(x, overwrite)
+        if 0 not in out.shape:
+            self._use_library(call, self._library.all_reduce, out, op)
+        return out
 
-    @staticmethod
-    def _reduction(op: str) -> Any:
-        if op not in REDUCTIONS:
-            raise UsageError(f"Unknown reduction {op!r}. Use one of {', '.join(REDUCTIONS)}.")
-        return REDUCTIONS[op]
+    def run_all_gather(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
+        longest = max(sizes)
+        out = _empty_rows(x, longest * self.size)
+        if 0 not in out.shape:
+            mine = contiguous(_pad_rows(x, longest))
+            self._use_library(call, self._library.all_gather, out, mine)
+        if min(sizes) == longest:
+            return out
+        return paddle.concat(
+            [out[rank * longest : rank * longest + size] for rank, size in enumerate(sizes) if size]
+        )
 
-    def _check_source(self, source: int) -> None:
-        if source not in range(self.size):
-            raise UsageError(f"The source {source!r} is not a rank within a group of {self.size}.")
+    def run_reduce_scatter(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
+        padded, out = self._equal_shares(x, sizes)
+        if 0 not in out.shape:
+            self._library.reduce_scatter(out, padded)
+        return out if sizes[self.rank] == out.shape[0] else take_rows(out, 0, sizes[self.rank])
 
-    @staticmethod
-    def _writable(x: Tensor, overwrite: bool) -> Tensor:
-        if overwrite and x.is_contiguous():
-            return x
-        return x.detach().clone().contiguous()
+    def run_broadcast(self, call: bytes, x: Tensor, source: int) -> Tensor:
+        out = _writable(x, overwrite=False)
+        if 0 not in out.shape:
+            self._use_library(call, self._library.broadcast, out, source)
+        return out
 
-    def _gather_sizes(self, x: Tensor, sizes: Sequence[int] | None) -> Sequence[int]:
-        shape = x.shape
-        if not shape:
-            raise UsageError("A scalar has no axis to gather along. Reshape it to [1] first.")
-        if sizes is None:
-            return (shape[0],) * self.size
-        if len(sizes) != self.size or sizes[self.rank] != shape[0]:
-            raise UsageError(
-                f"Rank {self.rank} of {self.size} holds {shape[0]} rows, but the ranks' shares "
-                f"are {list(sizes)}. Earlier ranks take the remainder of an uneven split."
-            )
-        return sizes
+    def run_share_integers(self, call: bytes, values: Sizes) -> Sequence[Sizes]:
+        """Compare `call`, and return every rank's `values`, with no wait for a device."""
+        return mailboxes.meet(self.group, range(self.size), call, values)
 
-    def _scatter_sizes(self, x: Tensor, sizes: Sequence[int] | None) -> Sequence[int]:
-        shape = x.shape
-        if not shape:
-            raise UsageError("A scalar has no axis to scatter along. Use all_reduce.")
-        shares = (shape[0] // self.size,) * self.size if sizes is None else sizes
-        if len(shares) != self.size or sum(shares) != shape[0]:
-            raise UsageError(
-                f"{shape[0]} rows cannot be scattered over {self.size} ranks as {list(shares)}. "
-                "Pass sizes that add up."
-            )
-        return shares
+    def run_all_to_all(self, call: bytes, x: Tensor, counts: Sequence[Sizes]) -> Tensor:
+        """`counts[i][j]` rows go from rank i to rank j."""
+        sent, received = counts[self.rank], [row[self.rank] for row in counts]
+        x, out = contiguous(x.detach()), _empty_rows(x, sum(received))
+        if 0 in x.shape[1:]:
+            return out
+        if not self._library.is_gloo and all(map(all, counts)):
+            self._library.all_to_all(out, x, received, sent)
+            return out
+        # In one order on all ranks, so that no two wait for each other.
+        outgoing, pieces = _runs(x, sent), [_empty_rows(x, rows) for rows in received]
+        pieces[self.rank] = outgoing[self.rank]
+        for source, destination in itertools.permutations(range(self.size), 2):
+            if self.rank in (source, destination):
+                piece = outgoing[destination] if source == self.rank else pieces[source]
+                self._move(call, contiguous(piece), source, destination)
+        filled = [piece for piece in pieces if piece.shape[0]]
+        return paddle.concat(filled) if filled else out
 
-    def _scatter_buffers(
-        self, x: Tensor, sizes: Sequence[int] | None
-    ) -> tuple[Tensor, Tensor, int]:
-        """The input padded to equal shares, an output of one share, and its rows that count."""
-        sizes = self._scatter_sizes(x, sizes)
+    def run_transfer(self, call: bytes, x: Tensor, source: int, destination: int) -> None:
+        """Called on these two ranks only. The source's contiguous `x` fills the destination's."""
+        mailboxes.meet(self.group, sorted([source, destination]), call, ())
+        self._move(call, x, source, destination)
+
+    def _move(self, call: bytes, x: Tensor, source: int, destination: int) -> None:
+        if 0 in x.shape:
+            return
+        peer = source + destination - self.rank
+        if self._library.is_gloo:
+            pair = mailboxes.gloo_pair(self.group, peer)
+            as_bytes = operators.reshape(x.detach(), [-1]).view(paddle.uint8)
+            self._use_library(call, pair.broadcast, as_bytes, int(source > destination))
+        else:
+            (self._library.send if source == self.rank else self._library.receive)(x, peer)
+
+    def _use_library(self, call: bytes, function: Callable[..., None], *arguments: Any) -> None:
+        function(*arguments)
+
+    def _describe(self, name: str, x: Tensor, shape: Sizes, sizes: tuple[int, ...] = ()) -> bytes:
+        require_local(_LABEL, x)
+        return calls.describe(name, x.dtype, tuple(shape), sizes)
+
+    def _perform(self, run: Callable[..., _Result], call: bytes, *arguments: Any) -> _Result:
+        """Run a checked call. After a failure the ranks are out of step, so later ones fail too."""
+        if not self._in_use.acquire(blocking=False):
+            self._out_of_order = self._out_of_order or str(calls.two_threads(call))
+            raise CollectiveError(self._out_of_order)
+        try:
+            if self.closed:
+                raise CollectiveError(self._out_of_order or "This communicator is closed.")
+            if self._out_of_order is None:
+                result = run(calls.signed(call), *arguments)
+            if self._out_of_order is None:  # again, since another thread may have come meanwhile
+                return result
+            raise CollectiveError(self._out_of_order)
+        except (calls.Disagreement, UsageError):
+            raise
+        except BaseException as error:
+            if self.closed:
+                raise
+            if isinstance(error, CollectiveError) or not isinstance(error, Exception):
+                cause = str(error) or "An earlier collective of this group was interrupted."
+                self._out_of_order = self._out_of_order or cause
+                self.close()  # which may tell the others that no more calls will come
+            failed_groups.add(self.group)
+            raise
+        finally:
+            self._in_use.release()
+
+    def _equal_shares(self, x: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor]:
+        """`x` padded to equal shares, and room for one of them."""
         longest = max(sizes)
         if min(sizes) != longest:
-            starts = [sum(sizes[:rank]) for rank in range(self.size)]
-            x = paddle.concat(
-                [
-                    _pad_rows(take_rows(x, start, start + size), longest)
-                    for start, size in zip(starts, sizes, strict=True)
-                ]
-            )
-        return contiguous(x), _empty_rows(x, longest), sizes[self.rank]
+            x = paddle.concat([_pad_rows(run, longest) for run in _runs(x, sizes)])
+        return contiguous(x), _empty_rows(x, longest)

@@ -1,16 +1,22 @@
-"""A fixed-size description of a collective call, which host transports compare between ranks."""
+"""A fixed-size description of a collective call, which the ranks compare."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from vendor_layers.comm.base import dtype_name
 from vendor_layers.errors import CollectiveError
+from vendor_layers.tensors.kinds import dtype_name
 
 CALL_BYTES = 128
+_THREAD_BYTES = 8  # at the end
+_TEXT_BYTES = CALL_BYTES - _THREAD_BYTES
+_MAIN_THREAD = b" " * _THREAD_BYTES
+_TRANSFER = "transfer"
+Exchange = Callable[[bytes], Sequence[bytes]]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -20,18 +26,54 @@ def describe(operation: str, dtype: Any, shape: tuple[int, ...], sizes: tuple[in
     if len(set(sizes)) > 1:
         text += f" in shares {list(sizes)}"
     encoded = text.encode()
-    if len(encoded) > CALL_BYTES:
+    if len(encoded) > _TEXT_BYTES:
         digest = hashlib.sha256(encoded).hexdigest()[:16].encode()
-        encoded = encoded[: CALL_BYTES - 20] + b"... " + digest
+        encoded = encoded[: _TEXT_BYTES - 20] + b"... " + digest
     return encoded.ljust(CALL_BYTES)
 
 
-def describe_gather(dtype: Any, shape: Sequence[int], sizes: Sequence[int]) -> bytes:
-    return describe("all_gather", dtype, (max(sizes), *shape[1:]), tuple(sizes))
+def describe_transfer(dtype: Any, shape: Sequence[int], source: int, destination: int) -> bytes:
+    return describe(f"{_TRANSFER} from rank {source} to rank {destination}", dtype, (*shape,), ())
+
+
+def _signature(thread: threading.Thread) -> bytes:
+    is_main = thread is threading.main_thread()
+    return (
+        _MAIN_THREAD if is_main else hashlib.sha256(thread.name.encode()).digest()[:_THREAD_BYTES]
+    )
+
+
+def signed(call: bytes) -> bytes:
+    """`call`, as made by this thread."""
+    thread = threading.current_thread()
+    return call if thread is threading.main_thread() else call[:_TEXT_BYTES] + _signature(thread)
+
+
+def agree(ranks: Sequence[int], call: bytes, exchange: Exchange) -> None:
+    """Raise unless all of `ranks` make this call. `exchange` gives each one's bytes for ours."""
+    heard = exchange(call)
+    if heard.count(call) == len(heard):
+        return
+    if len({theirs[:_TEXT_BYTES] for theirs in heard}) > 1:
+        raise disagreement(ranks, list(map(readable, heard)))
+    # One thread on each rank may have any name. It is a mix-up if another has the name heard.
+    callers = {theirs[_TEXT_BYTES:] for theirs in heard}
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    doubt = bytes([not callers.isdisjoint(map(_signature, others))]).ljust(CALL_BYTES)
+    doubts = [answer[0] for answer in exchange(doubt)]
+    if all(doubts) if _MAIN_THREAD in callers else any(doubts):
+        raise two_threads(call)
+
+
+def two_threads(call: bytes) -> CollectiveError:
+    return CollectiveError(
+        f"Two threads are using one group, so the ranks cannot tell whose {readable(call)} is "
+        "whose. Give each thread a group of its own, from paddle.distributed.new_group."
+    )
 
 
 def readable(call: bytes) -> str:
-    return call.decode(errors="replace").strip()
+    return call[:_TEXT_BYTES].decode(errors="replace").strip()
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -42,11 +84,11 @@ class Disagreement(CollectiveError):
     """Every rank raises this at the same point, so their communicator stays in step."""
 
 
-def disagreement(ranks: Sequence[int], calls: Sequence[bytes]) -> CollectiveError:
-    sides = "".join(
-        f"\n  rank {rank}: {readable(call)}" for rank, call in zip(ranks, calls, strict=True)
-    )
-    return Disagreement(
+def disagreement(ranks: Sequence[int], calls: Sequence[str]) -> CollectiveError:
+    sides = "".join(f"\n  rank {rank}: {call}" for rank, call in zip(ranks, calls, strict=True))
+    # Only two ranks take part in a transfer, so one against a collective leaves the rest behind.
+    in_step = len({call.startswith(_TRANSFER) for call in calls}) == 1
+    return (Disagreement if in_step else CollectiveError)(
         f"The ranks made different collective calls:{sides}\n"
         "Every rank of a group must run the same operations, in the same order, on the same "
         "shapes and dtypes."

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import paddle
@@ -20,11 +20,12 @@ from paddle import Tensor
 
 from vendor_layers import settings
 from vendor_layers.comm import calls, rendezvous
-from vendor_layers.comm.base import Communicator, take_rows
+from vendor_layers.comm.base import Communicator, Sizes
 from vendor_layers.errors import CollectiveError
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.stores import STORE_ERRORS
+from vendor_layers.tensors.kinds import cast
+from vendor_layers.tensors.views import take_rows
 
 _WIDER = {
     paddle.float16: paddle.float32,
@@ -35,6 +36,10 @@ _WIDER = {
 _POLL_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 1.5
 _Job = tuple[Callable[[], object], Future]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return cast(x.detach(), _WIDER.get(x.dtype, x.dtype))
 
 
 def _work(jobs: queue.SimpleQueue[_Job | None]) -> None:
@@ -52,70 +57,50 @@ class GlooCommunicator(Communicator):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._timeout = settings.timeout()
-        self._failure: CollectiveError | None = None
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         # A daemon, unlike an executor's thread, lets the process exit while gloo is stuck.
-        threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
-
-    def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
-        self._reduction(op)
-        self._agree(calls.describe(f"all_reduce({op})", x.dtype, tuple(x.shape), ()))
-        return self._reduce(x, op, overwrite)
-
-    def all_gather(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
-        sizes = self._gather_sizes(x, sizes)
-        self._agree(calls.describe_gather(x.dtype, x.shape, sizes))
-        if x.dtype in _WIDER:
-            return super().all_gather(x.detach().astype(_WIDER[x.dtype]), sizes).astype(x.dtype)
-        return super().all_gather(x.detach(), sizes)
-
-    def reduce_scatter(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
-        sizes = self._scatter_sizes(x, sizes)
-        self._agree(calls.describe("reduce_scatter", x.dtype, tuple(x.shape), tuple(sizes)))
-        start = sum(sizes[: self.rank])
-        # A copy, so that the share does not keep the whole sum alive.
-        return take_rows(self._reduce(x, "sum", False), start, start + sizes[self.rank]).clone()
-
-    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
-        self._check_source(source)
-        self._agree(calls.describe(f"broadcast({source})", x.dtype, tuple(x.shape), ()))
-        return self._in_place(x, False, lambda t: self._process_group.broadcast(t, source, True))
+        self._worker = threading.Thread(target=_work, args=(self._jobs,), daemon=True)
+        self._worker.start()
 
     def close(self) -> None:
-        self._failure = CollectiveError("This communicator is closed.")
         self._jobs.put(None)
+        self.closed = True
+        self._worker.join(_POLL_SECONDS)
 
-    def _reduce(self, x: Tensor, op: str, overwrite: bool) -> Tensor:
-        reduction = self._reduction(op)
-        return self._in_place(
-            x, overwrite, lambda t: self._process_group.all_reduce(t, reduction, True)
-        )
+    def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
+        self._agree(call)
+        wide = _widened(x)
+        return cast(super().run_all_reduce(call, wide, op, overwrite or x.dtype in _WIDER), x.dtype)
 
-    def _in_place(self, x: Tensor, overwrite: bool, run: Callable[[Tensor], object]) -> Tensor:
-        if x.dtype in _WIDER:
-            return self._in_place(x.detach().astype(_WIDER[x.dtype]), True, run).astype(x.dtype)
-        out = self._writable(x, overwrite)
-        if 0 not in out.shape:
-            self._run(lambda: run(out))
-        return out
+    def run_all_gather(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
+        self._agree(call)
+        return cast(super().run_all_gather(call, _widened(x), sizes), x.dtype)
 
-    def _all_gather_into(self, out: Tensor, x: Tensor) -> None:
-        self._run(lambda: self._process_group.all_gather_into_tensor(out, x, True))
+    def run_reduce_scatter(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
+        total, start = self.run_all_reduce(call, x, "sum", False), sum(sizes[: self.rank])
+        # A copy, so that the share does not keep the whole sum alive.
+        return take_rows(total, start, start + sizes[self.rank]).clone()
+
+    def run_broadcast(self, call: bytes, x: Tensor, source: int) -> Tensor:
+        self._agree(call)
+        return cast(super().run_broadcast(call, _widened(x), source), x.dtype)
+
+    def run_share_integers(self, call: bytes, values: Sizes) -> Sequence[Sizes]:
+        mine = paddle.to_tensor([values], "int64", paddle.CPUPlace())
+        return self.run_all_gather(call, mine, (1,) * self.size).tolist()
 
     def _agree(self, call: bytes) -> None:
-        self._doing = calls.readable(call)
-        mine = paddle.to_tensor(np.frombuffer(call, np.uint8), place=paddle.CPUPlace())
-        everyone = paddle.empty([self.size * calls.CALL_BYTES], paddle.uint8)
-        self._all_gather_into(everyone, mine)
-        rows = everyone.numpy().reshape(self.size, calls.CALL_BYTES)
-        if rows.tobytes() != call * self.size:
-            raise calls.disagreement(self.group.ranks, [row.tobytes() for row in rows])
+        def exchange(message: bytes) -> list[bytes]:
+            mine = paddle.to_tensor(np.frombuffer(message, np.uint8), place=paddle.CPUPlace())
+            everyone = paddle.empty([self.size * calls.CALL_BYTES], paddle.uint8)
+            self._use_library(call, self._library.all_gather, everyone, mine)
+            return [row.tobytes() for row in everyone.numpy().reshape(self.size, -1)]
 
-    def _run(self, job: Callable[[], object]) -> None:
-        if self._failure is not None:
-            raise self._failure
+        calls.agree(self.group.ranks, call, exchange)
+
+    def _use_library(self, call: bytes, function: Callable[..., None], *arguments: Any) -> None:
         done: Future = Future()
-        self._jobs.put((job, done))
+        self._jobs.put((lambda: function(*arguments), done))
         deadline = time.monotonic() + self._timeout
         while not wait([done], min(_POLL_SECONDS, self._timeout)).done:
             if time.monotonic() >= deadline or self._alarm_raised():
@@ -126,17 +111,16 @@ class GlooCommunicator(Communicator):
         # Gloo's own error is "TIMEOUT" whatever happened, and names no rank.
         stalled = time.monotonic() >= deadline - _ROLL_CALL_SECONDS and cause is None
         missing = rendezvous.roll_call(self.group, "failure", _ROLL_CALL_SECONDS)
+        doing = calls.readable(call)
         if not missing:
-            self._failure = CollectiveError(f"Gloo did not finish {self._doing}: {cause}")
-        elif stalled:
-            self._failure = calls.stall(missing, self._doing, self._timeout)
-        else:
-            self._failure = calls.death(missing, self._doing)
-        raise self._failure from cause
+            raise CollectiveError(f"Gloo did not finish {doing}: {cause}") from cause
+        if stalled:
+            raise calls.stall(missing, doing, self._timeout)
+        raise calls.death(missing, doing) from cause
 
     def _alarm_raised(self) -> bool:
         """Whether another rank has seen a failure. Gloo tells only a dead rank's neighbours."""
         try:
             return len(rendezvous.Board(self.group, "failure").silent_ranks()) < self.size
-        except rendezvous.STORE_ERRORS:
+        except STORE_ERRORS:
             return False  # rank 0 holds the store, and may have finished its own work

@@ -9,15 +9,13 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vendor_layers import settings
 from vendor_layers.comm import calls
-from vendor_layers.comm.stores import global_store
 from vendor_layers.errors import CollectiveError
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.stores import STORE_ERRORS, global_store
 
 _STORE_HOST = 0
 _rounds: Counter[tuple[int, str]] = Counter()
@@ -37,7 +35,6 @@ class Board:
         self._store.add(f"{self._prefix}/{self._me}/posted", 1)
 
     def silent_ranks(self, among: Sequence[int] | None = None) -> list[int]:
-        # Adding zero is the store's only read that does not block.
         ranks = self._ranks if among is None else among
         return [rank for rank in ranks if not self._store.add(f"{self._prefix}/{rank}/posted", 0)]
 
@@ -54,10 +51,6 @@ class Board:
 
     def read(self, rank: int) -> Any:
         return json.loads(self._store.get(f"{self._prefix}/{rank}"))
-
-
-# What Paddle's store raises, by version and by call, once its host has gone.
-STORE_ERRORS = (OSError, RuntimeError, ValueError)
 
 
 def exchange(group: Group, topic: str, message: Any) -> list[Any]:

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import paddle
+
 from vendor_layers import patching
 from vendor_layers.integrations.versions import warn_if_untested
+from vendor_layers.paddle_internals.stores import separate_gloo_stores
 from vendor_layers.resolver import get_env_device
+from vendor_layers.training import guards as training_guards
 
 __all__ = ["retrofit"]
 
@@ -25,4 +29,7 @@ def retrofit() -> patching.Handle:
     """
     get_env_device()  # moves Paddle to the requested device before any parameter exists
     warn_if_untested()
+    if paddle.distributed.get_world_size() > 1:
+        separate_gloo_stores()
+        training_guards.install()
     return patching.apply(sorted(Path(__file__).parent.glob("*.json")))

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.distributed import ReduceOp, collective
+from paddle.distributed import ReduceOp
 
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations.common import Function, Wrapper, require_even_sequence
-from vendor_layers.mesh import collectives
+from vendor_layers.mesh.records import has_partial_gradient
 from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import world
+from vendor_layers.paddle_internals.storage import take_over_memory
+from vendor_layers.parallel.tensor import regions
 from vendor_layers.training.gradients import FusedReduction, gradient_of, set_gradient
+from vendor_layers.training.watch import drop_copy, watch_of
 
 
 def _is_ours(group: Any) -> bool:
@@ -23,7 +27,7 @@ def _is_ours(group: Any) -> bool:
 
 
 def or_world(group: Any) -> Any:
-    return collective._get_default_group() if group is None else group
+    return world() if group is None else group
 
 
 def _mapping(ours: Function) -> Wrapper:
@@ -39,9 +43,9 @@ def _mapping(ours: Function) -> Wrapper:
     return wrapper
 
 
-identity_wrapper = _mapping(collectives.copy_to_tensor_model_parallel_region)
-concat_wrapper = _mapping(collectives.gather_from_tensor_model_parallel_region)
-split_wrapper = _mapping(collectives.scatter_to_tensor_model_parallel_region)
+identity_wrapper = _mapping(regions.copy_to_tensor_model_parallel_region)
+concat_wrapper = _mapping(regions.gather_from_tensor_model_parallel_region)
+split_wrapper = _mapping(regions.scatter_to_tensor_model_parallel_region)
 
 
 def all_reduce_wrapper(original: Function) -> Function:
@@ -50,7 +54,7 @@ def all_reduce_wrapper(original: Function) -> Function:
         tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         if _is_ours(group) and op == ReduceOp.SUM:  # Paddle refuses the other reductions itself
-            return collectives.reduce_from_tensor_model_parallel_region(tensor, or_world(group))
+            return regions.reduce_from_tensor_model_parallel_region(tensor, or_world(group))
         return original(tensor, op, group, *args, **kwargs)
 
     return all_reduce
@@ -80,35 +84,23 @@ def reduce_scatter(input: Tensor) -> Tensor:
 
 
 @paddle.no_grad()
-def _sum_gradients(team: Team, parameters: Sequence[Tensor]) -> None:
-    used = [parameter for parameter in parameters if gradient_of(parameter) is not None]
-    for parameter, total in FusedReduction(used, team.comm, average=False).wait():
-        set_gradient(parameter, total)
+def _sum_now(team: Team, parameter: Tensor) -> None:
+    if gradient_of(parameter) is not None:
+        for _, total in FusedReduction([parameter], team.comm, average=False).wait():
+            set_gradient(parameter, total)
+        watch_of(parameter).add_carries([drop_copy] if team.rank else [])
 
 
-# GradientReducer recognises these hooks by Paddle's names and by the parameters that they hold.
+def register_sequence_parallel_allreduce_hooks(
+    model: paddle.nn.Layer, accumulation_steps: int, fuse_sequence_parallel_allreduce: bool
+) -> None:
+    """Sums each addition once, however many there are.
 
-
-def create_fused_allreduce_gradient_hook(
-    parameter_list: list[Tensor], accumulation_steps: int
-) -> Callable[[], None]:
-    """Paddle's own hook expects an argument that Paddle does not pass."""
-    team, calls = Team(), [0]
-    for parameter in parameter_list:
-        parameter.summed_by_hook = True
-
-    def hook() -> None:
-        calls[0] += 1
-        if calls[0] % (accumulation_steps * len(parameter_list)) == 0:
-            _sum_gradients(team, parameter_list)
-
-    return hook
-
-
-def create_non_fused_allreduce_gradient_hook(
-    param: Tensor, accumulation_steps: int
-) -> Callable[[], None]:
-    return create_fused_allreduce_gradient_hook([param], accumulation_steps)
+    Paddle's hooks count them, and sum an earlier sum again if a recomputed block runs twice.
+    """
+    if accumulation_steps > 0 and (team := Team()).degree > 1:
+        for parameter in filter(has_partial_gradient, model.parameters()):
+            watch_of(parameter).unattended = functools.partial(_sum_now, team)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -141,7 +133,7 @@ def broadcast_input_wrapper(original: Function) -> Function:
             mine = tensor.detach() if shape == tensor.shape else paddle.zeros(shape, tensor.dtype)
             first = team.comm.broadcast(mine)
             if team.rank and 0 not in shape:
-                tensor.get_tensor()._share_data_with(first.get_tensor())
+                take_over_memory(tensor, first)
         return inputs, kwargs
 
     return broadcast_input_data

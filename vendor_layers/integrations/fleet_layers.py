@@ -17,9 +17,8 @@ from vendor_layers.integrations.common import (
     in_dynamic_mode,
     require_even_sequence,
 )
-from vendor_layers.mesh import collectives
 from vendor_layers.mesh.team import Team
-from vendor_layers.parallel.tensor import functional
+from vendor_layers.parallel.tensor import functional, regions
 
 
 def _when_split(ours: Callable[[Any, Team, Tensor], Tensor]) -> Wrapper:
@@ -52,14 +51,14 @@ def _column(layer: Any, team: Team, x: Tensor, lengths: tuple[int, ...] = ()) ->
 def column_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
     out = _column(layer, team, x)
     if layer.gather_output:
-        return collectives.gather_from_tensor_model_parallel_region(out, team.group)
+        return regions.gather_from_tensor_model_parallel_region(out, team.group)
     return out
 
 
 @_when_split
 def row_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
     if not layer.input_is_parallel:
-        x = collectives.scatter_to_tensor_model_parallel_region(x, team.group)
+        x = regions.scatter_to_tensor_model_parallel_region(x, team.group)
     return functional.row_linear(
         team, x, layer.weight, layer.bias, fuse_bias=layer.fuse_matmul_bias
     )

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Refusal
 from vendor_layers.integrations.common import Function, fall_back, in_dynamic_mode
 from vendor_layers.integrations.fleet_collectives import or_world
 from vendor_layers.mesh.team import Team
-from vendor_layers.ops.dispatch import widened
 from vendor_layers.parallel.tensor.loss import cross_entropy
+from vendor_layers.tensors.kinds import widened
 
 _SEVERAL_LABELS = Refusal(
     "a token has several labels, so Paddle's own kernel runs, and the CPU has none",
@@ -26,26 +24,6 @@ def _shifted(team: Team, logits: Tensor) -> Tensor:
     logits = widened(logits.detach())
     peak = logits.max(axis=-1, keepdim=True)
     return logits - (peak if team.degree == 1 else team.comm.all_reduce(peak, "max"))
-
-
-def token_losses(team: Team, logits: Tensor, label: Tensor, ignore_index: int) -> Tensor:
-    """Each token's loss, as fine near zero as Paddle's.
-
-    PaddleNLP averages over the tokens whose loss is above zero. Ours is a difference of two
-    numbers the size of a logit, so it reaches zero sooner, which would change that count.
-    """
-    loss = cross_entropy(team, logits, label, 0.0, ignore_index)
-    values, labels = loss.numpy().ravel(), label.numpy().ravel()
-    rows = np.flatnonzero((values <= 0) & (labels != ignore_index))
-    if not rows.size:
-        return loss
-    certain = paddle.gather(logits.detach().reshape([-1, logits.shape[-1]]), paddle.to_tensor(rows))
-    fine = cross_entropy(
-        team, _shifted(team, certain), paddle.to_tensor(labels[rows]), 0.0, ignore_index
-    )
-    correction = np.zeros_like(values)
-    correction[rows] = fine.numpy() - values[rows]
-    return loss + paddle.to_tensor(correction).reshape(loss.shape)
 
 
 @in_dynamic_mode
@@ -63,7 +41,7 @@ def cross_entropy_wrapper(
         fall_back("ParallelCrossEntropy", _SEVERAL_LABELS)
         return original(logits, label, group, return_softmax, ignore_index)
     team = Team(or_world(group))
-    loss = token_losses(team, logits, label, ignore_index).unsqueeze(-1)
+    loss = cross_entropy(team, logits, label, 0.0, ignore_index).unsqueeze(-1)
     if not return_softmax:
         return loss
     powers = _shifted(team, logits).exp()  # as in Paddle, the softmax carries no gradient

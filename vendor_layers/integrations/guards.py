@@ -12,14 +12,17 @@ from paddle import Tensor
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations.common import Function
 from vendor_layers.integrations.lora import keep_vendor_layer
-from vendor_layers.mpu import groups
+from vendor_layers.mesh.axes import TENSOR, current_mesh
+from vendor_layers.mesh.records import has_partial_gradient, record_of
 from vendor_layers.parallel.tensor.functional import is_even
+from vendor_layers.training.watch import existing_watch
 
 
 def _require_even(name: str, layer: Any, assumer: str) -> None:
-    shard = getattr(getattr(layer, "weight", None), "vendor_shard", None)
-    if shard is not None and shard.is_split and (shard.has_replicas or not is_even(shard)):
-        total = shard.layout.shape[shard.layout.axis]
+    weight = getattr(layer, "weight", None)
+    splits = record_of(weight).real_splits if isinstance(weight, Tensor) else []
+    if splits and ((shard := splits[0].shard).has_replicas or not is_even(shard)):
+        total = sum(shard.layout.parts)
         raise UsageError(
             f"{name} has uneven or replicated shards: its {total} features are split as "
             f"{list(shard.sizes)}. {assumer} assumes even shards. Choose a tensor degree that "
@@ -58,7 +61,7 @@ def lora_wrapper(replace_module: Function) -> Function:
         layer = functools.reduce(getattr, module_name.split("."), model)
         _require_even(module_name, layer, "LoRA")
         if getattr(layer, "is_mp", False):
-            if layer.model_parallel_group.ranks != groups.get_tensor_model_parallel_group().ranks:
+            if layer.model_parallel_group.ranks != current_mesh().group(TENSOR).ranks:
                 raise UsageError(
                     f"{module_name} has a group of its own, and LoRA would move it to fleet's "
                     "tensor group. Build it without mp_group, or leave it out of target_modules."
@@ -79,11 +82,11 @@ def lora_wrapper(replace_module: Function) -> Function:
 def warn_if_never_summed(weight: Tensor) -> None:
     """Without hooks, a sequence-parallel model trains on one rank's part of a norm's gradient."""
     if (
-        getattr(weight, "sequence_parallel", False)
+        has_partial_gradient(weight)
         and not weight.stop_gradient
         and paddle.is_grad_enabled()
-        and not getattr(weight, "summed_by_hook", False)
-        and groups.get_tensor_model_parallel_world_size() > 1
+        and not ((watch := existing_watch(weight)) and (watch.unattended or watch.listener))
+        and current_mesh().size(TENSOR) > 1
     ):
         warnings.warn(
             "vendor_layers: under sequence parallel each rank has only a part of the norms' "

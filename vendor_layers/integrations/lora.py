@@ -16,7 +16,7 @@ from vendor_layers.integrations.common import Function, fall_back, in_dynamic_mo
 from vendor_layers.layers import PORTABLE
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.team import Team
-from vendor_layers.parallel.tensor import functional
+from vendor_layers.parallel.tensor import functional, regions
 from vendor_layers.resolver import resolve
 
 _OTHER_PARAMETERS = Refusal(
@@ -91,13 +91,13 @@ def _column(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
     def finished(features: Tensor) -> Tensor:
         if not layer.gather_output:
             return features
-        return collectives.gather_from_tensor_model_parallel_region(features, team.group)
+        return regions.gather_from_tensor_model_parallel_region(features, team.group)
 
     def adapter() -> Tensor:
         narrow = _down(layer, x)
         if lengths:
             return _up(layer, collectives.all_gather_rows(narrow, team.comm, lengths))
-        return _up(layer, collectives.copy_to_tensor_model_parallel_region(narrow, team.group))
+        return _up(layer, regions.copy_to_tensor_model_parallel_region(narrow, team.group))
 
     out = _vendor_product(layer, x)
     if out is not None:  # already gathered
@@ -113,7 +113,7 @@ def _row(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
     team = Team(layer.model_parallel_group)
     out = _vendor_product(layer, x)
     if not layer.input_is_parallel:
-        x = collectives.scatter_to_tensor_model_parallel_region(x, team.group)
+        x = regions.scatter_to_tensor_model_parallel_region(x, team.group)
     if out is None and team.degree == 1:
         out = _product(x, layer.weight, layer.bias)
     elif out is None:
@@ -123,9 +123,9 @@ def _row(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
     if not _adapts(layer):
         return out
     if sequence_parallel:
-        narrow = collectives.reduce_scatter_to_sequence_parallel_region(_down(layer, x), team.group)
+        narrow = regions.reduce_scatter_to_sequence_parallel_region(_down(layer, x), team.group)
     else:
-        narrow = collectives.reduce_from_tensor_model_parallel_region(_down(layer, x), team.group)
+        narrow = regions.reduce_from_tensor_model_parallel_region(_down(layer, x), team.group)
     return out + _up(layer, narrow)
 
 

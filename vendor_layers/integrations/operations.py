@@ -17,13 +17,14 @@ from vendor_layers.integrations.common import (
     only_the_library_fuses,
     remembered,
 )
-from vendor_layers.integrations.fleet_loss import token_losses
 from vendor_layers.integrations.guards import warn_if_never_summed
+from vendor_layers.mesh.records import record_of
 from vendor_layers.mesh.team import Team
-from vendor_layers.ops.dispatch import cast
+from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.parallel.tensor import functional
+from vendor_layers.parallel.tensor.loss import cross_entropy
 from vendor_layers.resolver import resolve
-from vendor_layers.tensors.function import without_autocast
+from vendor_layers.tensors.kinds import cast
 
 _HEAD_BIAS = Refusal(
     "PaddleFormers leaves out the bias of a split, transposed head, so its own code runs",
@@ -119,7 +120,7 @@ def paddleformers_head_wrapper(
     tensor_parallel_output: bool = True,
     training: bool = True,
 ) -> Tensor:
-    if bias is not None and transpose_y and logit_weights.is_distributed:
+    if bias is not None and transpose_y and record_of(logit_weights).real_splits:
         fall_back("parallel_matmul", _HEAD_BIAS)
         options = tensor_model_parallel_size, tensor_parallel_output, training
         return original(lm_output, logit_weights, bias, transpose_y, *options)
@@ -138,7 +139,9 @@ class _TokenLosses(nn.CrossEntropyLoss):
             or resolve().implementations["cross_entropy_terms"] is None
         ):
             return super().forward(input, label)
-        return token_losses(Team.alone(), input, label, self.ignore_index).reshape(label.shape)
+        return cross_entropy(Team.alone(), input, label, 0.0, self.ignore_index).reshape(
+            label.shape
+        )
 
 
 def criterion_wrapper(init: Function) -> Function:

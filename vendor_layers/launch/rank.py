@@ -19,15 +19,6 @@ from contextlib import suppress
 from pathlib import Path
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_START_UP_PATCHES = {
-    # So that a script's own fleet.init starts reliably on more than two gloo ranks.
-    "paddle.distributed.collective._new_process_group_impl": [
-        {"patch_import": "vendor_layers.comm.stores.private_store_wrapper"}
-    ],
-    "paddle.base.core.create_or_get_global_tcp_store": [
-        {"patch_import": "vendor_layers.comm.stores.prompt_store_wrapper"}
-    ],
-}
 
 
 def end_with_parent(parent: int) -> None:
@@ -46,9 +37,10 @@ def _run_script(folder: Path, rank: str) -> None:
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, on every import
     import vendor_layers
+    from vendor_layers.paddle_internals import START_UP_PATCHES
 
     if request["ranks"] > 1:
-        vendor_layers.patching.apply(_START_UP_PATCHES)
+        vendor_layers.patching.apply(START_UP_PATCHES)
     if request["retrofit"]:
         vendor_layers.retrofit()
     try:

@@ -13,7 +13,8 @@ from vendor_layers.launch import rank
 
 def _placement(ranks: int, devices: list[int] | None) -> list[str]:
     from vendor_layers import settings
-    from vendor_layers.resolver.device import present_devices, select_device
+    from vendor_layers.paddle_internals.devices import present_devices
+    from vendor_layers.resolver.device import select_device
 
     device = select_device()
     if device.type == "cpu":

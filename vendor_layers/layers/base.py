@@ -7,35 +7,26 @@ initialisation test `isinstance`. None calls that class's constructor, which nee
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from paddle import nn
-from paddle.distributed import fleet
+import paddle
+from paddle import Tensor, nn
 
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UnsupportedError
+from vendor_layers.layout import Layout, Shard
+from vendor_layers.mesh.axes import TENSOR, current_mesh
+from vendor_layers.mesh.initialization import create_sharded_parameter
 from vendor_layers.mesh.records import shard_of
 from vendor_layers.mesh.team import Team
-from vendor_layers.mpu.groups import (
-    get_tensor_model_parallel_world_size,
-    model_parallel_is_initialized,
-)
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.layers import describe_shard
+from vendor_layers.training import guards
 
 _BUILT_EARLY = Refusal(
     "it was built before the tensor group, so it runs at degree 1 and takes its input as whole",
     "Build it after mpu.initialize_model_parallel or fleet.init.",
 )
-
-
-def mp_config(flag: str) -> bool:
-    """A flag of fleet's `hybrid_configs["mp_configs"]`."""
-    strategy = getattr(fleet.fleet, "_user_defined_strategy", None)
-    if strategy is None or not model_parallel_is_initialized():
-        return False
-    return bool(getattr(strategy.hybrid_configs["mp_configs"], flag, False))
 
 
 class ParallelLayer(nn.Layer):
@@ -47,14 +38,19 @@ class ParallelLayer(nn.Layer):
         self.rank = self._team.rank
         self.is_mp = self.world_size > 1
         self._name = name
-        self._dtype = self._helper.get_default_dtype()
+        self._dtype = paddle.get_default_dtype()
+        guards.install()
+
+    def _new_parameter(self, layout: Layout, attr: Any, is_bias: bool = False) -> Tensor:
+        shard = Shard(layout, self.world_size, self.rank)
+        return create_sharded_parameter(self, shard, self._team.group, attr, is_bias)
 
     def _check_alone(self) -> None:
         """At degree 1: put on record a layer that missed the tensor group by being built early."""
         if (
             self._team.group is None
-            and model_parallel_is_initialized()
-            and get_tensor_model_parallel_world_size() > 1
+            and TENSOR in (mesh := current_mesh()).groups
+            and mesh.size(TENSOR) > 1
         ):
             self._team.selection.fallbacks.record(type(self).__name__, _BUILT_EARLY)
 
@@ -67,8 +63,6 @@ class ParallelLayer(nn.Layer):
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         """Paddle's description of each shard, for `paddle.distributed.save_state_dict`."""
-        from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
-
         described = {}
         for name, tensor in self.state_dict().items():
             shard = shard_of(tensor, self.model_parallel_group)
@@ -81,7 +75,5 @@ class ParallelLayer(nn.Layer):
                         "one block of a tensor. Save with vendor_layers.checkpoint.save."
                     )
                 offset[shard.layout.axis or 0] = shard.ranges[0][0]
-            described[key] = ShardedWeight(
-                key, tensor, shard.shape, shard.layout.shape, tuple(offset)
-            )
+            described[key] = describe_shard(key, tensor, shard.layout.shape, tuple(offset))
         return described

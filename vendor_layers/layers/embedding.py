@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.fleet.layers.mpu import mp_layers
 
 from vendor_layers.layers.base import ParallelLayer
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.records import create_sharded_parameter
-from vendor_layers.ops.dispatch import cast, widened, zeros_from
+from vendor_layers.ops.arguments import zeros_from
+from vendor_layers.paddle_internals import layers as paddle_layers
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.loss import check_ids
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.tensors.kinds import cast, require_local, widened
 
 
-class VocabParallelEmbedding(ParallelLayer, mp_layers.VocabParallelEmbedding):
+class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding):
     """Replicated ids in, replicated vectors out. Any vocabulary size works, unpadded."""
 
     def __init__(
@@ -35,16 +33,18 @@ class VocabParallelEmbedding(ParallelLayer, mp_layers.VocabParallelEmbedding):
         rows = whole_number("num_embeddings", num_embeddings)
         layout = Layout((rows, whole_number("embedding_dim", embedding_dim)), 0)
         shard = Shard(layout, self.world_size, self.rank)
-        self._team.note_shares("features", shard.sizes)
+        self._team.note_layer(shard)
         self.num_embeddings = self.origin_num_embeddings = rows
         self.vocab_start_index, self.vocab_end_index = shard.ranges[0]
         self._size = list(shard.shape)
         self._weight_attr = weight_attr
-        self.weight = create_sharded_parameter(self, shard, weight_attr, is_bias=False)
+        self.weight = self._new_parameter(layout, weight_attr)
 
     @untraced
     def forward(self, x: Tensor) -> Tensor:
         if paddle.in_dynamic_mode():
+            if self.is_mp or not x.is_dist():
+                require_local("VocabParallelEmbedding", x)
             check_ids(x, self.num_embeddings, "token id")
         if not self.is_mp:
             self._check_alone()

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paddle import Tensor, nn
-from paddle.distributed.fleet.layers.mpu import mp_layers
 
 from vendor_layers.errors import UsageError
-from vendor_layers.layers.base import ParallelLayer, mp_config
+from vendor_layers.layers.base import ParallelLayer
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.records import create_sharded_parameter
+from vendor_layers.mesh.random import weight_stream
+from vendor_layers.mesh.records import has_reducer, shard_of
+from vendor_layers.paddle_internals import layers as paddle_layers
+from vendor_layers.paddle_internals.fleet import tensor_option
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import building_graph, untraced
 from vendor_layers.parallel.tensor import functional
 from vendor_layers.resolver import resolve
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.tensors.kinds import require_local
 
 
 class Linear(nn.Linear):
@@ -33,7 +34,8 @@ class Linear(nn.Linear):
         name: str | None = None,
     ) -> None:
         selection = resolve()  # first, since it may move Paddle to another device
-        super().__init__(in_features, out_features, weight_attr, bias_attr, name)
+        with weight_stream():
+            super().__init__(in_features, out_features, weight_attr, bias_attr, name)
         self._selection = selection
 
     def forward(self, input: Tensor) -> Tensor:
@@ -52,24 +54,22 @@ class _SplitLinear(ParallelLayer):
                 "sizes: some rank would have no query head of its own. Use a lower degree."
             )
         self._even = functional.is_even(shard)
-        self._team.note_shares("features", shard.sizes)
+        self._team.note_layer(shard)
         self._weight_attr = weight_attr
-        self.weight = create_sharded_parameter(self, shard, weight_attr, is_bias=False)
+        self.weight = self._new_parameter(layout, weight_attr)
         self.bias = None
         if has_bias:
             bias = Layout(layout.shape[1:])
             if layout.axis == 1:
                 bias = Layout(bias.shape, 0, layout.parts, layout.granularity, layout.kv_heads)
-            self.bias = create_sharded_parameter(
-                self, Shard(bias, self.world_size, self.rank), nn.initializer.Constant(0.0), True
-            )
+            self.bias = self._new_parameter(bias, nn.initializer.Constant(0.0), is_bias=True)
         self.linear = nn.functional.linear
         self.fuse_matmul_bias = fuse_bias
         # Backward always overlaps its collective and there is no identity operator to skip, so
         # the first two are satisfied whatever they say.
-        self.mp_async_allreduce = self.is_mp and mp_config("mp_async_allreduce")
-        self.mp_skip_c_identity = self.mp_async_allreduce and mp_config("mp_skip_c_identity")
-        self.mp_fused_linear_param_grad_add = self.mp_async_allreduce and mp_config(
+        self.mp_async_allreduce = self.is_mp and tensor_option("mp_async_allreduce")
+        self.mp_skip_c_identity = self.mp_async_allreduce and tensor_option("mp_skip_c_identity")
+        self.mp_fused_linear_param_grad_add = self.mp_async_allreduce and tensor_option(
             "mp_fused_linear_param_grad_add"
         )
 
@@ -140,9 +140,9 @@ class ColumnLayer(_SplitLinear):
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
-        if parameter is None or getattr(parameter, "gradient_reducer", None):
+        if parameter is None or has_reducer(parameter):
             return parameter
-        return collectives.copy_to_replicas(parameter, self._team.comm, parameter.vendor_shard)
+        return collectives.copy_to_replicas(parameter, self._team.comm, shard_of(parameter))
 
 
 class RowLayer(_SplitLinear):
@@ -169,6 +169,7 @@ class RowLayer(_SplitLinear):
     @untraced
     def _row(self, x: Tensor, sequence_parallel: bool) -> Tensor:
         if not self.input_is_parallel:
+            require_local("A linear layer", x)
             if x.ndim == 0 or x.shape[-1] != self.in_features:
                 raise UsageError(
                     f"The layer takes {self.in_features} input features, but the input has shape "
@@ -186,7 +187,7 @@ class RowLayer(_SplitLinear):
         )
 
 
-class ColumnParallelLinear(ColumnLayer, mp_layers.ColumnParallelLinear):
+class ColumnParallelLinear(ColumnLayer, paddle_layers.ColumnParallelLinear):
     """A linear layer whose output features are split over the tensor group.
 
     The input is replicated. The output is replicated if `gather_output`, else this rank's features.
@@ -203,7 +204,7 @@ class ColumnParallelLinear(ColumnLayer, mp_layers.ColumnParallelLinear):
         return self._column(x) if self.is_mp else self._dense(x)
 
 
-class RowParallelLinear(RowLayer, mp_layers.RowParallelLinear):
+class RowParallelLinear(RowLayer, paddle_layers.RowParallelLinear):
     """A linear layer whose input features are split over the tensor group.
 
     The input is this rank's features if `input_is_parallel`, else replicated. The output is

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from paddle import Tensor
-from paddle.distributed.fleet.layers.mpu import mp_layers
 
 from vendor_layers.layers.base import ParallelLayer
+from vendor_layers.paddle_internals import layers as paddle_layers
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.loss import cross_entropy
 
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
 
-
-class ParallelCrossEntropy(ParallelLayer, mp_layers.ParallelCrossEntropy):
+class ParallelCrossEntropy(ParallelLayer, paddle_layers.ParallelCrossEntropy):
     """Logits split along the vocabulary in; each token's loss out, as `[..., 1]` like Paddle's."""
 
     def __init__(

@@ -4,28 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from paddle import Tensor, nn
+from paddle import Tensor
 
-from vendor_layers.layers.base import mp_config
 from vendor_layers.layers.linear import ColumnLayer, RowLayer
+from vendor_layers.paddle_internals import layers as paddle_layers
+from vendor_layers.paddle_internals.fleet import tensor_option
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.functional import sequence_length_of
 
-# Paddle's classes serve only as bases for `isinstance`, so the layers work without them.
-MISSING_BASES: str | None = None
-try:
-    from paddle.distributed.fleet.utils.sequence_parallel_utils import (
-        ColumnSequenceParallelLinear as _PaddleColumn,
-    )
-    from paddle.distributed.fleet.utils.sequence_parallel_utils import (
-        RowSequenceParallelLinear as _PaddleRow,
-    )
-except ImportError as error:
-    MISSING_BASES = str(error)
-    _PaddleColumn = _PaddleRow = nn.Layer
 
-
-class ColumnSequenceParallelLinear(ColumnLayer, _PaddleColumn):
+class ColumnSequenceParallelLinear(ColumnLayer, paddle_layers.ColumnSequenceParallelLinear):
     """A `ColumnParallelLinear` whose input is this rank's share of axis 0.
 
     The output is whole along axis 0. Its features are whole if `gather_output`, else this rank's.
@@ -33,8 +21,8 @@ class ColumnSequenceParallelLinear(ColumnLayer, _PaddleColumn):
 
     def _join(self, mp_group: Any, name: str | None) -> None:
         super()._join(mp_group, name)
-        self.sp_async_reduce_scatter = mp_config("sp_async_reduce_scatter")
-        self.recompute_allgather = mp_config("recompute_allgather")
+        self.sp_async_reduce_scatter = tensor_option("sp_async_reduce_scatter")
+        self.recompute_allgather = tensor_option("recompute_allgather")
         self._has_run = False
 
     @untraced
@@ -49,7 +37,7 @@ class ColumnSequenceParallelLinear(ColumnLayer, _PaddleColumn):
         return self._column(x, lengths, self.recompute_allgather)
 
 
-class RowSequenceParallelLinear(RowLayer, _PaddleRow):
+class RowSequenceParallelLinear(RowLayer, paddle_layers.RowSequenceParallelLinear):
     """A `RowParallelLinear` whose output is this rank's share of axis 0.
 
     Unlike Paddle's, its bias gradient is complete after backward, so the bias carries no

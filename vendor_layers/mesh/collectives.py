@@ -7,58 +7,38 @@ its gradient is the same pair the other way round, so gradients of any order are
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
 
 from vendor_layers.comm import Communicator
-from vendor_layers.comm.base import contiguous, take_rows
-from vendor_layers.errors import UsageError
-from vendor_layers.layout import Layout, Shard
-from vendor_layers.mesh.team import Team
-from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.tensors.function import Function, Saved
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
-
-Map = Callable[[Tensor], Tensor]
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.layout import Shard
+from vendor_layers.mesh.axes import current_mesh
+from vendor_layers.tensors.function import Function, Map, Mapping
+from vendor_layers.tensors.views import join, narrow, take_rows, view
 
 
-class Mapping(Function):
-    label = "A model-parallel mapping"
-    twice = True
+def check_order(function: Function, comm: Communicator) -> None:
+    """Have backward confirm that every rank is at this call. Use it where a share is empty.
 
-    def __init__(self, there: Map, back: Map) -> None:
-        self._there = there
-        self._back = back
+    Paddle orders backward by the shape of the graph, which an empty tensor can change. Two
+    collectives of one size would then swap their gradients unnoticed.
+    """
+    turns = current_mesh().turns
+    turns[comm.group] += 1
+    turn = turns[comm.group]
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, Saved]:
-        return self._there(inputs[0]), ()
+    def check() -> None:
+        if len(set(comm.gather_integers(turn))) > 1:
+            raise UnsupportedError(
+                "The sequence is shorter than the tensor degree, and a rank with no tokens "
+                "runs this model's branches backward in another order. Pad the sequence to "
+                f"at least {comm.size}."
+            )
 
-    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor]:
-        return (Mapping(self._back, self._there)(grads[0]),)
-
-
-def view(x: Tensor) -> Tensor:
-    """`x` as a new tensor. A PyLayer that returns its own input counts as changing it."""
-    return paddle._C_ops.reshape(x, x.shape) if 0 not in x.shape else x.clone()
-
-
-def narrow(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    if start == stop or 0 in x.shape:
-        shape = list(x.shape)
-        shape[axis] = stop - start
-        return paddle.zeros(shape, x.dtype)
-    return paddle.slice(x, [axis % x.ndim], [start], [stop])
-
-
-def join(pieces: Sequence[Tensor], axis: int) -> Tensor:
-    """`pieces` concatenated into memory of their own."""
-    filled = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
-    return paddle.concat(filled, axis) if len(filled) > 1 else contiguous(filled[0].clone())
+    function.before_backward = check
 
 
 def take_shard(whole: Tensor, shard: Shard, axis: int, *, owned_only: bool = False) -> Tensor:
@@ -148,112 +128,26 @@ def scatter_features(x: Tensor, comm: Communicator, shard: Shard) -> Tensor:
     return Mapping(*reversed(_feature_maps(comm, shard)))(x)
 
 
-def _own_share(comm: Communicator, sizes: Sequence[int], axis: int) -> Map:
+def own_share(comm: Communicator, sizes: Sequence[int], axis: int) -> Map:
     start = sum(sizes[: comm.rank])
     return lambda x: join([narrow(x, axis, start, start + sizes[comm.rank])], axis)
 
 
 def gather_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
     """Gather for work that every rank repeats, so that the gradient arrives whole."""
-    return Mapping(lambda t: comm.all_gather(t, sizes), _own_share(comm, sizes, 0))(x)
+    return Mapping(lambda t: comm.all_gather(t, sizes), own_share(comm, sizes, 0))(x)
 
 
 def all_gather_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
     """Gather for work that the ranks share, so that the gradient arrives in parts."""
     mapping = Mapping(lambda t: comm.all_gather(t, sizes), lambda t: comm.reduce_scatter(t, sizes))
     if 0 in sizes:
-        mapping.check_order(comm)
+        check_order(mapping, comm)
     return mapping(x)
 
 
 def reduce_scatter_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
     mapping = Mapping(lambda t: comm.reduce_scatter(t, sizes), lambda t: comm.all_gather(t, sizes))
     if 0 in sizes:
-        mapping.check_order(comm)
+        check_order(mapping, comm)
     return mapping(x)
-
-
-def _length(x: Tensor, axis: int) -> int:
-    if x.ndim == 0:
-        raise UsageError("A scalar has no axis to split or gather. Reshape it to [1] first.")
-    return x.shape[axis]
-
-
-@untraced
-def copy_to_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
-    """Replicated in, replicated out. The gradient is summed over the ranks."""
-    team = Team(group)
-    return input_ if team.degree == 1 else copy_to(input_, team.comm)
-
-
-@untraced
-def reduce_from_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
-    """Partial sums in, their replicated total out."""
-    team = Team(group)
-    return input_ if team.degree == 1 else reduce_from(input_, team.comm)
-
-
-@untraced
-def scatter_to_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
-    """Replicated in, this rank's share of the last axis out."""
-    team = Team(group)
-    if team.degree == 1:
-        return input_
-    shard = Shard(Layout((_length(input_, -1),), 0), team.degree, team.rank)
-    team.note_shares("features", shard.sizes)
-    return scatter_features(input_, team.comm, shard)
-
-
-@untraced
-def gather_from_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
-    """Split along the last axis in, replicated out."""
-    team = Team(group)
-    if team.degree == 1:
-        return input_
-    comm, sizes = team.comm, team.shares("features", _length(input_, -1))
-    gather: Map = lambda x: join(gather_axis(x, comm, sizes, -1), -1)  # noqa: E731
-    return Mapping(gather, _own_share(comm, sizes, -1))(input_)
-
-
-@untraced
-def scatter_to_sequence_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
-    """Replicated in, this rank's share of axis 0 out."""
-    team = Team(group)
-    if team.degree == 1:
-        return input_
-    comm, sizes = team.comm, team.split("sequence", _length(input_, 0))
-    return Mapping(_own_share(comm, sizes, 0), lambda x: comm.all_gather(x, sizes))(input_)
-
-
-@untraced
-def gather_from_sequence_parallel_region(
-    input_: Tensor,
-    tensor_parallel_output_grad: bool = True,
-    group: Group | None = None,
-    *,
-    sequence_length: int | None = None,
-) -> Tensor:
-    """Split along axis 0 in, whole out.
-
-    Args:
-        tensor_parallel_output_grad: True if each rank goes on to compute a different part of
-            the result, so that the gradient is summed. False if all ranks repeat the same work.
-        sequence_length: The whole length, which saves the ranks asking each other.
-    """
-    team = Team(group)
-    if team.degree == 1:
-        return input_
-    sizes = team.shares("sequence", _length(input_, 0), sequence_length)
-    gather = all_gather_rows if tensor_parallel_output_grad else gather_rows
-    return gather(input_, team.comm, sizes)
-
-
-@untraced
-def reduce_scatter_to_sequence_parallel_region(
-    input_: Tensor, group: Group | None = None
-) -> Tensor:
-    """Partial sums in, this rank's share of axis 0 of their total out."""
-    team = Team(group)
-    if team.degree == 1:
-        return input_
-    return reduce_scatter_rows(input_, team.comm, team.split("sequence", _length(input_, 0)))

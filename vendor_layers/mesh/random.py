@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import random as python_random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import paddle
-from paddle.base import core
-from paddle.distributed.fleet.layers.mpu.random import MODEL_PARALLEL_RNG, get_rng_state_tracker
 
 from vendor_layers.layout import whole_number
-from vendor_layers.mpu import groups
+from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
+from vendor_layers.paddle_internals import random
+from vendor_layers.paddle_internals.random import RANK_STREAM, has_stream
 
 _MEGATRON_NAME = "model-parallel-rng"
+_WEIGHT_STREAM = "vendor_layers weights"
 
 
 def get_rng_tracker() -> Any:
@@ -21,47 +24,66 @@ def get_rng_tracker() -> Any:
 
     Use `with get_rng_tracker().fork():` around dropout on activations that are split.
     """
-    tracker = get_rng_state_tracker()
+    tracker = random.tracker()
     tracker.fork = _fork
     tracker.get_states = tracker.get_states_tracker
     tracker.set_states = tracker.set_states_tracker
     return tracker
 
 
-def _fork(name: str = MODEL_PARALLEL_RNG) -> AbstractContextManager[None]:
-    tracker = get_rng_state_tracker()
-    if name == _MEGATRON_NAME and name not in tracker.states_:
-        name = MODEL_PARALLEL_RNG
-    if name == MODEL_PARALLEL_RNG and name not in tracker.states_:
-        _add_rank_stream(core.default_cpu_generator().initial_seed() % 2**31)
-    return tracker.rng_state(name)
+def _fork(name: str = RANK_STREAM) -> AbstractContextManager[None]:
+    if name == _MEGATRON_NAME and not has_stream(name):
+        name = RANK_STREAM
+    if name == RANK_STREAM and not has_stream(name):
+        _add_rank_stream(random.initial_seed() % 2**31)
+    return random.tracker().rng_state(name)
 
 
 def _add_rank_stream(seed: int) -> None:
-    stages = groups.get_pipeline_model_parallel_world_size()
-    place = groups.get_tensor_model_parallel_rank() * stages
-    place += groups.get_pipeline_model_parallel_rank()
-    get_rng_state_tracker().add(MODEL_PARALLEL_RNG, seed + 1 + place)  # as fleet numbers them
+    mesh = current_mesh()
+    place = mesh.rank(TENSOR) * mesh.size(PIPELINE) + mesh.rank(PIPELINE)
+    random.tracker().add(RANK_STREAM, seed + 1 + place)  # as fleet numbers them
 
 
-def model_parallel_manual_seed(seed: int) -> None:
-    """Seed the default stream with `seed`, and the forked one differently on each model rank."""
-    seed = whole_number("seed", seed, 0)
-    get_rng_state_tracker().reset()
+def model_parallel_manual_seed(seed: int, *, per_data_rank: bool = False) -> None:
+    """Seed the default stream with `seed`, and the forked one differently on each model rank.
+
+    Args:
+        per_data_rank: Make both streams differ between ranks that see different data, so that
+            their dropout masks do. The first data rank's stay as they are, and our layers draw
+            their weights alike on all. `GradientReducer` copies other layers' from the first.
+    """
+    seed, mesh = whole_number("seed", seed, 0), current_mesh()
+    random.tracker().reset()
+    replica = [mesh.rank(axis) for axis in (*BATCH_AXES, CONTEXT)]
+    if per_data_rank and any(replica):
+        random.tracker().add(_WEIGHT_STREAM, seed)
+        # Hashed, or one replica's masks would be those of another under the next seed.
+        seed = int(np.random.SeedSequence([seed, *replica]).generate_state(1)[0] >> 1)
     _add_rank_stream(seed)
     paddle.seed(seed)
 
 
+def weight_stream() -> AbstractContextManager[None]:
+    """The stream that is alike on all data ranks, in which to draw initial weights."""
+    if has_stream(_WEIGHT_STREAM):
+        return random.tracker().rng_state(_WEIGHT_STREAM)
+    return nullcontext()
+
+
 class RandomState:
-    """Every stream, as it is now."""
+    """Every stream of Paddle's, and Python's and NumPy's global ones, as they are now."""
 
     def __init__(self) -> None:
+        self._host: tuple[Any, Any] = python_random.getstate(), np.random.get_state()
         self._default = paddle.get_rng_state()
-        self._tracked = get_rng_state_tracker().get_states_tracker()
+        self._tracked = random.tracker().get_states_tracker()
 
     def restore(self) -> None:
-        get_rng_state_tracker().set_states_tracker(self._tracked)
+        random.tracker().set_states_tracker(self._tracked)
         paddle.set_rng_state(self._default)
+        python_random.setstate(self._host[0])
+        np.random.set_state(self._host[1])
 
     @contextmanager
     def replayed(self) -> Iterator[None]:

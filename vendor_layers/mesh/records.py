@@ -1,25 +1,150 @@
-"""What a parameter knows about its split, and its initialisation as a slice of one whole."""
+"""A parameter's one record, and its translation to and from Paddle's and Megatron's attributes.
+
+Paddle, its libraries and users read and set those attributes, so every reading takes them in.
+"""
 
 from __future__ import annotations
 
-import copy
 import weakref
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
-import paddle
-from paddle import Tensor, nn
-from paddle.base import initializer as global_initializers
-from paddle.base.framework import EagerParamBase
+from paddle import Tensor
 
-from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Layout, Shard, whole_number
-from vendor_layers.mesh.collectives import take_shard
+from vendor_layers.errors import UsageError
+from vendor_layers.layout import Layout, Shard
+from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, TENSOR
 from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.parameters import Parameter
 
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
-
+_RECORD = "vendor_record"
 _MEGATRON_DEFAULTS = {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}
+_PADDLE_MARKS = ("is_distributed", "split_axis", "is_firstly_shared", "no_sync", "expert")
+# How much a split's layout can be trusted.
+DECLARED, TAKEN_AS_EVEN, UNKNOWN = "declared", "taken as even", "unknown"
+
+
+@dataclass(frozen=True)
+class Split:
+    """A shard along one axis of the mesh, or over a group that stands in for that axis."""
+
+    axis: str
+    shard: Shard
+    group: Group | None
+    origin: str = DECLARED
+
+
+@dataclass(frozen=True)
+class Record:
+    """Along an axis that none of these names, every rank has the same values and gradient.
+
+    Attributes:
+        splits: Where it is split. A layout is kept at degree 1 too, for checkpoints.
+        summed, averaged: The axes over which its gradient is completed.
+        distinct: The axes along which ranks hold different parameters, as they do experts.
+        is_synchronised: Whether its copies are to start out equal.
+        is_first_copy: False if an earlier pipeline stage holds it too.
+        is_clipped: Whether it counts in a norm, and is scaled by one.
+        declared_by_user: Whether its parts were stated through `mpu`.
+        foreign_rule: What another library has marked it with, if we cannot follow that.
+        has_reducer: Whether a `GradientReducer` completes its gradient.
+    """
+
+    splits: tuple[Split, ...] = ()
+    summed: frozenset[str] = frozenset({CONTEXT})
+    averaged: frozenset[str] = frozenset(BATCH_AXES)
+    distinct: frozenset[str] = frozenset()
+    is_synchronised: bool = True
+    is_first_copy: bool = True
+    is_clipped: bool = True
+    declared_by_user: bool = False
+    foreign_rule: str = ""
+    has_reducer: bool = False
+
+    @property
+    def real_splits(self) -> list[Split]:
+        return [split for split in self.splits if split.shard.is_split]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Record:
+        return self  # a group cannot be copied
+
+
+_WHOLE = Record()
+
+
+def _stored(tensor: Tensor) -> Record:
+    return getattr(tensor, _RECORD, _WHOLE)
+
+
+def record_of(tensor: Tensor, group: Group | None = None, usual_axis: int | None = None) -> Record:
+    """`group` and `usual_axis` are those of its layer, which Paddle's attributes leave out."""
+    record, splits = _stored(tensor), _splits(tensor, group, usual_axis)
+    found: dict[str, Any] = {} if splits is record.splits else {"splits": splits}
+    if getattr(tensor, "sequence_parallel", False) and not any(s.shard.is_split for s in splits):
+        found["summed"] = record.summed | {TENSOR}
+    if getattr(tensor, "no_sync", False):
+        found["summed"] = found.get("summed", record.summed) - {CONTEXT}
+        found |= {"averaged": frozenset(), "distinct": frozenset({*BATCH_AXES, CONTEXT})}
+        found["is_synchronised"] = False
+    # A head's replica has this mark too, but its layout says which rank counts it.
+    has_replicas = any(split.shard.has_replicas for split in splits)
+    if not getattr(tensor, "is_firstly_shared", True) and not has_replicas:
+        found["is_first_copy"] = False
+    if not getattr(tensor, "need_clip", True):
+        found["is_clipped"] = False
+    if isinstance(color := getattr(tensor, "color", None), dict) and color.get("group"):
+        found["foreign_rule"] = 'a color["group"]'
+    return replace(record, **found) if found else record
+
+
+def _splits(tensor: Tensor, group: Group | None, usual_axis: int | None) -> tuple[Split, ...]:
+    stored = _stored(tensor).splits
+    if stored and stored[-1].origin == DECLARED and stored[-1].shard.shape == tuple(tensor.shape):
+        return stored
+    if not getattr(tensor, "is_distributed", False):
+        return ()
+    team = Team(group or (stored[0].group if stored else None))
+    axis = getattr(tensor, "split_axis", usual_axis)
+    if axis is None or not -tensor.ndim <= axis < tensor.ndim:
+        flat = Layout((int(tensor.size) * team.degree,), 0)
+        return (Split(TENSOR, Shard(flat, team.degree, team.rank), team.group, UNKNOWN),)
+    return (Split(TENSOR, even_shard(tensor, axis, 1, team), team.group, TAKEN_AS_EVEN),)
+
+
+def even_shard(tensor: Tensor, axis: int, parts: int, team: Team) -> Shard:
+    shape = list(tensor.shape)
+    if not -len(shape) <= axis < len(shape) or shape[axis] % parts:
+        raise UsageError(f"Shape {shape} has no axis {axis} that holds {parts} equal part(s).")
+    shape[axis] *= team.degree
+    layout = Layout(tuple(shape), axis % len(shape), (shape[axis] // parts,) * parts)
+    return Shard(layout, team.degree, team.rank)
+
+
+def shard_of(tensor: Tensor, group: Group | None = None, usual_axis: int | None = None) -> Shard:
+    """How `tensor` is split along the tensor axis."""
+    for split in _splits(tensor, group, usual_axis):
+        if split.origin == UNKNOWN:
+            raise UsageError(
+                f"Parameter {tensor.name} is marked is_distributed but has no split_axis. Declare "
+                "its split with mpu.set_tensor_model_parallel_attributes."
+            )
+        if split.axis == TENSOR:
+            return split.shard
+    return Shard(Layout(tuple(tensor.shape)))
+
+
+def says_how_it_is_split(tensor: Tensor) -> bool:
+    """Every parameter does. A tensor computed from one does not, until it is given its marks."""
+    return hasattr(tensor, "is_distributed")
+
+
+def has_partial_gradient(parameter: Tensor) -> bool:
+    return getattr(parameter, "sequence_parallel", False) or TENSOR in _stored(parameter).summed
+
+
+def has_reducer(parameter: Tensor) -> bool:
+    return _stored(parameter).has_reducer
 
 
 class _CopyWithMarks:
@@ -31,166 +156,85 @@ class _CopyWithMarks:
     def __call__(self, memo: dict[int, Any]) -> Tensor:
         original: Any = self._parameter()
         twin = type(original).__deepcopy__(original, memo)
-        copy_tensor_model_parallel_attributes(twin, original)
+        copy_marks(twin, original)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-def _keep_marks_in_copies(tensor: Tensor) -> None:
-    if isinstance(tensor, EagerParamBase):
+def _store(tensor: Tensor, record: Record) -> None:
+    setattr(tensor, _RECORD, record)
+    if isinstance(tensor, Parameter):
         tensor.__deepcopy__ = _CopyWithMarks(tensor)
 
 
-def declare_shard(tensor: Tensor, shard: Shard, stride: int | None = None) -> None:
-    """Record a split in our vocabulary, in Paddle's and in Megatron's."""
+def declare_shard(
+    tensor: Tensor, shard: Shard, group: Group | None, stated: tuple[int, int] | None = None
+) -> None:
+    """Record a split along the tensor axis. `stated` is a user's own `dim` and `stride`."""
     axis = shard.layout.axis
-    _keep_marks_in_copies(tensor)
-    tensor.vendor_shard = shard
+    splits = () if axis is None else (Split(TENSOR, shard, group),)
+    _store(tensor, replace(_stored(tensor), splits=splits, declared_by_user=stated is not None))
     tensor.is_distributed = shard.is_split
     if shard.is_split:
         tensor.split_axis = axis
         if not any(shard.layout.owns(shard.degree, shard.rank)):
             tensor.is_firstly_shared = False  # so that fleet's clipping counts a replica once
     tensor.tensor_model_parallel = axis is not None
-    tensor.partition_dim = -1 if axis is None else axis
-    tensor.partition_stride = stride or max(len(shard.layout.parts), 1)
+    derived = -1 if axis is None else axis, max(len(shard.layout.parts), 1)
+    tensor.partition_dim, tensor.partition_stride = stated or derived
 
 
-def shard_of(tensor: Tensor, group: Group | None = None, usual_axis: int | None = None) -> Shard:
-    """How `tensor` is split: as declared, or else evenly as Paddle's attributes say."""
-    declared = getattr(tensor, "vendor_shard", None)
-    if declared is not None and declared.shape == tuple(tensor.shape):
-        return declared
-    if not getattr(tensor, "is_distributed", False):
-        return Shard(Layout(tuple(tensor.shape)))
-    axis = getattr(tensor, "split_axis", usual_axis)
-    if axis is None:
+def mark_partial(parameter: Tensor, partial: bool = True) -> None:
+    if partial and record_of(parameter).real_splits:
         raise UsageError(
-            f"Parameter {tensor.name} is marked is_distributed but has no split_axis. Declare its "
-            "split with mpu.set_tensor_model_parallel_attributes."
+            f"{parameter.name} is split over the ranks, so its gradient is already "
+            "complete. Mark only replicated parameters."
         )
-    return _even_shard(tensor, axis, 1, Team(group))
+    _store(parameter, _stored(parameter))
+    parameter.sequence_parallel = partial
 
 
-def _even_shard(tensor: Tensor, axis: int, stride: int, team: Team) -> Shard:
-    shape = list(tensor.shape)
-    if not -len(shape) <= axis < len(shape) or shape[axis] % stride:
-        raise UsageError(f"Shape {shape} has no axis {axis} that holds {stride} equal part(s).")
-    shape[axis] *= team.degree
-    parts = (shape[axis] // stride,) * stride
-    return Shard(Layout(tuple(shape), axis % len(shape), parts), team.degree, team.rank)
+def mark_tied(parameter: Tensor, is_first_copy: bool) -> None:
+    _store(parameter, replace(_stored(parameter), is_first_copy=is_first_copy))
+    parameter.is_firstly_shared = is_first_copy
 
 
-def set_tensor_model_parallel_attributes(
-    tensor: Tensor, is_parallel: bool, dim: int, stride: int, *, full_size: int | None = None
-) -> None:
-    """Declare that `tensor` is this rank's shard along `dim`, of `stride` equal fused parts.
-
-    Shards are taken as equal unless `full_size` gives the whole length along `dim`.
-    """
-    stride = whole_number("stride", stride)
-    if not is_parallel:
-        declare_shard(tensor, Shard(Layout(tuple(tensor.shape))))
-    elif full_size is None:
-        declare_shard(tensor, _even_shard(tensor, dim, stride, Team()), stride)
-    else:
-        team, shape = Team(), list(tensor.shape)
-        shape[dim] = full_size
-        layout = Layout(tuple(shape), dim % len(shape), (full_size // stride,) * stride)
-        shard = Shard(layout, team.degree, team.rank)
-        if shard.shape != tuple(tensor.shape):
-            raise UsageError(
-                f"Rank {team.rank}'s shard of {shape} has shape {list(shard.shape)}, not "
-                f"{list(tensor.shape)}. Earlier ranks take the remainder of an uneven split."
-            )
-        declare_shard(tensor, shard, stride)
-    tensor.partition_dim, tensor.partition_stride = dim, stride
-    tensor.split_by_user = True
+def hand_to_reducer(parameter: Tensor, record: Record, sums_it: bool) -> None:
+    """If the reducer sums it, Paddle's mark moves into the record, where no hook will see it."""
+    stored = replace(_stored(parameter), splits=record.splits, has_reducer=True)
+    if sums_it:
+        stored, parameter.sequence_parallel = (
+            replace(stored, summed=stored.summed | {TENSOR}),
+            False,
+        )
+    _store(parameter, stored)
 
 
-def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
-    """Give `tensor` Megatron's three attributes: from Paddle's if it is split, else replicated."""
+def _without_reducer(record: Record) -> Record:
+    return replace(record, summed=record.summed - {TENSOR}, has_reducer=False)
+
+
+def take_from_reducer(parameter: Tensor) -> None:
+    if has_partial_gradient(parameter):
+        parameter.sequence_parallel = True
+    _store(parameter, _without_reducer(_stored(parameter)))
+
+
+def copy_marks(destination: Tensor, source: Tensor) -> None:
+    _store(destination, _without_reducer(_stored(source)))
+    if has_partial_gradient(source):
+        destination.sequence_parallel = True
+    for name in (*_MEGATRON_DEFAULTS, *_PADDLE_MARKS):
+        if hasattr(source, name):
+            setattr(destination, name, getattr(source, name))
+
+
+def fill_in_megatron_marks(tensor: Tensor) -> None:
     defaults = dict(_MEGATRON_DEFAULTS)
     if getattr(tensor, "is_distributed", False):
         defaults.update(tensor_model_parallel=True, partition_dim=getattr(tensor, "split_axis", -1))
     for name, value in defaults.items():
         if not hasattr(tensor, name):
             setattr(tensor, name, value)
-
-
-def copy_tensor_model_parallel_attributes(
-    destination_tensor: Tensor, source_tensor: Tensor
-) -> None:
-    names = ("vendor_shard", "is_distributed", "split_axis", "is_firstly_shared", "split_by_user")
-    _keep_marks_in_copies(destination_tensor)
-    if has_partial_gradient(source_tensor):
-        destination_tensor.sequence_parallel = True
-    for name in (*_MEGATRON_DEFAULTS, *names):
-        if hasattr(source_tensor, name):
-            setattr(destination_tensor, name, getattr(source_tensor, name))
-
-
-def mark_partial_gradient(*parameters: Tensor | nn.Layer) -> None:
-    """Say that each rank uses these replicated parameters on a different part of the data.
-
-    `GradientReducer` then sums their gradients over the tensor group. That is right for a norm
-    under sequence parallel, a per-head norm, and the unsplit factor of a LoRA adapter. This is
-    Paddle's `sequence_parallel` mark. A layer stands for all its parameters.
-    """
-    for item in parameters:
-        for parameter in item.parameters() if isinstance(item, nn.Layer) else [item]:
-            if getattr(parameter, "is_distributed", False):
-                raise UsageError(
-                    f"{parameter.name} is split over the ranks, so its gradient is already "
-                    "complete. Mark only replicated parameters."
-                )
-            parameter.sequence_parallel = True
-            _keep_marks_in_copies(parameter)
-
-
-def has_partial_gradient(parameter: Tensor) -> bool:
-    # A reducer moves Paddle's mark to the second name, to keep Paddle's hooks from summing too.
-    return getattr(parameter, "sequence_parallel", False) or getattr(
-        parameter, "summed_by_reducer", False
-    )
-
-
-class _SliceOfWhole(nn.initializer.Initializer):
-    """Draws the whole tensor and keeps a shard, so that one seed serves every degree."""
-
-    def __init__(self, inner: Any, shard: Shard) -> None:
-        super().__init__()
-        self._inner = inner
-        self._shard = shard
-
-    def forward(self, parameter: Tensor, block: Any = None) -> None:
-        layout = self._shard.layout
-        with paddle.no_grad():
-            whole = EagerParamBase(list(layout.shape), parameter.dtype)
-            self._inner(whole, block)
-            if tuple(whole.shape) == layout.shape:
-                piece = take_shard(whole.detach(), self._shard, layout.axis or 0)
-            elif tuple(whole.shape) == self._shard.shape:
-                piece = whole  # values assigned for this rank alone, as Paddle's layers take them
-            else:
-                raise UsageError(
-                    f"The initializer gives shape {list(whole.shape)}. Give the whole weight, "
-                    f"{list(layout.shape)}, or this rank's shard, {list(self._shard.shape)}."
-                )
-        piece._share_underline_tensor_to(parameter)
-
-
-def create_sharded_parameter(layer: nn.Layer, shard: Shard, attr: Any, is_bias: bool) -> Tensor:
-    attr = copy.copy(paddle.ParamAttr._to_attr(attr))
-    if not attr:
-        raise UsageError("A parallel layer needs its weight: weight_attr cannot be False.")
-    if shard.is_split and not isinstance(attr.initializer, nn.initializer.Constant):
-        if not paddle.in_dynamic_mode():
-            raise UnsupportedError("Build tensor-parallel layers in dynamic mode.")
-        default = global_initializers._global_weight_initializer() or nn.initializer.XavierUniform()
-        attr.initializer = _SliceOfWhole(attr.initializer or default, shard)
-    parameter = layer.create_parameter(list(shard.shape), attr, layer._dtype, is_bias)
-    declare_shard(parameter, shard)
-    return parameter

@@ -1,34 +1,30 @@
-"""A tensor group bound to a backend: what a layer or a mapping needs in order to communicate."""
+"""A group bound to a backend: what a layer or a mapping needs in order to communicate."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import paddle
-from paddle.distributed.communication.group import Group
 
-from vendor_layers.comm import Communicator, rendezvous
+from vendor_layers.comm import Communicator, calls, mailboxes
 from vendor_layers.errors import CollectiveError, UnsupportedError, UsageError
-from vendor_layers.layout import even_sizes, whole_number
-from vendor_layers.mpu import groups
+from vendor_layers.layout import Shard, even_sizes, whole_number
+from vendor_layers.mesh.axes import TENSOR, current_mesh
+from vendor_layers.mesh.shares import Shares
+from vendor_layers.paddle_internals.groups import Group, group_of_one
 from vendor_layers.resolver import resolve
-
-# Keyed by group and by what is split: "sequence" or "features".
-_seen_uneven: set[tuple[Group | None, str]] = set()
-_latest_share: dict[tuple[Group | None, str], int] = {}
-_seen_empty: set[Group | None] = set()
 
 
 class Team:
-    """`group`, or else fleet's tensor group, or else this process alone."""
+    """`group`, or else the mesh's group along `axis`, or else this process alone."""
 
-    def __init__(self, group: Group | None = None) -> None:
+    def __init__(self, group: Group | None = None, axis: str = TENSOR) -> None:
         self.selection = resolve()
         if group is None:
-            initialized = groups.model_parallel_is_initialized()
-            self.group = groups.get_tensor_model_parallel_group() if initialized else None
-            self.degree = groups.get_tensor_model_parallel_world_size()
-            self.rank = groups.get_tensor_model_parallel_rank()
+            mesh = current_mesh()
+            self.group = mesh.groups.get(axis)
+            self.degree = mesh.size(axis)
+            self.rank = mesh.rank(axis)
         elif isinstance(group, Group):
             self.group = group
             self.degree = group.nranks
@@ -43,7 +39,7 @@ class Team:
 
     @classmethod
     def alone(cls) -> Team:
-        return cls(Group(0, -1, [paddle.distributed.get_rank()]))
+        return cls(group_of_one(paddle.distributed.get_rank()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Team:
         return self  # copies of a layer stay in its group
@@ -63,52 +59,54 @@ class Team:
             )
         return self.selection.communicator(group)
 
-    def split(self, kind: str, length: int) -> tuple[int, ...]:
+    @property
+    def ranks(self) -> list[int]:
+        if self.group is None or self.degree == 1:
+            return [paddle.distributed.get_rank()]
+        return self.group.ranks
+
+    def _seen(self, kind: str) -> Shares:
+        return current_mesh().shares[self.group, kind]
+
+    def split(self, kind: str, length: int, begins_batch: bool = False) -> tuple[int, ...]:
         """Each rank's share of `length`, which every rank knows."""
         sizes = even_sizes(length, self.degree)
-        self.note_shares(kind, sizes)
+        self._seen(kind).note_split(sizes, begins_batch)
         return sizes
 
-    def note_shares(self, kind: str, sizes: tuple[int, ...]) -> None:
-        if min(sizes) != max(sizes):
-            _seen_uneven.add((self.group, kind))
-            if 0 in sizes:
-                _seen_empty.add(self.group)
-        _latest_share[self.group, kind] = sizes[0]
+    def note_layer(self, shard: Shard) -> None:
+        """A layer's features stay split as they are for as long as it lives."""
+        seen = self._seen("features")
+        seen.note_split(shard.sizes)
+        seen.always_ask |= len(set(shard.sizes)) > 1
 
     @property
     def has_idle_ranks(self) -> bool:
-        """Whether a rank has had an empty share, and so may run backward in another order."""
-        return self.group in _seen_empty
+        """Whether a rank may have an empty share, and so run backward in another order."""
+        return self._seen("sequence").has_idle_ranks or self._seen("features").has_idle_ranks
 
     def forget_shares(self, kind: str) -> None:
-        _latest_share.pop((self.group, kind), None)
+        self._seen(kind).latest = None
 
     def shares(self, kind: str, mine: int, total: int | None = None) -> tuple[int, ...]:
-        """Each rank's length, when this rank knows only its own.
-
-        Asking the others makes an accelerator's host wait for its device. So there, until the
-        group has seen an uneven split, a rank asks only if its length is not that of the latest
-        split or after `forget_shares`, and asks off the device.
-        """
+        """Each rank's length, when this rank knows only its own. It never waits for a device."""
         if total is not None:
             return self.split(kind, whole_number(f"The whole {kind} length", total, 0))
-        key = (self.group, kind)
         comm = self.comm
-        if comm.on_host or key in _seen_uneven:
-            sizes = comm.gather_integers(mine)
-            if 0 in sizes:
-                _seen_empty.add(self.group)
-            return sizes
-        if _latest_share.get(key) == mine:
+        if comm.on_host:
+            return comm.gather_integers(mine)
+        seen = self._seen(kind)
+        if not seen.must_ask(mine):
             return (mine,) * self.degree
         try:
-            sizes = tuple(rendezvous.exchange(comm.group, f"a gather of {kind}", mine))
+            call = calls.describe(f"a gather of {kind}", "lengths", (1,), ())
+            heard = mailboxes.meet(comm.group, range(comm.size), calls.signed(call), [mine])
         except CollectiveError as error:
             raise CollectiveError(
                 f"{error} This rank's share of the {kind} has changed to {mine}, and a rank whose "
                 "share has not changed does not ask. Split uneven tensors with mpu's scatter_to_* "
                 "mappings, or pass sequence_length=."
             ) from error
-        self.note_shares(kind, sizes)
+        sizes = tuple([row[0] for row in heard])
+        seen.note_answer(sizes)
         return sizes

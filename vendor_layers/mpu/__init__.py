@@ -3,26 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vendor_layers.mesh.collectives import (
-    copy_to_tensor_model_parallel_region,
-    gather_from_sequence_parallel_region,
-    gather_from_tensor_model_parallel_region,
-    reduce_from_tensor_model_parallel_region,
-    reduce_scatter_to_sequence_parallel_region,
-    scatter_to_sequence_parallel_region,
-    scatter_to_tensor_model_parallel_region,
-)
 from vendor_layers.mesh.random import (
     get_cuda_rng_tracker,
     get_rng_tracker,
     model_parallel_cuda_manual_seed,
     model_parallel_manual_seed,
-)
-from vendor_layers.mesh.records import (
-    copy_tensor_model_parallel_attributes,
-    mark_partial_gradient,
-    set_defaults_if_not_set_tensor_model_parallel_attributes,
-    set_tensor_model_parallel_attributes,
 )
 from vendor_layers.mpu.groups import (
     destroy_model_parallel,
@@ -54,6 +39,12 @@ from vendor_layers.mpu.groups import (
     set_tensor_model_parallel_world_size,
     set_virtual_pipeline_model_parallel_rank,
 )
+from vendor_layers.mpu.marks import (
+    copy_tensor_model_parallel_attributes,
+    mark_partial_gradient,
+    set_defaults_if_not_set_tensor_model_parallel_attributes,
+    set_tensor_model_parallel_attributes,
+)
 from vendor_layers.parallel.tensor.data import (
     broadcast_data,
     divide,
@@ -63,6 +54,15 @@ from vendor_layers.parallel.tensor.data import (
 )
 from vendor_layers.parallel.tensor.functional import parallel_matmul
 from vendor_layers.parallel.tensor.loss import vocab_parallel_cross_entropy
+from vendor_layers.parallel.tensor.regions import (
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+    gather_from_tensor_model_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+    scatter_to_sequence_parallel_region,
+    scatter_to_tensor_model_parallel_region,
+)
 from vendor_layers.training.recompute import (
     checkpoint,
     init_checkpointed_activations_memory_buffer,

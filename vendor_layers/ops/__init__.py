@@ -1,23 +1,39 @@
-"""Fused operations: one name each, on every device, for local and distributed tensors."""
+"""Fused operations: one name each, on every device, for local and distributed tensors.
 
-from vendor_layers.ops.activation import swiglu
-from vendor_layers.ops.attend import attention
+An operation is declared in a module of this package, and is found here by that alone.
+"""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
 from vendor_layers.ops.cache import KeyValueCache
-from vendor_layers.ops.moe import moe_token_permute, moe_token_unpermute
-from vendor_layers.ops.norm import RMSNorm, add_rms_norm, rms_norm
-from vendor_layers.ops.rotary import rotary_mul
+from vendor_layers.ops.declaration import Operation, Sample, declarations
+from vendor_layers.ops.norm import RMSNorm
 from vendor_layers.ops.sharding import Strategy, register_sharding
 
 __all__ = [
     "KeyValueCache",
+    "Operation",
     "RMSNorm",
+    "Sample",
     "Strategy",
-    "add_rms_norm",
-    "attention",
-    "moe_token_permute",
-    "moe_token_unpermute",
+    "declarations",
     "register_sharding",
-    "rms_norm",
-    "rotary_mul",
-    "swiglu",
 ]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+globals().update({name: operation.function for name, operation in declarations().items()})
+__all__ += sorted(declarations())
+
+if TYPE_CHECKING:  # for editors only: an operation that is not listed here is untyped
+    from vendor_layers.ops.activation import swiglu as swiglu
+    from vendor_layers.ops.attend import attention as attention
+    from vendor_layers.ops.moe import moe_token_permute as moe_token_permute
+    from vendor_layers.ops.moe import moe_token_unpermute as moe_token_unpermute
+    from vendor_layers.ops.norm import add_rms_norm as add_rms_norm
+    from vendor_layers.ops.norm import rms_norm as rms_norm
+    from vendor_layers.ops.rotary import rotary_mul as rotary_mul
+
+    def __getattr__(name: str) -> Any: ...

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.distributed import Shard
 
 from vendor_layers.errors import UsageError
-from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
-from vendor_layers.ops.sharding import Strategy, register_sharding
+from vendor_layers.ops.arguments import require_floats, zeros_from
+from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample
+from vendor_layers.ops.sharding import Strategy
+from vendor_layers.tensors.kinds import cast, widened
 
 
 def _check(x: Tensor, y: Tensor | None) -> None:
@@ -32,14 +35,37 @@ def _strategies(ranks: int, x: Tensor, y: Tensor | None = None) -> list[Strategy
     return [Strategy([Shard(axis)] * 2, [Shard(axis)]) for axis in range(x.ndim)]
 
 
-@register_sharding(_strategies)
+def _portable(x: Tensor, y: Tensor | None) -> Tensor:
+    gate, up = paddle.split(widened(x), 2, axis=-1) if y is None else (widened(x), widened(y))
+    return cast(gate * paddle.nn.functional.sigmoid(gate) * up, x.dtype)
+
+
+def _sample(variant: str, draw: Draw) -> Sample:
+    shape = {"odd_width": (5, 37), "empty": (0, 8)}.get(variant, (5, 2, 48))
+    gate, up = draw(*shape, scale=1000.0 if variant == "large" else 3.0), draw(*shape)
+    joined = np.concatenate([gate, up], -1)
+    return Sample({"x": joined} if variant == "one_input" else {"x": gate, "y": up})
+
+
+def _reference(x: np.ndarray, y: np.ndarray | None = None) -> Reference:
+    gate, up = np.split(x, 2, -1) if y is None else (x, y)
+    sigmoid = np.exp(-np.logaddexp(0, -gate))
+
+    def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
+        both = grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid
+        return (np.concatenate(both, -1),) if y is None else both
+
+    return gate * sigmoid * up, gradients
+
+
+_VARIANTS = ("plain", "one_input", "odd_width", "large", "strided", "empty")
+SWIGLU = Operation("swiglu", _portable, _strategies, _VARIANTS, _sample, _reference)
+
+
+@SWIGLU.entry
 def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
     """`silu(x) * y`. Without `y`, the two are the halves of the last axis of `x`."""
     _check(x, y)
     if 0 in x.shape:
         return zeros_from([*x.shape[:-1], x.shape[-1] // (2 if y is None else 1)], x, y)
-    out = attempt("swiglu", x, y)
-    if out is not None:
-        return out
-    gate, up = paddle.split(widened(x), 2, axis=-1) if y is None else (widened(x), widened(y))
-    return cast(gate * paddle.nn.functional.sigmoid(gate) * up, x.dtype)
+    return SWIGLU(x, y)

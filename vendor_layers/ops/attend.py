@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
+import vendor_layers.ops.masks as masks
 from vendor_layers.errors import UsageError
-from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
-from vendor_layers.ops.sharding import Strategy, register_sharding
+from vendor_layers.ops.arguments import require_floats, zeros_from
+from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample
+from vendor_layers.ops.sharding import Strategy
+from vendor_layers.tensors.kinds import cast, widened
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
@@ -63,42 +67,6 @@ def _strategies(
     return found
 
 
-@register_sharding(_strategies)
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    causal: bool = False,
-    mask: Tensor | None = None,
-    scale: float | None = None,
-) -> Tensor:
-    """`softmax(query · key * scale + mask) · value`, on `[batch, sequence, heads, width]`.
-
-    Consecutive query heads share a key-value head. A query that can see no key gives zeros.
-
-    Args:
-        causal: Hide later keys. The last query is aligned with the last key, as decoding needs.
-        mask: Floats to add to the scores, or bools in which **True attends**, as in Paddle's
-            `scaled_dot_product_attention`. It applies in addition to `causal`.
-        scale: `width ** -0.5` by default.
-    """
-    _check(query, key, value, mask)
-    if 0 in query.shape or 0 in value.shape:
-        return zeros_from([*query.shape[:3], value.shape[3]], query, key, value, mask)
-    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-    causal = bool(causal) and query.shape[1] != 1
-    if mask is not None and mask.ndim == 2:
-        mask = mask.unsqueeze([0, 1])
-    out = attempt("attention", query, key, value, causal, mask, scale)
-    return _portable(query, key, value, causal, mask, scale) if out is None else out
-
-
-def causal_visibility(queries: Any, keys: Any) -> Tensor:
-    """`[queries, keys]`, True where the query may see the key."""
-    return paddle.arange(keys) <= paddle.arange(keys - queries, keys).unsqueeze(1)
-
-
 def _portable(
     query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> Tensor:
@@ -111,7 +79,7 @@ def _portable(
     scores = widened(scores)  # under auto_cast
     bias = None if mask is None else _as_bias(mask, scores.dtype)
     if causal:
-        future = _as_bias(causal_visibility(queries, keys), scores.dtype)
+        future = _as_bias(masks.causal_visibility(queries, keys), scores.dtype)
         bias = future if bias is None else bias + future
     if bias is None:
         weights = paddle.nn.functional.softmax(scores)
@@ -129,3 +97,107 @@ def _portable(
 
 def _as_bias(mask: Tensor, dtype: Any) -> Tensor:
     return mask.astype(dtype).log() if mask.dtype == paddle.bool else cast(mask, dtype)
+
+
+def _sample(variant: str, draw: Draw) -> Sample:
+    keys = 70  # more than one block of the CPU kernel
+    queries = {"decoding": 3, "one_query": 1}.get(variant, keys)
+    width = 20 if variant == "odd_width" else 64
+    key_heads = 4 if variant in ("plain", "causal") else 2
+    arguments: dict[str, Any] = {
+        "query": draw(2, queries, 4, width),
+        "key": draw(2, keys, key_heads, width),
+        "value": draw(2, keys, key_heads, width),
+        "causal": variant not in ("plain", "additive_mask", "blind_query"),
+        "mask": None,
+        "scale": 0.25 if variant == "scaled" else None,
+    }
+    if variant in ("boolean_mask", "blind_query"):
+        arguments["mask"] = (draw(2, 1, queries, keys) > -0.5) | np.eye(keys, dtype=bool)
+        arguments["mask"][0, 0, 5] = variant != "blind_query"
+    elif variant == "additive_mask":
+        arguments["mask"] = np.where(np.tri(keys, dtype=bool), draw(queries, keys), -np.inf)
+    elif variant == "large":  # scores whose exponentials overflow unless the peak is taken out
+        arguments["mask"] = np.full((1, keys), 96.0)
+    return Sample(arguments, constant=("mask",))
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
+    peak = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - np.where(np.isinf(peak), 0, peak))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1)
+
+
+def _reference(
+    query: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    causal: bool,
+    mask: np.ndarray | None,
+    scale: float | None,
+) -> Reference:
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    group = query.shape[2] // key.shape[2]
+    q, k, v = (x.swapaxes(1, 2) for x in (query, key.repeat(group, 2), value.repeat(group, 2)))
+    scores = q @ k.swapaxes(2, 3) * scale
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if causal:
+        queries, keys = scores.shape[2:]
+        scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
+    weights = _softmax(scores)
+
+    def shared(grad: np.ndarray) -> np.ndarray:
+        batch, _, keys, width = grad.shape
+        return grad.reshape(batch, -1, group, keys, width).sum(2).swapaxes(1, 2)
+
+    def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
+        grad = grad.swapaxes(1, 2)
+        dweights = grad @ v.swapaxes(2, 3)
+        dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True)) * scale
+        dkey, dvalue = dscores.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ grad
+        return (dscores @ k).swapaxes(1, 2), shared(dkey), shared(dvalue)
+
+    return (weights @ v).swapaxes(1, 2), gradients
+
+
+_VARIANTS = (
+    *("plain", "causal", "grouped", "decoding", "one_query", "scaled", "odd_width"),
+    *("boolean_mask", "additive_mask", "blind_query", "large", "strided"),
+)
+ATTENTION = Operation("attention", _portable, _strategies, _VARIANTS, _sample, _reference)
+
+
+@ATTENTION.entry
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(query · key * scale + mask) · value`, on `[batch, sequence, heads, width]`.
+
+    Consecutive query heads share a key-value head. A query that can see no key gives zeros.
+    A hidden key or value has no effect on the result or a gradient, even if it is NaN.
+
+    Args:
+        causal: Hide later keys. The last query is aligned with the last key, as decoding needs.
+        mask: Floats to add to the scores, or bools in which **True attends**, as in Paddle's
+            `scaled_dot_product_attention`. It applies in addition to `causal`.
+        scale: `width ** -0.5` by default.
+    """
+    _check(query, key, value, mask)
+    if 0 in query.shape or 0 in value.shape:
+        return zeros_from([*query.shape[:3], value.shape[3]], query, key, value, mask)
+    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+    causal = bool(causal) and query.shape[1] != 1
+    if mask is not None and mask.ndim == 2:
+        mask = mask.unsqueeze([0, 1])
+    if (mask is None and not causal) or masks.are_tame(query, key, value):
+        return ATTENTION(query, key, value, causal, mask, scale)
+    *tamed, spoilt = masks.without_hidden_junk(query, key, value, causal, mask)
+    out = ATTENTION(*tamed, causal, mask, scale)
+    return cast(widened(out) + spoilt, out.dtype)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 
 from vendor_layers.errors import UsageError
+from vendor_layers.paddle_internals.operators import first_steps, write_steps
+from vendor_layers.tensors.kinds import require_local
 
 _FIRST_CAPACITY = 64
 
@@ -29,19 +31,13 @@ class _Growing:
                 "Use a new cache for each batch and layer."
             )
         if stop > self._capacity or not length:
-            earlier = self._first(length) if length else None
+            earlier = first_steps(self._block, length) if length else None
             self._kind, self._capacity = kind, max(2 * stop, _FIRST_CAPACITY)
             self._block = paddle.empty([batch, self._capacity, heads, width], x.dtype)
             if earlier is not None:
-                self._write(earlier, 0, length)
-        self._write(x, length, stop)
-        return self._first(stop)
-
-    def _write(self, x: Tensor, start: int, stop: int) -> None:
-        _C_ops.set_value_with_tensor_(self._block, x, [start], [stop], [1], [1], [], [])
-
-    def _first(self, steps: int) -> Tensor:
-        return _C_ops.slice(self._block, [1], [0], [steps], [1], [])
+                write_steps(self._block, earlier, 0, length)
+        write_steps(self._block, x, length, stop)
+        return first_steps(self._block, stop)
 
 
 class KeyValueCache:
@@ -57,6 +53,7 @@ class KeyValueCache:
 
     def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add `[batch, new tokens, heads, width]`, and return all the keys and values so far."""
+        require_local("A cache", key, value)
         if key.ndim != 4 or key.shape[:3] != value.shape[:3] or 0 in key.shape:
             raise UsageError(
                 "A cache takes non-empty keys and values of shape [batch, tokens, heads, width], "

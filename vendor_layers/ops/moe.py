@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
-from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
-from vendor_layers.ops.sharding import Strategy, register_sharding
-from vendor_layers.parallel.tensor.linear import reshape
+from vendor_layers.ops.arguments import require_floats, zeros_from
+from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample
+from vendor_layers.ops.sharding import Strategy
+from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.views import reshape
 
 
 def _check_integers(name: str, tensor: Tensor) -> None:
@@ -37,7 +40,39 @@ def _permute_strategies(
     return [Strategy([Shard(1), Replicate()], [Shard(1), Replicate()])]
 
 
-@register_sharding(_permute_strategies)
+def _take_rows(tokens: Tensor, sources: Tensor) -> Tensor:
+    return cast(paddle.index_select(widened(tokens), sources), tokens.dtype)
+
+
+def _expert_ids(experts_each: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 4, (9, experts_each))
+
+
+def _permute_sample(variant: str, draw: Draw) -> Sample:
+    ids = _expert_ids(1 if variant == "one_expert" else 3).squeeze()
+    limit = {"keep_first": 20, "drop_last": -4}.get(variant)
+    return Sample({"tokens": draw(9, 21), "indices": ids, "num_out_tokens": limit})
+
+
+def _permute_reference(
+    tokens: np.ndarray, indices: np.ndarray, num_out_tokens: int | None = None
+) -> Reference:
+    order = np.argsort(indices.ravel(), kind="stable")
+    choice = np.eye(len(tokens))[order[:num_out_tokens] // (indices.size // len(tokens))]
+    return (choice @ tokens, np.argsort(order).astype("int32")), lambda grad: (choice.T @ grad,)
+
+
+PERMUTE = Operation(
+    "moe_token_permute",
+    _take_rows,
+    _permute_strategies,
+    ("plain", "one_expert", "keep_first", "drop_last"),
+    _permute_sample,
+    _permute_reference,
+)
+
+
+@PERMUTE.entry
 def moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -63,10 +98,7 @@ def moe_token_permute(
     if kept == 0 or tokens.shape[1] == 0:
         return zeros_from([kept, tokens.shape[1]], tokens), sorted_indices
     sources = order[:kept] // (slots // tokens.shape[0])
-    rows = attempt("moe_token_permute", tokens, sources)
-    if rows is None:
-        rows = cast(paddle.index_select(widened(tokens), sources), tokens.dtype)
-    return rows, sorted_indices
+    return PERMUTE(tokens, sources), sorted_indices
 
 
 def _check_unpermute(rows: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> None:
@@ -90,7 +122,52 @@ def _unpermute_strategies(
     return [Strategy([Shard(1)] + [Replicate()] * (1 if probs is None else 2), [Shard(1)])]
 
 
-@register_sharding(_unpermute_strategies)
+def _combine_rows(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:
+    count, width = permuted_tokens.shape
+    wide = widened(permuted_tokens)
+    padded = paddle.concat([wide, paddle.zeros([1, width], wide.dtype)])
+    rows = paddle.index_select(padded, sorted_indices.flatten().clip(max=count))
+    if probs is None:
+        return cast(rows, permuted_tokens.dtype)
+    weights = cast(probs, wide.dtype).reshape([-1, 1])
+    garbage = (weights.detach() == 0) & ~paddle.isfinite(rows.detach())
+    rows = paddle.where(garbage, paddle.zeros_like(rows), rows)
+    return cast(
+        (rows * weights).reshape([*sorted_indices.shape, width]).sum(1), permuted_tokens.dtype
+    )
+
+
+def _unpermute_sample(variant: str, draw: Draw) -> Sample:
+    slots = np.argsort(np.argsort(_expert_ids(3).ravel(), kind="stable")).astype("int32")
+    rows = draw(20 if variant == "dropped" else 27, 21)
+    probs = None if variant == "no_probs" else draw(9, 3) * (np.arange(3) < 2)
+    return Sample({"permuted_tokens": rows, "sorted_indices": slots, "probs": probs})
+
+
+def _unpermute_reference(
+    permuted_tokens: np.ndarray, sorted_indices: np.ndarray, probs: np.ndarray | None = None
+) -> Reference:
+    weights = np.ones((len(sorted_indices), 1)) if probs is None else probs
+    choice = sorted_indices.reshape(*weights.shape, 1) == np.arange(len(permuted_tokens))
+    mix = (choice * weights[..., None]).sum(1)
+
+    def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
+        return mix.T @ grad, (choice @ permuted_tokens * grad[:, None]).sum(-1)
+
+    return mix @ permuted_tokens, gradients
+
+
+UNPERMUTE = Operation(
+    "moe_token_unpermute",
+    _combine_rows,
+    _unpermute_strategies,
+    ("plain", "no_probs", "dropped"),
+    _unpermute_sample,
+    _unpermute_reference,
+)
+
+
+@UNPERMUTE.entry
 def moe_token_unpermute(
     permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None
 ) -> Tensor:
@@ -109,15 +186,4 @@ def moe_token_unpermute(
     # An accelerator's host would have to wait for this check.
     if index.place.is_cpu_place() and (lowest := int(index.min())) < 0:
         raise UsageError(f"sorted_indices holds {lowest}. Pass what moe_token_permute returned.")
-    out = attempt("moe_token_unpermute", permuted_tokens, index, probs)
-    if out is not None:
-        return out
-    wide = widened(permuted_tokens)
-    padded = paddle.concat([wide, paddle.zeros([1, width], wide.dtype)])
-    rows = paddle.index_select(padded, sorted_indices.clip(max=count))
-    if probs is None:
-        return cast(rows, permuted_tokens.dtype)
-    weights = cast(probs, wide.dtype).reshape([slots, 1])
-    garbage = (weights.detach() == 0) & ~paddle.isfinite(rows.detach())
-    rows = paddle.where(garbage, paddle.zeros_like(rows), rows)
-    return cast((rows * weights).reshape([*index.shape, width]).sum(1), permuted_tokens.dtype)
+    return UNPERMUTE(permuted_tokens, index, probs)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.distributed import Replicate, Shard
 
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
-from vendor_layers.mesh.records import mark_partial_gradient
-from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
-from vendor_layers.ops.sharding import Strategy, register_sharding
+from vendor_layers.mesh.records import mark_partial
+from vendor_layers.ops.arguments import require_floats, zeros_from
+from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample, sum_to
+from vendor_layers.ops.sharding import Strategy
 from vendor_layers.resolver import resolve
+from vendor_layers.tensors.kinds import cast, widened
 
 
 def _check(operation: str, x: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -47,7 +50,41 @@ def _norm_strategies(ranks: int, x: Tensor, weight: Tensor, epsilon: float = 0) 
     return [Strategy([Shard(a), Replicate()], [Shard(a)]) for a in range(x.ndim - weight.ndim)]
 
 
-@register_sharding(_norm_strategies)
+def _portable(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    unit = _normalised(x, epsilon)[0]
+    return cast(unit * cast(weight, unit.dtype), x.dtype)
+
+
+def _sample(variant: str, draw: Draw, inputs: tuple[str, ...] = ("x",)) -> Sample:
+    sizes = {"odd_width": (37,), "two_axes": (3, 16)}.get(variant, (64,))
+    # Large enough that a square overflows the dtype, if it is float16.
+    scale = 2000.0 if variant == "large" else 1.0
+    shape = (0 if variant == "empty" else 35, 2, *sizes)
+    arguments: dict[str, Any] = {name: draw(*shape, scale=scale) for name in inputs}
+    arguments |= {"weight": draw(*sizes), "epsilon": 1e-2}
+    return Sample(arguments, wide=("weight",) if variant == "float32_weight" else ())
+
+
+def _reciprocal_rms(x: np.ndarray, axes: int, epsilon: float) -> np.ndarray:
+    return ((x * x).mean(tuple(range(-axes, 0)), keepdims=True) + epsilon) ** -0.5
+
+
+def _reference(x: np.ndarray, weight: np.ndarray, epsilon: float) -> Reference:
+    rstd = _reciprocal_rms(x, weight.ndim, epsilon)
+    unit = x * rstd
+
+    def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
+        along = (grad * weight * unit).mean(tuple(range(-weight.ndim, 0)), keepdims=True)
+        return rstd * (grad * weight - unit * along), sum_to(grad * unit, weight)
+
+    return unit * weight, gradients
+
+
+_VARIANTS = ("plain", "odd_width", "two_axes", "float32_weight", "large", "strided", "empty")
+RMS_NORM = Operation("rms_norm", _portable, _norm_strategies, _VARIANTS, _sample, _reference)
+
+
+@RMS_NORM.entry
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x²) + epsilon) * weight`, over the weight's axes, in the dtype of `x`."""
     _check("rms_norm", x, weight, epsilon)
@@ -55,11 +92,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
         return zeros_from(x.shape, x, weight)
     if weight.ndim > 1:
         return rms_norm(_rows(x, weight), weight.flatten(), epsilon).reshape(x.shape)
-    y = attempt("rms_norm", x, weight, epsilon)
-    if y is not None:
-        return y
-    unit = _normalised(x, epsilon)[0]
-    return cast(unit * cast(weight, unit.dtype), x.dtype)
+    return RMS_NORM(x, weight, epsilon)
 
 
 def _check_addends(x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -77,7 +110,33 @@ def _add_norm_strategies(
     return [Strategy([Shard(a), Shard(a), Replicate()], [Shard(a)] * 3) for a in axes]
 
 
-@register_sharding(_add_norm_strategies)
+def _add_portable(x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    total = cast(widened(x1) + cast(x2, widened(x1).dtype), x1.dtype)
+    return rms_norm(total, weight, epsilon), _normalised(total.detach(), epsilon)[1], total
+
+
+def _add_reference(x1: np.ndarray, x2: np.ndarray, weight: np.ndarray, epsilon: float) -> Reference:
+    y, of_norm = _reference(x1 + x2, weight, epsilon)
+
+    def gradients(dy: np.ndarray, dtotal: np.ndarray) -> tuple[np.ndarray, ...]:
+        dx, dweight = of_norm(dy)
+        return dx + dtotal, dx + dtotal, dweight
+
+    return (y, _reciprocal_rms(x1 + x2, weight.ndim, epsilon), x1 + x2), gradients
+
+
+ADD_RMS_NORM = Operation(
+    "add_rms_norm",
+    _add_portable,
+    _add_norm_strategies,
+    ("plain", "odd_width", "two_axes", "large", "empty"),
+    lambda variant, draw: _sample(variant, draw, ("x1", "x2")),
+    _add_reference,
+    statistics=(1,),
+)
+
+
+@ADD_RMS_NORM.entry
 def add_rms_norm(
     x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,11 +154,7 @@ def add_rms_norm(
             _rows(x1, weight), _rows(x2, weight), weight.flatten(), epsilon
         )
         return y.reshape(x1.shape), rstd.reshape(kept), total.reshape(x1.shape)
-    fused = attempt("add_rms_norm", x1, x2, weight, epsilon)
-    if fused is not None:
-        return fused
-    total = cast(widened(x1) + cast(x2, widened(x1).dtype), x1.dtype)
-    return rms_norm(total, weight, epsilon), _normalised(total.detach(), epsilon)[1], total
+    return ADD_RMS_NORM(x1, x2, weight, epsilon)
 
 
 class RMSNorm(nn.Layer):
@@ -129,7 +184,7 @@ class RMSNorm(nn.Layer):
             default_initializer=nn.initializer.Constant(1.0),
         )
         if sequence_parallel:
-            mark_partial_gradient(self.weight)
+            mark_partial(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.epsilon)

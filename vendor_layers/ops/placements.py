@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
@@ -15,13 +15,11 @@ from paddle import Tensor
 from paddle.distributed import Partial, ProcessMesh, ReduceType, Replicate, Shard
 
 from vendor_layers.comm import Communicator
-from vendor_layers.comm.stores import private_gloo_stores
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.mesh import collectives
+from vendor_layers.mesh.axes import current_mesh
 from vendor_layers.resolver import resolve
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.tensors.views import join, narrow
 
 Placements = Sequence[Any]
 _REDUCTIONS = {
@@ -30,7 +28,6 @@ _REDUCTIONS = {
     ReduceType.kRedMax: "max",
     ReduceType.kRedMin: "min",
 }
-_groups: dict[tuple[int, ...], Group] = {}
 
 
 # A tensor's `process_mesh` and `placements` point into it, and dangle once it is freed.
@@ -92,26 +89,18 @@ class MeshAxis:
 
     @property
     def comm(self) -> Communicator:
-        for ranks in (tuple(sorted(line)) for line in self._lines):
-            if ranks not in _groups:  # every rank creates every group
-                if not paddle.distributed.is_initialized():
-                    paddle.distributed.init_parallel_env()
-                with private_gloo_stores():
-                    _groups[ranks] = paddle.distributed.new_group(list(ranks))
-        return resolve().communicator(_groups[tuple(sorted(self._line))])
+        return resolve().communicator(current_mesh().partition(self._lines))
 
     def gather(self, x: Tensor, axis: int, length: int) -> Tensor:
         ranks = sorted(self._line)  # a group's order, which a mesh need not follow
         sizes = dict(zip(self._line, shard_sizes(length, self.size), strict=True))
         pieces = collectives.gather_axis(x, self.comm, [sizes[rank] for rank in ranks], axis)
-        return collectives.join([pieces[ranks.index(rank)] for rank in self._line], axis)
+        return join([pieces[ranks.index(rank)] for rank in self._line], axis)
 
     def take(self, x: Tensor, axis: int) -> Tensor:
         sizes = shard_sizes(x.shape[axis], self.size)
         start = sum(sizes[: self.position])
-        return collectives.join(
-            [collectives.narrow(x, axis, start, start + sizes[self.position])], axis
-        )
+        return join([narrow(x, axis, start, start + sizes[self.position])], axis)
 
     def reduce(self, x: Tensor, partial: Any) -> Tensor:
         kind = partial.reduce_type()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
 from vendor_layers.errors import UsageError
-from vendor_layers.ops.dispatch import attempt, cast, require_floats, widened, zeros_from
-from vendor_layers.ops.sharding import Strategy, register_sharding
+from vendor_layers.ops.arguments import require_floats, zeros_from
+from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample, sum_to
+from vendor_layers.ops.sharding import Strategy
+from vendor_layers.tensors.kinds import cast, widened
 
 _MODES = ("half", "interleave")
 
@@ -55,7 +58,42 @@ def _strategies(
     ]
 
 
-@register_sharding(_strategies)
+def _portable(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    wide = widened(x)
+    return cast(wide * cast(cos, wide.dtype) + rotate(wide, mode) * cast(sin, wide.dtype), x.dtype)
+
+
+def _sample(variant: str, draw: Draw) -> Sample:
+    shape, table = {
+        "bnsd": ((2, 3, 5, 18), (2, 1, 5, 18)),
+        "sbnd": ((5, 2, 3, 64), (5, 1, 1, 64)),
+        "tnd": ((5, 3, 64), (5, 1, 64)),
+    }.get(variant, ((2, 5, 3, 64), (1, 5, 1, 64)))
+    mode = "interleave" if variant == "interleave" else "half"
+    arguments = {"x": draw(*shape), "cos": draw(*table), "sin": draw(*table), "rotary_mode": mode}
+    trains_tables = variant in ("trained_tables", "interleave", "bnsd", "sbnd")
+    return Sample(arguments, constant=() if trains_tables else ("cos", "sin"))
+
+
+def _reference(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, rotary_mode: str) -> Reference:
+    width = x.shape[-1]
+    first = np.arange(width // 2) * (1 if rotary_mode == "half" else 2)
+    second = first + (width // 2 if rotary_mode == "half" else 1)
+    turn = np.zeros((width, width))
+    turn[second, first], turn[first, second] = -1, 1
+
+    def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
+        dx = grad * cos + (grad * sin) @ turn.T
+        return dx, sum_to(grad * x, cos), sum_to(grad * (x @ turn), sin)
+
+    return x * cos + (x @ turn) * sin, gradients
+
+
+_VARIANTS = ("plain", "interleave", "bnsd", "sbnd", "tnd", "trained_tables", "strided")
+ROTARY = Operation("rotary_mul", _portable, _strategies, _VARIANTS, _sample, _reference)
+
+
+@ROTARY.entry
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:
     """`x * cos + rotate(x) * sin`, in the dtype of `x`.
 
@@ -68,9 +106,4 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -
     _check(x, cos, sin, rotary_mode)
     if 0 in x.shape:
         return zeros_from(x.shape, x, cos, sin)
-    out = attempt("rotary_mul", x, cos, sin, rotary_mode)
-    if out is not None:
-        return out
-    wide = widened(x)
-    out = wide * cast(cos, wide.dtype) + rotate(wide, rotary_mode) * cast(sin, wide.dtype)
-    return cast(out, x.dtype)
+    return ROTARY(x, cos, sin, rotary_mode)

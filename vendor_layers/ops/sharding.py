@@ -15,7 +15,6 @@ from paddle import Tensor
 from paddle.distributed import Partial, ProcessMesh, Replicate
 
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.mesh.collectives import view
 from vendor_layers.ops.placements import (
     MeshAxis,
     Placements,
@@ -27,8 +26,11 @@ from vendor_layers.ops.placements import (
     same,
     shard_sizes,
 )
+from vendor_layers.paddle_internals.storage import local_piece
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.tensors.function import Function, Saved
+from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.views import view
 
 _Operation = TypeVar("_Operation", bound=Callable[..., Any])
 _INDICES = (paddle.int32, paddle.int64)
@@ -75,7 +77,10 @@ def register_sharding(
         @functools.wraps(operation)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             for value in (*args, *kwargs.values()):
-                if isinstance(value, Tensor) and value.is_dist():
+                if isinstance(value, Tensor) and not value.is_dense():
+                    others = (*args, *kwargs.values())
+                    local = [x for x in others if isinstance(x, Tensor) and not x.is_dist()]
+                    require_local(operation.__name__, *local)
                     return _run_distributed(operation, rule, signature.bind(*args, **kwargs))
             return operation(*args, **kwargs)
 
@@ -108,7 +113,7 @@ def _splits_each_axis_once(placements: Placements) -> bool:
 
 
 def _local(x: Tensor) -> Tensor:
-    return x._local_value() if x.is_dist() else x
+    return local_piece(x) if x.is_dist() else x
 
 
 class _Boundary(Function):

@@ -1,4 +1,12 @@
 """The one door to Paddle's private and undocumented parts.
 
-Whatever a module here relies on has a test of its own in tests/contracts.
+Whatever a module here relies on has a test of its own in tests/contracts. This file does not
+import Paddle.
 """
+
+# The launcher's patch table: quick stores, and one for each gloo group.
+START_UP_PATCHES = {
+    "paddle.base.core.create_or_get_global_tcp_store": [
+        {"patch_import": f"{__name__}.stores.prompt_store_wrapper"}
+    ],
+}

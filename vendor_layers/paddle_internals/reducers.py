@@ -1,77 +1,75 @@
-"""Finds the parameters whose gradients Paddle already reduces, so that we do not do it again.
+"""Finds what else reduces a parameter's gradient, so that it is not done twice.
 
-Paddle keeps no record of its hooks or wrappers, so this asks the garbage collector.
+Paddle lets no one list a tensor's hooks, or go from a layer to its wrapper, and either may date
+from before this package was imported. So this asks the garbage collector. It proves that way on a
+hook of its own each time, and refuses a Paddle that keeps its hooks otherwise.
 """
 
 from __future__ import annotations
 
-import gc
-import zlib
-from collections.abc import Sequence
+import inspect
+import math
+import sys
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 import paddle
-from paddle import Tensor
 
-from vendor_layers.comm import Communicator
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.paddle_internals.autograd import all_objects
+from vendor_layers.paddle_internals.fleet import hybrid_groups
 
-_SAMPLE = 1024
-_HOOK_FACTORIES = (
-    "create_non_fused_allreduce_gradient_hook.",
-    "create_fused_allreduce_gradient_hook.",
-)
+_SEQUENCE_MODULE = "paddle.distributed.fleet.utils.sequence_parallel_utils"
+_CAPTURED = ("param", "accumulation_steps")
+
+
+class SequenceHook:
+    """One of Paddle's, which sums a whole `grad` in place at every nth addition to it."""
+
+    def __init__(self, function: Any) -> None:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+        self.parameter_id = id(cells["param"].cell_contents)
+        self._period = cells["accumulation_steps"]
+
+    def pause(self) -> None:
+        self._steps, self._period.cell_contents = self._period.cell_contents, math.inf
+
+    def resume(self) -> None:
+        self._period.cell_contents = self._steps
 
 
 @dataclass
 class OtherReducers:
-    """By `id` of the parameter.
+    """`averaged` has the `id` of each parameter inside a `DataParallel`, and that one's ranks."""
 
-    Attributes:
-        summed: Those with one of Paddle's sequence-parallel hooks.
-        averaged: Those inside a `DataParallel`, with the ranks that it averages over.
-    """
-
-    summed: set[int] = field(default_factory=set)
+    hooks: list[SequenceHook] = field(default_factory=list)
     averaged: dict[int, list[int]] = field(default_factory=dict)
-
-    def check_data_parallel(self, parameters: Sequence[Tensor], tensor: Communicator) -> None:
-        """Refuse the two ways in which `DataParallel` silently spoils a split model."""
-        wrapped = [parameter for parameter in parameters if id(parameter) in self.averaged]
-        if any(len(set(self.averaged[id(p)]) & set(tensor.group.ranks)) > 1 for p in wrapped):
-            raise UsageError(
-                "DataParallel is averaging different shards of the model. "
-                "Give it group=mpu.get_data_parallel_group()."
-            )
-        for parameter in wrapped:
-            shard = getattr(parameter, "vendor_shard", None)
-            if shard is not None and shard.is_split and not shard.has_replicas:
-                sample = parameter.detach().flatten()[:_SAMPLE].numpy()
-                digests = tensor.gather_integers(zlib.crc32(sample.tobytes()))
-                if len(set(digests)) == 1 and len(set(sample.tolist())) > 1:
-                    raise UsageError(
-                        f"Every rank holds the same shard of {parameter.name}: DataParallel's "
-                        "constructor copies rank 0's to all. Leave DataParallel out, since "
-                        "GradientReducer averages too, or load the weights after wrapping."
-                    )
 
 
 def find_other_reducers() -> OtherReducers:
-    found = OtherReducers()
-    for item in gc.get_objects():
+    witness, found = paddle.zeros([1]), OtherReducers()
+    sample = _sample_hook(witness)
+    code = getattr(sample and inspect.unwrap(sample), "__code__", None)
+    if code is not None and not set(_CAPTURED) <= set(code.co_freevars):
+        code = None
+    for item in all_objects():
         kind = type(item)
-        if kind is FunctionType:
-            hook = getattr(item, "__wrapped__", item)
-            if item.__qualname__.startswith(_HOOK_FACTORIES):
-                found.summed.update(map(id, _captured_tensors(hook)))
+        if kind is FunctionType and item.__code__ is code:
+            found.hooks.append(SequenceHook(item))
         elif issubclass(kind, paddle.DataParallel) and "_reducer" in vars(item):
             found.averaged.update({id(p): item.group.ranks for p in item.parameters()})
+    if sample is not None and id(witness) not in [hook.parameter_id for hook in found.hooks]:
+        raise UnsupportedError(
+            f"Cannot tell which gradients the hooks of Paddle {paddle.__version__} already sum, so "
+            "some might be summed twice. Use a supported version of Paddle."
+        )
     return found
 
 
-def _captured_tensors(function: Any) -> list[Tensor]:
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    values += [entry for value in values if isinstance(value, list) for entry in value]
-    return [value for value in values if isinstance(value, Tensor)]
+def _sample_hook(witness: paddle.Tensor) -> Any:
+    """None where there can be no such hook. The fused kind raises as soon as it runs."""
+    module: Any = sys.modules.get(_SEQUENCE_MODULE)
+    if module is None or hybrid_groups() is None:
+        return None
+    return module.create_non_fused_allreduce_gradient_hook(witness, 1)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 from typing import Any
 
-from paddle.base.framework import _current_expected_place_
-
+from vendor_layers.paddle_internals.devices import current_place
 from vendor_layers.resolver.device import select_device
 from vendor_layers.resolver.registry import choose_backend
 from vendor_layers.resolver.selection import Selection
@@ -17,14 +17,18 @@ _latest: tuple[Any, Selection] | None = None
 def resolve() -> Selection:
     """The selection for Paddle's current place. The variables are read once for each device."""
     global _latest
-    if _latest is not None and _latest[0] is _current_expected_place_():
+    if _latest is not None and _latest[0] is current_place():
         return _latest[1]
     device = select_device()
     key = f"{device.type}:{device.index}"
     if key not in _selections:
         _selections[key] = Selection(device, *choose_backend(device))
-    _latest = (_current_expected_place_(), _selections[key])
+    _latest = (current_place(), _selections[key])
     return _selections[key]
+
+
+# An unpickled layer takes the backend of its new process.
+copyreg.pickle(Selection, lambda selection: (resolve, ()))
 
 
 def get_env_device() -> str:

@@ -6,32 +6,16 @@ Build flags say what Paddle could drive, not what is there, so they never decide
 from __future__ import annotations
 
 import paddle
-from paddle.base import core
 
 from vendor_layers import settings
 from vendor_layers.backend import Device
 from vendor_layers.errors import BackendError
-
-
-def _gpu_type() -> str:
-    return "rocm" if paddle.is_compiled_with_rocm() else "gpu"
-
-
-def present_devices() -> dict[str, int]:
-    """How many devices of each type this process can really use."""
-    counts = {"cpu": 1}
-    if paddle.is_compiled_with_cuda():
-        counts[_gpu_type()] = core.get_cuda_device_count()
-    if paddle.is_compiled_with_xpu():
-        counts["xpu"] = core.get_xpu_device_count()
-    for plugin in core.get_all_custom_device_type() or []:
-        counts[plugin] = core.get_custom_device_count(plugin)
-    return {kind: count for kind, count in counts.items() if count > 0}
+from vendor_layers.paddle_internals.devices import gpu_type, present_devices
 
 
 def current_device() -> Device:
     kind, _, index = paddle.get_device().partition(":")
-    return Device(_gpu_type() if kind == "gpu" else kind, int(index or 0))
+    return Device(gpu_type() if kind == "gpu" else kind, int(index or 0))
 
 
 def select_device() -> Device:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
+from difflib import get_close_matches
 from importlib.metadata import EntryPoint, entry_points
 
 from vendor_layers import settings
-from vendor_layers.backend import Backend, Device, Refusal
+from vendor_layers.backend import OPERATIONS, Backend, Device, Refusal
 from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.resolver.fallbacks import Fallbacks
 
 ENTRY_POINT_GROUP = "vendor_layers.backends"
+_LIKENESS = 0.75
 _BUILT_IN = {
     "cpu": "vendor_layers.backends.cpu:CpuBackend",
     "native": "vendor_layers.backends.native:NativeBackend",
@@ -69,6 +72,21 @@ def _examine_all(device: Device, forced: str | None) -> list[Verdict]:
     return verdicts
 
 
+def _warn_of_misspellings(backend: Backend) -> None:
+    """A method whose name is slightly off would never be called, and nothing else would say so."""
+    known = [name for name in {*vars(Backend), *OPERATIONS} if not name.startswith("_")]
+    for kind in type(backend).__mro__:
+        for name in vars(kind).keys() - set(known) if issubclass(kind, Backend) else ():
+            near = get_close_matches(name.lower(), known, 1, _LIKENESS)
+            if near and not name.startswith("_") and near[0] not in vars(kind):
+                warnings.warn(
+                    f"vendor_layers: backend {backend.name} has {kind.__name__}.{name}, which "
+                    f"nothing uses. Did you mean {near[0]}? If it is a helper, start its name "
+                    "with an underscore.",
+                    stacklevel=1,
+                )
+
+
 def _forced(name: str, verdicts: list[Verdict]) -> Verdict:
     verdict = next((verdict for verdict in verdicts if verdict.name == name), None)
     if verdict is not None and verdict.status == "usable":
@@ -89,7 +107,10 @@ def _rank(verdict: Verdict) -> tuple[float, str]:
 def choose_backend(device: Device) -> tuple[Backend, list[Verdict], Fallbacks]:
     fallbacks = Fallbacks()
     forced = settings.backend()
-    verdicts = _examine_all(device, forced)
+    verdicts = _examine_all(device, forced)  # the built-in ones import `ops`, which declares all
+    for verdict in verdicts:
+        if verdict.backend is not None and verdict.meant_for_device:
+            _warn_of_misspellings(verdict.backend)
     if forced:
         winner = _forced(forced, verdicts)
     else:

@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from vendor_layers.backend import FUSED_COLLECTIVES, OPERATIONS, Backend, Device, Refusal
 from vendor_layers.comm import Communicator, rendezvous
 from vendor_layers.errors import BackendError, UsageError
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.resolver.fallbacks import Fallbacks
 from vendor_layers.resolver.registry import Verdict
 
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
-
 NO_ANSWER = Refusal("the backend returned None", "It should return a result or a Refusal.")
+
+
+class _Implementations(dict[str, str | Refusal | None]):
+    """What `Backend.implementation` answers, also for an operation that is declared later."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.kernels: dict[str, Callable[..., Any]] = {}
+        for name in OPERATIONS:
+            self.__missing__(name)
+
+    def __missing__(self, name: str) -> str | Refusal | None:
+        # A backend is not asked about an operation that it has never heard of.
+        kernel = getattr(self._backend, name, None)
+        self[name] = answer = None if kernel is None else self._backend.implementation(name)
+        if kernel is not None and isinstance(answer, str):
+            self.kernels[name] = kernel
+        return answer
 
 
 class Selection:
@@ -23,6 +41,7 @@ class Selection:
     Attributes:
         implementations: For each operation, what `Backend.implementation` answered.
         has_matmuls: Whether the backend has a matmul, plain or fused with a collective.
+        centres_logits: Whether its `cross_entropy_terms` takes `centred`.
         calls: How often the backend's own implementation of each operation has run.
     """
 
@@ -34,23 +53,15 @@ class Selection:
         self.backend = backend
         self.verdicts = verdicts
         self.fallbacks = fallbacks
-        self.implementations = {name: backend.implementation(name) for name in OPERATIONS}
+        self.implementations = _Implementations(backend)
         self.has_matmuls = any(self.implementations[n] for n in ("matmul", *FUSED_COLLECTIVES))
+        self.centres_logits = "centred" in inspect.signature(backend.cross_entropy_terms).parameters
         self.calls: Counter[str] = Counter()
         self.communicators: dict[Group, Communicator] = {}
-        self._kernels = {
-            name: getattr(backend, name)
-            for name, label in self.implementations.items()
-            if isinstance(label, str)
-        }
+        self._kernels = self.implementations.kernels
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Selection:
         return self  # copies of a layer share their process's backend
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from vendor_layers.resolver import resolve
-
-        return resolve, ()  # an unpickled layer takes the backend of its new process
 
     def attempt(self, operation: str, *arguments: Any) -> Any:
         """The backend's result, or None if the caller must take the portable path."""
@@ -59,6 +70,8 @@ class Selection:
             result = self.implementations[operation]
             if result is None:
                 return None
+            if isinstance(result, str):  # asked just now
+                return self.attempt(operation, *arguments)
         elif (result := kernel(*arguments)) is None:
             result = NO_ANSWER
         if isinstance(result, Refusal):

@@ -1,1 +1,7 @@
-"""Helpers for tensors."""
+"""What a backend needs in order to wrap a kernel: a safe base for gradients, casts and views."""
+
+from vendor_layers.tensors.function import Function, Mapping, Saved
+from vendor_layers.tensors.kinds import cast, dtype_name, widened
+from vendor_layers.tensors.views import contiguous, view
+
+__all__ = ["Function", "Mapping", "Saved", "cast", "contiguous", "dtype_name", "view", "widened"]

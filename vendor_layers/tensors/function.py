@@ -2,47 +2,41 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
-from paddle.base import core
 
-from vendor_layers.comm import Communicator
 from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.paddle_internals.amp import without_autocast
+from vendor_layers.paddle_internals.autograd import before_gradient
 
 Saved = tuple[Tensor | None, ...]
-_turns: Counter[Any] = Counter()  # by group
-
-
-def without_autocast(wanted: bool = True) -> AbstractContextManager[Any]:
-    """Keeps `auto_cast` from narrowing what runs inside. Costs little where it is already off."""
-    if wanted and core._get_amp_attrs()._amp_level != core.AmpLevel.O0:
-        return paddle.amp.auto_cast(enable=False)
-    return nullcontext()
 
 
 class Function:
     """One differentiable call: build an instance, then call it once on tensors or None.
+
+    Unlike a PyLayer, it raises if a saved tensor has been changed in place, if backward runs twice,
+    or if a second-order gradient is asked for and it has none.
 
     Attributes:
         label: What error messages call it.
         twice: Whether `backward` is itself differentiable when Paddle is recording.
         remedy: What to do instead, if it is not.
         needs: For each input, whether it wants a gradient. Set before `forward` runs.
+        before_backward: A check to run first in backward.
     """
 
     label = "This operation"
     twice = False
     remedy = "Set VENDOR_LAYERS_BACKEND=native to use create_graph=True."
     needs: tuple[bool, ...]
+    before_backward: Callable[[], None] | None = None
     _inputs: Saved = ()
     _spent = False
-    _turn: tuple[Communicator, int] | None = None
 
     def forward(self, *inputs: Any) -> tuple[Any, Saved]:
         """Return the output, a new tensor or a tuple of them, and what `backward` needs."""
@@ -64,17 +58,8 @@ class Function:
         # None for the others, and does not tell `backward` which those are.
         output = _Node.apply(trainable, self)
         first = output[0] if isinstance(output, tuple | list) else output
-        first._register_grad_hook(self._refuse_second_pass)
+        before_gradient(first, self._refuse_second_pass)
         return output
-
-    def check_order(self, comm: Communicator) -> None:
-        """Have backward confirm that every rank is at this call. Use it where a share is empty.
-
-        Paddle orders backward by the shape of the graph, which an empty tensor can change. Two
-        collectives of one size would then swap their gradients unnoticed.
-        """
-        _turns[comm.group] += 1
-        self._turn = comm, _turns[comm.group]
 
     def _refuse_second_pass(self, grad: Tensor) -> None:
         # Paddle frees a PyLayer's context after one pass, even with retain_graph=True, and then
@@ -106,14 +91,8 @@ class _Node(PyLayer):
             raise UnsupportedError(
                 f"{function.label} has no second-order gradient here. {function.remedy}"
             )
-        if function._turn:
-            comm, turn = function._turn
-            if len(set(comm.gather_integers(turn))) > 1:
-                raise UnsupportedError(
-                    "The sequence is shorter than the tensor degree, and a rank with no tokens "
-                    "runs this model's branches backward in another order. Pad the sequence to "
-                    f"at least {comm.size}."
-                )
+        if function.before_backward is not None:
+            function.before_backward()
         tensors = iter(ctx.saved_tensor() or ())
         saved = [None if version is None else next(tensors) for version in ctx.versions]
         for tensor, version in zip(saved, ctx.versions, strict=True):
@@ -127,3 +106,23 @@ class _Node(PyLayer):
         with without_autocast():
             results = function.backward(saved, *grads)
         return ([grad for grad, need in zip(results, function.needs, strict=True) if need],)
+
+
+Map = Callable[[Tensor], Tensor]
+
+
+class Mapping(Function):
+    """A linear map and its transpose. Each is the other's gradient, to any order."""
+
+    label = "A model-parallel mapping"
+    twice = True
+
+    def __init__(self, there: Map, back: Map) -> None:
+        self._there = there
+        self._back = back
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Saved]:
+        return self._there(inputs[0]), ()
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor]:
+        return (Mapping(self._back, self._there)(grads[0]),)

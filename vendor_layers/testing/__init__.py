@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from vendor_layers.lazy import showing_the_cause
+
 __all__ = ["assert_matches_dense"]
 
 if TYPE_CHECKING:
@@ -11,5 +13,6 @@ else:
 
     def __getattr__(name: str) -> Any:
         if name in __all__:  # on first use, because the launcher must not import Paddle
-            return getattr(importlib.import_module(f"{__name__}.dense"), name)
+            with showing_the_cause(f"{__name__}.{name}"):
+                return getattr(importlib.import_module(f"{__name__}.dense"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

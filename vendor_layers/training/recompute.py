@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.base import core
-from paddle.utils import flatten, pack_sequence_as
+from paddle.utils import flatten, map_structure, pack_sequence_as
 
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import even_sizes, whole_number
-from vendor_layers.mesh.collectives import view
 from vendor_layers.mesh.random import RandomState
 from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.amp import autocast_dtype, current_autocast
+from vendor_layers.paddle_internals.storage import shared_run
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.data import split_tensor_into_1d_equal_chunks
-from vendor_layers.parallel.tensor.linear import as_matrix
 from vendor_layers.precision import current_precision, matmul_precision
 from vendor_layers.tensors.function import Function, Saved
+from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.views import as_matrix, view
+from vendor_layers.training.paths import Path, inner_paths
 
 _TENSOR = object()  # stands for a tensor among a call's arguments
 
@@ -44,7 +46,7 @@ class _Buffer:
                 "mpu.reset_checkpointed_activations_memory_buffer() after each backward."
             )
         self.used = stop
-        slot = self.memory._slice(start, stop)
+        slot = shared_run(self.memory, start, stop)
         slot.copy_(chunk, False)
         return slot
 
@@ -85,15 +87,6 @@ def _is_replicated(x: Tensor, team: Team) -> bool:
     return len(set(marks)) == 1
 
 
-def _current_autocast() -> Callable[[], AbstractContextManager[Any]]:
-    amp = core._get_amp_attrs()
-    if amp._amp_level == core.AmpLevel.O0:
-        return nullcontext
-    level, dtype, promote = amp._amp_level.name, amp._amp_dtype, amp._use_promote
-    white, black = core._get_amp_op_list()
-    return lambda: paddle.amp.auto_cast(True, white, black, level, dtype, promote)
-
-
 def _is_differentiable(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
@@ -101,6 +94,14 @@ def _is_differentiable(value: object) -> bool:
 def _hides_tensors(value: Any) -> bool:
     held = [getattr(value, f.name, None) for f in fields(value)] if is_dataclass(value) else []
     return any(map(_is_differentiable, flatten(held)))
+
+
+@functools.cache  # one for all calls, so that it is the same leaf in a nested call's every run
+def _anchor(device: str) -> Tensor:
+    """Without one input that wants a gradient, a function's parameters would silently get none."""
+    anchor = paddle.zeros([1])
+    anchor.stop_gradient = False
+    return anchor
 
 
 class _Recompute(Function):
@@ -118,7 +119,7 @@ class _Recompute(Function):
         self._leaves = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self._structure = pack_sequence_as(arguments, self._leaves)
         self._random = RandomState.with_rank_stream()
-        self._autocast, self._precision = _current_autocast(), current_precision()
+        self._autocast, self._precision = current_autocast(), current_precision()
         self._split: tuple[Team, list[int], int] | None = None
 
     def _run(self, tensors: Sequence[Tensor]) -> Any:
@@ -127,10 +128,33 @@ class _Recompute(Function):
         args, kwargs = pack_sequence_as(self._structure, leaves)
         return self._function(*args, **kwargs)
 
+    def _as_leaves(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        leaves = [tensor.detach() for tensor in tensors]
+        for leaf, needed in zip(leaves, self.needs[1:], strict=True):
+            leaf.stop_gradient = not needed
+        return leaves
+
+    def _trace(self, leaves: Sequence[Tensor]) -> tuple[Any, list[Tensor], Path]:
+        inner: list[Path] = []
+        token = inner_paths.set(inner)
+        try:
+            with paddle.enable_grad():
+                # Views, so that a change in place is ours to report, and because Paddle takes
+                # each output of a backward call only once.
+                result = self._run([x if x.stop_gradient else view(x) for x in leaves])
+                outputs = [view(x) for x in flatten(result) if _is_differentiable(x)]
+        finally:
+            inner_paths.reset(token)
+        return result, outputs, Path(leaves, outputs, inner)
+
     def forward(self, *inputs: Any) -> tuple[Any, Saved]:
         tensors = list(inputs[1:])
         versions = [tensor.inplace_version for tensor in tensors]
-        self.result = self._run(tensors)
+        # With a graph, as in backward. It is dropped, and its memory with it, on the way out.
+        result, _, self._path = self._trace(self._as_leaves(tensors))
+        if (enclosing := inner_paths.get()) is not None:
+            enclosing.append(self._path)
+        self.result = map_structure(lambda x: x.detach() if isinstance(x, Tensor) else x, result)
         if versions != [tensor.inplace_version for tensor in tensors]:
             raise UsageError("A checkpointed function changed its input in place. Change a clone.")
         if any(map(_hides_tensors, flatten(self.result))):
@@ -148,23 +172,19 @@ class _Recompute(Function):
         return tuple(outputs), tuple(tensors)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
-        tensors = [tensor.detach() for tensor in saved]
+        tensors = list(saved)
         if self._split is not None and self._buffer is not None:
             team, shape, resets = self._split
             if resets != self._buffer.resets:
                 raise UsageError("The activation buffer was reset before backward. Reset it after.")
             sizes = even_sizes(math.prod(shape), team.degree)
             tensors[0] = team.comm.all_gather(tensors[0], sizes).reshape(shape)
-        for tensor, needed in zip(tensors, self.needs[1:], strict=True):
-            tensor.stop_gradient = not needed
-        with (
-            self._random.replayed(),
-            paddle.enable_grad(),
-            self._autocast(),
-            matmul_precision(self._precision),
-        ):
-            # Views, because Paddle takes each output of a backward call only once.
-            outputs = [view(x) for x in flatten(self._run(tensors)) if _is_differentiable(x)]
+        tensors = self._as_leaves(tensors)
+        with self._random.replayed(), self._autocast(), matmul_precision(self._precision):
+            _, outputs, path = self._trace(tensors)
+            narrow = autocast_dtype() or getattr(paddle, self._precision)
+        is_exact = outputs and outputs[0].place.is_cpu_place()
+        self._path.require_same(path, 0.0 if is_exact else paddle.finfo(narrow).eps)
         live = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if not x.stop_gradient]
         if live:
             paddle.autograd.backward(*map(list, zip(*live, strict=True)))
@@ -178,9 +198,10 @@ class _Recompute(Function):
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, keeping only its inputs for backward.
 
-    It runs again there with the same random streams, `auto_cast` and `matmul_precision`. Pass
-    every tensor that needs a gradient as an argument, except parameters. A bool before the
-    arguments is Megatron's `distribute_saved_activations`.
+    It runs again there with the same random streams, `auto_cast` and `matmul_precision`, and
+    backward raises if it then does anything else. Pass every tensor that needs a gradient as an
+    argument, except parameters. A bool before the arguments is Megatron's
+    `distribute_saved_activations`.
     """
     buffer = _buffer
     if args and isinstance(args[0], bool):
@@ -189,10 +210,8 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     call = _Recompute(function, (args, kwargs), buffer)
     tensors, call.tensors = call.tensors, []
-    # Without one input that wants a gradient, the function's parameters would silently get none.
-    anchor = paddle.zeros([1])
-    anchor.stop_gradient = False
-    outputs = call(anchor, *tensors)
+    require_local("mpu.checkpoint", *[x for x in tensors if not x.is_dist()])
+    outputs = call(_anchor(paddle.get_device()), *tensors)
     outputs = iter([outputs] if isinstance(outputs, Tensor) else outputs)
     result, call.result = call.result, None
     leaves = [next(outputs) if _is_differentiable(leaf) else leaf for leaf in flatten(result)]

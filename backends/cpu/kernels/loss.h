@@ -1,4 +1,5 @@
 // The three terms of cross entropy for each row of logits: log-sum-exp, target logit and sum.
+// If centred, they are those of the row less its peak, which follows as a fourth.
 
 struct loss {
   const float *logits;
@@ -6,7 +7,7 @@ struct loss {
   float *terms, *statistics;  // statistics: the row's peak, and 1 / the sum of exponentials
   const float *dterms;
   float *dlogits;
-  i64 width;
+  i64 width, centred;
 };
 
 static int loss_rows(const void *arguments, i64 start, i64 stop) {
@@ -14,17 +15,19 @@ static int loss_rows(const void *arguments, i64 start, i64 stop) {
   for (i64 row = start; row < stop; row++) {
     const float *x = a.logits + row * a.width;
     vec peaks = splat(-INFINITY), sums = {0}, exponentials = {0};
-    EACH_VECTOR(i, n, a.width) {
-      peaks = larger(peaks, load_padded(x + i, n, -INFINITY));
-      sums += load(x + i, n);
-    }
-    float peak = max_lanes(peaks);
+    EACH_VECTOR(i, n, a.width) peaks = larger(peaks, load_padded(x + i, n, -INFINITY));
+    float peak = max_lanes(peaks), *terms = a.terms + (3 + a.centred) * row;
+    if (a.centred) terms[3] = peak;
     if (peak == -INFINITY) peak = 0;  // this rank's whole share is masked
-    EACH_VECTOR(i, n, a.width) exponentials += exp_negative(load_padded(x + i, n, -INFINITY) - peak);
+    const float shift = a.centred ? peak : 0;
+    EACH_VECTOR(i, n, a.width) {
+      exponentials += exp_negative(load_padded(x + i, n, -INFINITY) - peak);
+      sums += load_padded(x + i, n, shift) - shift;
+    }
     const float total = sum_lanes(exponentials);
-    a.terms[3 * row] = peak + logf(total);
-    a.terms[3 * row + 1] = a.target[row] < 0 ? 0 : x[a.target[row]];
-    a.terms[3 * row + 2] = sum_lanes(sums);
+    terms[0] = peak - shift + logf(total);
+    terms[1] = a.target[row] < 0 ? 0 : x[a.target[row]] - shift;
+    terms[2] = sum_lanes(sums);
     a.statistics[2 * row] = peak;
     a.statistics[2 * row + 1] = total == 0 ? 0 : 1 / total;
   }
@@ -32,18 +35,22 @@ static int loss_rows(const void *arguments, i64 start, i64 stop) {
 }
 
 KERNEL(cross_entropy_forward)(const float *logits, const i64 *target, float *terms,
-                              float *statistics, i64 rows, i64 width) {
-  struct loss a = {logits, target, terms, statistics, NULL, NULL, width};
+                              float *statistics, i64 rows, i64 width, i64 centred) {
+  struct loss a = {logits, target, terms, statistics, NULL, NULL, width, centred};
   return parallel_for(loss_rows, &a, rows, rows_per_task(width));
 }
 
 static int loss_gradient_rows(const void *arguments, i64 start, i64 stop) {
   const struct loss a = *(const struct loss *)arguments;
   for (i64 row = start; row < stop; row++) {
-    const float *x = a.logits + row * a.width, *dterms = a.dterms + 3 * row;
+    const float *x = a.logits + row * a.width, *dterms = a.dterms + (3 + a.centred) * row;
     const float peak = a.statistics[2 * row], weight = a.statistics[2 * row + 1] * dterms[0];
     const float everywhere = dterms[2];
     float *dx = a.dlogits + row * a.width;
+    if (dterms[0] == 0 && dterms[1] == 0 && everywhere == 0) {  // ignored, whatever it holds
+      memset(dx, 0, 4 * a.width);
+      continue;
+    }
     EACH_VECTOR(i, n, a.width) {
       store(dx + i, exp_negative(load(x + i, n) - peak) * weight + everywhere, n);
     }
@@ -53,7 +60,8 @@ static int loss_gradient_rows(const void *arguments, i64 start, i64 stop) {
 }
 
 KERNEL(cross_entropy_backward)(const float *logits, const i64 *target, float *statistics,
-                               const float *dterms, float *dlogits, i64 rows, i64 width) {
-  struct loss a = {logits, target, NULL, statistics, dterms, dlogits, width};
+                               const float *dterms, float *dlogits, i64 rows, i64 width,
+                               i64 centred) {
+  struct loss a = {logits, target, NULL, statistics, dterms, dlogits, width, centred};
   return parallel_for(loss_gradient_rows, &a, rows, rows_per_task(width));
 }

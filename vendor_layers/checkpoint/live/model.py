@@ -11,23 +11,23 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.fleet import meta_parallel
-from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
-from paddle.distributed.fleet.utils import sequence_parallel_utils
 
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
-from vendor_layers.comm.base import contiguous, dtype_name
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Range, Shard
-from vendor_layers.mesh.records import shard_of
+from vendor_layers.mesh.records import record_of, shard_of
+from vendor_layers.paddle_internals import layers
+from vendor_layers.paddle_internals.storage import has_value
+from vendor_layers.tensors.kinds import dtype_name
+from vendor_layers.tensors.views import contiguous
 
 # With the axis that each splits, which some of Paddle's own leave unsaid.
 _LINEAR_LAYERS = {
     nn.Linear: None,
-    meta_parallel.ColumnParallelLinear: 1,
-    meta_parallel.RowParallelLinear: 0,
-    sequence_parallel_utils.ColumnSequenceParallelLinear: 1,
-    sequence_parallel_utils.RowSequenceParallelLinear: 0,
+    layers.ColumnParallelLinear: 1,
+    layers.RowParallelLinear: 0,
+    layers.ColumnSequenceParallelLinear: 1,
+    layers.RowSequenceParallelLinear: 0,
 }
 # PaddleNLP and PaddleFormers declare these as plain column layers, and halve each rank's output.
 _HALVED = {"gate_up_fused_proj", "up_gate_proj"}
@@ -80,7 +80,7 @@ class Live:
     def get(self) -> np.ndarray:
         if 0 in self.shape:
             return np.empty(self.shape, STORAGE[self.dtype])
-        if not self.tensor._is_initialized():
+        if not has_value(self.tensor):
             raise UsageError(f"{self.name} has no value yet. Initialise the model before saving.")
         array = contiguous(self.tensor).numpy()
         return array if self.window is None else array[: self.shape[0]]
@@ -107,8 +107,7 @@ def tensors_of(model: nn.Layer) -> list[Live]:
             f"Expected the model itself, a paddle.nn.Layer, not {type(model).__name__}. A state "
             "dict does not say how its tensors are split."
         )
-    while isinstance(model, paddle.DataParallel | MetaParallelBase):
-        model = model._layers
+    model = layers.unwrapped(model)
     if type(model).__name__.startswith("GroupSharded"):
         raise UnsupportedError(
             "group_sharded_parallel models cannot be saved or loaded. Use fleet's sharding_degree."
@@ -118,7 +117,7 @@ def tensors_of(model: nn.Layer) -> list[Live]:
         for parameter in layer.parameters(include_sublayers=False):
             owners.setdefault(id(parameter), layer)
     found: dict[int, Live] = {}
-    for name, tensor in _named_tensors(model).items():
+    for name, tensor in layers.named_tensors(model).items():
         if id(tensor) in found:
             found[id(tensor)].names.append(name)
         else:
@@ -136,21 +135,7 @@ def _undeclared_fused_parameters(model: nn.Layer) -> Iterator[Tensor]:
             for name, layer in parent.named_children():
                 if _FUSED_NAME.search(name) and name not in _HALVED:
                     parameters = layer.parameters(include_sublayers=False)
-                    yield from (p for p in parameters if not getattr(p, "split_by_user", False))
-
-
-def _named_tensors(model: nn.Layer) -> dict[str, Tensor]:
-    state = model.state_dict(use_hook=False)  # a hook may return copies
-    if not getattr(model, "_model_chunks", None):
-        return state
-    # Virtual stages name a layer `<chunk's first layer>.<place in chunk>`. Use the sum, as plain
-    # stages do.
-    shared = {id(tensor) for name, tensor in state.items() if name.startswith("shared_layers.")}
-    return {
-        re.sub(r"^(\d+)\.(\d+)(?=\.)", lambda m: str(int(m[1]) + int(m[2])), name): tensor
-        for name, tensor in state.items()
-        if id(tensor) not in shared or not name[0].isdigit()
-    }
+                    yield from (p for p in parameters if not record_of(p).declared_by_user)
 
 
 def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from paddle.base.framework import EagerParamBase
 
 from vendor_layers.checkpoint.formats import manifest
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert, raw
@@ -23,7 +22,8 @@ from vendor_layers.checkpoint.live.job import Job
 from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live, tensors_of
 from vendor_layers.checkpoint.live.optimizer import LiveOptimizer
 from vendor_layers.errors import CheckpointError, UsageError
-from vendor_layers.mpu import groups
+from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
+from vendor_layers.paddle_internals.parameters import Parameter
 
 _SAMPLE = 8
 
@@ -43,7 +43,7 @@ def save(path: object, model: Any, optimizer: Any) -> None:
 def _sample(live: Live) -> list[float] | None:
     """A few of a parameter's values. Buffers, such as running means, may differ between ranks."""
     is_statistic = live.name.rpartition(".")[2] in ("_mean", "_variance")  # of a batch norm
-    if is_statistic or not isinstance(live.tensor, EagerParamBase) or 0 in live.shard.shape:
+    if is_statistic or not isinstance(live.tensor, Parameter) or 0 in live.shard.shape:
         return None
     flat = live.get().reshape(-1)
     values = flat[np.linspace(0, flat.size - 1, min(flat.size, _SAMPLE)).astype(np.int64)]
@@ -72,7 +72,7 @@ class _Saving:
         }
         return {
             "shards": self._transaction.shards,
-            "stage": groups.get_pipeline_model_parallel_rank(),
+            "stage": current_mesh().rank(PIPELINE),
             "optimizer": live_optimizer.settings() if live_optimizer else None,
             "tensors": [
                 self._line(section, live) for section, lives in self._mine.items() for live in lives
@@ -125,8 +125,8 @@ class _Saving:
     def commit(self, written: Sequence[dict[str, Any]]) -> None:
         if self._job.rank:
             return
-        tensor = groups.get_tensor_model_parallel_world_size()
-        pipeline = groups.get_pipeline_model_parallel_world_size()
+        tensor = current_mesh().size(TENSOR)
+        pipeline = current_mesh().size(PIPELINE)
         data = max(1, self._job.size // (tensor * pipeline))
         contents = Contents(
             self._folder,

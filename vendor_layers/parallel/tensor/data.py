@@ -9,13 +9,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.comm.base import contiguous, dtype_name, take_rows
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import even_range, whole_number
-from vendor_layers.mesh.collectives import join, narrow
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.parallel.tensor.linear import reshape
+from vendor_layers.tensors.kinds import dtype_name, require_local
+from vendor_layers.tensors.views import contiguous, join, narrow, reshape, take_rows
 
 _MOST_AXES = 9  # Paddle's limit
 _MISSING, _WRONG_DTYPE = -1, -2
@@ -32,6 +31,7 @@ def split_tensor_along_last_dim(
     tensor: Tensor, num_partitions: int, contiguous_split_chunks: bool = False
 ) -> tuple[Tensor, ...]:
     """`num_partitions` equal pieces of the last axis."""
+    require_local("split_tensor_along_last_dim", tensor)
     width = divide(tensor.shape[-1], whole_number("num_partitions", num_partitions))
     pieces = [narrow(tensor, -1, i * width, (i + 1) * width) for i in range(num_partitions)]
     return tuple(p.contiguous() if contiguous_split_chunks else p for p in pieces)
@@ -40,6 +40,7 @@ def split_tensor_along_last_dim(
 @untraced
 def split_tensor_into_1d_equal_chunks(tensor: Tensor, new_buffer: bool = False) -> Tensor:
     """This rank's run of the flattened tensor. Earlier ranks take any remainder."""
+    require_local("split_tensor_into_1d_equal_chunks", tensor)
     team, count = Team(), math.prod(tensor.shape)
     chunk = take_rows(reshape(tensor, [count]), *even_range(count, team.degree, team.rank))
     return join([chunk], 0) if new_buffer else chunk
@@ -48,6 +49,7 @@ def split_tensor_into_1d_equal_chunks(tensor: Tensor, new_buffer: bool = False) 
 @untraced
 def gather_split_1d_tensor(tensor: Tensor) -> Tensor:
     """The inverse of `split_tensor_into_1d_equal_chunks`, still flat. It records no gradient."""
+    require_local("gather_split_1d_tensor", tensor)
     team, flat = Team(), reshape(tensor.detach(), [math.prod(tensor.shape)])
     if team.degree == 1:
         return flat
@@ -57,7 +59,7 @@ def gather_split_1d_tensor(tensor: Tensor) -> Tensor:
 def _header(data: Mapping[str, Any] | None, key: str, dtype: Any) -> list[int]:
     """The number of axes and then their sizes, or a code for what is wrong."""
     value = data.get(key) if isinstance(data, Mapping) else None
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or not value.is_dense():
         header = [_MISSING]
     else:
         header = [value.ndim, *value.shape] if value.dtype == dtype else [_WRONG_DTYPE]
@@ -78,7 +80,10 @@ def broadcast_data(
         headers = team.comm.broadcast(paddle.to_tensor(headers, "int64")).tolist()
     for key, (axes, *_) in zip(keys, headers, strict=True):
         if axes == _MISSING:
-            raise UsageError(f"The first rank's data has no tensor under the key {key!r}.")
+            raise UsageError(
+                f"The first rank's data has no tensor under the key {key!r}. "
+                "Give it one that is neither sparse nor distributed."
+            )
         if axes == _WRONG_DTYPE:
             raise UsageError(
                 f"The first rank's data[{key!r}] is not {dtype_name(dtype)}. Cast it, or "

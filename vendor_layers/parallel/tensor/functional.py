@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import paddle
 from paddle import Tensor
@@ -13,16 +12,15 @@ from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import Shard
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.records import shard_of
+from vendor_layers.mesh.records import says_how_it_is_split, shard_of
 from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.parallel.tensor import linear
+from vendor_layers.parallel.tensor import linear, regions
 from vendor_layers.parallel.tensor.products import Products
 from vendor_layers.precision import current_precision
 from vendor_layers.resolver.selection import Selection
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.tensors.kinds import require_local
 
 _NOT_PLAIN = Refusal(
     "the vendor's version takes only an even split over fleet's group, without sequence parallel",
@@ -39,7 +37,12 @@ def local_linear(
     transposed: bool = False,
     fuse_bias: bool = False,
 ) -> Tensor:
-    if not paddle.in_dynamic_mode() or x.is_dist() or weight.is_dist():
+    if not paddle.in_dynamic_mode():
+        return _paddle_linear(x, weight, bias, transposed)
+    if not (x.is_dense() and weight.is_dense() and (bias is None or bias.is_dense())):
+        require_local(
+            "A linear layer", *[t for t in (x, weight, bias) if t is not None and not t.is_dist()]
+        )
         return _paddle_linear(x, weight, bias, transposed)
     if (
         selection.implementations["matmul"] is None
@@ -102,7 +105,7 @@ def column_linear(
     function.lengths = lengths
     function.regather = regather or team.selection.backend.regathers
     if 0 in lengths and (function.regather or not x.stop_gradient):
-        function.check_order(team.comm)
+        collectives.check_order(function, team.comm)
     return function.run(x, weight, bias)
 
 
@@ -123,7 +126,7 @@ def row_linear(
     function = linear.RowSequenceLinear(_products(team, x, even, fuse_bias, lengths))
     function.lengths = lengths
     if 0 in lengths:
-        function.check_order(team.comm)
+        collectives.check_order(function, team.comm)
     return function.run(x, weight, bias)
 
 
@@ -159,17 +162,18 @@ def parallel_matmul(
     vocabulary_axis = 0 if transpose_y else 1
     shard = None
     if team.degree > 1:
-        if not hasattr(weight, "is_distributed"):  # every parameter has it
+        require_local("parallel_matmul", x, weight, bias)
+        if not says_how_it_is_split(weight):
             raise UsageError(
                 "The weight is a plain tensor, such as a cast or detached parameter, so it does "
                 "not say whether it is split. Call mpu.copy_tensor_model_parallel_attributes("
                 "weight, parameter) first, or mpu.set_tensor_model_parallel_attributes."
             )
-        if not weight.is_distributed:
-            if sequence_parallel:
-                x = collectives.gather_from_sequence_parallel_region(x, False, group)
-            return local_linear(team.selection, x, weight, bias, transposed=transpose_y)
         shard = shard_of(weight, group, vocabulary_axis)
+        if not shard.is_split:
+            if sequence_parallel:
+                x = regions.gather_from_sequence_parallel_region(x, False, group)
+            return local_linear(team.selection, x, weight, bias, transposed=transpose_y)
         if shard.layout.axis != vocabulary_axis:
             raise UsageError(
                 f"With transpose_y={transpose_y} the vocabulary is axis {vocabulary_axis} of the "

@@ -2,51 +2,31 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops
-from paddle.base import core
+from paddle import Tensor
 
 from vendor_layers.backend import Refusal
-from vendor_layers.comm.base import dtype_name
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.records import has_partial_gradient
+from vendor_layers.mesh.axes import CONTEXT, current_mesh
+from vendor_layers.mesh.records import has_partial_gradient, has_reducer
+from vendor_layers.paddle_internals.amp import autocast_dtype
 from vendor_layers.parallel.tensor.products import Products
 from vendor_layers.tensors.function import Function, Saved
+from vendor_layers.tensors.kinds import cast, dtype_name, require_local
+from vendor_layers.tensors.views import as_matrix, reshape
 
-_AMP_OFF = core.AmpLevel.O0
+_SUMMED_LATER = Refusal(
+    "under sep_degree, GradientReducer needs each weight gradient to pass through its hooks",
+    "Leave mp_fused_linear_param_grad_add off.",
+)
 _NO_ACCUMULATION = Refusal(
     "this device cannot accumulate a weight gradient in place",
     "Leave mp_fused_linear_param_grad_add off here.",
 )
-
-
-def autocast_dtype() -> Any:
-    """The dtype in which `paddle.amp.auto_cast` would run a matmul now, or None if it is off."""
-    amp = core._get_amp_attrs()
-    if amp._amp_level == _AMP_OFF:
-        return None
-    if "matmul_v2" in core._get_amp_op_list()[1]:
-        return paddle.float32
-    return getattr(paddle, amp._amp_dtype)
-
-
-def _cast(x: Tensor | None, dtype: Any) -> Any:
-    return x if x is None or x.dtype is dtype or x.dtype == dtype else x.astype(dtype)
-
-
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    # Paddle reads a 0 in a shape as "keep this size".
-    return paddle.zeros(shape, x.dtype) if 0 in shape else _C_ops.reshape(x, shape)
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    shape = x.shape
-    return x if len(shape) == 2 else reshape(x, [math.prod(shape[:-1]), shape[-1]])
 
 
 class LocalLinear(Function):
@@ -69,6 +49,8 @@ class LocalLinear(Function):
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Check the input, settle the dtype, and apply."""
+        if not (x.is_dense() and weight.is_dense()):
+            require_local("A linear layer", x, weight)
         features = weight.shape[self.transposed]
         self.input_shape = x.shape
         if not self.input_shape or self.input_shape[-1] != features:
@@ -81,14 +63,14 @@ class LocalLinear(Function):
         on_host = self.products.selection.device == "cpu"
         amp_dtype = None if on_host else autocast_dtype()
         if amp_dtype is not None and dtype != paddle.float64:
-            x, weight = _cast(x, amp_dtype), _cast(weight, amp_dtype)
+            x, weight = cast(x, amp_dtype), cast(weight, amp_dtype)
         elif x.dtype is not dtype and x.dtype != dtype:  # the first is far quicker
             raise UsageError(
                 f"The input is {dtype_name(x.dtype)} but the weight is {dtype_name(dtype)}. "
                 "Cast one of them, or use paddle.amp.auto_cast on an accelerator."
             )
         elif on_host and weight.element_size() == 2:  # Paddle has no such CPU kernels
-            wide = [_cast(tensor, paddle.float32) for tensor in (x, weight, bias)]
+            wide = [cast(tensor, paddle.float32) for tensor in (x, weight, bias)]
             return self(*wide).astype(dtype)
         if len(self.input_shape) == 2 and not paddle.is_grad_enabled():
             return self.product(x, weight, bias)[0]  # decoding is bound by the number of calls
@@ -108,14 +90,14 @@ class LocalLinear(Function):
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         x, weight, kept = saved
-        grad = _cast(grads[0], weight.dtype)
+        grad = cast(grads[0], weight.dtype)
         if paddle.is_grad_enabled():
             dx, dw, db = self.recorded_gradients(x, weight, grad)
         else:
             dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))
             if dx is not None and self.flattens:
                 dx = reshape(dx, self.input_shape)
-        return dx, dw, None if db is None else _cast(db, self.bias.dtype)
+        return dx, dw, None if db is None else cast(db, self.bias.dtype)
 
     def _operand(self, x: Tensor) -> Tensor:
         return as_matrix(x) if self.flattens else x
@@ -141,7 +123,7 @@ class LocalLinear(Function):
     def _weight_gradient(self, x: Tensor, grad: Tensor) -> Tensor | None:
         if self.transposed:
             return self.products.matmul(grad, x, True)
-        if self.accumulate and self.weight.is_leaf:
+        if self.accumulate and self.weight.is_leaf and self._may_accumulate():
             selection = self.products.selection
             total = getattr(self.weight, "main_grad", self.weight.grad)
             if selection.implementations["accumulate_weight_gradient"] is None:
@@ -151,6 +133,13 @@ class LocalLinear(Function):
                 if done is not None:
                     return None
         return self.products.matmul(x, grad, True)
+
+    def _may_accumulate(self) -> bool:
+        """A reducer that sums over the context axis must see each addition coming."""
+        if has_reducer(self.weight) and current_mesh().size(CONTEXT) > 1:
+            self.products.selection.decline("accumulate_weight_gradient", _SUMMED_LATER)
+            return False
+        return True
 
     # Under create_graph=True the gradients are built again from differentiable steps.
 

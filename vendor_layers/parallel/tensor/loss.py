@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
 
-from vendor_layers.comm.base import dtype_name
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.parallel.tensor.linear import as_matrix
-
-if TYPE_CHECKING:
-    from paddle.distributed.communication.group import Group
+from vendor_layers.tensors.kinds import cast, dtype_name, require_local
+from vendor_layers.tensors.views import as_matrix
 
 
 def check_ids(ids: Tensor, count: int, what: str, ignored: int | None = None) -> None:
@@ -33,30 +32,60 @@ def check_ids(ids: Tensor, count: int, what: str, ignored: int | None = None) ->
         )
 
 
+def _zero_if_masked(peak: Tensor) -> Tensor:
+    return paddle.where(peak == -math.inf, paddle.zeros_like(peak), peak)
+
+
 def _logsumexp(x: Tensor, axis: int) -> Tensor:
     """Safe where a whole row is -inf, as a rank's share of a masked vocabulary can be."""
     peak = x.detach().max(axis=axis, keepdim=True)
-    masked = peak == -math.inf
-    shifted = x - paddle.where(masked, paddle.zeros_like(peak), peak)
-    total = shifted.exp().sum(axis=axis, keepdim=True) + masked.astype(x.dtype)
+    total = (x - _zero_if_masked(peak)).exp().sum(axis=axis, keepdim=True)
+    total = total + (peak == -math.inf).astype(x.dtype)
     return (total.log() + peak).squeeze(axis)
 
 
-def _terms(team: Team, logits: Tensor, target: Tensor) -> Tensor:
+def _terms(team: Team, logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+    """`[rows, 4]`: the terms of each row less its peak, and that peak.
+
+    Added together in float32, a large peak would swallow the rest.
+    """
     if logits.shape[1] == 0:
         nothing = logits.sum(axis=1)  # stays in the graph, so that backward runs on this rank too
-        return paddle.stack([nothing - math.inf, nothing, nothing], axis=1)
-    terms = team.selection.attempt("cross_entropy_terms", logits, target)
-    if terms is not None:
-        return terms
-    picked = paddle.take_along_axis(logits, target.clip(min=0).unsqueeze(1), 1).squeeze(1)
-    picked = paddle.where(target >= 0, picked, paddle.zeros_like(picked))
-    return paddle.stack([_logsumexp(logits, 1), picked, logits.sum(axis=1)], axis=1)
+        return paddle.stack([nothing - math.inf, nothing, nothing, nothing - math.inf], axis=1)
+    selection = team.selection
+    if selection.centres_logits:
+        terms = selection.attempt("cross_entropy_terms", logits, target, True)
+        if terms is not None:
+            return terms
+    # Or a NaN in an ignored row would reach the gradient, as zero times NaN.
+    logits = paddle.where(counted, logits, paddle.zeros([], logits.dtype))
+    peak = logits.detach().max(axis=1, keepdim=True)
+    logits = logits - _zero_if_masked(peak)
+    terms = None
+    if not selection.centres_logits:
+        terms = selection.attempt("cross_entropy_terms", logits, target)
+    if terms is None:
+        picked = paddle.take_along_axis(logits, target.clip(min=0).unsqueeze(1), 1).squeeze(1)
+        picked = paddle.where(target >= 0, picked, paddle.zeros_like(picked))
+        terms = paddle.stack([_logsumexp(logits, 1), picked, logits.sum(axis=1)], axis=1)
+    return paddle.concat([terms, cast(peak, terms.dtype)], axis=1)
+
+
+def _combined(terms: Tensor, target: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+    """The three terms of whole rows less their peak, from `[ranks, rows, 4]`."""
+    totals, picked, sums, peaks = (terms[:, :, n] for n in range(4))
+    peaks = peaks.detach()
+    shifts = _zero_if_masked(peaks) - peaks.max(axis=0, keepdim=True)
+    bounds = paddle.to_tensor([0, *itertools.accumulate(widths)], "int64").unsqueeze(1)
+    holds_target = (bounds[:-1] <= target) & (target < bounds[1:])
+    picked = paddle.where(holds_target, picked + shifts, paddle.zeros_like(picked))
+    sums = sums + shifts * (bounds[1:] - bounds[:-1]).astype(shifts.dtype)
+    return _logsumexp(totals + shifts, 0), picked.sum(axis=0), sums.sum(axis=0)
 
 
 def _refuse_whole_logits(team: Team, logits: Tensor, terms: Tensor) -> None:
     """Whole logits passed as a shard would give a loss too high by ln(degree)."""
-    sums = terms.detach()[:, :, 0].numpy()
+    sums = terms.detach().numpy()[:, :, ::3]
     if not (sums == sums[0]).all():
         return
     logits = logits.detach()
@@ -73,6 +102,7 @@ def _refuse_whole_logits(team: Team, logits: Tensor, terms: Tensor) -> None:
 def cross_entropy(
     team: Team, logits: Tensor, target: Tensor, smoothing: float, ignore_index: int
 ) -> Tensor:
+    require_local("The parallel cross entropy", logits, target)
     leading = list(logits.shape[:-1])
     if logits.ndim == 0 or list(target.shape) not in (leading, [*leading, 1]):
         raise UsageError(
@@ -89,20 +119,23 @@ def cross_entropy(
     widths = team.comm.gather_integers(width) if team.degree > 1 else (width,)
     check_ids(target, sum(widths), "target", ignore_index)
     target = target.reshape([-1]).astype("int64")
-    counted = target != ignore_index
+    counted = (target != ignore_index).unsqueeze(1)
     local = target - sum(widths[: team.rank])
     local = paddle.where((local >= 0) & (local < width), local, paddle.full_like(local, -1))
     matrix = as_matrix(logits) if width else logits.flatten(0, -2)
-    terms = _terms(team, matrix, local).unsqueeze(0)
-    if team.degree > 1:
-        terms = collectives.gather_rows(terms, team.comm, (1,) * team.degree)
+    terms = _terms(team, matrix, local, counted)
+    terms = paddle.where(counted, terms, paddle.zeros_like(terms))
+    if team.degree == 1:
+        total, expected, sums = (terms[:, n] for n in range(3))
+    else:
+        terms = collectives.gather_rows(terms.unsqueeze(0), team.comm, (1,) * team.degree)
         if len(set(widths)) == 1 and int(target.max()) < width:
             _refuse_whole_logits(team, matrix, terms)
-    expected = terms[:, :, 1].sum(axis=0)
+        total, expected, sums = _combined(terms, target, widths)
     if smoothing:
-        expected = (1 - smoothing) * expected + smoothing / sum(widths) * terms[:, :, 2].sum(axis=0)
-    loss = _logsumexp(terms[:, :, 0], 0) - expected
-    return paddle.where(counted, loss, paddle.zeros_like(loss)).reshape(leading)
+        expected = (1 - smoothing) * expected + smoothing / sum(widths) * sums
+    loss = total - expected
+    return paddle.where(counted.squeeze(1), loss, paddle.zeros_like(loss)).reshape(leading)
 
 
 @untraced

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 
 from vendor_layers.backend import Refusal
 from vendor_layers.comm import Communicator
 from vendor_layers.comm.base import Pending
+from vendor_layers.paddle_internals import operators
 from vendor_layers.precision import current_precision
 from vendor_layers.resolver.selection import Selection
 
@@ -81,23 +82,23 @@ class Products:
         if self.precision == "bfloat16" and a.dtype == paddle.float32:
             if not a.place.is_cpu_place():
                 a, b = a.astype("bfloat16"), b.astype("bfloat16")
-                out = _C_ops.matmul(a, b, transpose_a, transpose_b).astype("float32")
-                return out if bias is None else _C_ops.add(out, bias)
+                out = operators.matmul(a, b, transpose_a, transpose_b).astype("float32")
+                return out if bias is None else operators.add(out, bias)
             selection.fallbacks.record("matmul_precision", _NO_BFLOAT16)
         if bias is not None and self.fuse_bias:
             if selection.implementations["fused_matmul_bias"] is None:
                 selection.fallbacks.record("fused_matmul_bias", _NO_EPILOGUE)
             elif (out := selection.attempt("fused_matmul_bias", a, b, bias)) is not None:
                 return out
-        out = _C_ops.matmul(a, b, transpose_a, transpose_b)
-        return out if bias is None else _C_ops.add(out, bias)
+        out = operators.matmul(a, b, transpose_a, transpose_b)
+        return out if bias is None else operators.add(out, bias)
 
     def column_sums(self, x: Tensor) -> Tensor:
         if 0 in x.shape:
             return paddle.zeros([x.shape[1]], x.dtype)
         if x.dtype == paddle.float32 and self.selection.device == "cpu":
             # Paddle's CPU sum over rows is many times slower than a product with ones.
-            return _C_ops.matmul(paddle.ones([x.shape[0]], x.dtype), x, False, False)
+            return operators.matmul(paddle.ones([x.shape[0]], x.dtype), x, False, False)
         return x.sum(axis=0)
 
     def _fused(self, operation: str, x: Tensor, weight: Tensor, transpose: bool) -> Tensor | None:
@@ -113,7 +114,7 @@ class Products:
     ) -> tuple[Tensor, Tensor]:
         fused = self._fused("all_gather_matmul", x, weight, transpose)
         if fused is not None:
-            return (fused[0] if bias is None else _C_ops.add(fused[0], bias)), fused[1]
+            return (fused[0] if bias is None else operators.add(fused[0], bias)), fused[1]
         gathered = self.comm.all_gather(x, self.rows)
         return self.matmul(gathered, weight, False, transpose, bias), gathered
 
@@ -129,7 +130,7 @@ class Products:
                 out = self.comm.reduce_scatter(partial, self.rows)
             else:
                 out = self.comm.all_reduce(partial, overwrite=True)
-        return out if bias is None or 0 in out.shape else _C_ops.add(out, bias)
+        return out if bias is None or 0 in out.shape else operators.add(out, bias)
 
     def start_matmul_reduce(self, x: Tensor, weight: Tensor, transpose: bool) -> Pending:
         """As `matmul_reduce`, but the collective runs while the caller does other work."""

@@ -11,15 +11,17 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.errors import UsageError
+from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, at_degree_one
 from vendor_layers.mesh.random import RandomState
-from vendor_layers.mesh.records import has_partial_gradient, shard_of
+from vendor_layers.mesh.records import has_partial_gradient, record_of, shard_of
 from vendor_layers.mesh.team import Team
-from vendor_layers.mpu import groups
 from vendor_layers.testing.dense import diagnosis
 from vendor_layers.testing.dense.diagnosis import Comparison
 from vendor_layers.testing.dense.trace import Point, Trace, floating, to_array
+from vendor_layers.training.completion import Completion
 from vendor_layers.training.gradients import gradient_or_zeros
 from vendor_layers.training.reducer import GradientReducer
+from vendor_layers.training.watch import listener_of
 
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 5e-2}  # by the bytes of the narrowest parameter
 # A gradient that is zero in exact arithmetic, such as a key bias's, is rounding noise.
@@ -90,9 +92,9 @@ def _like(values: np.ndarray, tensor: Tensor) -> Tensor:
 
 
 def _finish(model: nn.Layer) -> None:
-    links = [getattr(parameter, "gradient_reducer", None) for parameter in model.parameters()]
-    for reducer in dict.fromkeys(link() for link in links if link):
-        reducer.finish()
+    for listener in dict.fromkeys(map(listener_of, model.parameters())):
+        if isinstance(listener, Completion):
+            listener.finish()
 
 
 class _Pair:
@@ -101,7 +103,7 @@ class _Pair:
     def __init__(self, build_model: Callable[[], nn.Layer], tolerance: float | None) -> None:
         self.team = Team()
         self.parallel = self._build(build_model)
-        with groups.at_degree_one():
+        with at_degree_one():
             self.dense = self._build(build_model)
         self.shards = dict(self.parallel.named_parameters())
         self.wholes = dict(self.dense.named_parameters())
@@ -170,18 +172,18 @@ class _Pair:
                 )
 
     def compare(self, run: Run, batch: Any, add_reducer: bool) -> None:
-        if add_reducer and not any(getattr(p, "gradient_reducer", 0) for p in self.shards.values()):
+        if add_reducer and not any(map(listener_of, self.shards.values())):
             GradientReducer(self.parallel, broadcast=False)
         self.dense_trace, self.trace = Trace(self.dense), Trace(self.parallel)
         dense_batch, own_batch = (paddle.utils.map_structure(_fresh, batch) for _ in range(2))
-        with groups.at_degree_one():
+        with at_degree_one():
             wanted = floating(run(self.dense, dense_batch))
         outputs = floating(run(self.parallel, own_batch))
         if not any(not output.stop_gradient for output in wanted) or len(outputs) != len(wanted):
             raise UsageError("The model, or `run`, must return a loss or outputs that can train.")
         results = list(map(self._compare_output, wanted, outputs))
         if not all(found.matches for found in results):
-            with groups.at_degree_one():
+            with at_degree_one():
                 again = floating(run(self.dense, paddle.utils.map_structure(_fresh, batch)))
             if not all(map(np.array_equal, map(to_array, again), map(to_array, wanted))):
                 raise UsageError(
@@ -232,7 +234,7 @@ class _Pair:
             mine = diagnosis.splits(weights, result.actual, self.split_layouts)[way]
             dense_loss = dense_loss + _weighted_sum(dense, weights)
             loss = loss + _weighted_sum(output, mine[self.team.rank])
-        with groups.at_degree_one():
+        with at_degree_one():
             dense_loss.backward()
             _finish(self.dense)
         loss.backward()
@@ -243,9 +245,11 @@ class _Pair:
         for name, parameter in self.wholes.items():
             if not parameter.stop_gradient:
                 grad = gradient_or_zeros(parameter)
-                if getattr(self.shards[name], "gradient_reducer", None):
-                    for group in groups.replica_groups():
-                        grad = Team(group).comm.all_reduce(grad) / group.nranks
+                record = record_of(self.shards[name])
+                for axis in (*BATCH_AXES, CONTEXT) if listener_of(self.shards[name]) else ():
+                    if (team := Team(axis=axis)).degree > 1 and axis not in record.distinct:
+                        grad = team.comm.all_reduce(grad)
+                        grad = grad / team.degree if axis in record.averaged else grad
                 dense[name] = to_array(grad)
         largest = max((float(np.abs(grad).max(initial=0)) for grad in dense.values()), default=0)
         for name, grad in dense.items():

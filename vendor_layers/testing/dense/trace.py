@@ -10,7 +10,8 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers.ops.dispatch import widened
+from vendor_layers.paddle_internals.autograd import before_gradient
+from vendor_layers.tensors.kinds import widened
 
 
 class Point(NamedTuple):
@@ -50,7 +51,7 @@ class Trace:
             layer.register_forward_post_hook(functools.partial(self._record, name, "output"))
         for name, parameter in model.named_parameters():
             if not parameter.stop_gradient:
-                parameter._register_grad_hook(functools.partial(self._note_turn, name))
+                before_gradient(parameter, functools.partial(self._note_turn, name))
 
     def _record(self, name: str, side: str, layer: nn.Layer, *passed: Any) -> None:
         self._calls[name, side] += 1
@@ -58,7 +59,7 @@ class Trace:
             point = Point(name, side, self._calls[name, side], position)
             self.values[point] = to_array(x)
             if not x.stop_gradient and side == "output":
-                x._register_grad_hook(functools.partial(self._record_gradient, point))
+                before_gradient(x, functools.partial(self._record_gradient, point))
 
     def _record_gradient(self, point: Point, grad: Tensor) -> None:
         self.gradients[point] = to_array(grad)

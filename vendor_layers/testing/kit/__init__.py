@@ -1,1 +1,1 @@
-"""The conformance kit behind `vendor-layers conform`. Only the checks import Paddle."""
+"""The conformance kit behind `vendor-layers conform`."""

@@ -35,6 +35,8 @@ COLLECTIVES: Variants = {
     "all_gather": (*_COLLECTIVE, "uneven"),
     "reduce_scatter": (*_COLLECTIVE, "uneven", "started"),
     "broadcast": _COLLECTIVE,
+    "all_to_all": (*_COLLECTIVE, "uneven"),
+    "send": _COLLECTIVE,
 }
 MAPPINGS: Variants = {
     "copy_to_tensor_model_parallel_region": ("plain",),
@@ -44,18 +46,6 @@ MAPPINGS: Variants = {
     "scatter_to_sequence_parallel_region": ("plain", "uneven"),
     "gather_from_sequence_parallel_region": ("plain", "uneven"),
     "reduce_scatter_to_sequence_parallel_region": ("plain", "uneven"),
-}
-OPERATIONS: Variants = {
-    "rms_norm": ("plain", "odd_width", "two_axes", "float32_weight", "large", "strided", "empty"),
-    "add_rms_norm": ("plain", "odd_width", "two_axes", "large", "empty"),
-    "rotary_mul": ("plain", "interleave", "bnsd", "sbnd", "tnd", "trained_tables", "strided"),
-    "swiglu": ("plain", "one_input", "odd_width", "large", "strided", "empty"),
-    "attention": (
-        *("plain", "causal", "grouped", "decoding", "one_query", "scaled", "odd_width"),
-        *("boolean_mask", "additive_mask", "blind_query", "large", "strided"),
-    ),
-    "moe_token_permute": ("plain", "one_expert", "keep_first", "drop_last"),
-    "moe_token_unpermute": ("plain", "no_probs", "dropped"),
 }
 
 
@@ -74,7 +64,10 @@ def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
 
 
 def all_cases() -> list[Case]:
-    subjects = COLLECTIVES | MAPPINGS | LINEARS | VOCABULARY | OPERATIONS
+    from vendor_layers import ops  # here, since it imports Paddle
+
+    operations = {name: tuple(declared.variants) for name, declared in ops.declarations().items()}
+    subjects = COLLECTIVES | MAPPINGS | LINEARS | VOCABULARY | operations
     return [
         Case(subject, variant, dtype)
         for subject, variants in subjects.items()

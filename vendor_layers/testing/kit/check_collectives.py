@@ -29,6 +29,20 @@ def check_collective(trial: Trial) -> None:
         out, expected = comm.all_gather(x, shares), terms[0]
     elif trial.subject == "broadcast":
         out, expected = comm.broadcast(x, trial.degree - 1), terms[-1]
+    elif trial.subject == "all_to_all":
+        # Uneven: each rank cuts its rows differently, and sends some rank nothing.
+        cuts = [np.roll([0, sizes[0] + sizes[1], *sizes[2:]], rank) for rank in range(trial.degree)]
+        counts = [cut.tolist() if shares else sizes for cut in cuts]
+        runs = [np.split(t, np.cumsum(c)[:-1]) for t, c in zip(terms, counts, strict=True)]
+        out = comm.all_to_all(x, counts[trial.rank] if shares else None)
+        expected = np.concatenate([run[trial.rank] for run in runs])
+    elif trial.subject == "send":  # round a ring, which the first rank starts
+        after, before = (trial.rank + 1) % trial.degree, (trial.rank - 1) % trial.degree
+        if trial.rank == 0:
+            comm.send(x, after)
+        out, expected = comm.receive(x.shape, x.dtype, before), terms[before]
+        if trial.rank:
+            comm.send(x, after)
     elif trial.subject == "reduce_scatter":
         started = variant == "started"
         out = comm.start_reduce_scatter(x)() if started else comm.reduce_scatter(x, shares)
@@ -38,7 +52,8 @@ def check_collective(trial: Trial) -> None:
     else:
         op = variant if variant in ("max", "min") else "sum"
         out, expected = comm.all_reduce(x, op), _reduced(op, terms)
-    trial.compare("result", out, expected, replicated=trial.subject != "reduce_scatter")
+    replicated = trial.subject in ("all_reduce", "all_gather", "broadcast")
+    trial.compare("result", out, expected, replicated=replicated)
     trial.compare("input, which must stay as it is,", x, mine)
 
 

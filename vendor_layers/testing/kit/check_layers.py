@@ -12,8 +12,8 @@ from paddle import nn
 
 import vendor_layers
 from vendor_layers import mpu
-from vendor_layers.backends.native import kernel_dtypes
 from vendor_layers.layers import PORTABLE
+from vendor_layers.paddle_internals.operators import kernel_dtypes
 from vendor_layers.testing.kit import reference
 from vendor_layers.testing.kit.trial import TOLERANCES, NotApplicable, Trial
 

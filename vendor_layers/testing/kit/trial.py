@@ -13,14 +13,12 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers import mpu
-from vendor_layers.comm.base import dtype_name
 from vendor_layers.mesh.team import Team
+from vendor_layers.ops.declaration import TOLERANCES
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import NO_ANSWER
+from vendor_layers.tensors.kinds import dtype_name
 from vendor_layers.testing.kit.cases import Case
-
-# The largest error allowed, as a fraction of the largest expected value.
-TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
 
 
 class NotApplicable(Exception):

@@ -27,7 +27,6 @@ _CHECKS: dict[str, Callable[[Trial], None]] = {
     "VocabParallelEmbedding": check_layers.check_embedding,
     "ParallelCrossEntropy": check_layers.check_loss,
     "parallel_matmul": check_layers.check_parallel_matmul,
-    **{name: getattr(check_operations, f"check_{name}") for name in cases.OPERATIONS},
 }
 _WITH_FLOAT64 = ("cpu", "gpu", "rocm")
 _AGREEMENT_SECONDS = 2.0
@@ -39,7 +38,7 @@ def _run(case: cases.Case) -> tuple[dict[str, Any], bool]:
     try:
         if case.dtype == "float64" and trial.selection.device not in _WITH_FLOAT64:
             raise NotApplicable("float64 is checked only on the CPU and on GPUs")
-        _CHECKS[case.subject](trial)
+        _CHECKS.get(case.subject, check_operations.check_operation)(trial)
     except NotApplicable as reason:
         return {"skipped": str(reason)}, True
     except Exception as error:  # a backend under test can raise anything

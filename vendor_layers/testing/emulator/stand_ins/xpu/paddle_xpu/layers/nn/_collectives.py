@@ -7,7 +7,8 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.communication.group import Group
+
+from vendor_layers.paddle_internals.groups import Group
 
 _Step = Callable[[paddle.Tensor, Group, int], paddle.Tensor]
 _SEQUENCE, _FEATURES = 0, -1

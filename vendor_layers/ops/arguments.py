@@ -1,4 +1,4 @@
-"""What the operations share: argument checks, the backend's turn, and 16-bit arithmetic."""
+"""What the operations share: a check of their arguments, and their result for empty ones."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.comm.base import dtype_name
 from vendor_layers.errors import UsageError
-from vendor_layers.resolver import resolve
 from vendor_layers.tensors.function import Function, Saved
+from vendor_layers.tensors.kinds import dtype_name
 
-_HALVES = (paddle.float16, paddle.bfloat16)
 _FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16, paddle.float64)
 
 
@@ -25,22 +23,6 @@ def require_floats(operation: str, **tensors: Any) -> None:
                 dtype_name(tensor.dtype) if isinstance(tensor, Tensor) else type(tensor).__name__
             )
             raise UsageError(f"{operation} needs a floating-point tensor for {name}, not {found}.")
-
-
-def attempt(operation: str, first: Tensor, *others: Any) -> Any:
-    """The backend's result, or None. Static graphs and empty tensors take the portable form."""
-    if not paddle.in_dynamic_mode() or 0 in first.shape:
-        return None
-    return resolve().attempt(operation, first, *others)
-
-
-def cast(x: Tensor, dtype: Any) -> Tensor:
-    return x if x.dtype == dtype else x.astype(dtype)
-
-
-def widened(x: Tensor) -> Tensor:
-    """The portable forms compute in at least float32, and round once."""
-    return x.astype("float32") if x.dtype in _HALVES else x
 
 
 def zeros_from(shape: list[int], *inputs: Tensor | None) -> Tensor:

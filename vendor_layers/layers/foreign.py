@@ -6,7 +6,6 @@ splits, and none of our keywords. A call outside them gets the portable layer, o
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from typing import Any
@@ -17,9 +16,10 @@ from paddle import Tensor, nn
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import BackendError
 from vendor_layers.mesh import collectives
+from vendor_layers.mesh.axes import TENSOR, current_mesh
 from vendor_layers.mesh.random import get_rng_tracker
-from vendor_layers.mesh.records import declare_shard, has_partial_gradient
-from vendor_layers.mpu import groups
+from vendor_layers.mesh.records import copy_marks, has_partial_gradient, mark_partial
+from vendor_layers.paddle_internals import parameters
 from vendor_layers.parallel.tensor.functional import is_even, sequence_length_of
 from vendor_layers.resolver import resolve
 
@@ -32,10 +32,8 @@ _UNEVEN_INPUT = Refusal(
 
 
 def _refuse_layout(twin: Any, name: str) -> Refusal | None:
-    shard = twin.weight.vendor_shard
-    if not groups.model_parallel_is_initialized() or (
-        twin.model_parallel_group is not groups.get_tensor_model_parallel_group()
-    ):
+    shard = twin._shard
+    if twin.model_parallel_group is not current_mesh().groups.get(TENSOR, NotImplemented):
         return Refusal(
             "the vendor's class runs only on fleet's own tensor group",
             "Call mpu.initialize_model_parallel() first, and pass no other mp_group.",
@@ -71,7 +69,7 @@ class _Request:
         self.keywords = {key: value for key, value in given.items() if key not in _OUR_KEYWORDS}
         self.keywords["has_bias"] = self.twin.bias is not None
         if (attr := self.keywords.pop("weight_attr", None)) is not None:
-            attr = self.keywords["weight_attr"] = copy.copy(paddle.ParamAttr._to_attr(attr))
+            attr = self.keywords["weight_attr"] = parameters.own_attributes(attr)
             attr.initializer, attr.name = nn.initializer.Constant(0.0), None  # the twin drew it
         self.refusal = _refuse_layout(self.twin, portable.__name__)
         try:
@@ -88,18 +86,18 @@ class _Request:
             theirs = getattr(layer, name, None)
             if theirs is None or theirs.shape != ours.shape:
                 raise BackendError(
-                    f"paddle_xpu's {vendor.__name__} has no {name} of shape {list(ours.shape)}, "
+                    f"The vendor's {vendor.__name__} has no {name} of shape {list(ours.shape)}, "
                     "as Paddle's layer has. Set VENDOR_LAYERS_BACKEND=native."
                 )
             with paddle.no_grad():
                 theirs.copy_(ours, False)
-            declare_shard(theirs, ours.vendor_shard)
+            copy_marks(theirs, ours)
         for name, value in vars(twin).items():
             vars(layer).setdefault(name, value)
-        twin._parameters = layer._parameters  # so that it can take over any call
+        parameters.share_parameter_table(twin, layer)  # so that it can take over any call
         vars(layer)["_twin"] = twin  # not a sublayer
-        if getattr(layer.bias, "sequence_parallel", False):
-            layer.bias.sequence_parallel = False
+        if layer.bias is not None and has_partial_gradient(layer.bias):
+            mark_partial(layer.bias, False)
             vars(layer)["_completes_bias"] = True
 
 
@@ -137,7 +135,8 @@ class _Choosing(type(nn.Layer)):  # type: ignore[misc]
 
 
 @functools.cache
-def guarded(vendor: Any, portable: Any) -> type:
+def guarded(vendor: Any, portable: Any, module: str) -> type:
+    """A class for `Backend.layer`, shown as part of `module`, from one that follows Paddle's."""
     name = portable.__name__
     if name == "Linear":
         return vendor  # it has no keyword of ours, and no split
@@ -149,7 +148,7 @@ def guarded(vendor: Any, portable: Any) -> type:
             request = _Request(vendor, portable, args, kwargs)
             if refusal := request.refusal:
                 raise BackendError(
-                    f"{type(self).__name__} derives from paddle_xpu's {name}, and "
+                    f"{type(self).__name__} derives from the vendor's {name}, and "
                     f"{refusal.reason}. {refusal.remedy} Or set VENDOR_LAYERS_BACKEND=native."
                 )
             request.build(self, vendor)
@@ -164,14 +163,14 @@ def guarded(vendor: Any, portable: Any) -> type:
             if not self._completes_bias or has_partial_gradient(bias):
                 return super().forward(x)
             # The vendor leaves this gradient to Paddle's hooks; ours is complete without them.
-            self._parameters["bias"] = collectives.copy_to(bias, team.comm)
+            parameters.parameter_table(self)["bias"] = collectives.copy_to(bias, team.comm)
             try:
                 return super().forward(x)
             finally:
-                self._parameters["bias"] = bias
+                parameters.parameter_table(self)["bias"] = bias
 
     functools.update_wrapper(Guarded.__init__, portable.__init__, assigned=())  # its signature
     Guarded.vendor, Guarded.portable = vendor, portable
     Guarded.__name__ = Guarded.__qualname__ = vendor.__name__
-    Guarded.__module__ = "vendor_layers.backends.xpu"
+    Guarded.__module__ = module
     return Guarded

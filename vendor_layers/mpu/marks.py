@@ -1,0 +1,60 @@
+"""Megatron's functions for saying how a tensor of your own is split."""
+
+from __future__ import annotations
+
+from paddle import Tensor, nn
+
+from vendor_layers.errors import UsageError
+from vendor_layers.layout import Layout, Shard, whole_number
+from vendor_layers.mesh import records
+from vendor_layers.mesh.team import Team
+from vendor_layers.training import guards
+
+
+def set_tensor_model_parallel_attributes(
+    tensor: Tensor, is_parallel: bool, dim: int, stride: int, *, full_size: int | None = None
+) -> None:
+    """Declare that `tensor` is this rank's shard along `dim`, of `stride` equal fused parts.
+
+    Shards are taken as equal unless `full_size` gives the whole length along `dim`.
+    """
+    stride, team, shape = whole_number("stride", stride), Team(), list(tensor.shape)
+    if not is_parallel:
+        shard = Shard(Layout(tuple(shape)))
+    elif full_size is None:
+        shard = records.even_shard(tensor, dim, stride, team)
+    else:
+        shape[dim] = full_size
+        layout = Layout(tuple(shape), dim % len(shape), (full_size // stride,) * stride)
+        shard = Shard(layout, team.degree, team.rank)
+        if shard.shape != tuple(tensor.shape):
+            raise UsageError(
+                f"Rank {team.rank}'s shard of {shape} has shape {list(shard.shape)}, not "
+                f"{list(tensor.shape)}. Earlier ranks take the remainder of an uneven split."
+            )
+    guards.install()
+    records.declare_shard(tensor, shard, team.group, (dim, stride))
+
+
+def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
+    """Give `tensor` Megatron's three attributes: from Paddle's if it is split, else replicated."""
+    records.fill_in_megatron_marks(tensor)
+
+
+def copy_tensor_model_parallel_attributes(
+    destination_tensor: Tensor, source_tensor: Tensor
+) -> None:
+    """Say that one tensor is split as another is, such as a cast of a parameter."""
+    records.copy_marks(destination_tensor, source_tensor)
+
+
+def mark_partial_gradient(*parameters: Tensor | nn.Layer) -> None:
+    """Say that each rank uses these replicated parameters on a different part of the data.
+
+    `GradientReducer` then sums their gradients over the tensor group. That is right for a norm
+    under sequence parallel, a per-head norm, and the unsplit factor of a LoRA adapter. This is
+    Paddle's `sequence_parallel` mark. A layer stands for all its parameters.
+    """
+    for item in parameters:
+        for parameter in item.parameters() if isinstance(item, nn.Layer) else [item]:
+            records.mark_partial(parameter)

@@ -1,0 +1,62 @@
+"""The state of `auto_cast`, and the inside of `GradScaler`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import paddle
+from paddle.amp.grad_scaler import OptimizerState
+from paddle.base import core
+
+_OFF = core.AmpLevel.O0
+
+
+def without_autocast(wanted: bool = True) -> AbstractContextManager[Any]:
+    """Keeps `auto_cast` from narrowing what runs inside. Costs little where it is already off."""
+    if wanted and core._get_amp_attrs()._amp_level != _OFF:
+        return paddle.amp.auto_cast(enable=False)
+    return nullcontext()
+
+
+def autocast_dtype() -> Any:
+    """The dtype in which `paddle.amp.auto_cast` would run a matmul now, or None if it is off."""
+    amp = core._get_amp_attrs()
+    if amp._amp_level == _OFF:
+        return None
+    if "matmul_v2" in core._get_amp_op_list()[1]:
+        return paddle.float32
+    return getattr(paddle, amp._amp_dtype)
+
+
+def current_autocast() -> Callable[[], AbstractContextManager[Any]]:
+    """A way to enter the present `auto_cast` again."""
+    amp = core._get_amp_attrs()
+    if amp._amp_level == _OFF:
+        return nullcontext
+    level, dtype, promote = amp._amp_level.name, amp._amp_dtype, amp._use_promote
+    white, black = core._get_amp_op_list()
+    return lambda: paddle.amp.auto_cast(True, white, black, level, dtype, promote)
+
+
+def loss_scale(scaler: Any) -> float:
+    return scaler._scale.item()
+
+
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    state = scaler._optimizer_states.get(id(optimizer))
+    return bool(state) and state["state"] is OptimizerState.UNSCALED
+
+
+def scaler_state(scaler: Any) -> tuple[Any, int, int]:
+    return scaler._scale, scaler._incr_count, scaler._decr_count
+
+
+def update_scaler(scaler: Any, state: tuple[Any, int, int], overflowed: bool) -> None:
+    """Put the scaler one step on from `state`."""
+    scale, scaler._incr_count, scaler._decr_count = state
+    scaler._cache_found_inf = overflowed
+    scaler._scale = scale.reshape([])  # `update` calls float(), which NumPy 2.4 limits
+    scaler.update()
+    scaler._scale = scaler._scale.reshape([1])

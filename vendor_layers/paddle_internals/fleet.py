@@ -1,0 +1,111 @@
+"""Fleet's hybrid groups and its strategy."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.distributed import fleet
+from paddle.distributed.fleet.base import topology
+
+from vendor_layers.errors import BackendError
+from vendor_layers.paddle_internals.groups import Group
+
+# Our name for each of fleet's axes: its name in the topology, and in its group's getter.
+_AXES = {
+    "data": ("data", "data"),
+    "sharding": ("sharding", "sharding"),
+    "pipeline": ("pipe", "pipe"),
+    "context": ("sep", "sep"),
+    "tensor": ("model", "model"),
+}
+_KNOWN_DEGREES = ("dp_degree", "sharding_degree", "pp_degree", "sep_degree", "mp_degree")
+
+
+def hybrid_groups() -> Any:
+    """Fleet's HybridCommunicateGroup, or None before `fleet.init`."""
+    return topology._HYBRID_PARALLEL_GROUP
+
+
+def initialize(data: int, tensor: int, pipeline: int) -> None:
+    fleet.set_log_level("WARNING")
+    strategy = fleet.DistributedStrategy()
+    if not hasattr(strategy, "hybrid_configs"):
+        raise BackendError(
+            f"The fleet of Paddle {paddle.__version__} does not work with the installed protobuf. "
+            "Run `pip install 'protobuf<7'`."
+        )
+    strategy.hybrid_configs = {"dp_degree": data, "mp_degree": tensor, "pp_degree": pipeline}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Currently not a parallel execution environment")
+        warnings.filterwarnings("ignore", "Current global rank .* is not in group")
+        fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
+
+
+def forget() -> None:
+    topology._HYBRID_PARALLEL_GROUP = None
+    fleet.fleet._hcg = None
+
+
+def axis_groups(hybrid: Any) -> dict[str, Group]:
+    """This rank's group along each axis. Fleet builds none for a `sep_degree` of 1."""
+    return {
+        axis: getattr(hybrid, f"get_{getter}_parallel_group")()
+        for axis, (_, getter) in _AXES.items()
+        if axis != "context" or hybrid.get_sep_parallel_world_size() > 1
+    }
+
+
+def all_groups(hybrid: Any) -> list[Group]:
+    return [value for value in vars(hybrid).values() if isinstance(value, Group)]
+
+
+def rank_lists(hybrid: Any, *axes: str) -> list[list[int]]:
+    """Every set of ranks that differ only along these axes."""
+    return list(map(sorted, hybrid.topology().get_fused_ranks([_AXES[a][0] for a in axes])))
+
+
+def _hybrid_configs() -> dict[str, Any]:
+    """Empty if the groups were made without `fleet.init`."""
+    strategy = fleet.fleet._user_defined_strategy if hybrid_groups() is not None else None
+    return {} if strategy is None else strategy.hybrid_configs
+
+
+def other_degrees(hybrid: Any) -> dict[str, int]:
+    """The axes of more than one rank, built or only asked for, that `axis_groups` leaves out."""
+    shape, known = hybrid.topology(), [name for name, _ in _AXES.values()]
+    built = {n: shape.get_dim(n) for n in shape.get_hybrid_group_names() if n not in known}
+    asked = {
+        key: value
+        for key, value in _hybrid_configs().items()
+        if key.endswith("_degree") and key not in _KNOWN_DEGREES
+    }
+    return {name: size for name, size in (built | asked).items() if size > 1}
+
+
+def tensor_option(name: str) -> bool:
+    """A flag of `hybrid_configs["mp_configs"]`."""
+    configs = _hybrid_configs()
+    return bool(configs and getattr(configs["mp_configs"], name))
+
+
+@functools.cache
+def make_groups_with(new_group: Callable[..., Group]) -> None:
+    """From now on, have fleet get each of its groups from `new_group(make, ranks)`."""
+    construct = topology.HybridCommunicateGroup.__init__
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original = paddle.distributed.new_group
+        paddle.distributed.new_group = lambda ranks, **options: new_group(
+            functools.partial(original, **options), ranks
+        )
+        try:
+            construct(self, *args, **kwargs)
+        finally:
+            paddle.distributed.new_group = original
+
+    topology.HybridCommunicateGroup.__init__ = __init__

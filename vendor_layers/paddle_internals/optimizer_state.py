@@ -1,0 +1,132 @@
+"""An optimizer's state: its slots for each parameter, and its learning rate."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.optimizer import Optimizer
+
+from vendor_layers.errors import UnsupportedError, UsageError
+
+_SLOT_FIELDS = ("_accumulators", "_master_weights", "_already_create_accumulator")
+
+
+class OptimizerState:
+    """Under fleet's sharding, `parameters` are only those whose state this rank holds."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._splitter: Any = None
+        while True:
+            kind, fields = type(optimizer).__name__, getattr(optimizer, "__dict__", {})
+            if "_slice_params" in fields:
+                self._splitter = optimizer
+            elif fields.get("tensor_fusion") or kind.startswith("GroupSharded"):
+                raise UnsupportedError(
+                    f"{kind} joins the state of many parameters in buffers that cannot be saved or "
+                    "loaded. Use fleet's sharding_degree, without tensor_fusion."
+                )
+            if "_inner_opt" not in fields:
+                break
+            optimizer = optimizer._inner_opt
+        if not isinstance(optimizer, Optimizer):
+            raise UsageError(f"Expected a paddle.optimizer.Optimizer or None, not {kind}.")
+        if "inner_optimizer" in fields or isinstance(optimizer, paddle.optimizer.LBFGS):
+            raise UnsupportedError(
+                f"{kind} keeps state that is not per parameter. Save the model without it."
+            )
+        self.inner = optimizer
+        listed = list(optimizer._param_groups or optimizer._parameter_list or [])
+        grouped = bool(listed) and isinstance(listed[0], dict)
+        self._groups: list[Any] = listed if grouped else [listed]
+        self.parameters = [p for g in self._groups for p in (g["params"] if grouped else g)]
+
+    def flattened_runs(self) -> dict[str, tuple[Tensor, int, int]] | None:
+        """Under `split_param` the optimizer updates runs of flattened, padded parameters.
+
+        Returns each run, and where it starts and stops, by the name of its parameter.
+        """
+        if self._splitter is None:
+            return None
+        self._splitter._collect_comm_buffers()
+        runs = {name: (run, 0, 0) for name, run in self._splitter._slice_params.items()}
+        for buffer in self._splitter._comm_buffer_list:
+            for name, view in buffer._sharding_param_grad_view.items():
+                if name in runs and view._param_begin < view._param_end:
+                    run = runs[name][0]
+                    if not run._is_initialized():
+                        view.fill_slice_param(run)  # gives it its shape, as the first step would
+                    start, stop = view._param_begin - view._index, view._param_end - view._index
+                    runs[name] = run, int(start), int(stop)
+        return runs
+
+    @property
+    def learning_rate(self) -> Any:
+        """A number or a scheduler."""
+        return self.inner._learning_rate
+
+    @property
+    def _masters(self) -> dict[str, Tensor]:
+        return getattr(self.inner, "_master_weights", {})
+
+    def master(self, parameter: Tensor) -> Tensor | None:
+        return self._masters.get(parameter.name)
+
+    def _key(self, parameter: Tensor) -> str:
+        return self._masters.get(parameter.name, parameter).name
+
+    def slots(self, parameter: Tensor) -> dict[str, Tensor]:
+        """Those that exist. Paddle creates them at the first step."""
+        key, prefix = self._key(parameter), f"{self.inner._name}_"
+        slots = self.inner._accumulators.items()
+        return {slot.removeprefix(prefix): found[key] for slot, found in slots if key in found}
+
+    def create_queued_slots(self, parameters: Sequence[Tensor]) -> None:
+        """What `set_state_dict` was given waits in a holder until the first step."""
+        waiting = list(self.inner._accumulators_holder)
+        self._create(
+            [p for p in parameters if any(n.startswith(f"{self._key(p)}_") for n in waiting)]
+        )
+
+    def _create(self, parameters: Sequence[Tensor]) -> None:
+        chosen = set(map(id, parameters))
+        block = paddle.base.framework.default_main_program().global_block()
+        with paddle.no_grad():
+            for group in self._groups:
+                members = group["params"] if isinstance(group, dict) else group
+                if members := [parameter for parameter in members if id(parameter) in chosen]:
+                    request = {**group, "params": members} if isinstance(group, dict) else members
+                    self.inner._create_accumulators(block, request)
+
+    @contextmanager
+    def with_slots_for(self, kept: Sequence[Tensor], dropped: Sequence[Tensor]) -> Iterator[None]:
+        """Give the first their slots and drop the others', unless the block fails."""
+        inner = self.inner
+        before = {name: getattr(inner, name) for name in (*_SLOT_FIELDS, "_accumulators_holder")}
+        for name in _SLOT_FIELDS:
+            setattr(inner, name, copy.copy(before[name]))
+        inner._accumulators.update({k: dict(v) for k, v in inner._accumulators.items()})
+        inner._accumulators_holder = {}
+        try:
+            for parameter in dropped:
+                for tensors in inner._accumulators.values():
+                    tensors.pop(self._key(parameter), None)
+                self._masters.pop(parameter.name, None)
+                inner._already_create_accumulator.discard(parameter.name)
+            self._create(kept)
+            yield
+        except BaseException:
+            vars(inner).update(before)
+            raise
+        if getattr(inner, "_use_multi_tensor", False):  # its lists may hold dropped slots
+            for name, lists in vars(inner).items():
+                if (
+                    name.endswith("_dict")
+                    and isinstance(lists, dict)
+                    and "FP32_DenseTensor" in lists
+                ):
+                    lists.update({k: v and [[] for _ in v] for k, v in lists.items()})

@@ -1,0 +1,118 @@
+"""What an optimizer updates and how it clips, inside whatever wraps it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+# Every optimizer but LBFGS updates through this, once for each parameter group.
+UPDATE = "paddle.optimizer.optimizer.Optimizer._apply_optimize"
+LBFGS_STEPS = ("paddle.optimizer.lbfgs.LBFGS.step", "paddle.incubate.optimizer.lbfgs.LBFGS.step")
+CLIP_FUNCTION = "paddle.nn.utils.clip_grad_norm_"
+# With which fleet's optimizer averages over its data ranks, and sums over `sep_degree`.
+FLEET_REDUCTION = "paddle.distributed.fleet.utils.hybrid_parallel_util.fused_allreduce_gradients"
+
+Pairs = list[tuple[Tensor, Tensor]]
+Clip = Callable[[Pairs], Pairs]
+# Paddle's classes that take a norm or an inner product over each tensor that they are given.
+_STATISTICAL = {
+    *("Lamb", "DistributedFusedLamb", "LarsMomentumOptimizer", "DGCMomentumOptimizer", "LBFGS"),
+    *("Muon", "ClipGradForMOEByGlobalNorm"),
+}
+
+
+def nesting(optimizer: Any) -> list[Any]:
+    """The optimizer and each one inside it, outermost first."""
+    fields = getattr(optimizer, "__dict__", {})
+    inside = [
+        fields[name] for name in ("_inner_opt", "inner_optimizer", "_optim") if name in fields
+    ]
+    return [optimizer, *(nesting(inside[0]) if inside else [])]
+
+
+def parameter_groups(optimizer: Any) -> list[list[Tensor]]:
+    """As the outermost optimizer that has any lists them: under fleet's sharding, every rank's."""
+    for layer in nesting(optimizer):
+        fields = getattr(layer, "__dict__", {})
+        if listed := list(fields.get("_parameter_list") or fields.get("_param_groups") or ()):
+            grouped = isinstance(listed[0], dict)
+            return [list(group["params"]) for group in listed] if grouped else [listed]
+    return []
+
+
+def statistical_class(thing: Any) -> str | None:
+    """The name of Paddle's class, if this optimizer or clip is one that needs whole tensors."""
+    bases = (base for base in type(thing).__mro__ if base.__module__.startswith("paddle."))
+    return next((base.__name__ for base in bases if base.__name__ in _STATISTICAL), None)
+
+
+def _group_options(inner: Any) -> list[dict[str, Any]]:
+    return [group for group in getattr(inner, "_param_groups", None) or () if type(group) is dict]
+
+
+def clips(optimizer: Any) -> tuple[Any, list[tuple[Any, list[Tensor]]]]:
+    """The optimizer's clip, and each parameter group's own, without fleet's wrappers."""
+    inner = nesting(optimizer)[-1]
+    shared = _bare(getattr(inner, "_grad_clip", None))
+    own = [(_bare(group.get("grad_clip")), group["params"]) for group in _group_options(inner)]
+    return shared, [(clip, members) for clip, members in own if clip is not shared]
+
+
+def _bare(clip: Any) -> Any:
+    return _bare(clip._clip) if hasattr(clip, "_clip") else clip
+
+
+@contextmanager
+def without_global_clips(optimizer: Any) -> Iterator[None]:
+    """For a step whose `ClipGradByGlobalNorm` has been done already."""
+    inner = nesting(optimizer)[-1]
+    slots = [(vars(inner), "_grad_clip"), *((g, "grad_clip") for g in _group_options(inner))]
+    held = [(owner, key, owner.get(key)) for owner, key in slots]
+    held = [slot for slot in held if isinstance(_bare(slot[2]), nn.ClipGradByGlobalNorm)]
+    for owner, key, _ in held:
+        owner[key] = None
+    try:
+        yield
+    finally:
+        for owner, key, clip in held:
+            owner[key] = clip
+
+
+def is_plain(clip: Any, kind: type) -> bool:
+    """Whether `clip` is of this class of Paddle's, with no arithmetic of a subclass's own."""
+    return isinstance(clip, kind) and type(clip)._dygraph_clip is kind._dygraph_clip  # type: ignore[attr-defined]
+
+
+def update_wrapper_for(
+    prepare: Callable[[Any, list[Tensor], Any], Any],
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes a wrapper for `UPDATE`. `prepare(optimizer, parameters, clip)` sees each update in
+    dynamic mode, with all the parameters of its group, and returns the clip to use."""
+
+    def wrapper(update: Callable[..., Any]) -> Callable[..., Any]:
+        def _apply_optimize(
+            self: Any, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+        ) -> Any:
+            if not paddle.in_dynamic_mode():
+                return update(self, loss, startup_program, params_grads, param_group_idx)
+            is_group, groups = not isinstance(params_grads, list), parameter_groups(self)
+            members = [parameter for group in groups for parameter in group]
+            if is_group and (given := {id(pair[0]) for pair in params_grads["params"]}):
+                members = next((g for g in groups if not given.isdisjoint(map(id, g))), members)
+            elif is_group:
+                members = groups[param_group_idx]
+            owner, key = (params_grads, "grad_clip") if is_group else (vars(self), "_grad_clip")
+            clip = owner[key]
+            owner[key] = prepare(self, members, clip)
+            try:
+                return update(self, loss, startup_program, params_grads, param_group_idx)
+            finally:
+                owner[key] = clip
+
+        return _apply_optimize
+
+    return wrapper

@@ -1,0 +1,117 @@
+"""Megatron's mappings into and out of tensor- and sequence-parallel regions."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+
+from vendor_layers.errors import UsageError
+from vendor_layers.layout import Layout, Shard
+from vendor_layers.mesh.collectives import (
+    all_gather_rows,
+    copy_to,
+    gather_axis,
+    gather_rows,
+    own_share,
+    reduce_from,
+    reduce_scatter_rows,
+    scatter_features,
+)
+from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.tensors.function import Map, Mapping
+from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.views import join
+
+
+def _team(group: Group | None, x: Tensor) -> Team:
+    team = Team(group)
+    if team.degree > 1:
+        require_local("A model-parallel mapping", x)
+    return team
+
+
+def _length(x: Tensor, axis: int) -> int:
+    if x.ndim == 0:
+        raise UsageError("A scalar has no axis to split or gather. Reshape it to [1] first.")
+    return x.shape[axis]
+
+
+@untraced
+def copy_to_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
+    """Replicated in, replicated out. The gradient is summed over the ranks."""
+    team = _team(group, input_)
+    return input_ if team.degree == 1 else copy_to(input_, team.comm)
+
+
+@untraced
+def reduce_from_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
+    """Partial sums in, their replicated total out."""
+    team = _team(group, input_)
+    return input_ if team.degree == 1 else reduce_from(input_, team.comm)
+
+
+@untraced
+def scatter_to_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
+    """Replicated in, this rank's share of the last axis out."""
+    team = _team(group, input_)
+    if team.degree == 1:
+        return input_
+    shard = Shard(Layout((_length(input_, -1),), 0), team.degree, team.rank)
+    team.split("features", _length(input_, -1), begins_batch=True)
+    return scatter_features(input_, team.comm, shard)
+
+
+@untraced
+def gather_from_tensor_model_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
+    """Split along the last axis in, replicated out."""
+    team = _team(group, input_)
+    if team.degree == 1:
+        return input_
+    comm, sizes = team.comm, team.shares("features", _length(input_, -1))
+    gather: Map = lambda x: join(gather_axis(x, comm, sizes, -1), -1)  # noqa: E731
+    return Mapping(gather, own_share(comm, sizes, -1))(input_)
+
+
+@untraced
+def scatter_to_sequence_parallel_region(input_: Tensor, group: Group | None = None) -> Tensor:
+    """Replicated in, this rank's share of axis 0 out."""
+    team = _team(group, input_)
+    if team.degree == 1:
+        return input_
+    comm, sizes = team.comm, team.split("sequence", _length(input_, 0), begins_batch=True)
+    return Mapping(own_share(comm, sizes, 0), lambda x: comm.all_gather(x, sizes))(input_)
+
+
+@untraced
+def gather_from_sequence_parallel_region(
+    input_: Tensor,
+    tensor_parallel_output_grad: bool = True,
+    group: Group | None = None,
+    *,
+    sequence_length: int | None = None,
+) -> Tensor:
+    """Split along axis 0 in, whole out.
+
+    Args:
+        tensor_parallel_output_grad: True if each rank goes on to compute a different part of
+            the result, so that the gradient is summed. False if all ranks repeat the same work.
+        sequence_length: The whole length, which saves the ranks asking each other.
+    """
+    team = _team(group, input_)
+    if team.degree == 1:
+        return input_
+    sizes = team.shares("sequence", _length(input_, 0), sequence_length)
+    gather = all_gather_rows if tensor_parallel_output_grad else gather_rows
+    return gather(input_, team.comm, sizes)
+
+
+@untraced
+def reduce_scatter_to_sequence_parallel_region(
+    input_: Tensor, group: Group | None = None
+) -> Tensor:
+    """Partial sums in, this rank's share of axis 0 of their total out."""
+    team = _team(group, input_)
+    if team.degree == 1:
+        return input_
+    return reduce_scatter_rows(input_, team.comm, team.split("sequence", _length(input_, 0)))

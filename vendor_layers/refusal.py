@@ -1,0 +1,11 @@
+"""The answer of a backend or a transport that cannot serve."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a backend or one of its operations cannot serve, and what the user can do about it."""
+
+    reason: str
+    remedy: str = ""

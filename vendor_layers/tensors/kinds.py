@@ -1,0 +1,40 @@
+"""Dtypes, and the kinds of tensor whose memory we can use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.errors import UsageError
+
+HALVES = (paddle.float16, paddle.bfloat16)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Such as "float32"."""
+    return str(dtype).removeprefix("paddle.")
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """`x` in `dtype`, with no copy if it has that already. None stays None."""
+    # The identity test is far quicker than the comparison.
+    return x if x is None or x.dtype is dtype or x.dtype == dtype else x.astype(dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in float32 if it is a 16-bit float."""
+    return x.astype("float32") if x.dtype in HALVES else x
+
+
+def require_local(taker: str, *tensors: object) -> None:
+    """Refuse sparse and distributed tensors, whose memory is not what their shape says."""
+    for x in tensors:
+        if isinstance(x, Tensor) and not x.is_dense():
+            if x.is_dist():
+                raise UsageError(
+                    f"{taker} takes this rank's own values, not a distributed tensor of "
+                    "shard_tensor. Pass a plain tensor, or use Paddle's auto-parallel layers."
+                )
+            raise UsageError(f"{taker} does not take a sparse tensor. Call to_dense() on it first.")

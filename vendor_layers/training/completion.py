@@ -1,0 +1,269 @@
+"""Completes one model's gradients across ranks, whatever the loop does between two finishes."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor, nn
+
+from vendor_layers.errors import UsageError
+from vendor_layers.layout import Shard
+from vendor_layers.mesh import collectives, records
+from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
+from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.reducers import OtherReducers, SequenceHook, find_other_reducers
+from vendor_layers.training import gradients
+from vendor_layers.training.duties import Duties, Duty
+from vendor_layers.training.gradients import gradient_of, set_gradient
+from vendor_layers.training.lanes import Lane
+from vendor_layers.training.watch import Carry, Watch, drop_copy, listener_of, tick, watch_of
+
+_SAMPLE = 1024
+# One change of weights between two backward passes may be a roll-back. So many are a training.
+_SUSPECT_CHANGES = 3
+
+
+class Completion:
+    """The listener of its parameters' watches.
+
+    Attributes:
+        finished_at: The `tick` of the latest finish, or 0.
+        deferring: Begin no buckets for now.
+    """
+
+    def __init__(self, model: nn.Layer, tied: Sequence[Tensor], group: Group | None) -> None:
+        self.is_closed, self.deferring, self.finished_at = True, False, 0
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+        if any(id(parameter) not in self._names for parameter in tied):
+            raise UsageError("Each of `tied` must be a parameter of the model on this stage.")
+        self._ends = _pipeline_ends() if tied else None
+        ends = [self._ends] if self._ends else []
+        for parameter, team in itertools.product(tied, ends):
+            records.mark_tied(parameter, is_first_copy=team.rank == 0)
+        found = _records_of(model)
+        self.duties = Duties(list(found.values()), group)
+        self.duty = {
+            id(p): self.duties.of(name, p, found[id(p)]) for name, p in self.parameters.items()
+        }
+        for parameter in tied:
+            self.duty[id(parameter)].summed += ends
+            self.duty[id(parameter)].copies += ends
+        self.lanes: list[Lane] = []
+        self._early: Lane | None = None
+        self._paused: list[SequenceHook] = []
+        self._watches: list[Watch] = []
+        self._error: Exception | None = None
+        self._samples: list[Tensor] = []
+        self._witness: int | None = None
+
+    def members(self) -> list[tuple[Tensor, Duty]]:
+        return [(parameter, self.duty[id(parameter)]) for parameter in self.parameters.values()]
+
+    def take_over(self, buckets: Sequence[Sequence[Tensor]], overlap: bool) -> None:
+        """`buckets` are in the order of backward."""
+        needed = any(duty.needs_others for duty in self.duty.values())
+        is_split = any(duty.record.real_splits for duty in self.duty.values())
+        others = find_other_reducers() if needed or is_split else OtherReducers()
+        is_wrapped = self._leave_to_data_parallel(others)
+        for parameter in self.parameters.values():
+            if isinstance(earlier := listener_of(parameter), Completion):
+                earlier.close()
+        for parameter, duty in self.members():
+            is_summed = self.duties.tensor in duty.summed
+            records.hand_to_reducer(parameter, duty.record, is_summed)
+            if parameter.is_floating_point() or parameter.is_complex():
+                self._watches.append(watch_of(parameter))
+                self._watches[-1].listen(self)
+        # They count additions, so a skipped batch or a recomputed block would throw them off.
+        self._paused = [hook for hook in others.hooks if self._sums(hook.parameter_id)]
+        for hook in self._paused:
+            hook.pause()
+        self._plan_lanes(buckets)
+        # DataParallel rewrites gradients at the end of backward, after a bucket has copied them.
+        # On the host a collective takes the very cores that it would overlap with.
+        if overlap and self.lanes and not is_wrapped and not self.duties.has_own_groups:
+            first = self.lanes[0]
+            self._early = None if first.team is self._ends or first.team.comm.on_host else first
+        self.is_closed = False
+
+    def _sums(self, key: int) -> bool:
+        return key in self.duty and self.duties.tensor in self.duty[key].summed
+
+    def _plan_lanes(self, buckets: Sequence[Sequence[Tensor]]) -> None:
+        duties = self.duty.values()
+        order = [*self.duties.axes.values(), self.duties.tensor]
+        order += [team for duty in duties for team in (*duty.averaged, *duty.summed)]
+        for average, team in itertools.product((True, False), dict.fromkeys(order)):
+            chosen = {
+                k for k, d in self.duty.items() if team in (d.averaged if average else d.summed)
+            }
+            if chosen:
+                runs = ([p for p in bucket if id(p) in chosen] for bucket in buckets)
+                self.lanes.append(Lane(team, average, runs))
+
+    def _leave_to_data_parallel(self, others: OtherReducers) -> bool:
+        """Also refuse the two ways in which `DataParallel` silently spoils a split model."""
+        wrapped = [(p, d) for p, d in self.members() if id(p) in others.averaged]
+        for parameter, duty in wrapped:
+            ranks = set(others.averaged[id(parameter)])
+            if len(ranks.intersection(self.duties.tensor.ranks)) > 1:
+                raise UsageError(
+                    "DataParallel is averaging different shards of the model. "
+                    "Give it group=mpu.get_data_parallel_group()."
+                )
+            if any(ranks.issuperset(team.ranks) for team in duty.summed):
+                raise UsageError(
+                    "DataParallel is averaging over ranks whose gradients must be summed. Leave "
+                    "it out, since GradientReducer averages too."
+                )
+            duty.averaged = [team for team in duty.averaged if not ranks.issuperset(team.ranks)]
+            for split in duty.record.real_splits:
+                if not split.shard.has_replicas and _is_copied(parameter, Team(split.group)):
+                    raise UsageError(
+                        f"Every rank holds the same shard of {parameter.name}: DataParallel's "
+                        "constructor copies rank 0's to all. Leave DataParallel out, since "
+                        "GradientReducer averages too, or load the weights after wrapping."
+                    )
+        return bool(wrapped)
+
+    @paddle.no_grad()
+    def broadcast(self) -> None:
+        for parameter, duty in self.members():
+            for team in duty.copies:
+                parameter.copy_(team.comm.broadcast(parameter.detach()), False)
+
+    def before_addition(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def after_addition(self, parameter: Tensor) -> None:
+        if self.deferring or not self.duty[id(parameter)].needs_others:
+            return
+        if not self.finished_at:
+            self._notice_training(parameter)
+        lane = self._early
+        # With idle ranks, a bucket would fall between different collectives of the layers.
+        if lane is not None and not lane.team.has_idle_ranks:
+            with paddle.no_grad():
+                lane.start_early(parameter)
+
+    def _notice_training(self, parameter: Tensor) -> None:
+        """Catch a loop that updates the weights by hand and never calls `finish`."""
+        self._witness = self._witness or id(parameter)
+        if self._witness != id(parameter) or len(self._samples) > _SUSPECT_CHANGES:
+            return
+        self._samples.append(gradients.computable(parameter.detach().flatten()[:_SAMPLE]).clone())
+        pairs = itertools.pairwise(self._samples)
+        if len(self._samples) > _SUSPECT_CHANGES and all(bool((a != b).any()) for a, b in pairs):
+            self._error = self._too_early(parameter)
+
+    def before_update(self, parameter: Tensor) -> None:
+        if (
+            self.duty[id(parameter)].needs_others
+            and watch_of(parameter).added_at > self.finished_at
+        ):
+            self._error = self._too_early(parameter)
+
+    def _too_early(self, parameter: Tensor) -> UsageError:
+        return UsageError(
+            f"{self._names[id(parameter)]} was updated before its gradient was complete. Call "
+            "reducer.finish() between backward and optimizer.step(), or reducer.step()."
+        )
+
+    def has_finished(self) -> bool:
+        return bool(self.finished_at)
+
+    def has_additions_since(self, moment: int) -> bool:
+        """On any rank: one of them may have had no batch."""
+        return self.duties.anywhere(any(watch.added_at > moment for watch in self._watches))
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise UsageError("This reducer is closed, or a newer one has taken over its model.")
+
+    @paddle.no_grad()
+    def finish(self) -> None:
+        self.require_open()
+        self.before_addition()
+        self._check_marks()
+        for watch in self._watches:
+            watch.raise_kept_error()
+        trainable = [(p, duty) for p, duty in self.members() if not p.stop_gradient]
+        for parameter, _ in trainable:
+            watch_of(parameter).carry_over()
+        carries: dict[int, tuple[Tensor, list[Carry]]] = {}
+        for lane in self.lanes:
+            for parameter in lane.finish(lane is self._early):
+                if not lane.average and lane.team.rank:
+                    carries.setdefault(id(parameter), (parameter, []))[1].append(drop_copy)
+        for parameter, duty in trainable:
+            if duty.heads is not None and (carry := _sum_heads(parameter, *duty.heads)):
+                carries.setdefault(id(parameter), (parameter, []))[1].append(carry)
+        for parameter, own in carries.values():
+            watch_of(parameter).add_carries(own)
+        self.finished_at, self._samples = tick(), []
+
+    def _check_marks(self) -> None:
+        for parameter, duty in self.members() if self.duties.tensor.degree > 1 else ():
+            is_new = records.has_partial_gradient(parameter) and TENSOR not in duty.record.summed
+            if is_new and not duty.record.real_splits:
+                raise UsageError(
+                    f"{self._names[id(parameter)]} was marked after this reducer was built. "
+                    "Build the reducer last."
+                )
+
+    def close(self) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
+        for hook in self._paused:
+            hook.resume()
+        for watch in self._watches:
+            watch.listen(None)
+        for parameter in self.parameters.values():
+            records.take_from_reducer(parameter)
+        self._early, self._paused, self._watches = None, [], []
+
+    __del__ = close
+
+
+def _records_of(model: nn.Layer) -> dict[int, records.Record]:
+    found: dict[int, records.Record] = {}
+    for layer in model.sublayers(include_self=True):
+        group = getattr(layer, "model_parallel_group", None)
+        for parameter in layer.parameters(include_sublayers=False):
+            if id(parameter) not in found:
+                own = group if isinstance(group, Group) else None
+                found[id(parameter)] = records.record_of(parameter, own)
+    return found
+
+
+def _pipeline_ends() -> Team | None:
+    mesh = current_mesh()
+    if mesh.size(PIPELINE) == 1:
+        return None
+    if not mesh.is_adopted:
+        raise UsageError("Call mpu.initialize_model_parallel() on every rank, after fleet.init.")
+    if (ends := mesh.ends()) is None:
+        raise UsageError("Only the first and last pipeline stages can have `tied` weights.")
+    return Team(ends)
+
+
+def _is_copied(parameter: Tensor, team: Team) -> bool:
+    sample = parameter.detach().flatten()[:_SAMPLE].numpy()
+    digests = team.comm.gather_integers(zlib.crc32(sample.tobytes()))
+    return len(set(digests)) == 1 and len(set(sample.tolist())) > 1
+
+
+def _sum_heads(parameter: Tensor, shard: Shard, team: Team) -> Carry | None:
+    if not any(team.comm.gather_integers(gradient_of(parameter) is not None)):
+        return None
+    grad = gradients.gradient_or_zeros(parameter)
+    set_gradient(parameter, collectives.sum_replicas(grad, team.comm, shard))
+    return lambda p: set_gradient(p, gradients.owned_part(gradients.gradient_or_zeros(p), shard))

@@ -1,0 +1,153 @@
+"""What a parameter's record comes to on the running mesh."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.comm import rendezvous
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.layout import Shard
+from vendor_layers.mesh.axes import AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
+from vendor_layers.mesh.records import Record
+from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import Group, world
+
+
+@dataclass
+class Duty:
+    """One parameter's.
+
+    Attributes:
+        averaged, summed: The groups over which its gradient is, apart from `heads`.
+        heads: Its shard and group, if it holds key-value heads that other ranks hold too.
+        copies: The groups whose first rank's values it starts with.
+        is_counted: Whether this rank is the one that counts it in a norm.
+        nominal_bytes: A size that is equal on every rank, so that all plan the same buckets.
+    """
+
+    record: Record
+    nominal_bytes: int
+    averaged: list[Team] = field(default_factory=list)
+    summed: list[Team] = field(default_factory=list)
+    heads: tuple[Shard, Team] | None = None
+    copies: list[Team] = field(default_factory=list)
+    is_counted: bool = True
+
+    @property
+    def needs_others(self) -> bool:
+        return bool(self.averaged or self.summed or self.heads)
+
+
+class Duties:
+    """Every rank asks about the same parameters, in the same order.
+
+    Attributes:
+        axes: The group along each axis of more than one rank. Together they span the job.
+        tensor: The group that sums partial gradients: `group`, or else the mesh's.
+        has_own_groups: Whether some parameter is split over a group that is no axis.
+    """
+
+    def __init__(self, records: Sequence[Record], group: Group | None) -> None:
+        mesh = current_mesh()
+        mesh.require_known_axes("GradientReducer")
+        self.axes = {axis: Team(axis=axis) for axis in AXES if self._is_running(axis)}
+        own = [
+            s.group for r in records for s in r.real_splits if not self._is_axis(s.group, s.axis)
+        ]
+        self.has_own_groups = bool(own)
+        if group is None and own and TENSOR not in self.axes:
+            if any(TENSOR in record.summed for record in records):
+                raise UsageError(
+                    "The model has layers with an mp_group, and parameters whose gradients are "
+                    "partial. Say over which ranks: GradientReducer(model, group=...)."
+                )
+            group = own[0] if mesh.hybrid is None else None
+        self.tensor = (
+            Team(group) if group is not None or TENSOR not in self.axes else self.axes[TENSOR]
+        )
+        if mesh.hybrid is None and group is not None and self.tensor.degree > 1:
+            self.axes[TENSOR] = self.tensor
+        self._holders: dict[Group, Team] = {}
+
+    @staticmethod
+    def _is_running(axis: str) -> bool:
+        """Not so if mpu's setters have merely pretended it."""
+        mesh = current_mesh()
+        return mesh.size(axis) > 1 and axis in mesh.groups and mesh.groups[axis].nranks > 1
+
+    def _is_axis(self, group: Group | None, axis: str) -> bool:
+        return group is None or (axis in self.axes and self.axes[axis].ranks == group.ranks)
+
+    def of(self, name: str, parameter: Tensor, record: Record) -> Duty:
+        if self.axes and (record.foreign_rule or parameter.is_dist()):
+            what = record.foreign_rule or "the placements of shard_tensor"
+            raise UnsupportedError(
+                f"{name} has {what}, which GradientReducer cannot follow. Leave this model to "
+                "Paddle's own optimizer, or mark the parameter no_sync and reduce it yourself."
+            )
+        duty = Duty(record, _nominal_bytes(parameter, record), is_counted=record.is_first_copy)
+        remaining = {axis: team for axis, team in self.axes.items() if axis != PIPELINE}
+        for split in record.real_splits:
+            if split.shard.has_replicas:
+                duty.heads = split.shard, Team(split.group)
+            if self._is_axis(split.group, split.axis):
+                remaining.pop(split.axis, None)
+            elif record.averaged:
+                remaining = {}
+                self._share(duty, self._holders_of(name, split.group), duty.averaged)
+            else:
+                remaining = {}
+        for axis, team in remaining.items():
+            if axis not in record.distinct:
+                is_summed = axis in record.summed and axis != TENSOR
+                lane = (
+                    duty.averaged if axis in record.averaged else duty.summed if is_summed else []
+                )
+                self._share(duty, team, lane)
+        if TENSOR in record.summed and self.tensor.degree > 1:
+            duty.summed.append(self.tensor)
+        return duty
+
+    @staticmethod
+    def _share(duty: Duty, team: Team, lane: list[Team]) -> None:
+        if team.degree > 1:
+            lane.append(team)
+            duty.copies += [team] * duty.record.is_synchronised
+            duty.is_counted &= team.rank == 0
+
+    def _holders_of(self, name: str, group: Group) -> Team:
+        """The ranks that have this rank's shard of a layer with a group of its own."""
+        if group not in self._holders:
+            mesh = current_mesh()
+            if mesh.hybrid is None or PIPELINE in self.axes or CONTEXT in self.axes:
+                raise UnsupportedError(
+                    f"{name} is split over ranks {group.ranks}, which are not the tensor group. "
+                    "That needs mpu.initialize_model_parallel(), with no pipeline or sep_degree."
+                )
+            places = rendezvous.exchange(world(), "the set-up of a GradientReducer", group.rank)
+            lists = [[r for r, p in enumerate(places) if p == place] for place in sorted({*places})]
+            self._holders[group] = Team(mesh.partition(lists))
+        return self._holders[group]
+
+    def anywhere(self, flag: bool) -> bool:
+        """Whether it holds on any rank."""
+        return bool(self.total(paddle.to_tensor([flag], "float32"))) if self.axes else flag
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over all ranks, alike on each."""
+        for team in self.axes.values():
+            values = team.comm.all_reduce(values)
+        return values
+
+
+def _nominal_bytes(parameter: Tensor, record: Record) -> int:
+    if record.distinct:  # which the ranks may have different numbers of
+        return 0
+    splits = record.real_splits
+    count = math.prod(splits[0].shard.layout.shape if splits else parameter.shape)
+    return count * parameter.element_size() // math.prod(split.shard.degree for split in splits)

@@ -1,0 +1,109 @@
+"""Keeps Paddle's optimizers and clips, which take a shard for the whole, from being wrong.
+
+A loop may call them itself, where no argument of ours would see it. So in a job of several ranks
+they are patched. They do as before on parameters that are neither split nor under a reducer.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from vendor_layers import patching
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.mesh.records import record_of
+from vendor_layers.paddle_internals import optimizers
+from vendor_layers.training.clipping import WholeTensorClip
+from vendor_layers.training.watch import listener_of
+
+Function = Callable[..., Any]
+_NORM_CLIPS = (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm)
+
+
+@functools.cache
+def install() -> None:
+    def patch(wrapper: str, copies: object = False) -> list[dict[str, object]]:
+        return [{"patch_import": f"{__name__}.{wrapper}", "copies": copies}]
+
+    if paddle.distributed.get_world_size() > 1:
+        patching.apply(
+            {
+                optimizers.UPDATE: patch("update_wrapper"),
+                **dict.fromkeys(optimizers.LBFGS_STEPS, patch("step_wrapper")),
+                optimizers.CLIP_FUNCTION: patch("clip_function_wrapper", copies=True),
+                optimizers.FLEET_REDUCTION: patch("fleet_reduction_wrapper", copies=["paddle"]),
+            }
+        )
+
+
+def _first_split(parameters: Iterable[Tensor]) -> Tensor | None:
+    return next((p for p in parameters if not p.stop_gradient and record_of(p).real_splits), None)
+
+
+def refuse_statistics(taker: Any, parameters: Iterable[Tensor]) -> None:
+    """If this optimizer or clip needs whole tensors, and one of these is split."""
+    kind = optimizers.statistical_class(taker)
+    if kind and (split := _first_split(parameters)) is not None:
+        raise UnsupportedError(
+            f"{kind} takes norms over whole tensors, and this rank has only a shard of "
+            f"{split.name}. Give split parameters to an elementwise optimizer such as AdamW, "
+            "with ClipGradByGlobalNorm or ClipGradByNorm, or use a tensor degree of 1."
+        )
+
+
+def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
+    for taker in (optimizer, clip):
+        refuse_statistics(taker, parameters)
+    for parameter in parameters:
+        if (listener := listener_of(parameter)) is not None:
+            listener.before_update(parameter)
+    takes_norms = any(optimizers.is_plain(clip, kind) for kind in _NORM_CLIPS)
+    if takes_norms and _first_split(parameters) is not None:
+        return WholeTensorClip(clip, parameters)
+    return clip
+
+
+update_wrapper = optimizers.update_wrapper_for(_prepare)
+
+
+def step_wrapper(step: Function) -> Function:
+    @functools.wraps(step)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for group in optimizers.parameter_groups(self):
+            refuse_statistics(self, group)
+        return step(self, *args, **kwargs)
+
+    return checked
+
+
+def clip_function_wrapper(clip: Function) -> Function:
+    @functools.wraps(clip)
+    def checked(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if (split := _first_split(parameters)) is not None:
+            raise UnsupportedError(
+                f"clip_grad_norm_ would see only this rank's shard of {split.name}. Use "
+                "reducer.clip_grad_norm(max_norm), or reducer.step(optimizer, max_norm=...)."
+            )
+        return clip(parameters, *args, **kwargs)
+
+    return checked
+
+
+def fleet_reduction_wrapper(reduce: Function) -> Function:
+    """Fleet's optimizer would sum over `sep_degree` a second time, and average experts."""
+
+    def is_left(parameter: Tensor) -> bool:
+        listener = listener_of(parameter)
+        return listener is None or not listener.has_finished()
+
+    @functools.wraps(reduce)
+    def reduce_the_rest(parameter_list: Sequence[Tensor], hcg: Any) -> None:
+        if rest := list(filter(is_left, parameter_list)):
+            reduce(rest, hcg)
+
+    return reduce_the_rest

@@ -1,0 +1,79 @@
+"""What a checkpointed function did, so that backward can tell if it does something else."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.errors import UsageError
+from vendor_layers.paddle_internals.amp import without_autocast
+from vendor_layers.paddle_internals.autograd import graph_behind, node_of, parameter_nodes
+from vendor_layers.tensors.kinds import widened
+from vendor_layers.tensors.views import as_matrix
+
+_ROUNDINGS = 16  # some kernels sum in an order that varies
+# The paths of checkpointed calls inside the one that is running. Its graph does not show them.
+inner_paths: ContextVar[list[Path] | None] = ContextVar("inner_paths", default=None)
+
+
+def _projection(x: Tensor) -> Tensor:
+    """One number for each row, which a change anywhere in it would change."""
+    x = x.detach()
+    if 0 in x.shape or x.is_dist():
+        return paddle.zeros([1])
+    rows = widened(as_matrix(x) if x.ndim else x.reshape([1, 1]))
+    rows = rows.real() + rows.imag() if rows.is_complex() else rows
+    with without_autocast():
+        return paddle.matmul(rows, paddle.arange(1, rows.shape[1] + 1, 1, rows.dtype).sin())
+
+
+class Path:
+    """The steps of the graph, the parameters that they use, and a trace of the outputs' values."""
+
+    def __init__(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], inner: Sequence[Path]
+    ) -> None:
+        steps, leaves = graph_behind(outputs)
+        self.steps: Counter[str] = sum((path.steps for path in inner), Counter(steps))
+        own = {node_of(x) for x in inputs}
+        self.leaves = [leaf for leaf in leaves if leaf not in own]
+        self.leaves += [leaf for path in inner for leaf in path.leaves]
+        self._kinds = [(x.shape, x.dtype) for x in outputs]
+        self._projections = list(map(_projection, outputs))
+
+    def require_same(self, again: Path, epsilon: float) -> None:
+        """`epsilon` is that of the arithmetic, if it is coarser than the outputs' dtype."""
+        if again._kinds != self._kinds or again.steps != self.steps:
+            difference = "ran other operations"
+        elif again.leaves != self.leaves and self._parameters_differ(again):
+            difference = "used other parameters"
+        elif self._values_differ(again, epsilon):
+            difference = "gave other values"
+        else:
+            return
+        raise UsageError(
+            f"In backward, the function of mpu.checkpoint {difference} than it did in forward, so "
+            "its gradients would be wrong. Something that it reads has changed since, such as a "
+            "switch, train() or eval(), a weight, or a random generator of its own. Pass that as "
+            "an argument, or call backward before changing it."
+        )
+
+    def _parameters_differ(self, again: Path) -> bool:
+        """Other leaves are the function's own temporaries, which are new each time."""
+        known = parameter_nodes()
+        return [n for n in self.leaves if n in known] != [n for n in again.leaves if n in known]
+
+    def _values_differ(self, again: Path, epsilon: float) -> bool:
+        for (_, dtype), then, now in zip(
+            self._kinds, self._projections, again._projections, strict=True
+        ):
+            coarsest = max(
+                epsilon, paddle.finfo(then.dtype if "complex" in str(dtype) else dtype).eps
+            )
+            if bool((then - now).abs().max() > _ROUNDINGS * coarsest * then.abs().max()):
+                return True
+        return False

@@ -1,0 +1,134 @@
+"""Our one pair of hooks on a parameter's gradient.
+
+A gradient that has been summed over a group, or unscaled, may be cleared before the next backward,
+or added to. No one tells us which. So it gets a *carry*: a linear map back to the form in which new
+gradients arrive, applied just before the next addition. On a cleared gradient it does nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.paddle_internals import main_grad
+from vendor_layers.paddle_internals.autograd import around_accumulation
+from vendor_layers.training.gradients import gradient_of
+
+_WATCH = "vendor_watch"
+tick = itertools.count(1).__next__  # orders this process's additions, finishes and steps
+Carry = Callable[[Tensor], None]  # changes a parameter's gradient in place
+
+
+class Listener(Protocol):
+    def before_addition(self) -> None: ...
+
+    def after_addition(self, parameter: Tensor) -> None: ...
+
+    def before_update(self, parameter: Tensor) -> None: ...
+
+    def has_finished(self) -> bool: ...
+
+
+class Watch:
+    """It holds its parameter and its listener weakly, or neither would ever be freed.
+
+    Attributes:
+        added_at: The `tick` of the latest addition.
+        unattended: Called after each addition while there is no listener.
+    """
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = weakref.ref(parameter)
+        self._listener: Callable[[], Listener | None] = lambda: None
+        self._carries: list[Carry] = []
+        self._error: Exception | None = None
+        self.added_at = 0
+        self.unattended: Callable[[Tensor], None] | None = None
+        around_accumulation(parameter, self._before, self._after)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the parameter has no hooks
+
+    @property
+    def listener(self) -> Listener | None:
+        return self._listener()
+
+    def listen(self, listener: Listener | None) -> None:
+        self._listener = (lambda: None) if listener is None else weakref.ref(listener)
+
+    def add_carries(self, carries: Sequence[Carry]) -> None:
+        parameter = self._parameter()
+        if carries and parameter is not None and gradient_of(parameter) is not None:
+            self._drop_outdated_carries(parameter)
+            self._carries += carries
+            if main_grad.uses_main_grad(parameter) and parameter.main_grad is not None:
+                main_grad.before_next_addition(parameter, self._apply)
+
+    def drop_carry(self, carry: Carry) -> None:
+        self._carries = [other for other in self._carries if other is not carry]
+
+    def carry_over(self) -> None:
+        """Apply the carries now, for a reduction of a gradient that nothing was added to."""
+        if self._carries and (parameter := self._parameter()) is not None:
+            self._drop_outdated_carries(parameter)
+            self._apply()
+
+    def _drop_outdated_carries(self, parameter: Tensor) -> None:
+        if getattr(parameter, "main_grad", None) is not None:
+            self._carries *= main_grad.awaits_addition(parameter)
+
+    def _apply(self) -> None:
+        carries, self._carries, parameter = self._carries, [], self._parameter()
+        if parameter is not None and gradient_of(parameter) is not None:
+            with paddle.no_grad():
+                for carry in carries:
+                    carry(parameter)
+
+    def raise_kept_error(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _before(self, grad: Tensor) -> None:
+        self.raise_kept_error()
+        if (listener := self._listener()) is not None:
+            listener.before_addition()
+        if self._carries and not main_grad.uses_main_grad(self._parameter()):
+            self._apply()
+
+    def _after(self) -> None:
+        self.added_at, parameter = tick(), self._parameter()
+        self._carries.clear()  # left only if `main_grad` is a new tensor
+        try:
+            if (listener := self._listener()) is not None:
+                listener.after_addition(parameter)
+            elif self.unattended is not None:
+                self.unattended(parameter)
+        except Exception as error:  # Paddle loses what this kind of hook raises
+            self._error = error
+
+
+def existing_watch(parameter: Tensor) -> Watch | None:
+    return getattr(parameter, _WATCH, None)
+
+
+def watch_of(parameter: Tensor) -> Watch:
+    if (watch := existing_watch(parameter)) is None:
+        setattr(parameter, _WATCH, watch := Watch(parameter))
+    return watch
+
+
+def listener_of(parameter: Tensor) -> Listener | None:
+    watch = existing_watch(parameter)
+    return None if watch is None else watch.listener
+
+
+def drop_copy(parameter: Tensor) -> None:
+    """The carry of all but the first rank of a sum, which would count the gradient again."""
+    if (grad := gradient_of(parameter)) is not None:
+        grad.zero_()
