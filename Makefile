@@ -4,16 +4,21 @@ PYTHON ?= python3
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --quiet --editable
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
 PYTEST := -m pytest --numprocesses 2 --no-loadscope-reorder
+OLDEST_PADDLE := 3.2.2
+ON_OLDEST := tests/contracts tests/compatibility tests/training tests/layers tests/retrofit \
+	tests/checkpoint/test_checkpoint_load.py tests/ops/test_operations.py \
+	-k "contracts or retrofit or not (ranks1 or ranks3 or ranks4)"
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 .NOTPARALLEL:  # every editable install builds the C kernels in the same place
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
 
 # PaddleNLP and PaddleFormers need pins that exclude each other's.
-test: .venv/installed .venv-paddlenlp/installed .venv-paddleformers/installed
+test: .venv/installed .venv-oldest/installed .venv-paddlenlp/installed .venv-paddleformers/installed
 	.venv/bin/python $(PYTEST)
+	.venv-oldest/bin/python $(PYTEST) $(ON_OLDEST)
 	.venv-paddlenlp/bin/python $(PYTEST) tests/with_paddlenlp
 	.venv-paddleformers/bin/python -m pytest tests/with_paddleformers
 
@@ -22,6 +27,9 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: .venv/installed
+	.venv/bin/python docs/operations_table.py
 
 bench: .venv/peers .venv-paddlenlp/installed
 	.venv/bin/python benchmarks/run.py
@@ -35,6 +43,11 @@ bench: .venv/peers .venv-paddlenlp/installed
 
 .venv/peers: .venv/installed
 	.venv/bin/pip install --quiet --editable ".[bench]"
+	touch $@
+
+.venv-oldest/installed: $(INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) ".[cpu,test]" paddlepaddle==$(OLDEST_PADDLE)
 	touch $@
 
 .venv-%/installed: $(INPUTS)

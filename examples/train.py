@@ -58,7 +58,7 @@ def batches(text: bytes, size: int, length: int, seed: int) -> Iterator[paddle.T
 def main() -> None:
     arguments = parse_arguments()
     mpu.initialize_model_parallel(arguments.tensor)
-    mpu.model_parallel_manual_seed(arguments.seed)
+    mpu.model_parallel_manual_seed(arguments.seed, per_data_rank=True)
     model = Llama(
         Config(sequence_parallel=arguments.sequence_parallel, recompute=arguments.recompute)
     )

@@ -33,9 +33,8 @@ def rms_norm(operator: Operator, x: Tensor, weight: Tensor, epsilon: float) -> T
     if refusal := _refuse_dtype("rms_norm_npu", _FLOATS, x, weight):
         return refusal
     # The kernel gives y the dtype of gamma, and gives gamma a float32 gradient whatever it is.
-    gamma = Mapping(lambda w: view(cast(w, x.dtype)), lambda grad: view(cast(grad, weight.dtype)))(
-        weight
-    )
+    narrow, own = x.dtype, weight.dtype  # and not the tensors, which the mapping would keep
+    gamma = Mapping(lambda w: view(cast(w, narrow)), lambda grad: view(cast(grad, own)))(weight)
     return operator(x, gamma, epsilon)[0]
 
 

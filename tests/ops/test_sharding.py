@@ -116,6 +116,19 @@ def test_rms_norm():
     try_every_placement(ops.rms_norm, arrays, reference.rms_norm(*arrays, 1e-6), legal)
 
 
+def test_layer_norm():
+    arrays = draw(4, 5, 8), draw(8), draw(8, seed=1)
+    legal = [((Shard(axis), Replicate(), Replicate()), [1, 2]) for axis in (0, 1)]
+    try_every_placement(ops.layer_norm, arrays, reference.layer_norm(*arrays, 1e-5), legal)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu(approximate):
+    x, legal = draw(4, 5, 8), [((Shard(axis),), []) for axis in range(3)]
+    expected = reference.gelu(x, approximate)
+    try_every_placement(lambda x: ops.gelu(x, approximate), [x], expected, legal)
+
+
 def test_add_rms_norm():
     x1, x2, weight = arrays = draw(4, 5, 8), draw(4, 5, 8, seed=1), draw(8)
     y, through = reference.rms_norm(x1 + x2, weight, 1e-6)

@@ -6,6 +6,7 @@ import pytest
 from paddle.distributed import collective, fleet
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sp
 
 import vendor_layers
@@ -151,6 +152,18 @@ def test_hooks_sum_once_for_each_accumulated_step():
                 layer(tensor(mine(X, 0))).backward(tensor(mine(DY, 0)))
             close(layer.weight.grad, 2 * np.einsum("sbi,sbo->io", X, DY))
             close(layer.bias.grad, 2 * DY.sum((0, 1)))
+
+
+@pytest.mark.parametrize("main_grad", [False, True])
+def test_hooks_sum_each_addition_once_when_a_recomputed_layer_runs_twice(main_grad):
+    layer = marked_layer()
+    if main_grad:
+        mix_precision_utils.MixPrecisionLayer(layer, "float16")
+    for fused in (False, True):  # as a script and its Trainer both do
+        sp.register_sequence_parallel_allreduce_hooks(layer, 3, fused)
+    outputs = [fleet.utils.recompute(layer, tensor(mine(X, 0))) for _ in range(2)]
+    sum(outputs).backward(tensor(mine(DY, 0)))
+    close(layer.bias.main_grad if main_grad else layer.bias.grad, 2 * DY.sum((0, 1)))
 
 
 def test_our_reducer_knows_of_the_hooks():

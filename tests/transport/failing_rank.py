@@ -13,7 +13,7 @@ from vendor_layers import mpu
 from vendor_layers.errors import CollectiveError
 from vendor_layers.mesh.team import Team
 
-backend, fate, victim = sys.argv[1], sys.argv[2], int(sys.argv[3])
+backend, fate, victim, call = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
 mpu.initialize_model_parallel(paddle.distributed.get_world_size())
 Team().comm.all_reduce(paddle.ones([4]))
 with variables(
@@ -26,7 +26,10 @@ with variables(
             time.sleep(300)
         os.kill(os.getpid(), signal.SIGKILL)
     try:
-        comm.all_reduce(paddle.ones([4]))
+        if call == "receive":
+            comm.receive([4], "float32", victim)
+        else:
+            getattr(comm, call)(paddle.ones([12 if call == "all_to_all" else 4]))
     except CollectiveError as error:
         print(json.dumps(str(error)), flush=True)
         os._exit(3)

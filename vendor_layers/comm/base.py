@@ -242,8 +242,13 @@ class Communicator:
         peer = source + destination - self.rank
         if self._library.is_gloo:
             pair = mailboxes.gloo_pair(self.group, peer)
-            as_bytes = operators.reshape(x.detach(), [-1]).view(paddle.uint8)
-            self._use_library(call, pair.broadcast, as_bytes, int(source > destination))
+            # A copy, because Paddle's view of a slice as bytes starts at the wrong place.
+            flat = operators.reshape(x.detach().clone() if source == self.rank else x, [-1])
+            self._use_library(
+                call, pair.broadcast, flat.view(paddle.uint8), int(source > destination)
+            )
+            if destination == self.rank and flat.data_ptr() != x.data_ptr():  # as for a scalar
+                x.copy_(flat.reshape(x.shape), False)
         else:
             (self._library.send if source == self.rank else self._library.receive)(x, peer)
 

@@ -16,12 +16,13 @@ from vendor_layers import settings
 from vendor_layers.comm import calls
 from vendor_layers.errors import CollectiveError
 from vendor_layers.paddle_internals import stores
-from vendor_layers.paddle_internals.groups import Group, Library
+from vendor_layers.paddle_internals.groups import FIRST_PAIR_ID, Group, Library
 
 _LONGEST_PAUSE = 0.005
 # These follow Paddle's groups, which last as long as the process. Keys are group ids and ranks.
 _rounds: Counter[tuple[int, int]] = Counter()
 _pairs: dict[tuple[int, int], Library] = {}
+_pair_ids = [FIRST_PAIR_ID]
 _peers: dict[int, stores.Store] = {}
 
 
@@ -101,7 +102,10 @@ def gloo_pair(group: Group, peer: int) -> Library:
     """A gloo group of this rank and `peer`, the lower first. The two call this together."""
     if (group.id, peer) not in _pairs:
         own = stores.host_store() if group.rank < peer else None
-        members, doing = sorted([group.rank, peer]), "the set-up of a transfer"
-        address = _exchange(group, members, own.address if own else "-", doing)[0]
-        _pairs[group.id, peer] = Library.gloo_pair(own or stores.join_store(address), own is None)
+        offer = json.dumps([own and own.address, max(_pair_ids) + 1])
+        offers = _exchange(group, sorted([group.rank, peer]), offer, "the set-up of a transfer")
+        (address, first_id), (_, second_id) = map(json.loads, offers)
+        _pair_ids.append(max(first_id, second_id))  # equal on both, and new to each
+        store = own or stores.join_store(address)
+        _pairs[group.id, peer] = Library.gloo_pair(store, int(own is None), _pair_ids[-1])
     return _pairs[group.id, peer]

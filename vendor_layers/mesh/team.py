@@ -88,25 +88,31 @@ class Team:
     def forget_shares(self, kind: str) -> None:
         self._seen(kind).latest = None
 
+    def tell(self, value: int, doing: str) -> tuple[int, ...]:
+        """Every rank's `value`. It does not join the queue of a device's collectives."""
+        if (comm := self.comm).on_host:
+            return comm.gather_integers(value)
+        call = calls.signed(calls.describe(doing, "integers", (1,), ()))
+        return tuple(
+            [row[0] for row in mailboxes.meet(comm.group, range(comm.size), call, [value])]
+        )
+
     def shares(self, kind: str, mine: int, total: int | None = None) -> tuple[int, ...]:
         """Each rank's length, when this rank knows only its own. It never waits for a device."""
         if total is not None:
             return self.split(kind, whole_number(f"The whole {kind} length", total, 0))
-        comm = self.comm
-        if comm.on_host:
+        if (comm := self.comm).on_host:
             return comm.gather_integers(mine)
         seen = self._seen(kind)
         if not seen.must_ask(mine):
             return (mine,) * self.degree
         try:
-            call = calls.describe(f"a gather of {kind}", "lengths", (1,), ())
-            heard = mailboxes.meet(comm.group, range(comm.size), calls.signed(call), [mine])
+            sizes = self.tell(mine, f"a gather of {kind}")
         except CollectiveError as error:
             raise CollectiveError(
                 f"{error} This rank's share of the {kind} has changed to {mine}, and a rank whose "
                 "share has not changed does not ask. Split uneven tensors with mpu's scatter_to_* "
                 "mappings, or pass sequence_length=."
             ) from error
-        sizes = tuple([row[0] for row in heard])
         seen.note_answer(sizes)
         return sizes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from paddle.distributed.communication.group import Group as Group
 from vendor_layers.paddle_internals.stores import Store
 
 REDUCTIONS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX, "min": core.ReduceOp.MIN}
-_pair_ids = itertools.count(2**30)  # clear of those that new_group gives out
+FIRST_PAIR_ID = 2**30  # clear of those that new_group gives out
 
 
 def world() -> Group:
@@ -47,10 +46,10 @@ class Library:
         self.is_gloo = self.name == "gloo"
 
     @classmethod
-    def gloo_pair(cls, store: Store, rank: int) -> Library:
+    def gloo_pair(cls, store: Store, rank: int, group_id: int) -> Library:
         """Gloo numbers all of a group's calls in one series, so a send between two of its ranks
         would put them out of step with a third. A pair needs a group of its own."""
-        pair = cls(core.ProcessGroupGloo.create(store.native, rank, 2, next(_pair_ids)))
+        pair = cls(core.ProcessGroupGloo.create(store.native, rank, 2, group_id))
         vars(pair)["store"] = store  # which serves for as long as it is referenced
         return pair
 

@@ -66,9 +66,7 @@ class Completion:
 
     def take_over(self, buckets: Sequence[Sequence[Tensor]], overlap: bool) -> None:
         """`buckets` are in the order of backward."""
-        needed = any(duty.needs_others for duty in self.duty.values())
-        is_split = any(duty.record.real_splits for duty in self.duty.values())
-        others = find_other_reducers() if needed or is_split else OtherReducers()
+        others = find_other_reducers() if self.duties.axes else OtherReducers()
         is_wrapped = self._leave_to_data_parallel(others)
         for parameter in self.parameters.values():
             if isinstance(earlier := listener_of(parameter), Completion):
@@ -134,7 +132,8 @@ class Completion:
     @paddle.no_grad()
     def broadcast(self) -> None:
         for parameter, duty in self.members():
-            for team in duty.copies:
+            # `copy_` would leave an empty parameter frozen, and without its memory.
+            for team in duty.copies if 0 not in parameter.shape else ():
                 parameter.copy_(team.comm.broadcast(parameter.detach()), False)
 
     def before_addition(self) -> None:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import paddle
 from paddle import Tensor
 
 from vendor_layers.comm import rendezvous
@@ -136,7 +135,9 @@ class Duties:
 
     def anywhere(self, flag: bool) -> bool:
         """Whether it holds on any rank."""
-        return bool(self.total(paddle.to_tensor([flag], "float32"))) if self.axes else flag
+        for team in self.axes.values():
+            flag = any(team.tell(int(flag), "a GradientReducer's step"))
+        return flag
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over all ranks, alike on each."""

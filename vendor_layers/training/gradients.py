@@ -13,6 +13,7 @@ from vendor_layers.comm.base import Pending
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.layout import Shard
 from vendor_layers.paddle_internals import operators
+from vendor_layers.paddle_internals.autograd import keep_gradient
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.storage import has_value, shared_run
 from vendor_layers.tensors.kinds import cast, widened
@@ -47,6 +48,7 @@ def set_gradient(parameter: Tensor, value: Tensor) -> None:
         parameter.main_grad = value.astype(gradient_or_zeros(parameter).dtype).clone()
     else:
         parameter.grad = value.astype(parameter.dtype)
+    keep_gradient(parameter)
 
 
 def computable(x: Tensor) -> Tensor:

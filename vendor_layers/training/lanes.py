@@ -38,7 +38,8 @@ class Lane:
         self._reset()
 
     def _reset(self) -> None:
-        self._queue: list[Run] | None = None
+        # Fixed now, when all ranks are here: they need not all take part in each backward.
+        self._queue = self._trainable()
         self._started: list[tuple[FusedReduction, Tensor]] = []
         self._added: set[int] = set()
 
@@ -52,8 +53,6 @@ class Lane:
 
     def start_early(self, parameter: Tensor) -> None:
         """After an addition to this gradient, begin each bucket that has had one to all of its."""
-        if self._queue is None:
-            self._queue = self._trainable()
         self._added.add(id(parameter))
         # In order, so that ranks whose gradients arrive differently still agree.
         for run in self._queue[len(self._started) :]:
@@ -63,7 +62,7 @@ class Lane:
 
     def finish(self, may_have_started: bool) -> list[Tensor]:
         """Reduce the gradients, and return their parameters. One that no rank has stays None."""
-        queue, started = self._queue or self._trainable(), self._started
+        queue, started = self._queue if may_have_started else [], self._started
         self._reset()
         runs = [*queue, *self._trainable(excepting=queue)]
         members = [parameter for run in runs for parameter in run]
@@ -79,7 +78,11 @@ class Lane:
             reductions = [early for early, _ in started]
             reductions += [self._start(run) for run in runs[len(started) :]]
         answers = self.team.comm.all_reduce(flags, "max").tolist()
-        used = {id(p) for p, answer in zip(members, answers, strict=False) if answer}
+        used = {
+            id(p)
+            for p, answer in zip(members, answers, strict=False)
+            if answer and not p.stop_gradient
+        }
         for n, (run, reduction) in enumerate(zip(runs, reductions, strict=True)):
             results = reduction.wait() if reduction else []
             if reduction is None or answers[len(members) + n]:
@@ -87,4 +90,4 @@ class Lane:
             for parameter, grad in results:
                 if id(parameter) in used:
                     set_gradient(parameter, grad)
-        return members
+        return [parameter for parameter in members if not parameter.stop_gradient]

@@ -17,6 +17,7 @@ from vendor_layers.layout import even_sizes, whole_number
 from vendor_layers.mesh.random import RandomState
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.amp import autocast_dtype, current_autocast
+from vendor_layers.paddle_internals.autograd import before_gradient, discarding_graph
 from vendor_layers.paddle_internals.storage import shared_run
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.data import split_tensor_into_1d_equal_chunks
@@ -104,6 +105,13 @@ def _anchor(device: str) -> Tensor:
     return anchor
 
 
+def _refuse_side_exit(*grads: Tensor) -> None:
+    raise UsageError(
+        "The loss uses a tensor that left the function of mpu.checkpoint by another way than its "
+        "result, such as an attribute, and so cannot have a right gradient. Return it."
+    )
+
+
 class _Recompute(Function):
     label = "mpu.checkpoint"
     remedy = "Call the function directly to use create_graph=True."
@@ -151,7 +159,11 @@ class _Recompute(Function):
         tensors = list(inputs[1:])
         versions = [tensor.inplace_version for tensor in tensors]
         # With a graph, as in backward. It is dropped, and its memory with it, on the way out.
-        result, _, self._path = self._trace(self._as_leaves(tensors))
+        leaves = self._as_leaves(tensors)
+        for leaf in (leaf for leaf in leaves if not leaf.stop_gradient):
+            before_gradient(leaf, _refuse_side_exit)
+        with discarding_graph(_refuse_side_exit):
+            result, _, self._path = self._trace(leaves)
         if (enclosing := inner_paths.get()) is not None:
             enclosing.append(self._path)
         self.result = map_structure(lambda x: x.detach() if isinstance(x, Tensor) else x, result)

@@ -49,7 +49,7 @@ class Crew:
         if self._turn == 0 and (trouble := self._collect(_START_UP_SECONDS)[1]):
             return {"outcome": "failed", "longrepr": trouble, "sections": []}
         self._turn += 1
-        request = {"test": test, "following": following}
+        request = {"test": test, "following": following, "timeout": case.timeout}
         mailbox.post(self._folder / f"{self._turn}.request", request)
         reports, trouble = self._collect(case.timeout)
         failures = {rank: r["longrepr"] for rank, r in reports.items() if r["outcome"] == "failed"}
@@ -81,7 +81,10 @@ class Crew:
                 outcome = self._job.watch(1.0, 1.0)
                 return reports, f"The job ended: {outcome.failure or 'a rank exited'}"
             if time.monotonic() > deadline:
-                return reports, f"Rank(s) {silent} were still in this test {waited}."
+                lines = [f"Rank(s) {silent} were still in this test {waited}."]
+                stacks = [self._folder / f"{self._turn}.{rank}.stack" for rank in silent]
+                lines += [stack.read_text() for stack in stacks if stack.exists()]
+                return reports, "\n".join(filter(None, lines))
             time.sleep(mailbox.POLL_SECONDS)
 
 

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-POLL_SECONDS = 0.005
+POLL_SECONDS = 0.02
 
 
 def post(path: Path, message: Any) -> None:

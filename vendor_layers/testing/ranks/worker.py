@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import itertools
 import os
 import sys
@@ -60,7 +61,11 @@ class Worker:
         for self._turn in itertools.count(1):
             while not (request := mailbox.read(self._folder / f"{self._turn}.request")):
                 time.sleep(mailbox.POLL_SECONDS)  # until the launcher ends this process
-            summary = self._run(items.get(request["test"]), items.get(request["following"]))
+            with (self._folder / f"{self._turn}.{_RANK}.stack").open("w") as stack:
+                # Just before the first process gives up, so that it can say where this one was.
+                faulthandler.dump_traceback_later(0.9 * request["timeout"], file=stack)
+                summary = self._run(items.get(request["test"]), items.get(request["following"]))
+                faulthandler.cancel_dump_traceback_later()
             mailbox.post(self._folder / f"{self._turn}.{_RANK}", summary)
 
     def _run(self, item: pytest.Item | None, following: pytest.Item | None) -> dict[str, Any]:

@@ -18,18 +18,18 @@ class _RmsNorm(paddle.autograd.PyLayer):
     @staticmethod
     def forward(
         ctx: Any, trainable: list[paddle.Tensor], operands: dict[str, paddle.Tensor], epsilon: float
-    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+    ) -> paddle.Tensor:
         x, gamma = operands["x"], operands["gamma"]
         ctx.axes = list(range(x.ndim - gamma.ndim, x.ndim))
         ctx.needed = (not x.stop_gradient, not gamma.stop_gradient)
         wide = x.astype("float32")
         rstd = paddle.rsqrt((wide * wide).mean(ctx.axes, keepdim=True) + epsilon)
         ctx.save_for_backward(x, gamma, rstd)
-        ctx.mark_non_differentiable(rstd)
-        return (wide * rstd * gamma.astype("float32")).astype(gamma.dtype), rstd
+        operands["rstd"] = rstd  # as an output too, it would keep the graph alive for good
+        return (wide * rstd * gamma.astype("float32")).astype(gamma.dtype)
 
     @staticmethod
-    def backward(ctx: Any, y_grad: paddle.Tensor, _: paddle.Tensor) -> tuple[list[paddle.Tensor]]:
+    def backward(ctx: Any, y_grad: paddle.Tensor) -> tuple[list[paddle.Tensor]]:
         x, gamma, rstd = ctx.saved_tensor()
         with paddle.amp.auto_cast(enable=False):
             y_grad = y_grad.astype("float32")
@@ -52,7 +52,8 @@ def rms_norm_npu(x: paddle.Tensor, gamma: paddle.Tensor, epsilon: float) -> list
     )
     # One list, because `paddle.grad` on only some of a PyLayer's inputs fails.
     trainable = [tensor for tensor in (x, gamma) if not tensor.stop_gradient] or [x]
-    return list(_RmsNorm.apply(trainable, {"x": x, "gamma": gamma}, epsilon))
+    operands = {"x": x, "gamma": gamma}
+    return [_RmsNorm.apply(trainable, operands, epsilon), operands["rstd"]]
 
 
 @custom_op("fused_rope")

@@ -1,0 +1,51 @@
+"""What the tests of training share. They all run in a few launches, and choose their own mesh."""
+
+from unittest import mock
+
+import paddle
+import pytest
+from paddle.amp.auto_cast import amp_global_state
+from paddle.distributed import fleet
+
+from vendor_layers import mpu
+
+ME, WORLD = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+FOUR = pytest.mark.ranks(4, initialize=False)
+TWO = pytest.mark.ranks(2, initialize=False)
+NPU = pytest.mark.ranks(2, initialize=False, emulate="npu")
+
+
+def use(**degrees):
+    """A fleet of the user's own, such as `use(mp=2, sep=2)`. The data axis takes the rest."""
+    mpu.destroy_model_parallel()
+    strategy, taken = fleet.DistributedStrategy(), 1
+    for degree in degrees.values():
+        taken *= degree
+    configs = {"dp": WORLD // taken, "mp": 1} | degrees
+    strategy.hybrid_configs = {f"{axis}_degree": degree for axis, degree in configs.items()}
+    fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+    mpu.initialize_model_parallel()
+    return fleet.get_hybrid_communicate_group()
+
+
+def scaler(**options):
+    # Paddle turns its scaler off on the CPU, although all that it needs works there.
+    amp_global_state().amp_dtype = "float16"
+    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer"):
+        return paddle.amp.GradScaler(True, 1024, decr_every_n_nan_or_inf=1, **options)
+
+
+def weights(*values):
+    """A layer of one-element parameters, and a way to give them gradients."""
+    one = paddle.nn.initializer.Constant
+    layer = paddle.nn.LayerList(paddle.nn.Linear(1, 1, one(v), bias_attr=False) for v in values)
+
+    def backward(*grads, scale=1.0):
+        pairs = zip(layer, grads, strict=True)
+        sum(part.weight.sum() * grad * scale for part, grad in pairs).backward()
+
+    return layer, backward
+
+
+def values(model):
+    return pytest.approx([parameter.item() for parameter in model.parameters()], rel=1e-5, abs=1e-6)

@@ -1,0 +1,165 @@
+"""Loops that `test_any_loop` does not draw."""
+
+import copy
+
+import meshes
+import numpy as np
+import paddle
+import pytest
+from meshes import ME, NPU, TWO, use, values, weights
+from paddle import nn
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+from paddle.optimizer import SGD
+
+from vendor_layers import mpu
+from vendor_layers.errors import UsageError
+
+pytestmark = [TWO, NPU]
+
+
+def optimizers_of(model, **options):
+    return [SGD(1.0, part.parameters(), **options) for part in model]
+
+
+@pytest.mark.parametrize("change", ["zero", "negate", "scale"])
+def test_a_gradient_changed_on_one_rank_before_finish_counts_as_changed(change):
+    use()
+    model, backward = weights(0.0)
+    reducer = mpu.GradientReducer(model)
+    backward(4)
+    if ME and change == "scale":
+        model[0].weight.grad.detach().scale_(0.5)
+    elif ME:
+        model[0].weight.grad.set_value(np.full((1, 1), -4.0 * (change == "negate"), "float32"))
+    reducer.finish()
+    assert model[0].weight.grad.item() == {"zero": 2, "negate": 0, "scale": 3}[change]
+
+
+def test_each_optimizer_may_have_its_own_limit_on_the_whole_norm():
+    use()
+    model, backward = weights(0.0, 0.0, 0.0)
+    reducer = mpu.GradientReducer(model)
+    backward(3, 4, 12)
+    for optimizer, limit in zip(optimizers_of(model), (1.3, 6.5, None), strict=True):
+        reducer.step(optimizer, max_norm=limit)
+    assert values(model) == [-0.3, -2, -1.2]  # without a limit, as the first step left it
+
+
+def test_a_parameter_in_two_optimizers_is_unscaled_and_clipped_once():
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducer, scaler = mpu.GradientReducer(model), meshes.scaler(incr_every_n_steps=1)
+    backward(3, 4, scale=1024)
+    for optimizer in [SGD(1.0, model.parameters()), SGD(1.0, model[1].parameters())]:
+        reducer.step(optimizer, max_norm=1, scaler=scaler)
+    assert values(model) == [-0.6, -1.6]
+    assert scaler.scale(paddle.ones([1])).item() == 2048
+
+
+def test_an_optimizers_own_clip_covers_its_own_parameters():
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducer = mpu.GradientReducer(model)
+    backward(3, 4)
+    for optimizer in optimizers_of(model, grad_clip=nn.ClipGradByGlobalNorm(3.5)):
+        reducer.step(optimizer)
+    assert values(model) == [-3, -3.5]
+
+
+def test_a_plain_step_may_follow_the_reducers():
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducer, (first, second) = mpu.GradientReducer(model), optimizers_of(model)
+    backward(3, 4, scale=1024)
+    reducer.step(first, max_norm=1, scaler=meshes.scaler())
+    reducer.finish()
+    second.step()
+    assert values(model) == [-0.6, -0.8]
+
+
+def test_an_optimizer_that_steps_less_often_accumulates_across_loss_scales():
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducer, (often, seldom) = mpu.GradientReducer(model), optimizers_of(model)
+    scaler = meshes.scaler(incr_every_n_steps=1)
+    for turn in range(3):
+        if ME or turn != 1:
+            backward(2, 4, scale=scaler.scale(paddle.ones([1])).item())
+        reducer.step(often, scaler=scaler)
+        often.clear_grad()
+    reducer.step(seldom, scaler=scaler)
+    assert values(model) == [-5, -10]
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_two_reducers_share_a_scaler(overflows):
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducers, scaler = list(map(mpu.GradientReducer, model)), meshes.scaler(incr_every_n_steps=1)
+    backward(np.inf if overflows and ME else 3, 4, scale=1024)
+    for reducer, optimizer in zip(reducers, optimizers_of(model), strict=True):
+        reducer.step(optimizer, scaler=scaler)
+    assert values(model) == [0 if overflows else -3, -4]
+    assert scaler.scale(paddle.ones([1])).item() == (512 if overflows else 2048)
+
+
+def test_one_optimizer_spans_two_reducers_and_a_loose_parameter():
+    use()
+    model, backward = weights(0.0, 0.0, 0.0)
+    reducer, _other = mpu.GradientReducer(model[0]), mpu.GradientReducer(model[1])
+    backward(2, 8 * ME, 5, scale=1024)
+    reducer.step(SGD(1.0, model.parameters()), max_norm=1, scaler=meshes.scaler())
+    assert values(model) == [-1, -4, -5]
+
+
+def test_weights_may_be_rolled_back_or_perturbed_between_two_backward_passes():
+    use()
+    model, backward = weights(0.0)
+    reducer, optimizer = mpu.GradientReducer(model), SGD(1.0, model.parameters())
+    saved = copy.deepcopy(model.state_dict())
+    for _ in range(3):
+        backward(100)
+        model[0].weight.set_value(np.full((1, 1), 7, "float32"))
+        backward(100)
+        optimizer.clear_grad()
+        model.set_state_dict(saved)
+        backward(2 * ME)
+        reducer.step(optimizer)
+        optimizer.clear_grad()
+    assert values(model) == [-1]
+
+
+def test_updates_by_hand_without_finish_are_caught():
+    use()
+    model, backward = weights(0.0)
+    mpu.GradientReducer(model, overlap=False)
+    with pytest.raises(Exception, match=r"reducer\.finish"):
+        for _ in range(5):
+            backward(1)
+            model[0].weight.set_value(model[0].weight - model[0].weight.grad)
+
+
+def test_a_layer_added_after_the_reducer_is_refused():
+    use()
+    model, _ = weights(0.0)
+    reducer = mpu.GradientReducer(model)
+    model.append(nn.Linear(1, 1))
+    with pytest.raises(UsageError, match=r"1\.weight was added after"):
+        reducer.step(SGD(1.0, model.parameters()))
+
+
+def test_paddles_hooks_rest_while_a_reducer_works():
+    use(mp=2)
+    model, backward = weights(0.0)
+    mpu.mark_partial_gradient(model)
+    sequence_parallel_utils.register_sequence_parallel_allreduce_hooks(model, 1, False)
+    mpu.GradientReducer(model)
+    reducer = mpu.GradientReducer(model)
+    backward(ME + 1)
+    backward(ME + 1)  # Paddle's would sum the first sum again
+    reducer.finish()
+    assert model[0].weight.grad.item() == 6
+    reducer.close()
+    model.clear_gradients()
+    backward(ME + 1)
+    assert model[0].weight.grad.item() == 3
