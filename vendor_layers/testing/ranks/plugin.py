@@ -77,7 +77,10 @@ class _Dispatcher:
             sharing = [i for i in pyfuncitem.session.items if _share_a_launch(pyfuncitem, i)]
             files = list(dict.fromkeys(item.path for item in sharing))
             self._crew = Crew(case.launch, pyfuncitem.config, files)
-        self._report = self._crew.run(pyfuncitem.nodeid, case, self._following)
+        try:
+            self._report = self._crew.run(pyfuncitem.nodeid, case, self._following)
+        except SystemExit as signalled:  # which pytest would take for a failure, and go on
+            pytest.exit("ended by a signal", int(signalled.code or 1))
         return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
