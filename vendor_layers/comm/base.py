@@ -75,8 +75,8 @@ class Communicator:
         self.rank: int = group.rank
         self.size: int = group.nranks
         self._process_group = group.process_group
-        self._library = Library(self._process_group)
-        self.transport: str = self._library.name
+        self._paddles = Library(self._process_group)
+        self.transport: str = self._paddles.name
         self._in_use = threading.RLock()
         self._out_of_order: str | None = None
         if type(self).run_transfer is Communicator.run_transfer:
@@ -150,7 +150,7 @@ class Communicator:
             done = self.all_reduce(x, overwrite=True)
             return lambda: done
         call, out = self._describe("all_reduce(sum)", x, x.shape), _writable(x, overwrite=True)
-        wait = self._perform(lambda _: self._library.start_all_reduce(out), call)
+        wait = self._perform(lambda _: self._paddles.start_all_reduce(out), call)
         return lambda: (wait(), out)[1]
 
     def start_reduce_scatter(self, x: Tensor, sizes: Sequence[int] | None = None) -> Pending:
@@ -161,7 +161,7 @@ class Communicator:
         sizes = checks.scatter_sizes(x, sizes, self.size)
         call, rows = self._describe("reduce_scatter", x, x.shape, sizes), sizes[self.rank]
         padded, out = self._equal_shares(x, sizes)
-        wait = self._perform(lambda _: self._library.start_reduce_scatter(out, padded), call)
+        wait = self._perform(lambda _: self._paddles.start_reduce_scatter(out, padded), call)
 
         def result(_alive_until_done: Tensor = padded) -> Tensor:
             wait()
@@ -181,7 +181,7 @@ class Communicator:
     def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
         out = _writable(x, overwrite)
         if 0 not in out.shape:
-            self._use_library(call, self._library.all_reduce, out, op)
+            self._use_library(call, self._paddles.all_reduce, out, op)
         return out
 
     def run_all_gather(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
@@ -189,7 +189,7 @@ class Communicator:
         out = _empty_rows(x, longest * self.size)
         if 0 not in out.shape:
             mine = contiguous(_pad_rows(x, longest))
-            self._use_library(call, self._library.all_gather, out, mine)
+            self._use_library(call, self._paddles.all_gather, out, mine)
         if min(sizes) == longest:
             return out
         return paddle.concat(
@@ -199,13 +199,13 @@ class Communicator:
     def run_reduce_scatter(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
         padded, out = self._equal_shares(x, sizes)
         if 0 not in out.shape:
-            self._library.reduce_scatter(out, padded)
+            self._paddles.reduce_scatter(out, padded)
         return out if sizes[self.rank] == out.shape[0] else take_rows(out, 0, sizes[self.rank])
 
     def run_broadcast(self, call: bytes, x: Tensor, source: int) -> Tensor:
         out = _writable(x, overwrite=False)
         if 0 not in out.shape:
-            self._use_library(call, self._library.broadcast, out, source)
+            self._use_library(call, self._paddles.broadcast, out, source)
         return out
 
     def run_share_integers(self, call: bytes, values: Sizes) -> Sequence[Sizes]:
@@ -218,8 +218,8 @@ class Communicator:
         x, out = contiguous(x.detach()), _empty_rows(x, sum(received))
         if 0 in x.shape[1:]:
             return out
-        if not self._library.is_gloo and all(map(all, counts)):
-            self._library.all_to_all(out, x, received, sent)
+        if not self._paddles.is_gloo and all(map(all, counts)):
+            self._paddles.all_to_all(out, x, received, sent)
             return out
         # In one order on all ranks, so that no two wait for each other.
         outgoing, pieces = _runs(x, sent), [_empty_rows(x, rows) for rows in received]
@@ -240,7 +240,7 @@ class Communicator:
         if 0 in x.shape:
             return
         peer = source + destination - self.rank
-        if self._library.is_gloo:
+        if self._paddles.is_gloo:
             pair = mailboxes.gloo_pair(self.group, peer)
             # A copy, because Paddle's view of a slice as bytes starts at the wrong place.
             flat = operators.reshape(x.detach().clone() if source == self.rank else x, [-1])
@@ -250,7 +250,7 @@ class Communicator:
             if destination == self.rank and flat.data_ptr() != x.data_ptr():  # as for a scalar
                 x.copy_(flat.reshape(x.shape), False)
         else:
-            (self._library.send if source == self.rank else self._library.receive)(x, peer)
+            (self._paddles.send if source == self.rank else self._paddles.receive)(x, peer)
 
     def _use_library(self, call: bytes, function: Callable[..., None], *arguments: Any) -> None:
         function(*arguments)

@@ -93,7 +93,7 @@ class GlooCommunicator(Communicator):
         def exchange(message: bytes) -> list[bytes]:
             mine = paddle.to_tensor(np.frombuffer(message, np.uint8), place=paddle.CPUPlace())
             everyone = paddle.empty([self.size * calls.CALL_BYTES], paddle.uint8)
-            self._use_library(call, self._library.all_gather, everyone, mine)
+            self._use_library(call, self._paddles.all_gather, everyone, mine)
             return [row.tobytes() for row in everyone.numpy().reshape(self.size, -1)]
 
         calls.agree(self.group.ranks, call, exchange)

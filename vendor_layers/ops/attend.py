@@ -200,4 +200,5 @@ def attention(
         return ATTENTION(query, key, value, causal, mask, scale)
     *tamed, spoilt = masks.without_hidden_junk(query, key, value, causal, mask)
     out = ATTENTION(*tamed, causal, mask, scale)
-    return cast(widened(out) + spoilt, out.dtype)
+    wide = widened(out)
+    return cast(wide + cast(spoilt, wide.dtype), out.dtype)

@@ -27,29 +27,44 @@ def are_tame(*tensors: Tensor) -> bool:
     return all(operators.squared_l2_norm(widened(x.detach())).item() < _HUGE**2 for x in tensors)
 
 
+# Flags are float32 ones and zeros here, since Ascend cannot transpose bools.
+
+
 def _rows_below(x: Tensor, limit: float) -> Tensor:
     """`[batch, heads, sequence]`. A row with a NaN is below no limit."""
-    return (widened(x.detach()).abs() < limit).all(-1).transpose([0, 2, 1])
+    return (widened(x.detach()).abs() < limit).all(-1).astype("float32").transpose([0, 2, 1])
 
 
-def _keep(x: Tensor, rows: Tensor) -> Tensor:
+def _as_rows(flags: Tensor) -> Tensor:
+    return flags.transpose([0, 2, 1]).unsqueeze(-1) > 0
+
+
+def _keep(x: Tensor, flags: Tensor) -> Tensor:
     wide = widened(x)  # not every device has a 16-bit `where`
-    kept = paddle.where(rows.transpose([0, 2, 1]).unsqueeze(-1), wide, paddle.zeros_like(wide))
-    return cast(kept, x.dtype)
+    return cast(paddle.where(_as_rows(flags), wide, paddle.zeros_like(wide)), x.dtype)
 
 
-def _count_seen(marked: Tensor, visible: Tensor | None, causal: bool, queries: int) -> Tensor:
-    """`[batch, heads, queries or 1]`: how many of the `marked` keys each query sees."""
-    counts = marked.astype("float32")
+def _count_seen(flags: Tensor, visible: Tensor | None, causal: bool, queries: int) -> Tensor:
+    """`[batch, heads, queries or 1]`: how many of the flagged keys each query sees."""
     if visible is not None and visible.shape[2] > 1:
         with without_autocast():
-            return paddle.matmul(visible.astype("float32"), counts.unsqueeze(-1)).squeeze(-1)
+            return paddle.matmul(visible, flags.unsqueeze(-1)).squeeze(-1)
     if visible is not None:
-        counts = counts * visible.squeeze(2).astype("float32")
+        flags = flags * visible.squeeze(2)
     if not causal:
-        return counts.sum(-1, keepdim=True)
-    none = paddle.zeros([*counts.shape[:2], queries], "float32")
-    return paddle.concat([none, counts.cumsum(-1)], -1)[:, :, -queries:]
+        return flags.sum(-1, keepdim=True)
+    none = paddle.zeros([*flags.shape[:2], queries], "float32")
+    return paddle.concat([none, flags.cumsum(-1)], -1)[:, :, -queries:]
+
+
+def _visible(mask: Tensor, causal: bool, queries: int, keys: int) -> Tensor:
+    """`causal` is included only if the mask has a row for each query."""
+    if mask.dtype != paddle.bool:  # in many libraries the lowest number is minus infinity
+        mask = ~(widened(mask.detach()) <= paddle.finfo(mask.dtype).min / 4)
+    mask = mask.expand([*mask.shape[:3], keys])
+    if causal and mask.shape[2] > 1:
+        mask = mask & causal_visibility(queries, keys)
+    return mask.astype("float32")
 
 
 def without_hidden_junk(
@@ -58,27 +73,15 @@ def without_hidden_junk(
     """The three with zeros for junk, and a term for the output: NaN where a query did see junk."""
     batch, queries, heads, _ = query.shape
     keys, key_heads = key.shape[1:3]
-    visible = None
-    if mask is not None:
-        # The lowest finite number serves as minus infinity in many libraries.
-        visible = (
-            mask
-            if mask.dtype == paddle.bool
-            else ~(widened(mask.detach()) <= paddle.finfo(mask.dtype).min / 4)
-        )
-        visible = visible.expand([*visible.shape[:3], keys])
-        if causal and visible.shape[2] > 1:
-            visible = visible & causal_visibility(queries, keys)
-    finite = _rows_below(key, math.inf) & _rows_below(value, math.inf)
-    kept = finite
+    visible = None if mask is None else _visible(mask, causal, queries, keys)
+    kept = finite = _rows_below(key, math.inf) * _rows_below(value, math.inf)
     if visible is not None:
-        seen = visible.any(2).expand([batch, heads, keys]).reshape([batch, key_heads, -1, keys])
-        kept = finite & (seen.any(2) | (_rows_below(key, _HUGE) & _rows_below(value, _HUGE)))
-    junk = (~finite).unsqueeze(2).expand([batch, key_heads, heads // key_heads, keys])
-    junk = junk.reshape([batch, heads, keys])
-    sees_any = _count_seen(paddle.ones([1, 1, keys], "bool"), visible, causal, queries) > 0
+        seen = visible.sum(2).expand([batch, heads, keys]).reshape([batch, key_heads, -1, keys])
+        kept = finite * (seen.sum(2) + _rows_below(key, _HUGE) * _rows_below(value, _HUGE))
+    junk = (1 - finite).unsqueeze(2).expand([batch, key_heads, heads // key_heads, keys])
+    in_sight = _count_seen(paddle.ones([1, 1, keys], "float32"), visible, causal, queries)
     sound = _rows_below(query, math.inf)
-    spoilt = (_count_seen(junk, visible, causal, queries) > 0) | (~sound & sees_any)
-    term = paddle.zeros([batch, queries, heads], widened(query[:, :1]).dtype)
-    term = paddle.where(spoilt.transpose([0, 2, 1]), term + math.nan, term)
-    return _keep(query, sound & sees_any), _keep(key, kept), _keep(value, kept), term.unsqueeze(-1)
+    spoilt = _count_seen(junk.reshape([batch, heads, keys]), visible, causal, queries)
+    term = paddle.zeros([batch, queries, heads, 1], "float32")
+    term = paddle.where(_as_rows(spoilt + (1 - sound) * in_sight), term + math.nan, term)
+    return _keep(query, sound * in_sight), _keep(key, kept), _keep(value, kept), term
