@@ -28,6 +28,7 @@ from support import (
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.mesh.axes import at_degree_one
 from vendor_layers.resolver import resolve
 from vendor_layers.testing.kit import cases, worker
 
@@ -146,7 +147,7 @@ def test_one_seed_gives_the_same_weights_at_every_degree():
         ]
 
     split = build()
-    with mpu.groups.at_degree_one():
+    with at_degree_one():
         for layer, alone in zip(split, build(), strict=True):
             assert np.ptp(alone.weight.numpy()) > 0
             np.testing.assert_array_equal(whole(layer.weight), alone.weight.numpy())

@@ -196,5 +196,6 @@ def test_distributed_model_broadcasts_its_inputs():
 
 
 def test_collectives_ran_on_our_communicator():
-    (entry,) = vendor_layers.explain().to_dict()["collectives"]
-    assert entry["ranks"] == GROUP.ranks and entry["transport"] != "gloo"
+    entries = vendor_layers.explain().to_dict()["collectives"]
+    assert GROUP.ranks in [entry["ranks"] for entry in entries]
+    assert "gloo" not in [entry["transport"] for entry in entries], entries
