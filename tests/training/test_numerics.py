@@ -73,12 +73,12 @@ def attend(arrays, grad, dtype="float32", **options):
 
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf, 3e38])
-@pytest.mark.parametrize("kind", ["bool", "infinite", "lowest", "bool for each query"])
+@pytest.mark.parametrize("kind", ["bool", "infinite", "lowest", "-1e4", "bool for each query"])
 def test_what_a_mask_hides_has_no_effect(kind, junk):
     clean = [draw(2, 70, 4, 64), draw(2, 80, 2, 64, seed=1), draw(2, 80, 2, 64, seed=2)]
     visible = (np.arange(80) < np.array([[30], [80]]))[:, None, None]
     visible = visible & (draw(2, 4, 70, 80) > -1) if "each" in kind else visible
-    hidden = {"infinite": -np.inf, "lowest": np.finfo("float32").min}.get(kind)
+    hidden = {"infinite": -np.inf, "lowest": np.finfo("float32").min, "-1e4": -1e4}.get(kind)
     mask = paddle.to_tensor(visible if hidden is None else np.where(visible, 0, hidden).astype("f"))
     dirty, grad = [array.copy() for array in clean], draw(2, 70, 4, 64, seed=3)
     dirty[1][0, 30:60] = dirty[2][0, 50:] = junk
@@ -89,6 +89,14 @@ def test_what_a_mask_hides_has_no_effect(kind, junk):
             found = attend(dirty, grad, dtype, mask=mask, causal=causal)
             for actual, expected in zip(found, (y, *gradients(grad)), strict=True):
                 close(actual, expected, tolerance)
+
+
+def test_a_query_whose_keys_all_have_one_finite_bias_still_attends():
+    clean = [draw(1, 4, 1, 8, seed=seed) for seed in range(3)]
+    dirty, bias = [array.copy() for array in clean], np.array([-1e4, -1e4, -1e4, -np.inf], "f")
+    dirty[1][0, 3] = np.nan
+    y, _ = reference.attention(*clean, False, np.isfinite(bias), None)
+    close(attend(dirty, y, mask=paddle.to_tensor(bias[None]))[0], y, 5e-3)  # float32's step at 1e4
 
 
 @pytest.mark.parametrize("spoilt", [0, 1, 2])

@@ -13,6 +13,7 @@ from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.tensors.kinds import cast, widened
 
 _HUGE = 1e18  # from here on, a product of two values may overflow float32
+_HIDING = -9e3  # models hide a key with a bias of -1e4, -1e9 or the lowest number
 
 
 def causal_visibility(queries: Any, keys: Any) -> Tensor:
@@ -57,10 +58,10 @@ def _count_seen(flags: Tensor, visible: Tensor | None, causal: bool, queries: in
     return paddle.concat([none, flags.cumsum(-1)], -1)[:, :, -queries:]
 
 
-def _visible(mask: Tensor, causal: bool, queries: int, keys: int) -> Tensor:
+def _visible(mask: Tensor, causal: bool, queries: int, keys: int, floor: float) -> Tensor:
     """`causal` is included only if the mask has a row for each query."""
-    if mask.dtype != paddle.bool:  # in many libraries the lowest number is minus infinity
-        mask = ~(widened(mask.detach()) <= paddle.finfo(mask.dtype).min / 4)
+    if mask.dtype != paddle.bool:
+        mask = ~(widened(mask.detach()) <= floor)
     mask = mask.expand([*mask.shape[:3], keys])
     if causal and mask.shape[2] > 1:
         mask = mask & causal_visibility(queries, keys)
@@ -73,13 +74,16 @@ def without_hidden_junk(
     """The three with zeros for junk, and a term for the output: NaN where a query did see junk."""
     batch, queries, heads, _ = query.shape
     keys, key_heads = key.shape[1:3]
-    visible = None if mask is None else _visible(mask, causal, queries, keys)
+    visible = reachable = None if mask is None else _visible(mask, causal, queries, keys, _HIDING)
+    if mask is not None and mask.dtype != paddle.bool:
+        # A query whose keys all have one such bias still attends to them, unless it is the lowest.
+        reachable = _visible(mask, causal, queries, keys, paddle.finfo(mask.dtype).min / 4)
     kept = finite = _rows_below(key, math.inf) * _rows_below(value, math.inf)
     if visible is not None:
         seen = visible.sum(2).expand([batch, heads, keys]).reshape([batch, key_heads, -1, keys])
         kept = finite * (seen.sum(2) + _rows_below(key, _HUGE) * _rows_below(value, _HUGE))
     junk = (1 - finite).unsqueeze(2).expand([batch, key_heads, heads // key_heads, keys])
-    in_sight = _count_seen(paddle.ones([1, 1, keys], "float32"), visible, causal, queries)
+    in_sight = _count_seen(paddle.ones([1, 1, keys], "float32"), reachable, causal, queries)
     sound = _rows_below(query, math.inf)
     spoilt = _count_seen(junk.reshape([batch, heads, keys]), visible, causal, queries)
     term = paddle.zeros([batch, queries, heads, 1], "float32")
