@@ -50,6 +50,17 @@ def test_a_change_since_forward_is_refused_before_any_gradient(message, nested):
     assert all(parameter.grad is None for parameter in block.parameters())
 
 
+@pytest.mark.parametrize(
+    ("bias", "dtype"), [(-np.inf, "float32"), (-1e9, "float32"), (0, "bfloat16")]
+)
+def test_a_change_shows_beside_masked_outputs_and_in_16_bits(bias, dtype):
+    gain, mask = [1.0], tensor(np.array([0, 0, 0, bias]), False)
+    out = mpu.checkpoint(lambda x: (x * gain[0] + mask).astype(dtype), tensor(draw(3, 4)))
+    gain[0] = 1.02
+    with pytest.raises(OSError, match="other values"):
+        out.astype("float32")[:, 0].sum().backward()
+
+
 def test_draws_from_pythons_and_numpys_streams_are_repeated():
     def function(x):
         return x * random.random() * np.random.random()

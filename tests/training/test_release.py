@@ -30,7 +30,8 @@ def test_a_deleted_model_is_freed(tensor_degree, ending):
         mpu.GradientReducer(model),
         paddle.optimizer.AdamW(parameters=column.parameters()),
     )
-    mpu.checkpoint(model, paddle.ones([2, 4])).sum().backward()
+    model.latest = mpu.checkpoint(model, paddle.ones([2, 4]))
+    model.latest.sum().backward()
     if ending == "step":
         reducer.step(optimizer, scaler=scaler())
     elif ending == "close":

@@ -16,6 +16,7 @@ from vendor_layers.tensors.kinds import widened
 from vendor_layers.tensors.views import as_matrix
 
 _ROUNDINGS = 16  # some kernels sum in an order that varies
+_MASKED = 9e3  # entries from here on, such as masked logits, would drown the others
 # The paths of checkpointed calls inside the one that is running. Its graph does not show them.
 inner_paths: ContextVar[list[Path] | None] = ContextVar("inner_paths", default=None)
 
@@ -27,6 +28,7 @@ def _projection(x: Tensor) -> Tensor:
         return paddle.zeros([1])
     rows = widened(as_matrix(x) if x.ndim else x.reshape([1, 1]))
     rows = rows.real() + rows.imag() if rows.is_complex() else rows
+    rows = paddle.where(rows.abs() < _MASKED, rows, paddle.zeros_like(rows))
     with without_autocast():
         return paddle.matmul(rows, paddle.arange(1, rows.shape[1] + 1, 1, rows.dtype).sin())
 
@@ -71,9 +73,10 @@ class Path:
         for (_, dtype), then, now in zip(
             self._kinds, self._projections, again._projections, strict=True
         ):
-            coarsest = max(
-                epsilon, paddle.finfo(then.dtype if "complex" in str(dtype) else dtype).eps
-            )
-            if bool((then - now).abs().max() > _ROUNDINGS * coarsest * then.abs().max()):
+            stored = paddle.finfo(then.dtype if "complex" in str(dtype) else dtype).eps
+            # The CPU computes in the projection's dtype, and rounds a 16-bit result once.
+            computed = paddle.finfo(then.dtype).eps if then.place.is_cpu_place() else stored
+            tolerance = _ROUNDINGS * max(epsilon, computed) + stored
+            if bool((then - now).abs().max() > tolerance * then.abs().max()):
                 return True
         return False

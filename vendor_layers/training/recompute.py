@@ -195,6 +195,8 @@ class _Recompute(Function):
         with self._random.replayed(), self._autocast(), matmul_precision(self._precision):
             _, outputs, path = self._trace(tensors)
             narrow = autocast_dtype() or getattr(paddle, self._precision)
+        # The outputs' hook holds this object, unseen by the collector, and a model may hold them.
+        del self._function, self._leaves, self._structure
         is_exact = outputs and outputs[0].place.is_cpu_place()
         self._path.require_same(path, 0.0 if is_exact else paddle.finfo(narrow).eps)
         live = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if not x.stop_gradient]
