@@ -98,6 +98,13 @@ def hooked(layer):
     return seen
 
 
+def test_autograd_assignments_to_a_parameters_gradient_can_be_seen():
+    layer, seen = linear(), []
+    autograd.before_assignment(lambda p, value: p is layer.weight and seen.append(p.grad))
+    layer.weight.grad = paddle.ones(layer.weight.shape)
+    assert seen == [None] and layer.weight.grad.numpy().all()
+
+
 def test_autograd_hooks_run_before_and_after_an_addition_and_not_for_paddle_grad():
     layer = linear()
     seen = hooked(layer)
@@ -199,10 +206,15 @@ def test_amp_scaler_follows_what_we_tell_it():
         amp.update_scaler(scaler, state, overflowed)
         scales.append(scaler.scale(paddle.ones([1])).item())
     assert scales == [128, 32, 128] and amp.loss_scale(scaler) == 128
-    optimizer = paddle.optimizer.SGD(1.0, linear().parameters())
+    layer = linear()
+    optimizer, before = paddle.optimizer.SGD(1.0, layer.parameters()), layer.weight.tolist()
+    backward(layer)
     assert not amp.has_unscaled(scaler, optimizer)
     scaler.unscale_(optimizer)
     assert amp.has_unscaled(scaler, optimizer)
+    amp.revise_overflow(scaler, lambda found: not found)
+    scaler.step(optimizer)
+    assert layer.weight.tolist() == before
 
 
 def test_devices_place_is_one_object_until_it_is_set():

@@ -132,7 +132,9 @@ def test_weights_may_be_rolled_back_or_perturbed_between_two_backward_passes():
 def test_updates_by_hand_without_finish_are_caught():
     use()
     model, backward = weights(0.0)
-    mpu.GradientReducer(model, overlap=False)
+    reducer = mpu.GradientReducer(model, overlap=False)
+    if paddle.get_device() == "cpu":
+        reducer.finish()
     with pytest.raises(Exception, match=r"reducer\.finish"):
         for _ in range(5):
             backward(1)
@@ -141,9 +143,12 @@ def test_updates_by_hand_without_finish_are_caught():
 
 def test_a_layer_added_after_the_reducer_is_refused():
     use()
-    model, _ = weights(0.0)
+    model, backward = weights(0.0)
     reducer = mpu.GradientReducer(model)
-    model.append(nn.Linear(1, 1))
+    model.append(nn.Linear(1, 1, bias_attr=False))
+    backward(1, 1)
+    with pytest.raises(UsageError, match=r"1\.weight was added after"):
+        reducer.finish()
     with pytest.raises(UsageError, match=r"1\.weight was added after"):
         reducer.step(SGD(1.0, model.parameters()))
 
@@ -163,3 +168,111 @@ def test_paddles_hooks_rest_while_a_reducer_works():
     model.clear_gradients()
     backward(ME + 1)
     assert model[0].weight.grad.item() == 3
+
+
+@pytest.mark.parametrize("listing", [lambda p: p, lambda p: iter([p])], ids=["bare", "iterator"])
+def test_a_groups_parameters_may_be_listed_in_any_way(listing):
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducer = mpu.GradientReducer(model)
+    groups = [{"params": model[0].weight}, {"params": listing(model[1].weight)}]
+    backward(30, 40)
+    reducer.step(SGD(1.0, groups, grad_clip=nn.ClipGradByGlobalNorm(1.0)))
+    assert values(model) == [-0.6, -0.8]
+
+
+@pytest.mark.parametrize("clears", [False, True])
+@pytest.mark.parametrize("tensor_degree", [1, 2])
+def test_gradients_may_be_assigned_by_hand(tensor_degree, clears):
+    use(mp=tensor_degree)
+    model, _ = weights(0.0, 0.0)
+    mpu.mark_partial_gradient(model)
+    reducer, optimizers = mpu.GradientReducer(model), optimizers_of(model)
+    for part, optimizer in [*zip(model, optimizers, strict=True)] * 3:
+        part.weight.grad = paddle.grad(part.weight.sum() * (ME + 1), [part.weight])[0]
+        reducer.step(optimizer)
+        if clears:
+            optimizer.clear_grad()
+    assert values(model) == [-4.5 * tensor_degree] * 2
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_assigning_to_a_finished_gradient_is_an_edit(plain):
+    use(mp=2)
+    model, backward = weights(0.0, 0.0)
+    mpu.mark_partial_gradient(model)
+    reducer, optimizer = mpu.GradientReducer(model), SGD(1.0, model.parameters())
+    for _ in range(2):
+        backward(ME + 1, 0)
+        reducer.finish()
+        for parameter in model.parameters():
+            parameter.grad = parameter.grad / 3
+        optimizer.step() if plain else reducer.step(optimizer)
+        optimizer.clear_grad()
+    assert values(model) == [-2, 0]
+
+
+def test_a_late_mark_is_followed_or_refused():
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducer = mpu.GradientReducer(model)
+    model[1].weight.need_clip = False
+    backward(30, 40)
+    reducer.step(SGD(1.0, model.parameters()), max_norm=1)
+    assert values(model) == [-1, -40]
+    model[1].weight.no_sync = True
+    with pytest.raises(UsageError, match=r"1\.weight was marked after"):
+        reducer.finish()
+
+
+def test_clipping_between_two_steps_sees_unscaled_gradients():
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducer, (first, second) = mpu.GradientReducer(model), optimizers_of(model)
+    scaler = meshes.scaler()
+    backward(3, 4, scale=1024)
+    reducer.step(first, scaler=scaler)
+    assert reducer.clip_grad_norm(2.5) == pytest.approx(5)
+    reducer.step(second, scaler=scaler)
+    assert values(model) == [-3, -2]
+
+
+@pytest.mark.parametrize("finishes", [False, True])
+def test_a_reducer_that_steps_less_often_follows_the_shared_scale(finishes):
+    use()
+    model, backward = weights(0.0, 0.0)
+    reducers, optimizers = list(map(mpu.GradientReducer, model)), optimizers_of(model)
+    scaler = meshes.scaler(incr_every_n_steps=1)
+    for turn in range(7):
+        backward(1, 1, scale=scaler.scale(paddle.ones([1])).item())
+        for which in [0] if turn % 3 else [0, 1]:
+            if finishes:
+                reducers[which].finish()
+            reducers[which].step(optimizers[which], scaler=scaler)
+            optimizers[which].clear_grad()
+    assert values(model) == [-7, -7]
+
+
+def test_an_overflow_in_a_gradient_that_nothing_clears_skips_one_step():
+    use()
+    model, backward = weights(0.0, 0.0, 0.0)
+    reducer, (often, _, seldom) = mpu.GradientReducer(model), optimizers_of(model)
+    scaler, taken = meshes.scaler(), []
+    for turn in range(3):
+        backward(1, 1 if turn else np.inf, 1, scale=scaler.scale(paddle.ones([1])).item())
+        taken.append(reducer.step(often, scaler=scaler))
+        often.clear_grad()
+    reducer.step(seldom, scaler=scaler)
+    assert taken == [False, True, True] and values(model) == [-2, 0, -3]
+
+
+def test_one_optimizer_spans_another_reducers_uneven_experts():
+    use()
+    (shared, to_shared), (experts, to_experts) = weights(0.0), weights(*[0.0] * (1 + ME))
+    for parameter in experts.parameters():
+        parameter.no_sync = True
+    reducer, _other = mpu.GradientReducer(shared), mpu.GradientReducer(experts)
+    to_shared(2 * ME)
+    to_experts(*[3 + ME] * (1 + ME))
+    reducer.step(SGD(1.0, shared.parameters() + experts.parameters()))
+    assert values(shared) == [-1] and values(experts) == [-3 - ME] * (1 + ME)

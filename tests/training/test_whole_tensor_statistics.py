@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from meshes import FOUR, NPU, use
+from meshes import FOUR, ME, NPU, scaler, use, values, weights
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.incubate.distributed.models.moe.grad_clip import ClipGradForMOEByGlobalNorm
@@ -99,3 +99,46 @@ def test_paddles_clipping_function_is_refused_on_shards_only():
     with pytest.raises(UnsupportedError, match=r"reducer\.clip_grad_norm"):
         nn.utils.clip_grad_norm_(iter(model.parameters()), 1.0)
     close(nn.utils.clip_grad_norm_(model[2].weight, 1.0), np.linalg.norm(GRADS[2]))
+
+
+@pytest.mark.parametrize("clip", [nn.ClipGradByNorm, nn.ClipGradByGlobalNorm])
+def test_a_clip_called_directly_sees_whole_tensors(clip):
+    model, reducer = model_with_gradients()
+    reducer.finish()
+    weight = model[0].weight
+    ((_, clipped),) = clip(0.5)([(weight, weight.grad)])
+    close(clipped, weight.grad.numpy() * 0.5 / np.linalg.norm(GRADS[0]))
+
+
+def test_a_plain_global_clip_counts_every_ranks_experts():
+    use()
+    model, backward = weights(0.0, 0.0)
+    model[1].weight.no_sync = True
+    reducer = mpu.GradientReducer(model)
+    backward(3, 4 * (ME == 1))
+    reducer.finish()
+    paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1.0)).step()
+    assert values(model) == [-0.6, -0.8 * (ME == 1)]
+
+
+def test_a_clip_of_each_tensor_must_be_told_a_shard_from_an_expert():
+    use(mp=2)
+    model, backward = weights(0.0)
+    model[0].weight.is_distributed = True
+    optimizer = paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=nn.ClipGradByNorm(1.0))
+    backward(3 + ME)
+    with pytest.raises(UnsupportedError, match="a shard or a whole expert"):
+        optimizer.step()
+    model[0].weight.no_sync = True
+    optimizer.step()
+    assert values(model) == [-1]
+
+
+def test_paddles_scaler_skips_on_every_rank_if_one_shard_overflows():
+    model, reducer = model_with_gradients()
+    reducer.finish()
+    if mpu.get_tensor_model_parallel_rank():
+        model[0].weight.grad.detach().scale_(np.inf)
+    scaler().step(paddle.optimizer.SGD(1.0, model.parameters()))
+    for layer, weight in zip(model, WEIGHTS, strict=True):
+        close(whole(layer.weight), weight, 0)

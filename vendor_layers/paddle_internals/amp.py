@@ -10,6 +10,7 @@ import paddle
 from paddle.amp.grad_scaler import OptimizerState
 from paddle.base import core
 
+UNSCALE = "paddle.amp.grad_scaler.AmpScaler._unscale"
 _OFF = core.AmpLevel.O0
 
 
@@ -47,6 +48,11 @@ def loss_scale(scaler: Any) -> float:
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     state = scaler._optimizer_states.get(id(optimizer))
     return bool(state) and state["state"] is OptimizerState.UNSCALED
+
+
+def revise_overflow(scaler: Any, revise: Callable[[bool], bool]) -> None:
+    """Change what `UNSCALE` has just found."""
+    scaler._found_inf = paddle.to_tensor([revise(bool(scaler._found_inf))])
 
 
 def scaler_state(scaler: Any) -> tuple[Any, int, int]:

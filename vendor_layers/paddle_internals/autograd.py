@@ -7,6 +7,7 @@ tensor keeps that alive for good.
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +38,19 @@ def around_accumulation(
     leaf._register_grad_hook(before)
     leaf._register_backward_hook(after)
     leaf.stop_gradient = frozen
+
+
+@functools.cache
+def before_assignment(hook: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `hook` with any parameter whose `grad` is about to be assigned, and with the value."""
+    slot: Any = Parameter.grad
+
+    def assign(parameter: Tensor, value: Tensor | None) -> None:
+        if isinstance(value, Tensor):
+            hook(parameter, value)
+        slot.__set__(parameter, value)
+
+    Parameter.grad = property(slot.__get__, assign, slot.__delete__)
 
 
 def keep_gradient(leaf: Tensor) -> None:

@@ -13,6 +13,7 @@ from paddle import Tensor, nn
 UPDATE = "paddle.optimizer.optimizer.Optimizer._apply_optimize"
 LBFGS_STEPS = ("paddle.optimizer.lbfgs.LBFGS.step", "paddle.incubate.optimizer.lbfgs.LBFGS.step")
 CLIP_FUNCTION = "paddle.nn.utils.clip_grad_norm_"
+CLIP_CALL = "paddle.nn.clip.ClipGradBase.__call__"
 # With which fleet's optimizer averages over its data ranks, and sums over `sep_degree`.
 FLEET_REDUCTION = "paddle.distributed.fleet.utils.hybrid_parallel_util.fused_allreduce_gradients"
 
@@ -38,9 +39,11 @@ def parameter_groups(optimizer: Any) -> list[list[Tensor]]:
     """As the outermost optimizer that has any lists them: under fleet's sharding, every rank's."""
     for layer in nesting(optimizer):
         fields = getattr(layer, "__dict__", {})
-        if listed := list(fields.get("_parameter_list") or fields.get("_param_groups") or ()):
-            grouped = isinstance(listed[0], dict)
-            return [list(group["params"]) for group in listed] if grouped else [listed]
+        listed = list(fields.get("_parameter_list") or fields.get("_param_groups") or ())
+        if listed and isinstance(listed[0], dict):  # as typed: perhaps a tensor, or a generator
+            return [list(group["params"]) for group in _group_options(layer) or listed]
+        if listed:
+            return [listed]
     return []
 
 

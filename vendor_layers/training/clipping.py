@@ -9,9 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers.errors import UsageError
-from vendor_layers.mesh.records import Record, record_of
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.mesh.axes import current_mesh
+from vendor_layers.mesh.records import UNKNOWN, Record, record_of
 from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.optimizers import Pairs
 from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.training.duties import Duties, Duty
@@ -59,8 +61,26 @@ def clip_factor(norm: float, max_norm: float) -> float:
     return float(max_norm) / norm if max_norm < norm < math.inf else 1.0
 
 
+def spread_of(record: Record) -> tuple[Group | None, ...]:
+    """The groups in which other ranks hold other shards or, under a reducer, other experts."""
+    mesh = current_mesh()
+    axes = sorted(record.distinct) if record.has_reducer else []
+    among = [mesh.groups[axis] for axis in axes if mesh.size(axis) > 1 and axis in mesh.groups]
+    return (*(split.group for split in record.real_splits), *among)
+
+
+def _shard_groups(parameter: Tensor, record: Record) -> tuple[Group | None, ...]:
+    known = [split for split in record.real_splits if split.origin != UNKNOWN]
+    if len(known) < len(record.real_splits) and not record.distinct:
+        raise UnsupportedError(
+            f"ClipGradByNorm cannot tell if {parameter.name}, marked is_distributed, is a shard or "
+            "a whole expert. Give a shard its split_axis, and mark an expert no_sync."
+        )
+    return tuple(split.group for split in known)
+
+
 class WholeTensorClip:
-    """Paddle's `ClipGradByNorm` or `ClipGradByGlobalNorm`, on parameters of which some are split.
+    """Paddle's `ClipGradByNorm` or `ClipGradByGlobalNorm`, on parameters spread over ranks.
 
     It goes by all of `parameters`, since a rank may lack a gradient that another has.
     """
@@ -68,24 +88,28 @@ class WholeTensorClip:
     def __init__(self, clip: nn.ClipGradByNorm, parameters: Sequence[Tensor]) -> None:
         self._limit: float = clip.clip_norm
         self._is_global = isinstance(clip, nn.ClipGradByGlobalNorm)
-        records = [(p, record_of(p)) for p in parameters if not p.stop_gradient]
-        self._records = [(parameter, record) for parameter, record in records if record.is_clipped]
+        self._by_groups: dict[tuple[Group | None, ...], dict[int, Record]] = {}
+        for parameter in parameters:
+            if not parameter.stop_gradient and (record := record_of(parameter)).is_clipped:
+                groups = spread_of(record) if self._is_global else _shard_groups(parameter, record)
+                self._by_groups.setdefault(groups, {})[id(parameter)] = record
 
     def __call__(self, pairs: Pairs) -> Pairs:
         grads = {id(parameter): grad for parameter, grad in pairs}
-        by_groups: dict[tuple[object, ...], dict[int, Tensor]] = {}
-        for parameter, record in self._records:
-            groups = tuple(split.group for split in record.real_splits)
-            mine = _own_squares(grads.get(id(parameter)), record)
-            by_groups.setdefault(groups, {})[id(parameter)] = mine
         whole: dict[int, Tensor] = {}
-        for groups, terms in by_groups.items():
-            totals = paddle.concat(list(terms.values()))
+        overall = paddle.zeros([], "float32")
+        for groups, records in self._by_groups.items():
+            totals = paddle.concat([_own_squares(grads.get(k), r) for k, r in records.items()])
+            if self._is_global:  # first, since ranks may have different numbers of experts
+                totals = totals.sum(keepdim=True)
             for group in groups:
                 totals = Team(group).comm.all_reduce(totals)
-            whole.update(zip(terms, paddle.unstack(totals), strict=True))
-        if self._is_global and whole:
-            whole = dict.fromkeys(whole, paddle.stack(list(whole.values())).sum())
+            if self._is_global:
+                overall = overall + totals.sum()
+            else:
+                whole.update(zip(records, paddle.unstack(totals), strict=True))
+        if self._is_global:
+            whole = {key: overall for records in self._by_groups.values() for key in records}
         return [(p, self._clipped(grad, whole.get(id(p)))) for p, grad in pairs]
 
     def _clipped(self, grad: Tensor | None, total: Tensor | None) -> Tensor | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import paddle
 from paddle import Tensor, nn
@@ -144,7 +145,7 @@ class Completion:
     def after_addition(self, parameter: Tensor) -> None:
         if self.deferring or not self.duty[id(parameter)].needs_others:
             return
-        if not self.finished_at:
+        if not self.finished_at or parameter.place.is_cpu_place():  # a device is asked only once
             self._notice_training(parameter)
         lane = self._early
         # With idle ranks, a bucket would fall between different collectives of the layers.
@@ -163,10 +164,9 @@ class Completion:
             self._error = self._too_early(parameter)
 
     def before_update(self, parameter: Tensor) -> None:
-        if (
-            self.duty[id(parameter)].needs_others
-            and watch_of(parameter).added_at > self.finished_at
-        ):
+        watch = watch_of(parameter)
+        watch.used_at = tick()
+        if self.duty[id(parameter)].needs_others and watch.added_at > self.finished_at:
             self._error = self._too_early(parameter)
 
     def _too_early(self, parameter: Tensor) -> UsageError:
@@ -209,9 +209,15 @@ class Completion:
         self.finished_at, self._samples = tick(), []
 
     def _check_marks(self) -> None:
-        for parameter, duty in self.members() if self.duties.tensor.degree > 1 else ():
-            is_new = records.has_partial_gradient(parameter) and TENSOR not in duty.record.summed
-            if is_new and not duty.record.real_splits:
+        for parameter, duty in self.members():
+            then, now = duty.record, records.record_of(parameter)
+            if now.is_clipped != then.is_clipped:
+                duty.record = replace(then, is_clipped=now.is_clipped)
+            if self.duties.axes and (
+                now.distinct != then.distinct
+                or len(now.real_splits) > len(then.real_splits)
+                or (TENSOR in now.summed - then.summed and self.duties.tensor.degree > 1)
+            ):
                 raise UsageError(
                     f"{self._names[id(parameter)]} was marked after this reducer was built. "
                     "Build the reducer last."

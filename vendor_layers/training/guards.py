@@ -1,4 +1,4 @@
-"""Keeps Paddle's optimizers and clips, which take a shard for the whole, from being wrong.
+"""Keeps Paddle's optimizers, clips and scalers, which take a shard for the whole, right.
 
 A loop may call them itself, where no argument of ours would see it. So in a job of several ranks
 they are patched. They do as before on parameters that are neither split nor under a reducer.
@@ -16,8 +16,10 @@ from paddle import Tensor, nn
 from vendor_layers import patching
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.mesh.records import record_of
-from vendor_layers.paddle_internals import optimizers
-from vendor_layers.training.clipping import WholeTensorClip
+from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals import amp, optimizers
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.training.clipping import WholeTensorClip, spread_of
 from vendor_layers.training.watch import listener_of
 
 Function = Callable[..., Any]
@@ -34,6 +36,8 @@ def install() -> None:
             {
                 optimizers.UPDATE: patch("update_wrapper"),
                 **dict.fromkeys(optimizers.LBFGS_STEPS, patch("step_wrapper")),
+                amp.UNSCALE: patch("unscale_wrapper"),
+                optimizers.CLIP_CALL: patch("clip_call_wrapper"),
                 optimizers.CLIP_FUNCTION: patch("clip_function_wrapper", copies=True),
                 optimizers.FLEET_REDUCTION: patch("fleet_reduction_wrapper", copies=["paddle"]),
             }
@@ -61,10 +65,17 @@ def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
     for parameter in parameters:
         if (listener := listener_of(parameter)) is not None:
             listener.before_update(parameter)
+    return _for_whole_tensors(clip, parameters)
+
+
+def _for_whole_tensors(clip: Any, parameters: list[Tensor]) -> Any:
     takes_norms = any(optimizers.is_plain(clip, kind) for kind in _NORM_CLIPS)
-    if takes_norms and _first_split(parameters) is not None:
-        return WholeTensorClip(clip, parameters)
-    return clip
+    return WholeTensorClip(clip, parameters) if takes_norms and _spread(parameters) else clip
+
+
+def _spread(parameters: Iterable[Tensor]) -> list[Group | None]:
+    trained = (record_of(parameter) for parameter in parameters if not parameter.stop_gradient)
+    return list(dict.fromkeys(group for record in trained for group in spread_of(record)))
 
 
 update_wrapper = optimizers.update_wrapper_for(_prepare)
@@ -78,6 +89,36 @@ def step_wrapper(step: Function) -> Function:
         return step(self, *args, **kwargs)
 
     return checked
+
+
+def unscale_wrapper(unscale: Function) -> Function:
+    """An overflow in one shard must make all the ranks that share the tensor skip the step."""
+
+    @functools.wraps(unscale)
+    def unscale_alike(self: Any, optimizer: Any) -> None:
+        unscale(self, optimizer)
+        own = (p for group in optimizers.parameter_groups(optimizer) for p in group)
+        for group in _spread(own) if self.is_enable() else ():
+            amp.revise_overflow(self, functools.partial(_on_any_rank, Team(group)))
+
+    return unscale_alike
+
+
+def _on_any_rank(team: Team, flag: bool) -> bool:
+    return any(team.tell(int(flag), "a GradScaler's check for overflow"))
+
+
+def clip_call_wrapper(call: Function) -> Function:
+    @functools.wraps(call)
+    def on_whole_tensors(self: Any, params_grads: optimizers.Pairs) -> Any:
+        if not paddle.in_dynamic_mode():
+            return call(self, params_grads)
+        pairs = list(params_grads)
+        refuse_statistics(self, parameters := [parameter for parameter, _ in pairs])
+        clip = _for_whole_tensors(self, parameters)
+        return call(self, pairs) if clip is self else clip(pairs)
+
+    return on_whole_tensors
 
 
 def clip_function_wrapper(clip: Function) -> Function:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.training import guards
 from vendor_layers.training.buckets import plan_buckets
 from vendor_layers.training.completion import Completion
+from vendor_layers.training.gradients import gradient_of
 from vendor_layers.training.stepping import Stepper
 from vendor_layers.training.watch import listener_of
 
@@ -98,6 +99,7 @@ class GradientReducer:
 
     def finish(self) -> None:
         """Complete the gradients. One that no rank has stays None."""
+        self._refuse_newcomers(lambda parameter: gradient_of(parameter) is not None)
         self._stepper.finish()
 
     @paddle.no_grad()
@@ -123,21 +125,21 @@ class GradientReducer:
             False, on every rank, if any rank's gradient overflowed and the step was skipped.
             `grad_norm` holds the whole model's norm before clipping.
         """
-        self._refuse_newcomers(optimizer)
+        own = [p for group in optimizers.parameter_groups(optimizer) for p in group]
+        if loose := {id(p) for p in own if listener_of(p) is None and not p.stop_gradient}:
+            self._refuse_newcomers(lambda parameter: id(parameter) in loose)
         stepped = self._stepper.step(optimizer, max_norm, scaler)
         self.grad_norm = self._stepper.norm
         return stepped
 
-    def _refuse_newcomers(self, optimizer: Any) -> None:
+    def _refuse_newcomers(self, is_trained: Callable[[Tensor], bool]) -> None:
         self._completion.require_open()
-        groups, model = optimizers.parameter_groups(optimizer), self._model()
-        unattended = {id(p) for group in groups for p in group if listener_of(p) is None}
-        if unattended and model is not None and self._completion.duties.axes:
-            for name, parameter in model.named_parameters():
-                if id(parameter) in unattended and not parameter.stop_gradient:
-                    raise UsageError(
-                        f"{name} was added after this reducer was built. Build the reducer last."
-                    )
+        model = self._model() if self._completion.duties.axes else None
+        for name, parameter in () if model is None else model.named_parameters():
+            if listener_of(parameter) is None and is_trained(parameter):
+                raise UsageError(
+                    f"{name} was added after this reducer was built. Build the reducer last."
+                )
 
     def close(self) -> None:
         """Stop reducing, and give the parameters their marks back."""

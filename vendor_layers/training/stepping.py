@@ -13,16 +13,19 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.records import record_of
+from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import amp, optimizers
 from vendor_layers.training import clipping, guards
 from vendor_layers.training.clipping import Member, clip_factor
 from vendor_layers.training.completion import Completion
-from vendor_layers.training.gradients import scale_gradient
-from vendor_layers.training.watch import Carry, listener_of, tick, watch_of
+from vendor_layers.training.duties import Duty
+from vendor_layers.training.gradients import gradient_of, scale_gradient, set_gradient, squares
+from vendor_layers.training.watch import Carry, existing_watch, listener_of, tick, watch_of
 
 
 @dataclass
@@ -32,6 +35,7 @@ class _Round:
     scale: float
     scaler_state: Any
     began_at: int = field(default_factory=tick)
+    users: WeakSet[Stepper] = field(default_factory=WeakSet)  # all that the scaler has ever had
     overflowed: bool = False
     factors: dict[int, float] = field(default_factory=dict)
     steppers: WeakSet[Stepper] = field(default_factory=WeakSet)
@@ -49,19 +53,24 @@ class Stepper:
         self._optimizers: set[int] = set()
         self._norm_taken_at = 0
         self._first_clip = 1.0
-        self._rescales: dict[int, Carry] = {}
+        self._carries: dict[int, Carry] = {}
         self.norm = math.nan
 
     def finish(self) -> None:
-        """Between the steps of a round there is nothing to do, and no carry is due yet."""
-        completion = self._completion
-        if not self._rescales or completion.has_additions_since(self._norm_taken_at):
-            completion.finish()
+        if not self._is_between_steps():
+            self._completion.finish()
+
+    def _is_between_steps(self) -> bool:
+        """Of a round. The gradients are complete and unscaled, and no carry is due yet."""
+        return bool(self._carries) and not self._completion.has_additions_since(self._norm_taken_at)
 
     def clip(self, max_norm: float) -> float:
         clipping.check_limit(max_norm)
-        self._complete()
-        self._round, members = None, self._completion.members()
+        self._completion.require_open()
+        if not self._is_between_steps():
+            self._complete()
+            self._round = None
+        members = self._completion.members()
         (norm,) = clipping.whole_norms(
             self._completion.duties, members, [self._completion.duty], {}
         )
@@ -117,7 +126,9 @@ class Stepper:
         if scaler is not None:
             current.overflowed |= not finite
             amp.update_scaler(scaler, current.scaler_state, current.overflowed)
-            self._rescale_later(own, scaler, is_first, 1.0 if finite else current.scale)
+            for other in current.users - current.steppers:
+                other.follow_scale(scaler, current.scale)
+        self._carry_unused(own, scaler, is_first, None if finite else current.scale)
         return finite
 
     def _continued_round(self, optimizer: Any) -> _Round | None:
@@ -136,41 +147,81 @@ class Stepper:
             or self in shared.steppers
             or self._completion.has_additions_since(shared.began_at)
         ):
-            shared = _scalers_rounds[scaler] = _Round(
-                amp.loss_scale(scaler), amp.scaler_state(scaler)
-            )
+            users = WeakSet() if shared is None else shared.users
+            shared = _Round(amp.loss_scale(scaler), amp.scaler_state(scaler), users=users)
+            _scalers_rounds[scaler] = shared
         shared.steppers.add(self)
+        shared.users.add(self)
         return shared
 
     def _outsiders(self, own: list[Tensor]) -> list[Member]:
         """The optimizer's parameters that are not in the model."""
-        found = []
+        found, asked = [], set()
         for parameter in (p for p in own if id(p) not in self._completion.duty):
             if isinstance(other := listener_of(parameter), Completion):
-                if other.has_additions_since(other.finished_at):
+                if other not in asked and other.has_additions_since(other.finished_at):
                     other.finish()
+                asked.add(other)
                 found.append((parameter, other.duty[id(parameter)]))
             else:
                 duty = self._completion.duties.of(parameter.name, parameter, record_of(parameter))
                 found.append((parameter, duty))
         return found
 
-    def _rescale_later(self, own: list[Tensor], scaler: Any, is_first: bool, scale: float) -> None:
-        """A gradient that no optimizer has used may go on accumulating, at the next loss scale."""
-        used = set(map(id, own))
-        for parameter in own:
-            if carry := self._rescales.pop(id(parameter), None):
-                watch_of(parameter).drop_carry(carry)
-        if is_first:
-            self._rescales.clear()
-            for parameter, _ in self._completion.members():
-                if id(parameter) not in used and not parameter.stop_gradient:
-                    self._rescales[id(parameter)] = functools.partial(_rescale, scaler, scale)
-                    watch_of(parameter).add_carries([self._rescales[id(parameter)]])
+    def _carry_unused(
+        self, own: list[Tensor], scaler: Any, is_first: bool, skipped_at: float | None
+    ) -> None:
+        """A gradient that no optimizer has used may go on accumulating, at the next loss scale.
+
+        One that has overflowed starts again, since nothing may ever clear it.
+        """
+        used, members = set(map(id, own)), self._completion.members()
+        for parameter, _ in members:
+            if id(parameter) in used and not parameter.stop_gradient:
+                watch_of(parameter).used_at = tick()
+            if is_first or id(parameter) in used:
+                self._set_carry(parameter, None)
+        for parameter, duty in members if is_first else ():
+            if id(parameter) in used or parameter.stop_gradient:
+                continue
+            if skipped_at is not None and _has_overflowed(parameter, duty):
+                self._set_carry(parameter, _discard)
+            elif scaler is not None:
+                self._set_carry(parameter, functools.partial(_rescale, scaler, skipped_at or 1.0))
+
+    def follow_scale(self, scaler: Any, old_scale: float) -> None:
+        """Another reducer has updated the scaler, while this one may be accumulating."""
+        for parameter, _ in self._completion.members():
+            watch = existing_watch(parameter)
+            is_new = watch is not None and watch.added_at > self._norm_taken_at
+            if is_new and not watch_of(parameter).has_carry(self._carries.get(id(parameter))):
+                self._set_carry(parameter, functools.partial(_rescale, scaler, old_scale))
+
+    def _set_carry(self, parameter: Tensor, carry: Carry | None) -> None:
+        if earlier := self._carries.pop(id(parameter), None):
+            watch_of(parameter).drop_carry(earlier)
+        if carry is not None:
+            self._carries[id(parameter)] = carry
+            watch_of(parameter).add_carries([carry])
+
+
+def _has_overflowed(parameter: Tensor, duty: Duty) -> bool:
+    grad = gradient_of(parameter)
+    found = grad is not None and 0 not in grad.shape and not math.isfinite(squares(grad).item())
+    for split in duty.record.real_splits:
+        found = any(Team(split.group).tell(int(found), "a skipped step"))
+    return found
+
+
+def _discard(parameter: Tensor) -> None:
+    set_gradient(parameter, paddle.zeros(parameter.shape))
 
 
 def _rescale(scaler: Any, old_scale: float, parameter: Tensor) -> None:
-    scale_gradient(parameter, amp.loss_scale(scaler) / old_scale)
+    # For the sake of a reducer that has yet to take its step in the scaler's latest round.
+    scale = _scalers_rounds[scaler].factors[id(parameter)] = amp.loss_scale(scaler)
+    if scale != old_scale:
+        scale_gradient(parameter, scale / old_scale)
 
 
 def _check(optimizer: Any, own: list[Tensor], max_norm: float | None, scaler: Any) -> None:

@@ -16,8 +16,8 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.paddle_internals import main_grad
-from vendor_layers.paddle_internals.autograd import around_accumulation
-from vendor_layers.training.gradients import gradient_of
+from vendor_layers.paddle_internals.autograd import around_accumulation, before_assignment
+from vendor_layers.training.gradients import gradient_of, squares
 
 _WATCH = "vendor_watch"
 tick = itertools.count(1).__next__  # orders this process's additions, finishes and steps
@@ -39,6 +39,7 @@ class Watch:
 
     Attributes:
         added_at: The `tick` of the latest addition.
+        used_at: The `tick` of the latest update from the gradient.
         unattended: Called after each addition while there is no listener.
     """
 
@@ -47,9 +48,10 @@ class Watch:
         self._listener: Callable[[], Listener | None] = lambda: None
         self._carries: list[Carry] = []
         self._error: Exception | None = None
-        self.added_at = 0
+        self.added_at = self.used_at = 0
         self.unattended: Callable[[Tensor], None] | None = None
         around_accumulation(parameter, self._before, self._after)
+        before_assignment(_notice_assignment)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the parameter has no hooks
@@ -68,6 +70,9 @@ class Watch:
             self._carries += carries
             if main_grad.uses_main_grad(parameter) and parameter.main_grad is not None:
                 main_grad.before_next_addition(parameter, self._apply)
+
+    def has_carry(self, carry: Carry | None) -> bool:
+        return carry in self._carries
 
     def drop_carry(self, carry: Carry) -> None:
         self._carries = [other for other in self._carries if other is not carry]
@@ -88,6 +93,12 @@ class Watch:
             with paddle.no_grad():
                 for carry in carries:
                     carry(parameter)
+
+    def before_assignment(self, parameter: Tensor, value: Tensor) -> None:
+        """In place of a gradient that is cleared or used, it is a new one. Else it is an edit."""
+        is_used = self.used_at > self.added_at
+        if is_used or (_is_blank(gradient_of(parameter)) and not _is_blank(value)):
+            self.added_at, self._carries = tick(), []
 
     def raise_kept_error(self) -> None:
         error, self._error = self._error, None
@@ -115,6 +126,15 @@ class Watch:
 
 def existing_watch(parameter: Tensor) -> Watch | None:
     return getattr(parameter, _WATCH, None)
+
+
+def _is_blank(grad: Tensor | None) -> bool:
+    return grad is None or 0 in grad.shape or not squares(grad).item()
+
+
+def _notice_assignment(parameter: Tensor, value: Tensor) -> None:
+    if (watch := existing_watch(parameter)) is not None and watch.listener is not None:
+        watch.before_assignment(parameter, value)
 
 
 def watch_of(parameter: Tensor) -> Watch:
