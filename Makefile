@@ -5,8 +5,8 @@ INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --q
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
 PYTEST := -m pytest --numprocesses 2 --no-loadscope-reorder
 OLDEST_PADDLE := 3.2.2
-ON_OLDEST := tests/contracts tests/compatibility tests/training tests/layers tests/retrofit \
-	tests/checkpoint/test_checkpoint_load.py tests/ops/test_operations.py \
+ON_OLDEST := tests/contracts tests/compatibility/test_public_api.py tests/training tests/layers \
+	tests/retrofit tests/checkpoint/test_checkpoint_load.py tests/ops/test_operations.py \
 	-k "contracts or retrofit or not (ranks1 or ranks3 or ranks4)"
 
 .PHONY: demo test lint docs bench
