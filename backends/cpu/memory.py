@@ -48,6 +48,6 @@ def refuse_unless_float32(*tensors: Tensor | None) -> Refusal | None:
                 f"the tuned CPU kernels take float32, not {dtype_name(tensor.dtype)}",
                 "Use float32 tensors for speed.",
             )
-        if not has_value(tensor) or not is_on_host(tensor):
+        if not has_value(tensor) or not (_NO_OTHER_DEVICE or is_on_host(tensor)):
             return Refusal("a tensor is not in host memory", "Move the model and input to the CPU.")
     return None

@@ -47,6 +47,7 @@ class SharedMemoryCommunicator(Communicator):
         super().__init__(group)
         self.transport = "shared memory"
         self._connections = Connections(group)
+        self._ranks = group.ranks
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._slot_bytes = self._connections.slot
         memory = np.frombuffer(self._connections.memory, np.uint8).reshape(2, self.size, -1)
@@ -164,7 +165,7 @@ class SharedMemoryCommunicator(Communicator):
     def _barrier(self, call: bytes) -> None:
         self._turn ^= 1
         exchange, others = self._connections.exchange, self._others
-        toolkit.agree(self.group.ranks, call, lambda mine: exchange(mine, call, others))
+        toolkit.agree(self._ranks, call, lambda mine: exchange(mine, call, others))
 
     def _reduce_bytes(
         self, call: bytes, source: Tensor, out: Tensor, size: int, item: np.dtype, op: str

@@ -81,6 +81,12 @@ def test_storage_can_be_shared_and_can_be_absent():
         assert not storage.has_value(linear().weight)
 
 
+def test_storage_spans_a_view_from_its_first_element_to_its_last():
+    view = paddle.arange(12, dtype="float32").reshape([3, 4])[1:, 1:3]
+    assert storage.memory_span(view).tolist() == [5, 6, 7, 8, 9, 10]
+    assert operators.squared_l2_norm(storage.memory_span(view)).item() == 355
+
+
 def test_storage_is_dense_only_for_plain_tensors():
     spread = paddle.distributed.shard_tensor(
         paddle.ones([2]), paddle.distributed.ProcessMesh([0]), [paddle.distributed.Replicate()]

@@ -91,6 +91,14 @@ def test_what_a_mask_hides_has_no_effect(kind, junk):
                 close(actual, expected, tolerance)
 
 
+def test_junk_is_found_at_the_far_end_of_a_view():
+    fused = draw(1, 6, 3, 8)
+    y, _ = reference.attention(*np.split(fused[:, :5], 3, 2), True, None, None)
+    fused[0, 5, 2, 7] = np.nan
+    whole = tensor(fused, False)
+    close(ops.attention(*(whole[:, :, n : n + 1] for n in range(3)), causal=True)[:, :5], y)
+
+
 def test_a_query_whose_keys_all_have_one_finite_bias_still_attends():
     clean = [draw(1, 4, 1, 8, seed=seed) for seed in range(3)]
     dirty, bias = [array.copy() for array in clean], np.array([-1e4, -1e4, -1e4, -np.inf], "f")

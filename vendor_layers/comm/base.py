@@ -256,7 +256,8 @@ class Communicator:
         function(*arguments)
 
     def _describe(self, name: str, x: Tensor, shape: Sizes, sizes: tuple[int, ...] = ()) -> bytes:
-        require_local(_LABEL, x)
+        if not x.is_dense():
+            require_local(_LABEL, x)
         return calls.describe(name, x.dtype, tuple(shape), sizes)
 
     def _perform(self, run: Callable[..., _Result], call: bytes, *arguments: Any) -> _Result:

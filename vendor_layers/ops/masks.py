@@ -10,9 +10,11 @@ from paddle import Tensor
 
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import without_autocast
+from vendor_layers.paddle_internals.storage import memory_span
 from vendor_layers.tensors.kinds import cast, widened
 
 _HUGE = 1e18  # from here on, a product of two values may overflow float32
+_WIDEST_SPAN = 16
 _HIDING = -9e3  # models hide a key with a bias of -1e4, -1e9 or the lowest number
 
 
@@ -25,7 +27,14 @@ def are_tame(*tensors: Tensor) -> bool:
     """Whether all values are known to be finite and not huge. An accelerator is not asked."""
     if not paddle.in_dynamic_mode() or not tensors[0].place.is_cpu_place():
         return False
-    return all(operators.squared_l2_norm(widened(x.detach())).item() < _HUGE**2 for x in tensors)
+    return all(_is_tame(x.detach()) for x in tensors)
+
+
+def _is_tame(x: Tensor) -> bool:
+    # Paddle gathers a strided tensor slowly, so first try it together with what lies between.
+    span = x if x.is_contiguous() or not x.is_dense() else memory_span(x)
+    tries = [span, x] if x.size < span.size <= _WIDEST_SPAN * x.size else [x]
+    return any(operators.squared_l2_norm(widened(y)).item() < _HUGE**2 for y in tries)
 
 
 # Flags are float32 ones and zeros here, since Ascend cannot transpose bools.

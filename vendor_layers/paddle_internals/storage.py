@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from paddle import Tensor
 
+# False for a lazy parameter, and for a gradient whose memory was given back.
+has_value: Callable[[Tensor], bool] = Tensor._is_initialized
 
-def has_value(x: Tensor) -> bool:
-    """False for a lazy parameter, and for a gradient whose memory was given back."""
-    return x._is_initialized()
+
+def memory_span(x: Tensor) -> Tensor:
+    """A flat view from the first element of a strided tensor to its last, with the gaps."""
+    strides = x.get_strides()
+    if min(strides) < 0:
+        return x
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True))
+    return x.as_strided([last + 1], [1], x.offset)
 
 
 def shared_run(flat: Tensor, start: int, stop: int) -> Tensor:
