@@ -128,7 +128,10 @@ class Communicator:
         return self._perform(run, self._describe("all_to_all in rows", x, x.shape[1:]))
 
     def send(self, x: Tensor, destination: int) -> None:
-        """It waits until `destination` is in `receive`, so two ranks must not both send first."""
+        """It waits until `destination` is in `receive`, so two ranks must not both send first.
+
+        If it is a device group's first call, it also waits until the other ranks make theirs.
+        """
         checks.member("destination", destination, self.size, but=self.rank)
         require_local(_LABEL, x)
         ends = self.group.ranks[self.rank], self.group.ranks[destination]
@@ -210,7 +213,7 @@ class Communicator:
 
     def run_share_integers(self, call: bytes, values: Sizes) -> Sequence[Sizes]:
         """Compare `call`, and return every rank's `values`, with no wait for a device."""
-        return mailboxes.meet(self.group, range(self.size), call, values)
+        return self._meet(range(self.size), call, values)
 
     def run_all_to_all(self, call: bytes, x: Tensor, counts: Sequence[Sizes]) -> Tensor:
         """`counts[i][j]` rows go from rank i to rank j."""
@@ -233,8 +236,13 @@ class Communicator:
 
     def run_transfer(self, call: bytes, x: Tensor, source: int, destination: int) -> None:
         """Called on these two ranks only. The source's contiguous `x` fills the destination's."""
-        mailboxes.meet(self.group, sorted([source, destination]), call, ())
+        self._meet(sorted([source, destination]), call, ())
         self._move(call, x, source, destination)
+
+    def _meet(self, members: Sizes, call: bytes, values: Sizes) -> Sequence[Sizes]:
+        if self.size > 2:  # two others may be in a first transfer, which waits for this rank
+            self._paddles.connect()
+        return mailboxes.meet(self.group, members, call, values)
 
     def _move(self, call: bytes, x: Tensor, source: int, destination: int) -> None:
         if 0 in x.shape:

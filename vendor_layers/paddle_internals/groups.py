@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.distributed import collective
@@ -44,6 +46,7 @@ class Library:
         self._native = process_group
         self.name: str = process_group.name().lower()
         self.is_gloo = self.name == "gloo"
+        self._may_be_unconnected = hasattr(process_group, "get_comm_name")
 
     @classmethod
     def gloo_pair(cls, store: Store, rank: int, group_id: int) -> Library:
@@ -67,6 +70,16 @@ class Library:
 
     def broadcast(self, x: Tensor, source: int) -> None:
         self._native.broadcast(x, source, True).wait()
+
+    def connect(self) -> None:
+        """A plug-in's group connects at its first call, even a send, and that needs all its ranks.
+
+        Asking for its name connects it too, and queues nothing.
+        """
+        if self._may_be_unconnected:
+            with suppress(NotImplementedError):  # a plug-in need not have names
+                self._native.get_comm_name(int(paddle.get_device().partition(":")[2] or 0))
+            self._may_be_unconnected = False
 
     # Gloo has none of the rest.
 
