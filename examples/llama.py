@@ -99,7 +99,10 @@ def rotary_tables(config: Config, start: int, length: int) -> tuple[Tensor, Tens
     width = config.head_width
     frequencies = config.rope_theta ** (-np.arange(0, width, 2) / width)
     angles = np.tile(np.outer(np.arange(start, start + length), frequencies), 2)[None, :, None]
-    cos, sin = (paddle.to_tensor(f(angles), paddle.get_default_dtype()) for f in (np.cos, np.sin))
+    dtype = paddle.get_default_dtype()
+    both = paddle.to_tensor(np.stack([np.cos(angles), np.sin(angles)]), dtype, "cpu")
+    # A blocking copy would make the host wait for an accelerator.
+    cos, sin = both.to(paddle.get_device(), blocking=False)
     return cos, sin
 
 

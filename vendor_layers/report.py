@@ -17,6 +17,8 @@ from vendor_layers.paddle_internals.layers import MISSING_SEQUENCE_LAYERS
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import Selection
 
+_ORIGINS_SHOWN = 4
+
 
 class Report:
     """Prints as tables; `to_dict()` gives the same as plain data."""
@@ -39,9 +41,7 @@ class Report:
             _table("Layers", [_row(*item) for item in data["layers"].items()]),
             _table("Operations", [_row(*item) for item in data["operations"].items()]),
             _table("Collectives", [(c["ranks"], c["transport"]) for c in data["collectives"]]),
-            _table(
-                "Fallbacks", [(f["subject"], f"{f['count']}x", _why(f)) for f in data["fallbacks"]]
-            ),
+            _table("Fallbacks", [row for f in data["fallbacks"] for row in _fallback_rows(f)]),
             _table("Patches", _patch_rows(data["patches"])),
             _table("Notes", [(note,) for note in data["notes"]]),
         ]
@@ -57,6 +57,15 @@ def _why(entry: dict[str, Any]) -> str:
 def _row(name: str, entry: dict[str, Any]) -> tuple[str, ...]:
     calls = f"{entry['calls']} calls" if entry.get("calls") else ""
     return name, entry["implementation"], calls or _why(entry)
+
+
+def _fallback_rows(entry: dict[str, Any]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [(entry["subject"], f"{entry['count']}x", _why(entry))]
+    for word, counts in (("in", entry.get("layers", {})), ("from", entry.get("lines", {}))):
+        rows += [("", f"{n}x", f"{word} {name}") for name, n in [*counts.items()][:_ORIGINS_SHOWN]]
+        if (more := len(counts) - _ORIGINS_SHOWN) > 0:
+            rows.append(("", "", f"and {word} {more} more, which to_dict() lists"))
+    return rows
 
 
 def _patch_rows(patches: list[dict[str, str]]) -> list[tuple[str, str]]:
@@ -122,7 +131,13 @@ def explain() -> Report:
                 for group, comm in selection.communicators.items()
             ],
             "fallbacks": [
-                {"subject": subject, "count": count, **_refusal(refusal)}
+                {
+                    "subject": subject,
+                    "count": count,
+                    **_refusal(refusal),
+                    "layers": dict(selection.fallbacks.layers[subject, refusal]),
+                    "lines": dict(selection.fallbacks.lines[subject, refusal]),
+                }
                 for (subject, refusal), count in selection.fallbacks.counts.items()
             ],
             "patches": patching.applied(),

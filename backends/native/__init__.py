@@ -6,8 +6,10 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Backend, Device, Refusal
+from vendor_layers.backends.adapters import rescaled
 from vendor_layers.paddle_internals import operators
-from vendor_layers.tensors import dtype_name
+from vendor_layers.paddle_internals.amp import without_autocast
+from vendor_layers.tensors import cast, dtype_name
 
 __all__ = ["NativeBackend"]
 
@@ -21,6 +23,11 @@ _KERNELS = {
     "attention": ("flash_attn", "flash_attn_grad"),
 }
 _FLASH_WIDTHS = range(8, 257, 8)
+# The plug-ins' kernels of that name have other layouts, or ignore `causal` or grouped heads.
+_WITH_PADDLES_FLASH = ("gpu", "rocm", "xpu")
+_OLDEST_FOR_FLASH = (8, 0)
+# The GPU's kernel is registered for more dtypes than it computes.
+_NORM_DTYPES = {"float32", "bfloat16"}
 
 
 class NativeBackend(Backend):
@@ -36,12 +43,24 @@ class NativeBackend(Backend):
             )
             for operation, names in _KERNELS.items()
         }
+        self._dtypes["rms_norm"] &= _NORM_DTYPES | ({"float16"} if device.type == "xpu" else set())
+        if device.type not in _WITH_PADDLES_FLASH:
+            self._dtypes["attention"] = set()
         return None
 
     def implementation(self, operation: str) -> str | Refusal | None:
         if getattr(type(self), operation, None) is not getattr(NativeBackend, operation, None):
             return self.name  # a subclass's own
-        return f"Paddle's {_KERNELS[operation][0]}" if self._dtypes.get(operation) else None
+        return self._paddles(operation)
+
+    def _paddles(self, operation: str) -> str | Refusal | None:
+        if not self._dtypes.get(operation):
+            return None
+        if operation == "attention" and self.device.type == "gpu":
+            major, minor = paddle.device.cuda.get_device_capability(self.device.index)
+            if (major, minor) < _OLDEST_FOR_FLASH:
+                return Refusal(f"flash attention needs SM 8.0, and this GPU has {major}.{minor}")
+        return f"Paddle's {_KERNELS[operation][0]}"
 
     def _refuse_dtype(self, operation: str, *tensors: Tensor) -> Refusal | None:
         given = sorted({dtype_name(tensor.dtype) for tensor in tensors})
@@ -72,10 +91,11 @@ class NativeBackend(Backend):
         if refusal := self._refuse_dtype("rms_norm", x, weight):
             return refusal
         rows = x.reshape([-1, x.shape[-1]])
-        return operators.fused_rms_norm(rows, weight, epsilon).reshape(x.shape)
+        with without_autocast():
+            return operators.fused_rms_norm(rows, weight, epsilon).reshape(x.shape)
 
     def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
-        if refusal := self._refuse_dtype("rotary_mul", x, cos, sin):
+        if refusal := self._refuse_dtype("rotary_mul", x):
             return refusal
         table = [1, x.shape[1], 1, x.shape[-1]] if x.ndim == 4 else None
         constant = cos.stop_gradient and sin.stop_gradient
@@ -85,12 +105,15 @@ class NativeBackend(Backend):
                 "Use that layout.",
             )
         # Paddle takes sin before cos, and its "neox" style means adjacent pairs.
-        return paddle.incubate.nn.functional.fused_rotary_position_embedding(
-            x, sin=sin, cos=cos, use_neox_rotary_style=mode == "interleave"
-        )[0]
+        cos, sin = cast(cos, x.dtype), cast(sin, x.dtype)
+        with without_autocast():  # which would narrow float32
+            return paddle.incubate.nn.functional.fused_rotary_position_embedding(
+                x, sin=sin, cos=cos, use_neox_rotary_style=mode == "interleave"
+            )[0]
 
     def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
-        return self._refuse_dtype("swiglu", x) or operators.swiglu(x, y)
+        with without_autocast():
+            return self._refuse_dtype("swiglu", x) or operators.swiglu(x, y)
 
     def attention(
         self,
@@ -110,7 +133,5 @@ class NativeBackend(Backend):
                 "Paddle's flash attention is used without a mask, for square causal attention, "
                 "and for head widths that are multiples of 8 up to 256"
             )
-        if scale != width**-0.5:
-            query = query * (scale * width**0.5)
-        flash = paddle.nn.functional.flash_attention.flash_attention
-        return flash(query, key, value, causal=causal)[0]
+        with without_autocast():
+            return operators.flash_attention(rescaled(query, scale), key, value, causal)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from paddle import Tensor
 
 from vendor_layers import toolkit
 from vendor_layers.backend import Device, Refusal
-from vendor_layers.backends.native import NativeBackend
 from vendor_layers.backends.npu import fused, limits, plugin
 from vendor_layers.backends.npu.layers import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
+from vendor_layers.backends.table import TableBackend
 from vendor_layers.comm import Communicator
-from vendor_layers.paddle_internals.groups import communicator_name
+from vendor_layers.paddle_internals.groups import Group, communicator_name
 
 __all__ = ["MC2ColumnSeqParallelLinear", "MC2RowSeqParallelLinear", "NpuBackend"]
 
@@ -25,34 +25,46 @@ _SECOND_GROUP = Refusal(
     "on an A2 chip all MC2 operators must share one communicator, and another group has it",
     "Give all layers the same mp_group, or name a later chip in VENDOR_LAYERS_NPU_CHIP.",
 )
+_SEVERAL_HOSTS = Refusal(
+    "the group spans several hosts, and MC2 needs the HCCS links within one",
+    "Keep each tensor group on one host.",
+)
 
 
-class NpuBackend(NativeBackend):
+class NpuBackend(TableBackend):
     devices = ("npu",)
     priority = 10
+    package = "paddle_custom_device.npu"
+    install = plugin.INSTALL
+    operators: ClassVar = fused.OPERATORS
 
     def probe(self, device: Device) -> Refusal | None:
-        if device.type != "npu":
-            return Refusal(f"it serves npu, and the device is {device.type}", plugin.INSTALL)
+        if refusal := super().probe(device):
+            return refusal
         self._mc2 = toolkit.flag("FLAGS_NPU_MC2")
         self.regathers = toolkit.flag("FLAGS_NPU_MC2_Recompute") and self._mc2
         self._chip = limits.chip()
-        self._operators = plugin.operators()
-        self._names: dict[Any, str] = {}
-        return super().probe(device)
+        self._fused_operators = {op: self.function(n) for op, n in plugin.MC2_OPERATORS.items()}
+        self._names: dict[Group, str | Refusal] = {}
+        return None
+
+    def function(self, name: str) -> Callable[..., Any] | Refusal:
+        found = super().function(name)
+        if refusal := plugin.refuse(name, self._vendors, self._chip):
+            return refusal
+        if name == "flash_attention_npu" and not isinstance(found, Refusal):
+            return fused.refuse_signature(found) or found
+        return found
 
     def implementation(self, operation: str) -> str | Refusal | None:
-        if operation not in plugin.OPERATORS:
+        if operation not in plugin.MC2_OPERATORS:
             return super().implementation(operation)
-        if operation in limits.MC2_OPERATIONS and not self._mc2:
+        if not self._mc2:
             return None
-        operator, name = self._operators[operation], plugin.OPERATORS[operation]
-        if isinstance(operator, Refusal):
-            return operator
-        if operation == "attention" and (refusal := fused.refuse_signature(operator)):
-            return refusal
+        found = self._fused_operators[operation]
         # The label is compared between ranks, and the chip decides which calls are fused.
-        return f"{name}, chip {self._chip}" if operation in limits.MC2_OPERATIONS else name
+        label = f"{plugin.MC2_OPERATORS[operation]}, chip {self._chip}"
+        return found if isinstance(found, Refusal) else label
 
     def notes(self) -> list[str]:
         if not self._mc2:
@@ -63,7 +75,7 @@ class NpuBackend(NativeBackend):
         """Why the MC2 layer classes cannot serve, if they cannot."""
         if not self._mc2:
             return Refusal("MC2 is off", "Set FLAGS_NPU_MC2=1 before the first use of a layer.")
-        needed = (self._operators[name] for name in ("all_gather_matmul", "matmul_reduce_scatter"))
+        needed = map(self.implementation, ("all_gather_matmul", "matmul_reduce_scatter"))
         return next((found for found in needed if isinstance(found, Refusal)), None)
 
     def layer(self, name: str, portable: type) -> type | Refusal:
@@ -71,10 +83,15 @@ class NpuBackend(NativeBackend):
             return portable
         return self.mc2_refusal() or _MC2_LAYERS[name]
 
-    def _operator(self, operation: str) -> Callable[..., Any]:
-        operator = self._operators[operation]
-        assert not isinstance(operator, Refusal)  # `implementation` has said so
-        return operator
+    def _name_for(self, group: Group) -> str | Refusal:
+        """Every rank of the group asks at the same call."""
+        # The first group stays first after destroy_model_parallel: the runtime remembers it.
+        is_second = any(isinstance(name, str) for name in self._names.values())
+        if is_second and self._chip in limits.ONE_COMMUNICATOR:
+            return _SECOND_GROUP
+        if len(set(toolkit.exchange(group, "the set-up of MC2", limits.host()))) > 1:
+            return _SEVERAL_HOSTS
+        return communicator_name(group, self.device.index)
 
     def _fused(
         self,
@@ -87,15 +104,14 @@ class NpuBackend(NativeBackend):
     ) -> Any:
         if refusal := limits.refuse(operation, self._chip, x, weight, comm.size):
             return refusal
-        group = comm.group
-        if group not in self._names:
-            # The first group stays first after destroy_model_parallel: the runtime remembers it.
-            if self._names and self._chip in limits.ONE_COMMUNICATOR:
-                return _SECOND_GROUP
-            self._names[group] = communicator_name(group, self.device.index)
-        right = weight.t() if transpose else weight
+        if comm.group not in self._names:
+            self._names[comm.group] = self._name_for(comm.group)
+        name, operator = self._names[comm.group], self._fused_operators[operation]
+        if isinstance(name, Refusal):
+            return name
+        assert not isinstance(operator, Refusal)  # `implementation` has said so
         # No bias: two of the kernels refuse one, and the third would add it on every rank.
-        return self._operator(operation)(x, right, None, self._names[group], *attributes)
+        return operator(x, weight.t() if transpose else weight, None, name, *attributes)
 
     def all_gather_matmul(
         self, x: Tensor, weight: Tensor, transpose_weight: bool, comm: Communicator
@@ -114,21 +130,3 @@ class NpuBackend(NativeBackend):
         self, x: Tensor, weight: Tensor, transpose_weight: bool, comm: Communicator
     ) -> Tensor | Refusal:
         return self._fused("matmul_all_reduce", x, weight, transpose_weight, comm, "sum", 0)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
-        return fused.rms_norm(self._operator("rms_norm"), x, weight, epsilon)
-
-    def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
-        return fused.rotary_mul(self._operator("rotary_mul"), x, cos, sin, mode)
-
-    def attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        causal: bool,
-        mask: Tensor | None,
-        scale: float,
-    ) -> Tensor | Refusal:
-        operator = self._operator("attention")
-        return fused.attention(operator, query, key, value, causal, mask, scale)

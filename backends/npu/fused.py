@@ -1,63 +1,46 @@
-"""The plug-in's single-device operators, inside their documented limits."""
+"""The plug-in's single-device operators. It drops its kernels' status, so all limits are here."""
 
 from __future__ import annotations
 
+import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
+from vendor_layers import toolkit
 from vendor_layers.backend import Refusal
-from vendor_layers.tensors import Mapping, cast, dtype_name, view
-from vendor_layers.toolkit import causal_visibility
+from vendor_layers.backends import adapters
+from vendor_layers.backends.table import Operator, needs_gradient
+from vendor_layers.tensors import Mapping, cast, view
 
-Operator = Callable[..., Any]
-_HALVES = (paddle.float16, paddle.bfloat16)
-_FLOATS = (*_HALVES, paddle.float32)
-_ROPE_WIDTH_STEP = 64
+Vendors = Callable[..., Any]
+_HALVES = ("float16", "bfloat16")
+_FLOATS = (*_HALVES, "float32")
 _ARGUMENTS_UNTIL_2024, _ARGUMENTS_SINCE_2025 = 10, 13
+_WINDOW = 65536  # the plug-in fixes it, and with any mask the kernel hides the keys beyond it
 
 
-def _refuse_dtype(name: str, allowed: tuple[Any, ...], *tensors: Tensor) -> Refusal | None:
-    for tensor in tensors:
-        if tensor.dtype not in allowed:
-            known = ", ".join(map(dtype_name, allowed))
-            return Refusal(f"{name} does not take {dtype_name(tensor.dtype)}", f"Use {known}.")
-    return None
-
-
-def rms_norm(operator: Operator, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
-    if refusal := _refuse_dtype("rms_norm_npu", _FLOATS, x, weight):
-        return refusal
+def _rms_norm(norm: Vendors, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     # The kernel gives y the dtype of gamma, and gives gamma a float32 gradient whatever it is.
     narrow, own = x.dtype, weight.dtype  # and not the tensors, which the mapping would keep
     gamma = Mapping(lambda w: view(cast(w, narrow)), lambda grad: view(cast(grad, own)))(weight)
-    return operator(x, gamma, epsilon)[0]
+    return norm(x, gamma, epsilon)[0]
 
 
-def rotary_mul(
-    operator: Operator, x: Tensor, cos: Tensor, sin: Tensor, mode: str
-) -> Tensor | Refusal:
-    if refusal := _refuse_dtype("fused_rope", _FLOATS, x):
-        return refusal
-    if mode != "half" or x.shape[-1] % _ROPE_WIDTH_STEP:
-        return Refusal("fused_rope does only half rotation, at widths that are multiples of 64")
-    if x.ndim != 4 or not list(cos.shape) == list(sin.shape) == [1, x.shape[1], 1, x.shape[3]]:
-        return Refusal("fused_rope takes [B, S, N, D] with [1, S, 1, D] tables", "Use that layout.")
-    if paddle.is_grad_enabled() and not (cos.stop_gradient and sin.stop_gradient):
-        return Refusal("fused_rope gives the tables no gradient", "Detach the tables.")
-    return operator(x, cast(cos, x.dtype), cast(sin, x.dtype))
+def _rotary(rope: Vendors, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    return rope(x, cast(cos, x.dtype), cast(sin, x.dtype))
 
 
-def _argument_count(operator: Operator) -> int:
-    return len(inspect.signature(operator).parameters)
+@functools.cache
+def _argument_count(flash: Vendors) -> int:
+    return len(inspect.signature(flash).parameters)
 
 
-def refuse_signature(operator: Operator) -> Refusal | None:
-    count = _argument_count(operator)
+def refuse_signature(flash: Vendors) -> Refusal | None:
+    count = _argument_count(flash)
     if count in (_ARGUMENTS_UNTIL_2024, _ARGUMENTS_SINCE_2025):
         return None
     return Refusal(
@@ -66,45 +49,72 @@ def refuse_signature(operator: Operator) -> Refusal | None:
     )
 
 
-def attention(
-    operator: Operator,
+def _attention(
+    flash: Vendors,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     causal: bool,
     mask: Tensor | None,
     scale: float,
-) -> Tensor | Refusal:
-    if refusal := _refuse_dtype("flash_attention_npu", _HALVES, query):
-        return refusal
-    batch, queries, heads, width = query.shape
-    keys = key.shape[1]
-    if value.shape[3] != width:
-        return Refusal("flash_attention_npu needs values as wide as the keys")
-    if mask is not None and mask.dtype != paddle.bool:
-        return Refusal("flash_attention_npu takes only a boolean mask", "Pass one.")
-    if not math.isclose(scale, width**-0.5):  # the kernel's scale is fixed
-        query = cast(query.astype("float32") * (scale * width**0.5), query.dtype)
+) -> Tensor:
+    (batch, queries, heads, _), keys = query.shape, key.shape[1]
     # The kernel's own causal mode discards the mask, and is square.
     own_causal = causal and mask is None and queries == keys
-    if causal and not own_causal:
-        visible = causal_visibility(queries, keys).unsqueeze([0, 1])
-        mask = visible if mask is None else mask & visible
     hidden = sees_any = None
-    if mask is not None:
-        leading = [batch, heads] if mask.shape[1] > 1 else [mask.shape[0], 1]
-        mask = mask.expand([*leading, queries, keys])
-        sees_any = mask.any(-1, keepdim=True)
-        # There True hides. What it makes of a query that sees nothing is undocumented.
-        hidden = ~mask & sees_any
+    if mask is not None or (causal and not own_causal):
+        visible = adapters.visible_keys(queries, keys, causal, mask)
+        if visible.shape[1] > 1:
+            visible = visible.expand([batch, heads, queries, keys])
+        sees_any = visible.any(-1, keepdim=True)
+        hidden = ~visible & sees_any
+    inputs = adapters.rescaled(query, scale), key, value, None, hidden
     # dropout, causal, return_softmax, is_test, is_triangle_upper_mask
     flags = 0.0, own_causal, False, False, False
-    if _argument_count(operator) == _ARGUMENTS_SINCE_2025:
-        out = operator(query, key, value, None, hidden, [], [], *flags, False)[0]
+    if _argument_count(flash) == _ARGUMENTS_SINCE_2025:
+        out = flash(*inputs, None, None, *flags, False)[0]
     else:
-        out = operator(query, key, value, None, hidden, *flags)[0]
-    if sees_any is None:
-        return out
-    return cast(
-        out.astype("float32") * sees_any.transpose([0, 2, 1, 3]).astype("float32"), out.dtype
-    )
+        out = flash(*inputs, *flags)[0]
+    return out if sees_any is None else adapters.zero_where_blind(out, sees_any)
+
+
+def _fits_window(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
+) -> bool:
+    return (mask is None and not causal) or max(query.shape[1], key.shape[1]) <= _WINDOW
+
+
+def _compiles_just_in_time() -> bool:
+    """As the plug-in reads its flag: by the first letter, and on if unset or empty."""
+    return (toolkit.word("FLAGS_npu_jit_compile") or "1")[0] in "ty1"
+
+
+_ROTARY_LIMITS: dict[str, Callable[..., bool]] = {
+    **adapters.HALF_ROTATION,
+    "a head width below 896 that is a multiple of 64": lambda x, *_: (
+        x.shape[3] in range(0, 896, 64)
+    ),
+    "a head width of 128, unless FLAGS_npu_jit_compile=0": lambda x, *_: (
+        x.shape[3] == 128 or not _compiles_just_in_time()
+    ),
+    "a batch and heads below 1,000": lambda x, *_: max(x.shape[0], x.shape[2]) < 1000,
+    "batch times heads of at most 1,024 for its gradient": lambda x, *_: (
+        x.shape[0] * x.shape[2] <= 1024 or not needs_gradient(x)
+    ),
+}
+_ATTENTION_LIMITS: dict[str, Callable[..., bool]] = {
+    **adapters.EQUAL_WIDTHS,
+    "a boolean mask or none": lambda query, key, value, causal, mask, scale: (
+        mask is None or mask.dtype == paddle.bool
+    ),
+    "at most 256 heads": lambda query, *_: query.shape[2] <= 256,
+    "a head width of at most 768": lambda query, *_: query.shape[3] <= 768,
+    "a batch of at most 2,000,000": lambda query, *_: query.shape[0] <= 2_000_000,
+    "at most 1,000,000 tokens": lambda query, key, *_: max(query.shape[1], key.shape[1]) <= 10**6,
+    "at most 65,536 tokens if it is causal or has a mask": _fits_window,
+}
+OPERATORS = {
+    "rms_norm": Operator("rms_norm_npu", _rms_norm, _FLOATS, 2),
+    "rotary_mul": Operator("fused_rope", _rotary, _FLOATS, 1, _ROTARY_LIMITS),
+    "attention": Operator("flash_attention_npu", _attention, _HALVES, 3, _ATTENTION_LIMITS),
+}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import socket
+
 import paddle
 from paddle import Tensor
 
@@ -42,6 +44,12 @@ def chip() -> str:
     if name not in _WORLD_SIZES:
         raise UsageError(f"VENDOR_LAYERS_NPU_CHIP={given!r} is not a chip. {_NAME_THE_CHIP}")
     return name
+
+
+def host() -> str:
+    """Equal between the ranks of one host, and of no two."""
+    address = (toolkit.word("PADDLE_CURRENT_ENDPOINT") or "").rpartition(":")[0]
+    return f"{socket.gethostname()} {address}"
 
 
 def refuse(operation: str, chip: str, x: Tensor, weight: Tensor, ranks: int) -> Refusal | None:

@@ -38,7 +38,9 @@ class XpuBackend(NativeBackend):
         if operation not in _OPERATIONS:
             return super().implementation(operation)
         symbol = self._symbols[_OPERATIONS[operation]]
-        return symbol if isinstance(symbol, Refusal) else f"paddle_xpu's {_OPERATIONS[operation]}"
+        if isinstance(symbol, Refusal):
+            return self._paddles(operation) or symbol
+        return f"paddle_xpu's {_OPERATIONS[operation]}"
 
     def layer(self, name: str, portable: type) -> type | Refusal:
         symbol = self._symbols.get(name)
@@ -54,6 +56,8 @@ class XpuBackend(NativeBackend):
         )
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
+        if isinstance(self._symbols["xpu_rms_norm"], Refusal):
+            return super().rms_norm(x, weight, epsilon)
         if x.dtype not in _FLOATS or weight.dtype not in _FLOATS:
             return Refusal(f"xpu_rms_norm does not take {dtype_name(x.dtype)}", "Use float32.")
         dtype = x.dtype if x.dtype == weight.dtype else paddle.float32

@@ -25,6 +25,7 @@ import psutil
 
 from vendor_layers import settings
 from vendor_layers.errors import UsageError
+from vendor_layers.launch.cores import usable_cores
 from vendor_layers.launch.emulation import environment
 from vendor_layers.launch.output import RankOutput
 from vendor_layers.layout import whole_number
@@ -116,8 +117,7 @@ def _emulating(given: dict[str, str], device: str, count: int) -> dict[str, str]
 
 
 def _defaults(ranks: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = str(max(1, (cores or 1) // ranks))
+    threads = str(max(1, usable_cores() // ranks))
     return {
         "OMP_NUM_THREADS": threads,
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",

@@ -21,8 +21,8 @@ _RESERVED = re.compile(r"auto|cpu|cuda|rocm|dcu|ipu|(gpu|xpu).*")
 def environment(device: str, device_count: int) -> dict[str, str]:
     """The variables that give a new Python process `device_count` emulated devices.
 
-    `device` is "npu" (a plug-in and a stand-in `paddle_custom_device`), "xpu" (a stand-in
-    `paddle_xpu` over CPU tensors) or any other plug-in type, such as "mlu" (a plug-in alone).
+    `device` is "npu", "mlu", "sdaa" or "gcu" (a plug-in with the vendor's operators), "xpu" (a
+    stand-in `paddle_xpu` over CPU tensors) or any other plug-in type (a plug-in alone).
     `device_count` must exceed the highest device index in use. The first call for a plug-in
     compiles it, and raises BackendError if it cannot.
     """
@@ -51,6 +51,8 @@ def environment(device: str, device_count: int) -> dict[str, str]:
             "CUSTOM_DEVICE_ROOT": str(plugin_folder()),
             "PADDLE_DISTRI_BACKEND": "xccl",
             "PADDLE_XCCL_BACKEND": device,
+            # The plug-in then sees each tensor come and go, which its check for missing waits needs.
+            "FLAGS_free_idle_chunk": "1",
         }
     if (_STAND_INS / device).is_dir():
         paths = (str(_STAND_INS / device), settings.text("PYTHONPATH"))

@@ -19,10 +19,10 @@ from vendor_layers.errors import BackendError
 
 EMULATOR = Path(__file__).parents[1] / "testing" / "emulator"
 _SOURCES = EMULATOR / "plugin"
-_LIBRARY = "libvendor_layers_emulator.so"
-_FLAGS = ("-std=c++17", "-fPIC", "-w")
-# The rest only forwards to Paddle's kernels, and optimising it would double the build time.
-_OPTIMISED = ("collectives.cc",)
+LIBRARY = "libvendor_layers_emulator.so"
+_FLAGS = ("-std=c++17", "-fPIC", "-pthread", "-w")
+# Optimising the rest would double the build time, and gain little.
+_OPTIMISED = ("arithmetic.cc", "collectives.cc", "memory.cc", "staging.cc", "streams.cc")
 _STEP_TIMEOUT_SECONDS = 600
 _PARALLEL_STEPS = 4
 
@@ -33,14 +33,14 @@ def plugin_folder() -> Path:
         raise BackendError("The device emulator needs Linux. Run it in a Linux container.")
     paddle = _paddle_folder()
     folder = settings.cache_folder() / "emulator" / _cache_key(paddle)
-    if (folder / _LIBRARY).is_file():
+    if (folder / LIBRARY).is_file():
         return folder
     compiler = _compiler()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Concurrent builds need no lock: each has its own folder, and the rename is atomic.
         with tempfile.TemporaryDirectory(prefix="build-", dir=folder.parent) as scratch:
-            _build(compiler, paddle, Path(scratch)).replace(folder / _LIBRARY)
+            _build(compiler, paddle, Path(scratch)).replace(folder / LIBRARY)
     except OSError as error:
         raise BackendError(
             f"Cannot build the device emulator in {folder}: {error}. "
@@ -62,7 +62,9 @@ def _cache_key(paddle: Path) -> str:
     # This file also names Paddle's commit and build options, on which the plug-in's ABI depends.
     build = (paddle / "version" / "__init__.py").read_text(encoding="utf-8")
     digest = hashlib.sha256(build.encode())
-    for source in (Path(__file__), *sorted(_SOURCES.iterdir())):
+    options = shlex.split(settings.text("CXX") or "")[1:]  # such as -fsanitize=address
+    digest.update(shlex.join(options).encode())
+    for source in (Path(__file__), *sorted(_SOURCES.rglob("*.*"))):
         digest.update(source.read_bytes())
     version = re.search(r"full_version\s*=\s*['\"]([\w.+-]+)", build)
     release = version[1] if version else "unknown"
@@ -93,11 +95,12 @@ def _build(compiler: list[str], paddle: Path, scratch: Path) -> Path:
 
     with ThreadPoolExecutor(_PARALLEL_STEPS) as pool:
         objects = list(pool.map(compile_one, sorted(_SOURCES.glob("*.cc"))))
-    library = scratch / _LIBRARY
+    library = scratch / LIBRARY
     # No rpath: Paddle has loaded its libraries by then, so environments can share one build.
     # PaddleNLP reopens the plug-in by its bare file name, which only the soname makes work.
-    linking = (f"-L{paddle / 'libs'}", "-lphi_core", "-lcommon", f"-Wl,-soname,{_LIBRARY}")
-    _run([*compiler, "-shared", *objects, *linking, "-o", str(library)])
+    linking = (f"-L{paddle / 'libs'}", "-lphi_core", "-lcommon", f"-Wl,-soname,{LIBRARY}")
+    # Paddle unloads a plug-in at exit, while threads and redirected calls may still be in it.
+    _run([*compiler, "-shared", "-Wl,-z,nodelete", *objects, *linking, "-o", str(library)])
     return library
 
 

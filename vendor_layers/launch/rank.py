@@ -37,14 +37,17 @@ def _run_script(folder: Path, rank: str) -> None:
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, on every import
     import vendor_layers
-    from vendor_layers.paddle_internals import START_UP_PATCHES
+    from vendor_layers.paddle_internals import COPY_PATCHES, START_UP_PATCHES
 
+    vendor_layers.patching.apply(COPY_PATCHES)
     if request["ranks"] > 1:
         vendor_layers.patching.apply(START_UP_PATCHES)
     if request["retrofit"]:
         vendor_layers.retrofit()
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
+        if deferred := sys.modules.get("vendor_layers.tensors.deferred"):
+            deferred.settle()  # at exit it could no longer set the status
     except BaseException as error:
         # Python takes a while to exit, so the order of exits need not be that of the errors.
         (folder / f"{rank}.raised").write_text(str(time.time()))

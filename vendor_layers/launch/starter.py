@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -13,32 +12,34 @@ from vendor_layers.launch import rank
 
 def _placement(ranks: int, devices: list[int] | None) -> list[str]:
     from vendor_layers import settings
-    from vendor_layers.paddle_internals.devices import present_devices
+    from vendor_layers.paddle_internals import devices as paddles
     from vendor_layers.resolver.device import select_device
 
     device = select_device()
     if device.type == "cpu":
         if devices and settings.emulated() is None:
             raise UsageError("--devices chooses accelerators, and the device is the CPU.")
-        os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+        paddles.hide_devices_from_launcher()
         return ["--nproc_per_node", str(ranks)]
+    labels = paddles.launchers_labels()
     requested = settings.device()
-    if requested is not None and requested[1] is not None:
-        if ranks > 1:
-            raise UsageError(
-                "VENDOR_LAYERS_DEVICE has an index, which would put every rank on one device. "
-                f"Set it to {device.type}, and choose the indices with --devices."
-            )
-        devices = devices or [device.index]
-    if devices:
-        return ["--devices", ",".join(map(str, devices))]
-    count = present_devices()[device.type]
-    if ranks > count:
+    has_index = requested is not None and requested[1] is not None
+    if has_index and ranks > 1:
         raise UsageError(
-            f"{ranks} ranks need as many devices, and there are {count} of type {device.type}. "
-            "Use fewer ranks, or set VENDOR_LAYERS_DEVICE=cpu."
+            "VENDOR_LAYERS_DEVICE has an index, which would put every rank on one device. "
+            f"Set it to {device.type}, and choose the indices with --devices."
         )
-    return ["--nproc_per_node", str(ranks)]
+    if devices and set(labels).issuperset(map(str, devices)):
+        return ["--devices", ",".join(map(str, devices))]
+    indices = devices or ([device.index] if has_index else range(ranks))
+    count = min(len(labels), paddles.present_devices()[device.type])
+    if max(indices) >= count:
+        wanted = f"Device {max(indices)} is asked for" if devices or has_index else ""
+        raise UsageError(
+            f"{wanted or f'{ranks} ranks need as many devices'}, and there are {count} of type "
+            f"{device.type}. Use fewer ranks or lower indices, or set VENDOR_LAYERS_DEVICE=cpu."
+        )
+    return ["--devices", ",".join(labels[index] for index in indices)]
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from vendor_layers.ops.arguments import zeros_from
 from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.parallel.tensor.loss import check_ids
+from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.tensors.kinds import cast, require_local, widened
 
 
@@ -42,10 +42,18 @@ class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding
 
     @untraced
     def forward(self, x: Tensor) -> Tensor:
+        spoiler = None
         if paddle.in_dynamic_mode():
             if self.is_mp or not x.is_dist():
                 require_local("VocabParallelEmbedding", x)
-            check_ids(x, self.num_embeddings, "token id")
+            is_training = self.training and paddle.is_grad_enabled() and not x.is_dist()
+            spoiler = check_ids(x, self.num_embeddings, "token id", is_training=is_training)
+        if spoiler is None:
+            return self._look_up(x)
+        vectors = self._look_up(x * (spoiler == 0).astype(x.dtype))
+        return vectors + cast(spoiler.unsqueeze(-1), vectors.dtype)
+
+    def _look_up(self, x: Tensor) -> Tensor:
         if not self.is_mp:
             self._check_alone()
             return nn.functional.embedding(x, self.weight)

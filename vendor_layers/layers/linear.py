@@ -11,6 +11,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.layers.base import ParallelLayer
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
+from vendor_layers.mesh.initialization import weight_attributes
 from vendor_layers.mesh.random import weight_stream
 from vendor_layers.mesh.records import has_reducer, shard_of
 from vendor_layers.paddle_internals import layers as paddle_layers
@@ -34,6 +35,7 @@ class Linear(nn.Linear):
         name: str | None = None,
     ) -> None:
         selection = resolve()  # first, since it may move Paddle to another device
+        weight_attr = weight_attributes(weight_attr)
         with weight_stream():
             super().__init__(in_features, out_features, weight_attr, bias_attr, name)
         self._selection = selection
@@ -41,7 +43,7 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if building_graph():
             return nn.functional.linear(input, self.weight, self.bias)
-        return functional.local_linear(self._selection, input, self.weight, self.bias)
+        return functional.local_linear(self._selection, input, self.weight, self.bias, layer=self)
 
 
 class _SplitLinear(ParallelLayer):
@@ -78,7 +80,12 @@ class _SplitLinear(ParallelLayer):
             return nn.functional.linear(x, self.weight, self.bias)
         self._check_alone()
         return functional.local_linear(
-            self._team.selection, x, self.weight, self.bias, fuse_bias=self.fuse_matmul_bias
+            self._team.selection,
+            x,
+            self.weight,
+            self.bias,
+            fuse_bias=self.fuse_matmul_bias,
+            layer=self,
         )
 
     def extra_repr(self) -> str:
@@ -133,6 +140,7 @@ class ColumnLayer(_SplitLinear):
             fuse_bias=self.fuse_matmul_bias,
             accumulate=self.mp_fused_linear_param_grad_add,
             regather=regather,
+            layer=self,
         )
         if self.gather_output:
             return collectives.gather_features(out, self._team.comm, self._shard)
@@ -184,6 +192,7 @@ class RowLayer(_SplitLinear):
             sequence_parallel=sequence_parallel,
             even=self._even,
             fuse_bias=self.fuse_matmul_bias,
+            layer=self,
         )
 
 

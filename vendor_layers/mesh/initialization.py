@@ -14,6 +14,8 @@ from vendor_layers.mesh.random import weight_stream
 from vendor_layers.mesh.records import declare_shard
 from vendor_layers.paddle_internals import parameters
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.operators import kernel_dtypes
+from vendor_layers.resolver import resolve
 
 
 class _SliceOfWhole(nn.initializer.Initializer):
@@ -41,10 +43,36 @@ class _SliceOfWhole(nn.initializer.Initializer):
         parameters.initialize_from(parameter, piece)
 
 
+class _DrawnInFloat32(nn.initializer.Initializer):
+    def __init__(self, inner: Any) -> None:
+        super().__init__()
+        self._inner = inner
+
+    def forward(self, parameter: Tensor, block: Any = None) -> None:
+        with paddle.no_grad():
+            wide = parameters.Parameter(list(parameter.shape), paddle.float32)
+            self._inner(wide, block)
+            parameters.initialize_from(parameter, wide.astype(parameter.dtype))
+
+
+def weight_attributes(attr: Any) -> Any:
+    """`attr`, with Paddle's default initializer drawn in float32 where the device needs that.
+
+    Ascend draws no uniform bfloat16. Paddle would use the CPU's generator, outside our streams.
+    """
+    device = resolve().device
+    if device == "cpu" or paddle.get_default_dtype() != "bfloat16" or not paddle.in_dynamic_mode():
+        return attr
+    own = parameters.own_attributes(attr)
+    if own and own.initializer is None and "bfloat16" not in kernel_dtypes("uniform", device):
+        own.initializer = _DrawnInFloat32(parameters.default_weight_initializer())
+    return own
+
+
 def create_sharded_parameter(
     layer: nn.Layer, shard: Shard, group: Group | None, attr: Any, is_bias: bool
 ) -> Tensor:
-    attr = parameters.own_attributes(attr)
+    attr = parameters.own_attributes(weight_attributes(attr))
     if not attr:
         raise UsageError("A parallel layer needs its weight: weight_attr cannot be False.")
     if shard.is_split and not isinstance(attr.initializer, nn.initializer.Constant):

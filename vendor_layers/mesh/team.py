@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from vendor_layers.comm import Communicator, calls, mailboxes
@@ -96,6 +98,16 @@ class Team:
         return tuple(
             [row[0] for row in mailboxes.meet(comm.group, range(comm.size), call, [value])]
         )
+
+    def on_any_rank(self, flag: bool, doing: str) -> bool:
+        return any(self.tell(int(flag), doing))
+
+    def each_on_any_rank(self, flags: Sequence[bool], doing: str) -> list[bool]:
+        if (comm := self.comm).on_host:
+            return comm.all_reduce(paddle.to_tensor(flags, "int32"), "max").astype("bool").tolist()
+        call = calls.signed(calls.describe(doing, "flags", (len(flags),), ()))
+        heard = mailboxes.meet(comm.group, range(comm.size), call, np.packbits(flags).tolist())
+        return np.unpackbits(np.array(heard, np.uint8), 1, len(flags)).any(0).tolist()
 
     def shares(self, kind: str, mine: int, total: int | None = None) -> tuple[int, ...]:
         """Each rank's length, when this rank knows only its own. It never waits for a device."""

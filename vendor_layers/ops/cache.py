@@ -8,14 +8,24 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
-from vendor_layers.paddle_internals.operators import first_steps, write_steps
-from vendor_layers.tensors.kinds import require_local
+from vendor_layers.paddle_internals.operators import first_steps, kernel_dtypes, write_steps
+from vendor_layers.tensors.kinds import dtype_name, require_local
 
 _FIRST_CAPACITY = 64
 
 
+def _can_write_in_place(x: Tensor) -> bool:
+    """Ascend cannot in bfloat16, and Paddle would take the whole block to the CPU and back."""
+    if not x.place.is_custom_place():
+        return True
+    known = kernel_dtypes("set_value_with_tensor", x.place.custom_device_type())
+    return dtype_name(x.dtype) in known
+
+
 class _Growing:
     """`[batch, sequence, heads, width]` in a block that doubles, so appending copies one step."""
+
+    _writes_in_place = True
 
     def __init__(self) -> None:
         self._block: Any = None
@@ -30,9 +40,14 @@ class _Growing:
                 f"This cache holds {self._kind} (batch, heads, width, dtype), not {kind}. "
                 "Use a new cache for each batch and layer."
             )
+        if not length:
+            self._kind, self._writes_in_place = kind, _can_write_in_place(x)
+        if not self._writes_in_place:
+            self._block = paddle.concat([self._block, x] if length else [x], axis=1)
+            return self._block
         if stop > self._capacity or not length:
             earlier = first_steps(self._block, length) if length else None
-            self._kind, self._capacity = kind, max(2 * stop, _FIRST_CAPACITY)
+            self._capacity = max(2 * stop, _FIRST_CAPACITY)
             self._block = paddle.empty([batch, self._capacity, heads, width], x.dtype)
             if earlier is not None:
                 write_steps(self._block, earlier, 0, length)

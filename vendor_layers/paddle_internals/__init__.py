@@ -4,7 +4,11 @@ Whatever a module here relies on has a test of its own in tests/contracts. This 
 import Paddle.
 """
 
-# The launcher's patch table: quick stores, and one for each gloo group.
+# What the launcher patches on every rank.
+COPY_PATCHES = {
+    "paddle.Tensor.set_value": [{"patch_import": f"{__name__}.storage.set_value_wrapper"}],
+}
+# And where there are several: quick stores, and one for each gloo group.
 START_UP_PATCHES = {
     "paddle.base.core.create_or_get_global_tcp_store": [
         {"patch_import": f"{__name__}.stores.prompt_store_wrapper"}

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import paddle
 from paddle.amp.grad_scaler import OptimizerState
 from paddle.base import core
 
+from vendor_layers.paddle_internals.operators import sent_to_device
+
 UNSCALE = "paddle.amp.grad_scaler.AmpScaler._unscale"
 _OFF = core.AmpLevel.O0
+_scales: WeakKeyDictionary[Any, list[tuple[Any, float]]] = WeakKeyDictionary()
 
 
 def without_autocast(wanted: bool = True) -> AbstractContextManager[Any]:
@@ -42,7 +46,13 @@ def current_autocast() -> Callable[[], AbstractContextManager[Any]]:
 
 
 def loss_scale(scaler: Any) -> float:
-    return scaler._scale.item()
+    return _on_host(scaler, scaler._scale)
+
+
+def _on_host(scaler: Any, scale: Any) -> float:
+    """Reading an accelerator's would wait for it, so we remember those that we have set."""
+    known = (value for tensor, value in _scales.get(scaler, ()) if tensor is scale)
+    return next(known, None) or scale.item()
 
 
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
@@ -63,6 +73,10 @@ def update_scaler(scaler: Any, state: tuple[Any, int, int], overflowed: bool) ->
     """Put the scaler one step on from `state`."""
     scale, scaler._incr_count, scaler._decr_count = state
     scaler._cache_found_inf = overflowed
-    scaler._scale = scale.reshape([])  # `update` calls float(), which NumPy 2.4 limits
+    before = _on_host(scaler, scale)
+    # A scalar, since `update` calls float(), which NumPy 2.4 limits.
+    scaler._scale = paddle.to_tensor(before, "float32", paddle.CPUPlace())
     scaler.update()
-    scaler._scale = scaler._scale.reshape([1])
+    after = scaler._scale.item()
+    scaler._scale = sent_to_device([after], "float32")
+    _scales[scaler] = [(scale, before), (scaler._scale, after)]

@@ -13,6 +13,20 @@ def gpu_type() -> str:
     return "rocm" if paddle.is_compiled_with_rocm() else "gpu"
 
 
+def launchers_labels() -> list[str]:
+    """How Paddle's launcher names each visible device: as in CUDA_VISIBLE_DEVICES and the like."""
+    from paddle.distributed.launch.context.device import Device
+
+    return list(Device.parse_device().labels)
+
+
+def hide_devices_from_launcher() -> None:
+    """It would give each rank an accelerator, and its library, wherever it finds one."""
+    from paddle.distributed.launch.context.device import Device, DeviceType
+
+    Device.parse_device = classmethod(lambda cls: cls(DeviceType.CPU))
+
+
 def present_devices() -> dict[str, int]:
     """How many devices of each type this process can really use."""
     counts = {"cpu": 1}

@@ -9,8 +9,10 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.base import core
 from paddle.optimizer import Optimizer
 
+from vendor_layers import settings
 from vendor_layers.errors import UnsupportedError, UsageError
 
 _SLOT_FIELDS = ("_accumulators", "_master_weights", "_already_create_accumulator")
@@ -38,6 +40,12 @@ class OptimizerState:
         if "inner_optimizer" in fields or isinstance(optimizer, paddle.optimizer.LBFGS):
             raise UnsupportedError(
                 f"{kind} keeps state that is not per parameter. Save the model without it."
+            )
+        if core.is_compiled_with_xpu() and settings.text("xpu_adamw_moment_dtype") == "fp16":
+            raise UnsupportedError(
+                "Under xpu_adamw_moment_dtype=fp16 each rank scales its moments by a .SCALE_VALUE "
+                "that a checkpoint cannot carry. Unset it, or save the model without the optimizer "
+                "and each rank's optimizer.state_dict() with paddle.save."
             )
         self.inner = optimizer
         listed = list(optimizer._param_groups or optimizer._parameter_list or [])

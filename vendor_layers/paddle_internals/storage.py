@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 from paddle import Tensor
 
@@ -22,6 +24,19 @@ def memory_span(x: Tensor) -> Tensor:
 def shared_run(flat: Tensor, start: int, stop: int) -> Tensor:
     """`flat[start:stop]` in the same memory, on any device."""
     return flat._slice(start, stop)
+
+
+def set_value_wrapper(set_value: Callable[[Tensor, Any], None]) -> Callable[[Tensor, Any], None]:
+    """Between places, Paddle copies a view's strides and only the start of its memory."""
+
+    @functools.wraps(set_value)
+    def set_whole_value(self: Tensor, value: Any) -> None:
+        is_view = isinstance(value, Tensor) and value.is_dense() and not value.is_contiguous()
+        if is_view and not value.place._equals(self.place):
+            value = value.detach().clone().contiguous()
+        set_value(self, value)
+
+    return set_whole_value
 
 
 def local_piece(x: Tensor) -> Tensor:

@@ -18,6 +18,16 @@ def current_device() -> Device:
     return Device(gpu_type() if kind == "gpu" else kind, int(index or 0))
 
 
+def _require_launchers_choice(kind: str, index: int) -> None:
+    given = settings.text(f"FLAGS_selected_{'gpu' if kind == 'rocm' else kind}s")
+    if paddle.distributed.get_world_size() > 1 and given and given.split(",")[0] != str(index):
+        raise BackendError(
+            f"VENDOR_LAYERS_DEVICE has the index {index}, but the launcher gave this rank device "
+            f"{given}, so several ranks would share one. Set it to {kind}, and choose the indices "
+            "with --devices."
+        )
+
+
 def select_device() -> Device:
     """The current device, after moving Paddle to the requested one, if any."""
     current = current_device()
@@ -40,6 +50,8 @@ def select_device() -> Device:
             f"VENDOR_LAYERS_DEVICE={wanted}, but there is no such device. Available: {available}. "
             "Choose one of those, unset the variable, or install Paddle's build for that device."
         )
+    if index is not None and kind != "cpu":
+        _require_launchers_choice(kind, index)
     if kind != current.type or index not in (None, current.index):
         paddle_kind = "gpu" if kind == "rocm" else kind
         # Without an index, Paddle takes the one that its launcher gave this rank.

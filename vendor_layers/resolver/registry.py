@@ -16,8 +16,11 @@ ENTRY_POINT_GROUP = "vendor_layers.backends"
 _LIKENESS = 0.75
 _BUILT_IN = {
     "cpu": "vendor_layers.backends.cpu:CpuBackend",
+    "gcu": "vendor_layers.backends.gcu:GcuBackend",
+    "mlu": "vendor_layers.backends.mlu:MluBackend",
     "native": "vendor_layers.backends.native:NativeBackend",
     "npu": "vendor_layers.backends.npu:NpuBackend",
+    "sdaa": "vendor_layers.backends.sdaa:SdaaBackend",
     "xpu": "vendor_layers.backends.xpu:XpuBackend",
 }
 

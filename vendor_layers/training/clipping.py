@@ -14,15 +14,16 @@ from vendor_layers.mesh.axes import current_mesh
 from vendor_layers.mesh.records import UNKNOWN, Record, record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.optimizers import Pairs
 from vendor_layers.tensors.kinds import cast, widened
-from vendor_layers.training.duties import Duties, Duty
+from vendor_layers.training.duties import Duty
 from vendor_layers.training.gradients import gradient_of, owned_part, squares
 
 Member = tuple[Tensor, Duty]
 
 
-def _own_squares(grad: Tensor | None, record: Record) -> Tensor:
+def _shard_squares(grad: Tensor | None, record: Record) -> Tensor:
     if grad is None or 0 in grad.shape:
         return paddle.zeros([1], "float32")
     for split in record.real_splits:
@@ -30,26 +31,21 @@ def _own_squares(grad: Tensor | None, record: Record) -> Tensor:
     return squares(grad)
 
 
-def whole_norms(
-    duties: Duties,
-    members: Sequence[Member],
-    subsets: Sequence[Collection[int]],
-    factors: Mapping[int, float],
-) -> list[float]:
-    """The norm of each subset of complete gradients, alike on every rank, after dividing each by
-    its factor. Both go by `id`. All are infinite if any rank has a gradient that is not finite."""
+def own_squares(
+    members: Sequence[Member], subsets: Sequence[Collection[int]], factors: Mapping[int, float]
+) -> Tensor:
+    """This rank's part of the squared norm of each subset of complete gradients, after dividing
+    each by its factor. Both go by `id`."""
     terms, weights = [paddle.zeros([1], "float32")], [[0.0] * len(subsets)]
     for parameter, duty in members:
         grad, key = gradient_of(parameter), id(parameter)
         if grad is None or 0 in grad.shape or parameter.stop_gradient:
             continue
-        terms.append(_own_squares(grad, duty.record))
+        terms.append(_shard_squares(grad, duty.record))
         counts = duty.is_counted and duty.record.is_clipped and factors.get(key, 1.0)
         weights.append([counts**-2 if counts and key in subset else 0.0 for subset in subsets])
     # Zero times a term that is not finite is NaN, so every gradient is checked in every sum.
-    products = paddle.concat(terms).unsqueeze(1) * paddle.to_tensor(weights, "float32")
-    totals = duties.total(products.sum(axis=0)).tolist()
-    return [math.sqrt(total) if math.isfinite(sum(totals)) else math.inf for total in totals]
+    return (paddle.concat(terms).unsqueeze(1) * sent_to_device(weights, "float32")).sum(axis=0)
 
 
 def check_limit(max_norm: float) -> None:
@@ -99,7 +95,7 @@ class WholeTensorClip:
         whole: dict[int, Tensor] = {}
         overall = paddle.zeros([], "float32")
         for groups, records in self._by_groups.items():
-            totals = paddle.concat([_own_squares(grads.get(k), r) for k, r in records.items()])
+            totals = paddle.concat([_shard_squares(grads.get(k), r) for k, r in records.items()])
             if self._is_global:  # first, since ranks may have different numbers of experts
                 totals = totals.sum(keepdim=True)
             for group in groups:

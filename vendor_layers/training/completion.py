@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,8 +17,11 @@ from vendor_layers.layout import Shard
 from vendor_layers.mesh import collectives, records
 from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
 from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.reducers import OtherReducers, SequenceHook, find_other_reducers
+from vendor_layers.resolver import resolve
+from vendor_layers.tensors import deferred
 from vendor_layers.training import gradients
 from vendor_layers.training.duties import Duties, Duty
 from vendor_layers.training.gradients import gradient_of, set_gradient
@@ -26,6 +31,7 @@ from vendor_layers.training.watch import Carry, Watch, drop_copy, listener_of, t
 _SAMPLE = 1024
 # One change of weights between two backward passes may be a roll-back. So many are a training.
 _SUSPECT_CHANGES = 3
+_MOST_UNCHECKED_PASSES = 256  # on an accelerator, before the first finish
 
 
 class Completion:
@@ -61,6 +67,7 @@ class Completion:
         self._error: Exception | None = None
         self._samples: list[Tensor] = []
         self._witness: int | None = None
+        self._passes = 0
 
     def members(self) -> list[tuple[Tensor, Duty]]:
         return [(parameter, self.duty[id(parameter)]) for parameter in self.parameters.values()]
@@ -95,6 +102,8 @@ class Completion:
 
     def _plan_lanes(self, buckets: Sequence[Sequence[Tensor]]) -> None:
         duties = self.duty.values()
+        # The other stage cannot know if such a gradient's bucket has to be done again.
+        tied = {key for key, duty in self.duty.items() if self._ends in duty.summed}
         order = [*self.duties.axes.values(), self.duties.tensor]
         order += [team for duty in duties for team in (*duty.averaged, *duty.summed)]
         for average, team in itertools.product((True, False), dict.fromkeys(order)):
@@ -103,7 +112,7 @@ class Completion:
             }
             if chosen:
                 runs = ([p for p in bucket if id(p) in chosen] for bucket in buckets)
-                self.lanes.append(Lane(team, average, runs))
+                self.lanes.append(Lane(team, average, runs, never_early=tied))
 
     def _leave_to_data_parallel(self, others: OtherReducers) -> bool:
         """Also refuse the two ways in which `DataParallel` silently spoils a split model."""
@@ -156,12 +165,26 @@ class Completion:
     def _notice_training(self, parameter: Tensor) -> None:
         """Catch a loop that updates the weights by hand and never calls `finish`."""
         self._witness = self._witness or id(parameter)
-        if self._witness != id(parameter) or len(self._samples) > _SUSPECT_CHANGES:
+        if self._witness != id(parameter):
             return
-        self._samples.append(gradients.computable(parameter.detach().flatten()[:_SAMPLE]).clone())
-        pairs = itertools.pairwise(self._samples)
-        if len(self._samples) > _SUSPECT_CHANGES and all(bool((a != b).any()) for a, b in pairs):
-            self._error = self._too_early(parameter)
+        self._passes += 1
+        if self._passes == _MOST_UNCHECKED_PASSES:
+            deferred.settle()
+        if len(self._samples) > _SUSPECT_CHANGES:
+            return
+        self._samples.append(
+            gradients.computable(operators.reshape(parameter.detach(), [-1])[:_SAMPLE]).clone()
+        )
+        if len(self._samples) > _SUSPECT_CHANGES:
+            changes = [(a != b).any() for a, b in itertools.pairwise(self._samples)]
+            is_training, error = (
+                functools.reduce(operator.and_, changes),
+                self._too_early(parameter),
+            )
+            if deferred.may_defer(parameter):
+                deferred.check(id(self), is_training, lambda _: error)
+            elif is_training:
+                self._error = error
 
     def before_update(self, parameter: Tensor) -> None:
         watch = watch_of(parameter)
@@ -186,8 +209,37 @@ class Completion:
         if self.is_closed:
             raise UsageError("This reducer is closed, or a newer one has taken over its model.")
 
-    @paddle.no_grad()
     def finish(self) -> None:
+        self.reduce()
+        if doubts := self.doubts():
+            self.resolve_doubts(self.duties.stage_total(paddle.concat(doubts)).tolist())
+
+    def doubts(self) -> list[Tensor]:
+        """On an accelerator, two flags: that a bucket began too soon, and that a check failed."""
+        if resolve().device == "cpu":
+            return []
+        stale = None if self._early is None else self._early.is_stale
+        return [paddle.zeros([1], "float32") if stale is None else stale, deferred.doubt()]
+
+    @paddle.no_grad()
+    def resolve_doubts(self, totals: Sequence[float]) -> bool:
+        """Given the ranks' `doubts`, mend or raise. Returns whether there was nothing to mend."""
+        is_stale, has_failed = totals or (0, 0)
+        if self._early is not None:
+            self._early.confirm(may_be_stale=bool(is_stale))
+        if has_failed:
+            deferred.settle()
+            raise UsageError(
+                "A check of this step failed on another rank, such as that of the token ids, so "
+                "no rank updates. That rank's own error names the cause."
+            )
+        if totals:
+            deferred.dismiss()
+        return not is_stale
+
+    @paddle.no_grad()
+    def reduce(self) -> None:
+        """`finish`, without its wait for an accelerator. `resolve_doubts` must follow."""
         self.require_open()
         self.before_addition()
         self._check_marks()
@@ -198,7 +250,7 @@ class Completion:
             watch_of(parameter).carry_over()
         carries: dict[int, tuple[Tensor, list[Carry]]] = {}
         for lane in self.lanes:
-            for parameter in lane.finish(lane is self._early):
+            for parameter in lane.finish(self.duties.stage_total if lane is self._early else None):
                 if not lane.average and lane.team.rank:
                     carries.setdefault(id(parameter), (parameter, []))[1].append(drop_copy)
         for parameter, duty in trainable:
@@ -206,7 +258,7 @@ class Completion:
                 carries.setdefault(id(parameter), (parameter, []))[1].append(carry)
         for parameter, own in carries.values():
             watch_of(parameter).add_carries(own)
-        self.finished_at, self._samples = tick(), []
+        self.finished_at, self._samples, self._passes = tick(), [], 0
 
     def _check_marks(self) -> None:
         for parameter, duty in self.members():
@@ -261,13 +313,13 @@ def _pipeline_ends() -> Team | None:
 
 
 def _is_copied(parameter: Tensor, team: Team) -> bool:
-    sample = parameter.detach().flatten()[:_SAMPLE].numpy()
+    sample = operators.reshape(parameter.detach(), [-1])[:_SAMPLE].numpy()
     digests = team.comm.gather_integers(zlib.crc32(sample.tobytes()))
     return len(set(digests)) == 1 and len(set(sample.tolist())) > 1
 
 
 def _sum_heads(parameter: Tensor, shard: Shard, team: Team) -> Carry | None:
-    if not any(team.comm.gather_integers(gradient_of(parameter) is not None)):
+    if not team.on_any_rank(gradient_of(parameter) is not None, "a sum of replicated heads"):
         return None
     grad = gradients.gradient_or_zeros(parameter)
     set_gradient(parameter, collectives.sum_replicas(grad, team.comm, shard))

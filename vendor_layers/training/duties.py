@@ -136,8 +136,15 @@ class Duties:
     def anywhere(self, flag: bool) -> bool:
         """Whether it holds on any rank."""
         for team in self.axes.values():
-            flag = any(team.tell(int(flag), "a GradientReducer's step"))
+            flag = team.on_any_rank(flag, "a GradientReducer's step")
         return flag
+
+    def stage_total(self, values: Tensor) -> Tensor:
+        """The sum over the ranks of this pipeline stage, in which some may count twice."""
+        teams = [team for axis, team in self.axes.items() if axis != PIPELINE]
+        for team in dict.fromkeys([*teams, self.tensor]):
+            values = team.comm.all_reduce(values) if team.degree > 1 else values
+        return values
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over all ranks, alike on each."""

@@ -1,7 +1,8 @@
 """Keeps Paddle's optimizers, clips and scalers, which take a shard for the whole, right.
 
 A loop may call them itself, where no argument of ours would see it. So in a job of several ranks
-they are patched. They do as before on parameters that are neither split nor under a reducer.
+they are patched. They do as before on parameters that are neither split nor under a reducer. On an
+accelerator they also read the verdicts of deferred checks.
 """
 
 from __future__ import annotations
@@ -19,29 +20,36 @@ from vendor_layers.mesh.records import record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import amp, optimizers
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.tensors import deferred
 from vendor_layers.training.clipping import WholeTensorClip, spread_of
 from vendor_layers.training.watch import listener_of
 
 Function = Callable[..., Any]
+_OVERFLOW = "a GradScaler's check for overflow"
 _NORM_CLIPS = (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm)
 
 
-@functools.cache
 def install() -> None:
+    if paddle.distributed.get_world_size() > 1 or paddle.get_device() != "cpu":
+        _install()
+
+
+@functools.cache
+def _install() -> None:
     def patch(wrapper: str, copies: object = False) -> list[dict[str, object]]:
         return [{"patch_import": f"{__name__}.{wrapper}", "copies": copies}]
 
-    if paddle.distributed.get_world_size() > 1:
-        patching.apply(
-            {
-                optimizers.UPDATE: patch("update_wrapper"),
-                **dict.fromkeys(optimizers.LBFGS_STEPS, patch("step_wrapper")),
-                amp.UNSCALE: patch("unscale_wrapper"),
-                optimizers.CLIP_CALL: patch("clip_call_wrapper"),
-                optimizers.CLIP_FUNCTION: patch("clip_function_wrapper", copies=True),
-                optimizers.FLEET_REDUCTION: patch("fleet_reduction_wrapper", copies=["paddle"]),
-            }
-        )
+    patching.apply(
+        {
+            optimizers.UPDATE: patch("update_wrapper"),
+            **dict.fromkeys(optimizers.LBFGS_STEPS, patch("step_wrapper")),
+            amp.UNSCALE: patch("unscale_wrapper"),
+            optimizers.CLIP_CALL: patch("clip_call_wrapper"),
+            optimizers.CLIP_FUNCTION: patch("clip_function_wrapper", copies=True),
+            optimizers.FLEET_REDUCTION: patch("fleet_reduction_wrapper", copies=["paddle"]),
+        }
+    )
+    deferred.attend()
 
 
 def _first_split(parameters: Iterable[Tensor]) -> Tensor | None:
@@ -60,6 +68,7 @@ def refuse_statistics(taker: Any, parameters: Iterable[Tensor]) -> None:
 
 
 def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
+    deferred.settle()
     for taker in (optimizer, clip):
         refuse_statistics(taker, parameters)
     for parameter in parameters:
@@ -96,16 +105,13 @@ def unscale_wrapper(unscale: Function) -> Function:
 
     @functools.wraps(unscale)
     def unscale_alike(self: Any, optimizer: Any) -> None:
+        deferred.settle()  # or a wrong id's NaN would pass for an overflow
         unscale(self, optimizer)
         own = (p for group in optimizers.parameter_groups(optimizer) for p in group)
         for group in _spread(own) if self.is_enable() else ():
-            amp.revise_overflow(self, functools.partial(_on_any_rank, Team(group)))
+            amp.revise_overflow(self, functools.partial(Team(group).on_any_rank, doing=_OVERFLOW))
 
     return unscale_alike
-
-
-def _on_any_rank(team: Team, flag: bool) -> bool:
-    return any(team.tell(int(flag), "a GradScaler's check for overflow"))
 
 
 def clip_call_wrapper(call: Function) -> Function:

@@ -1,19 +1,27 @@
 """One reduction of some parameters over one group, in buckets.
 
 Buckets reduce copies, and `finish` writes the results back. So a gradient that changes after its
-bucket began costs a second all-reduce, and is never summed twice.
+bucket began costs a second all-reduce, and is never summed twice. Only the device knows of such a
+change, so it is the device that leaves the gradients alone, until the host next has to wait.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable
 
 import paddle
 from paddle import Tensor
 
 from vendor_layers.mesh.team import Team
 from vendor_layers.tensors.kinds import cast, widened
-from vendor_layers.training.gradients import FusedReduction, gradient_of, set_gradient, squares
+from vendor_layers.training.gradients import (
+    FusedReduction,
+    gradient_of,
+    gradient_or_zeros,
+    set_gradient,
+    squares,
+)
 
 Run = list[Tensor]
 
@@ -30,22 +38,34 @@ def _fingerprint(run: Run) -> Tensor:
 
 
 class Lane:
-    """`buckets` holds its parameters in the order of backward."""
+    """`buckets` holds its parameters in the order of backward, and `never_early` some ids.
 
-    def __init__(self, team: Team, average: bool, buckets: Iterable[Run]) -> None:
+    Attributes:
+        is_stale: Until `confirm`, one float32: not 0 if `finish` has left the early buckets undone.
+    """
+
+    def __init__(
+        self, team: Team, average: bool, buckets: Iterable[Run], never_early: Collection[int] = ()
+    ) -> None:
         self.team, self.average = team, average
+        self.is_stale: Tensor | None = None
+        self._never_early = never_early
+        self._unconfirmed: list[Run] = []
+        self._used: set[int] = set()
         self.buckets = [bucket for bucket in buckets if bucket]
         self._reset()
 
     def _reset(self) -> None:
         # Fixed now, when all ranks are here: they need not all take part in each backward.
-        self._queue = self._trainable()
+        self._queue = self._trainable(excepting=self._never_early)
         self._started: list[tuple[FusedReduction, Tensor]] = []
         self._added: set[int] = set()
+        self._added_again: set[int] = set()
 
-    def _trainable(self, excepting: Sequence[Run] = ()) -> list[Run]:
-        known = {id(parameter) for run in excepting for parameter in run}
-        runs = ([p for p in b if not p.stop_gradient and id(p) not in known] for b in self.buckets)
+    def _trainable(self, excepting: Collection[int]) -> list[Run]:
+        runs = (
+            [p for p in b if not p.stop_gradient and id(p) not in excepting] for b in self.buckets
+        )
         return [run for run in runs if run]
 
     def _start(self, run: Run) -> FusedReduction:
@@ -53,41 +73,66 @@ class Lane:
 
     def start_early(self, parameter: Tensor) -> None:
         """After an addition to this gradient, begin each bucket that has had one to all of its."""
-        self._added.add(id(parameter))
+        (self._added_again if id(parameter) in self._added else self._added).add(id(parameter))
         # In order, so that ranks whose gradients arrive differently still agree.
         for run in self._queue[len(self._started) :]:
             if not all(id(member) in self._added for member in run):
                 break
             self._started.append((self._start(run), _fingerprint(run)))
 
-    def finish(self, may_have_started: bool) -> list[Tensor]:
-        """Reduce the gradients, and return their parameters. One that no rank has stays None."""
-        queue, started = self._queue if may_have_started else [], self._started
+    def finish(self, total_flag: Callable[[Tensor], Tensor] | None) -> list[Tensor]:
+        """Reduce the gradients, and return their parameters. One that no rank has stays None.
+
+        If buckets may have begun early, on any rank, `total_flag` sums a flag over all the ranks
+        whose gradients meet these.
+        """
+        queue, started, again = self._queue if total_flag else [], self._started, self._added_again
         self._reset()
-        runs = [*queue, *self._trainable(excepting=queue)]
-        members = [parameter for run in runs for parameter in run]
+        later = self._trainable(excepting={id(parameter) for run in queue for parameter in run})
+        members = [parameter for run in (*queue, *later) for parameter in run]
         if not members:
             return []
-        flags = paddle.to_tensor([gradient_of(p) is not None for p in members], "int32")
-        reductions: list[FusedReduction | None] = [None] * len(runs)
-        if may_have_started:  # on another rank, if not on this one
-            pairs = zip(started, runs, strict=False)
-            changed = [(then != _fingerprint(run)).any().reshape([1]) for (_, then), run in pairs]
-            unchanged = paddle.zeros([len(runs) - len(started) + 1], "int32")
-            flags = paddle.concat([flags, *(x.astype("int32") for x in changed), unchanged])
-            reductions = [early for early, _ in started]
-            reductions += [self._start(run) for run in runs[len(started) :]]
-        answers = self.team.comm.all_reduce(flags, "max").tolist()
-        used = {
-            id(p)
-            for p, answer in zip(members, answers, strict=False)
-            if answer and not p.stop_gradient
-        }
-        for n, (run, reduction) in enumerate(zip(runs, reductions, strict=True)):
-            results = reduction.wait() if reduction else []
-            if reduction is None or answers[len(members) + n]:
-                results = self._start(run).wait()
-            for parameter, grad in results:
-                if id(parameter) in used:
-                    set_gradient(parameter, grad)
+        reductions = [early for early, _ in started] + [*map(self._start, queue[len(started) :])]
+        # The host does know of a second backward, so that costs no wait.
+        mine = [n < len(started) and not again.isdisjoint(map(id, r)) for n, r in enumerate(queue)]
+        mine += [gradient_of(parameter) is not None for parameter in members]
+        flags = self.team.each_on_any_rank(mine, "the search for unused parameters")
+        used = itertools.compress(members, flags[len(queue) :])
+        self._used = {id(parameter) for parameter in used if not parameter.stop_gradient}
+        is_current = [not is_outdated for is_outdated in flags[: len(queue)]]
+        if total_flag and queue:
+            pairs = itertools.compress(zip(started, queue, strict=False), is_current)
+            changes = [(then != _fingerprint(run)).astype("float32") for (_, then), run in pairs]
+            changes.append(paddle.zeros([1], "float32"))
+            self.is_stale = total_flag(paddle.concat(changes).sum(keepdim=True))
+            self._unconfirmed = list(itertools.compress(queue, is_current))
+        for reduction, run, counts in zip(reductions, queue, is_current, strict=True):
+            if counts:
+                self._store(reduction, unless=self.is_stale)
+            else:
+                reduction.wait()  # or its memory would be reused too soon
+                later.append(run)
+        for run in later:
+            self._store(self._start(run))
         return [parameter for parameter in members if not parameter.stop_gradient]
+
+    def confirm(self, may_be_stale: bool) -> None:
+        """Other lanes may have gone ahead meanwhile, which is harmless: sums commute."""
+        is_stale, runs, self.is_stale, self._unconfirmed = (
+            self.is_stale,
+            self._unconfirmed,
+            None,
+            [],
+        )
+        for run in runs if may_be_stale and is_stale else ():
+            self._store(self._start(run))
+
+    def _store(self, reduction: FusedReduction, unless: Tensor | None = None) -> None:
+        keeps_own = None if unless is None else (unless != 0).reshape([])
+        for parameter, grad in reduction.wait():
+            if id(parameter) not in self._used:
+                continue
+            if keeps_own is not None:
+                own = cast(gradient_or_zeros(parameter), grad.dtype)
+                grad = paddle.where(keeps_own.expand(grad.shape), own, grad)
+            set_gradient(parameter, grad)

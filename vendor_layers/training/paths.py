@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.autograd import graph_behind, node_of, parameter_nodes
+from vendor_layers.paddle_internals.operators import sent_to_device
+from vendor_layers.tensors import deferred
 from vendor_layers.tensors.kinds import widened
 from vendor_layers.tensors.views import as_matrix
 
@@ -29,8 +32,9 @@ def _projection(x: Tensor) -> Tensor:
     rows = widened(as_matrix(x) if x.ndim else x.reshape([1, 1]))
     rows = rows.real() + rows.imag() if rows.is_complex() else rows
     rows = paddle.where(rows.abs() < _MASKED, rows, paddle.zeros_like(rows))
+    weights = sent_to_device(np.sin(np.arange(1, rows.shape[1] + 1)), rows.dtype, rows.place)
     with without_autocast():
-        return paddle.matmul(rows, paddle.arange(1, rows.shape[1] + 1, 1, rows.dtype).sin())
+        return paddle.matmul(rows, weights)
 
 
 class Path:
@@ -53,23 +57,16 @@ class Path:
             difference = "ran other operations"
         elif again.leaves != self.leaves and self._parameters_differ(again):
             difference = "used other parameters"
-        elif self._values_differ(again, epsilon):
-            difference = "gave other values"
         else:
-            return
-        raise UsageError(
-            f"In backward, the function of mpu.checkpoint {difference} than it did in forward, so "
-            "its gradients would be wrong. Something that it reads has changed since, such as a "
-            "switch, train() or eval(), a weight, or a random generator of its own. Pass that as "
-            "an argument, or call backward before changing it."
-        )
+            return self._require_same_values(again, epsilon)
+        raise _another_path(difference)
 
     def _parameters_differ(self, again: Path) -> bool:
         """Other leaves are the function's own temporaries, which are new each time."""
         known = parameter_nodes()
         return [n for n in self.leaves if n in known] != [n for n in again.leaves if n in known]
 
-    def _values_differ(self, again: Path, epsilon: float) -> bool:
+    def _require_same_values(self, again: Path, epsilon: float) -> None:
         for (_, dtype), then, now in zip(
             self._kinds, self._projections, again._projections, strict=True
         ):
@@ -77,6 +74,17 @@ class Path:
             # The CPU computes in the projection's dtype, and rounds a 16-bit result once.
             computed = paddle.finfo(then.dtype).eps if then.place.is_cpu_place() else stored
             tolerance = _ROUNDINGS * max(epsilon, computed) + stored
-            if bool((then - now).abs().max() > tolerance * then.abs().max()):
-                return True
-        return False
+            differs = (then - now).abs().max() > tolerance * then.abs().max()
+            if deferred.may_defer(then):
+                deferred.check("recompute", differs, lambda _: _another_path("gave other values"))
+            elif differs:
+                raise _another_path("gave other values")
+
+
+def _another_path(difference: str) -> UsageError:
+    return UsageError(
+        f"In backward, the function of mpu.checkpoint {difference} than it did in forward, so "
+        "its gradients would be wrong. Something that it reads has changed since, such as a "
+        "switch, train() or eval(), a weight, or a random generator of its own. Pass that as "
+        "an argument, or call backward before changing it."
+    )

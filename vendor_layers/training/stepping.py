@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -71,22 +72,36 @@ class Stepper:
             self._complete()
             self._round = None
         members = self._completion.members()
-        (norm,) = clipping.whole_norms(
-            self._completion.duties, members, [self._completion.duty], {}
-        )
+        (norm,) = self._norms(members, [self._completion.duty], {})
         if (factor := clip_factor(norm, max_norm)) != 1:
             for parameter, duty in members:
                 if duty.record.is_clipped:
                     scale_gradient(parameter, factor)
         return norm
 
+    def _norms(
+        self, members: list[Member], subsets: list[Collection[int]], factors: dict[int, float]
+    ) -> list[float]:
+        """Alike on every rank. All are infinite if any rank has a gradient that is not finite.
+
+        Reading them is the step's one wait for an accelerator, so the open doubts ride along.
+        """
+        completion = self._completion
+        while True:
+            mine = [clipping.own_squares(members, subsets, factors), *completion.doubts()]
+            totals = completion.duties.total(paddle.concat(mine)).tolist()
+            if completion.resolve_doubts(totals[len(subsets) :]):
+                break
+        squared = totals[: len(subsets)]
+        return [math.sqrt(x) if math.isfinite(sum(squared)) else math.inf for x in squared]
+
     def _complete(self) -> None:
-        """Finish, unless the caller just has."""
+        """Finish, unless the caller just has. `_norms` must follow."""
         completion = self._completion
         completion.require_open()
         is_fresh = completion.finished_at > self._norm_taken_at
         if not is_fresh or completion.has_additions_since(completion.finished_at):
-            completion.finish()
+            completion.reduce()
         self._norm_taken_at = tick()
 
     def step(self, optimizer: Any, max_norm: float | None, scaler: Any) -> bool:
@@ -102,8 +117,8 @@ class Stepper:
         self._optimizers.add(id(optimizer))
         limits = _own_limits(optimizer, own)
         factors = {id(p): current.factors.get(id(p), current.scale) for p, _ in members}
-        subsets = [completion.duty, *(subset for _, subset in limits)]
-        norm, *own_norms = clipping.whole_norms(completion.duties, members, subsets, factors)
+        subsets: list[Collection[int]] = [completion.duty, *(subset for _, subset in limits)]
+        norm, *own_norms = self._norms(members, subsets, factors)
         if is_first:
             self.norm, self._first_clip = norm, clip_factor(norm, max_norm or math.inf)
         finite = math.isfinite(norm) and math.isfinite(self.norm)
@@ -209,7 +224,7 @@ def _has_overflowed(parameter: Tensor, duty: Duty) -> bool:
     grad = gradient_of(parameter)
     found = grad is not None and 0 not in grad.shape and not math.isfinite(squares(grad).item())
     for split in duty.record.real_splits:
-        found = any(Team(split.group).tell(int(found), "a skipped step"))
+        found = Team(split.group).on_any_rank(found, "a skipped step")
     return found
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 from paddle.nn import functional
 
 from vendor_layers.backend import Refusal
@@ -36,6 +36,7 @@ def local_linear(
     *,
     transposed: bool = False,
     fuse_bias: bool = False,
+    layer: nn.Layer | None = None,
 ) -> Tensor:
     if not paddle.in_dynamic_mode():
         return _paddle_linear(x, weight, bias, transposed)
@@ -53,7 +54,7 @@ def local_linear(
     ):
         return _paddle_linear(x, weight, bias, transposed)
     products = Products(selection, None, 0 not in x.shape and 0 not in weight.shape, fuse_bias)
-    return linear.LocalLinear(products, transposed=transposed).run(x, weight, bias)
+    return linear.LocalLinear(products, transposed=transposed).run(x, weight, bias, layer)
 
 
 def _paddle_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -95,18 +96,19 @@ def column_linear(
     fuse_bias: bool = False,
     accumulate: bool = False,
     regather: bool = False,
+    layer: nn.Layer | None = None,
 ) -> Tensor:
     """A column-parallel product. With `lengths`, `x` is this rank's share of the sequence."""
     products = _products(team, x, even, fuse_bias, lengths)
     if not lengths:
         plain = linear.ColumnLinear(products, transposed=transposed, accumulate=accumulate)
-        return plain.run(x, weight, bias)
+        return plain.run(x, weight, bias, layer)
     function = linear.ColumnSequenceLinear(products, transposed=transposed, accumulate=accumulate)
     function.lengths = lengths
     function.regather = regather or team.selection.backend.regathers
     if 0 in lengths and (function.regather or not x.stop_gradient):
         collectives.check_order(function, team.comm)
-    return function.run(x, weight, bias)
+    return function.run(x, weight, bias, layer)
 
 
 def row_linear(
@@ -118,16 +120,17 @@ def row_linear(
     sequence_parallel: bool = False,
     even: bool = True,
     fuse_bias: bool = False,
+    layer: nn.Layer | None = None,
 ) -> Tensor:
     """A row-parallel product: whole on every rank, or this rank's share of the sequence."""
     if not sequence_parallel:
-        return linear.RowLinear(_products(team, x, even, fuse_bias)).run(x, weight, bias)
+        return linear.RowLinear(_products(team, x, even, fuse_bias)).run(x, weight, bias, layer)
     lengths = team.split("sequence", sequence_length_of(x))
     function = linear.RowSequenceLinear(_products(team, x, even, fuse_bias, lengths))
     function.lengths = lengths
     if 0 in lengths:
         collectives.check_order(function, team.comm)
-    return function.run(x, weight, bias)
+    return function.run(x, weight, bias, layer)
 
 
 def is_even(shard: Shard) -> bool:

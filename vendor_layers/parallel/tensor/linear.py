@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
@@ -15,6 +15,7 @@ from vendor_layers.mesh.axes import CONTEXT, current_mesh
 from vendor_layers.mesh.records import has_partial_gradient, has_reducer
 from vendor_layers.paddle_internals.amp import autocast_dtype
 from vendor_layers.parallel.tensor.products import Products
+from vendor_layers.resolver import origins
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.kinds import cast, dtype_name, require_local
 from vendor_layers.tensors.views import as_matrix, reshape
@@ -39,6 +40,7 @@ class LocalLinear(Function):
 
     label = "A vendor_layers linear layer"
     twice = True
+    layer_name = ""
 
     def __init__(
         self, products: Products, *, transposed: bool = False, accumulate: bool = False
@@ -47,8 +49,12 @@ class LocalLinear(Function):
         self.transposed = transposed
         self.accumulate = accumulate
 
-    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Check the input, settle the dtype, and apply."""
+    def run(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, layer: nn.Layer | None = None
+    ) -> Tensor:
+        """Check the input, settle the dtype, and apply. A fallback in backward names `layer`."""
+        if layer is not None and paddle.is_grad_enabled():
+            self.layer_name = origins.name_of(layer)
         if not (x.is_dense() and weight.is_dense()):
             require_local("A linear layer", x, weight)
         features = weight.shape[self.transposed]
@@ -94,7 +100,11 @@ class LocalLinear(Function):
         if paddle.is_grad_enabled():
             dx, dw, db = self.recorded_gradients(x, weight, grad)
         else:
-            dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))
+            outer = origins.in_backward_of.set(self.layer_name)
+            try:
+                dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))
+            finally:
+                origins.in_backward_of.reset(outer)
             if dx is not None and self.flattens:
                 dx = reshape(dx, self.input_shape)
         return dx, dw, None if db is None else cast(db, self.bias.dtype)

@@ -13,23 +13,14 @@ from vendor_layers.errors import UsageError
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.tensors.kinds import cast, dtype_name, require_local
+from vendor_layers.parallel.tensor.ids import check_ids
+from vendor_layers.tensors import deferred
+from vendor_layers.tensors.kinds import cast, require_local
 from vendor_layers.tensors.views import as_matrix
 
-
-def check_ids(ids: Tensor, count: int, what: str, ignored: int | None = None) -> None:
-    """Refuse ids outside the vocabulary, which Paddle's kernels would read past the table for."""
-    if ids.dtype not in (paddle.int32, paddle.int64):
-        raise UsageError(f"Each {what} must be int32 or int64, not {dtype_name(ids.dtype)}.")
-    values = ids.numpy()
-    wrong = values[((values < 0) | (values >= count)) & (values != ignored)]
-    if wrong.size:
-        unless = "" if ignored is None else f", or ignore_index ({ignored})"
-        raise UsageError(
-            f"The {what} {wrong[0]} is out of range: it must be from 0 to {count - 1}{unless}. "
-            "Check that the tokenizer matches the model's vocabulary."
-        )
+_SAMPLED_LOGITS = 8
 
 
 def _zero_if_masked(peak: Tensor) -> Tensor:
@@ -72,11 +63,11 @@ def _terms(team: Team, logits: Tensor, target: Tensor, counted: Tensor) -> Tenso
 
 
 def _combined(terms: Tensor, target: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-    """The three terms of whole rows less their peak, from `[ranks, rows, 4]`."""
+    """The three terms of whole rows less their peak, from `[ranks, rows, 4 or more]`."""
     totals, picked, sums, peaks = (terms[:, :, n] for n in range(4))
     peaks = peaks.detach()
     shifts = _zero_if_masked(peaks) - peaks.max(axis=0, keepdim=True)
-    bounds = paddle.to_tensor([0, *itertools.accumulate(widths)], "int64").unsqueeze(1)
+    bounds = sent_to_device([[n] for n in (0, *itertools.accumulate(widths))], "int64")
     holds_target = (bounds[:-1] <= target) & (target < bounds[1:])
     picked = paddle.where(holds_target, picked + shifts, paddle.zeros_like(picked))
     sums = sums + shifts * (bounds[1:] - bounds[:-1]).astype(shifts.dtype)
@@ -92,11 +83,24 @@ def _refuse_whole_logits(team: Team, logits: Tensor, terms: Tensor) -> None:
     highest, lowest = team.comm.all_reduce(logits, "max"), team.comm.all_reduce(logits, "min")
     uniform = bool((highest.max(axis=1) == lowest.min(axis=1)).all())
     if bool((highest == lowest).all()) and not uniform:
-        raise UsageError(
-            "Every rank passed the same logits, so they are whole, not shards of the vocabulary. "
-            "Produce them with gather_output=False or tensor_parallel_output=True, or use "
-            "paddle.nn.functional.cross_entropy."
-        )
+        raise _whole_logits()
+
+
+def _suspect_whole_logits(terms: Tensor, target: Tensor, width: int) -> None:
+    """The same without a wait, from each row's terms and a sample of its logits."""
+    terms = terms.detach()
+    is_alike = (terms == terms[:1].expand(terms.shape)).all()
+    is_varied = (terms[0, :, 2] != 0).any()  # the sum of a row less its peak
+    is_whole = is_alike & is_varied & (target.max() < width)
+    deferred.check("whole logits", is_whole, lambda _: _whole_logits())
+
+
+def _whole_logits() -> UsageError:
+    return UsageError(
+        "Every rank passed the same logits, so they are whole, not shards of the vocabulary. "
+        "Produce them with gather_output=False or tensor_parallel_output=True, or use "
+        "paddle.nn.functional.cross_entropy."
+    )
 
 
 def cross_entropy(
@@ -116,8 +120,9 @@ def cross_entropy(
     if 0 in leading:
         return logits.sum(axis=-1)
     width = logits.shape[-1]
-    widths = team.comm.gather_integers(width) if team.degree > 1 else (width,)
-    check_ids(target, sum(widths), "target", ignore_index)
+    widths = team.tell(width, "a parallel cross entropy") if team.degree > 1 else (width,)
+    is_training = paddle.is_grad_enabled() and not logits.stop_gradient
+    spoiler = check_ids(target, sum(widths), "target", ignore_index, is_training)
     target = target.reshape([-1]).astype("int64")
     counted = (target != ignore_index).unsqueeze(1)
     local = target - sum(widths[: team.rank])
@@ -128,13 +133,21 @@ def cross_entropy(
     if team.degree == 1:
         total, expected, sums = (terms[:, n] for n in range(3))
     else:
+        may_be_whole = len(set(widths)) == 1
+        if may_be_whole and spoiler is not None:
+            sample = cast(matrix.detach()[:, :_SAMPLED_LOGITS], terms.dtype)
+            terms = paddle.concat([terms, sample], axis=1)
         terms = collectives.gather_rows(terms.unsqueeze(0), team.comm, (1,) * team.degree)
-        if len(set(widths)) == 1 and int(target.max()) < width:
+        if may_be_whole and spoiler is not None:
+            _suspect_whole_logits(terms, target, width)
+        elif may_be_whole and int(target.max()) < width:
             _refuse_whole_logits(team, matrix, terms)
         total, expected, sums = _combined(terms, target, widths)
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing / sum(widths) * sums
     loss = total - expected
+    if spoiler is not None:
+        loss = loss + cast(spoiler.reshape([-1]), loss.dtype)
     return paddle.where(counted.squeeze(1), loss, paddle.zeros_like(loss)).reshape(leading)
 
 

@@ -1,9 +1,10 @@
 """Emulated devices, for running vendor code paths on a machine without the hardware.
 
-`plugin` is the device, and `stand_ins` are the vendors' packages. The launcher builds the one and
-puts the others on the path.
+`plugin` is the device, `runtime` is its Python half, and `stand_ins` are the vendors' packages. The
+launcher builds the first and puts the last on the path.
 """
 
 from vendor_layers.launch.emulation import environment
+from vendor_layers.testing.emulator.runtime import calls, host_waits
 
-__all__ = ["environment"]
+__all__ = ["calls", "environment", "host_waits"]

@@ -1,16 +1,21 @@
 // Paddle's XCCL callbacks. Every rank sends its part straight to each rank that needs it, and
 // reductions add in rank order, so all ranks get the same bits on every run.
+//
+// As in the vendors' plug-ins there is no all-to-all, for which Paddle substitutes sends and
+// receives, and the start and end of a batch of those do nothing.
+#include "collectives.h"
+
 #include <cstdio>
 #include <cstring>
-#include <list>
+#include <map>
 #include <random>
 #include <utility>
 #include <vector>
 
+#include "memory.h"
 #include "paddle/phi/common/bfloat16.h"
 #include "paddle/phi/common/float16.h"
-#include "plugin.h"
-#include "transport.h"
+#include "python.h"
 
 namespace emulator {
 namespace {
@@ -27,12 +32,11 @@ void Reduce(const void* input, size_t parts, size_t count, C_CCLReduceOp op, voi
     for (size_t part = 1; part < parts; ++part) {
       const auto value = static_cast<Accumulator>(values[part * count + i]);
       const bool is_nan = value != value;
-      if (op == SUM || op == AVG) total += value;
+      if (op == SUM) total += value;
       if (op == PRODUCT) total *= value;
       if (op == MAX && (is_nan || value > total)) total = value;
       if (op == MIN && (is_nan || value < total)) total = value;
     }
-    if (op == AVG) total /= static_cast<Accumulator>(parts);
     static_cast<T*>(output)[i] = static_cast<T>(total);
   }
 }
@@ -48,98 +52,110 @@ Element ElementOf(C_DataType type) {
     case BOOL: return {"bool", 1, Reduce<bool, int>};
     case UINT8: return {"uint8", 1, Reduce<uint8_t, int>};
     case INT8: return {"int8", 1, Reduce<int8_t, int>};
-    case INT16: return {"int16", 2, Reduce<int16_t, int>};
     case INT32: return {"int32", 4, Reduce<int32_t, int64_t>};
     case INT64: return {"int64", 8, Reduce<int64_t>};
     case FLOAT16: return {"float16", 2, Reduce<phi::dtype::float16, float>};
     case BFLOAT16: return {"bfloat16", 2, Reduce<phi::dtype::bfloat16, float>};
     case FLOAT32: return {"float32", 4, Reduce<float>};
     case FLOAT64: return {"float64", 8, Reduce<double>};
-    default: Fail("collectives take bool, uint8, signed integers and real floats. Cast first.");
+    default: Fail("collectives take bool, uint8, int8, int32, int64 and real floats. Cast first.");
   }
 }
 
+using Group = std::shared_ptr<Communicator>;
+
+std::mutex& groups_mutex = *new std::mutex;
+auto& groups = *new std::map<std::string, Group>;
+
 Communicator& Unwrap(C_CCLComm handle) { return *reinterpret_cast<Communicator*>(handle); }
 
-// The messages of one call, in blocks of `count` values.
+// One call, in blocks of `count` values. Copies of it share the group and the memory that it uses.
 class Call {
  public:
-  Call(const std::string& name, C_CCLComm handle, size_t count, C_DataType type)
-      : group_(Unwrap(handle)),
+  Call(const std::string& name, C_CCLComm handle, size_t count, C_DataType type, C_Stream stream)
+      : group_(FindGroup(Unwrap(handle).name())),
         count_(count),
         element_(ElementOf(type)),
-        label_(name + " of " + std::to_string(count) + " " + element_.name) {}
+        stream_(stream),
+        step_(Launch(stream, name, handle)),
+        amount_(" of " + std::to_string(count) + " " + element_.name) {}
 
-  size_t bytes() const { return count_ * element_.bytes; }
-  void* Block(void* buffer, size_t index) const {
-    return static_cast<char*>(buffer) + index * bytes();
+  size_t rank() const { return group_->rank(); }
+  size_t size() const { return group_->size(); }
+
+  Call& Uses(Use use, const void* data, size_t blocks = 1) {
+    memory_.push_back(Touch(step_, use, data, blocks * bytes()));
+    return *this;
   }
-  Message Send(size_t peer, const void* data) const {
-    return {Message::kSend, &group_, peer, const_cast<void*>(data), bytes(), label_};
-  }
-  Message Receive(size_t peer, void* data) const {
-    return {Message::kReceive, &group_, peer, data, bytes(), label_};
+
+  // The host stands in for the current stream, so there a failure is raised by the call itself.
+  C_Status Run(std::function<void(const Call&)> work) const {
+    if (stream_ == CurrentStream(DeviceOf(stream_))) {
+      AwaitTurn(step_);
+      work(*this);
+    } else {
+      RunInBackground(step_, [call = *this, work] { work(call); });
+    }
+    return C_SUCCESS;
   }
 
   // Sends each rank the input, or with `scatter` its own block of it, and collects theirs.
   void Collect(void* input, bool scatter, void* output) const {
     std::vector<Message> messages;
-    for (size_t peer = 0; peer < group_.size(); ++peer) {
-      const void* part = Block(input, scatter ? peer : 0);
-      if (peer == group_.rank()) {
+    for (size_t peer = 0; peer < size(); ++peer) {
+      void* part = Block(input, scatter ? peer : 0);
+      if (peer == rank()) {
         std::memmove(Block(output, peer), part, bytes());
       } else {
-        messages.push_back(Send(peer, part));
-        messages.push_back(Receive(peer, Block(output, peer)));
+        messages.push_back(Part(Message::kSend, peer, part));
+        messages.push_back(Part(Message::kReceive, peer, Block(output, peer)));
       }
     }
-    Exchange(messages);
+    group_->Exchange(messages, seconds_);
   }
 
   // A null output takes part without keeping the result.
   void CollectAndReduce(void* input, bool scatter, C_CCLReduceOp op, void* output) const {
-    std::vector<char> parts(group_.size() * bytes());
+    std::vector<char> parts(size() * bytes());
     Collect(input, scatter, parts.data());
-    if (output) element_.reduce(parts.data(), group_.size(), count_, op, output);
+    if (output) element_.reduce(parts.data(), size(), count_, op, output);
+  }
+
+  void Spread(void* data, size_t root) const {
+    std::vector<Message> messages;
+    if (rank() != root) messages.push_back(Part(Message::kReceive, root, data));
+    for (size_t peer = 0; rank() == root && peer < size(); ++peer) {
+      if (peer != root) messages.push_back(Part(Message::kSend, peer, data));
+    }
+    group_->Exchange(messages, seconds_);
+  }
+
+  void Transfer(Message::Direction direction, size_t peer, void* data) const {
+    group_->Meet({direction, peer, data, bytes(), amount_}, seconds_);
   }
 
  private:
-  Communicator& group_;
+  size_t bytes() const { return count_ * element_.bytes; }
+  void* Block(void* buffer, size_t index) const {
+    return static_cast<char*>(buffer) + index * bytes();
+  }
+  Message Part(Message::Direction direction, size_t peer, void* data) const {
+    return {direction, peer, data, bytes(), step_.name + amount_};
+  }
+
+  Group group_;
   size_t count_;
   Element element_;
-  std::string label_;
+  C_Stream stream_;
+  Step step_;
+  std::string amount_;
+  double seconds_ = TimeoutSeconds();
+  std::vector<std::shared_ptr<const void>> memory_;
 };
 
-// Sends and receives between group_start and group_end, which must progress together.
-struct Batch {
-  int depth = 0;
-  std::vector<Message> messages;
-  std::list<std::vector<char>> copies;
-};
-thread_local Batch batch;
-
-C_Status Post(Message message) {
-  if (batch.depth == 0) {
-    Exchange({message});
-    return C_SUCCESS;
-  }
-  if (message.direction == Message::kSend) {
-    // Paddle may free a temporary tensor before the batch ends.
-    const char* data = static_cast<const char*>(message.data);
-    message.data = batch.copies.emplace_back(data, data + message.bytes).data();
-  }
-  batch.messages.push_back(std::move(message));
-  return C_SUCCESS;
-}
-
-C_Status EndBatch() {
-  if (batch.depth == 0) return C_ERROR;
-  if (--batch.depth == 0) {
-    Batch finished;
-    std::swap(finished, batch);
-    Exchange(finished.messages);
-  }
-  return C_SUCCESS;
+std::string Reducing(const std::string& name, C_CCLReduceOp op) {
+  if (op == AVG) Fail("the vendors' libraries cannot average. Sum, and then divide.");
+  return name + " " + kReductionNames[op];
 }
 
 C_Status NewName(C_CCLRootId* id) {
@@ -152,86 +168,72 @@ C_Status NewName(C_CCLRootId* id) {
 
 C_Status Join(size_t size, C_CCLRootId* id, size_t rank, C_CCLComm* handle) {
   const char* name = static_cast<const char*>(id->data);
-  *handle = reinterpret_cast<C_CCLComm>(
-      new Communicator(std::string(name, strnlen(name, id->sz)), rank, size));
-  return C_SUCCESS;
-}
-
-C_Status AllReduce(void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
-                   C_CCLComm handle, C_Stream) {
-  const Call call(std::string("all_reduce ") + kReductionNames[op], handle, count, type);
-  call.CollectAndReduce(input, /*scatter=*/false, op, output);
-  return C_SUCCESS;
-}
-
-C_Status ReduceScatter(void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
-                       C_CCLComm handle, C_Stream) {
-  const Call call(std::string("reduce_scatter ") + kReductionNames[op], handle, count, type);
-  call.CollectAndReduce(input, /*scatter=*/true, op, output);
+  const auto group = std::make_shared<Communicator>(std::string(name, strnlen(name, id->sz)), rank,
+                                                    size);
+  *handle = reinterpret_cast<C_CCLComm>(group.get());
+  const std::lock_guard lock(groups_mutex);
+  groups[group->name()] = group;
   return C_SUCCESS;
 }
 
 C_Status ReduceToRoot(void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
-                      size_t root, C_CCLComm handle, C_Stream) {
-  const Call call("reduce to " + std::to_string(root) + " " + kReductionNames[op], handle, count,
-                  type);
-  const bool is_root = Unwrap(handle).rank() == root;
-  call.CollectAndReduce(input, /*scatter=*/false, op, is_root ? output : nullptr);
-  return C_SUCCESS;
-}
-
-C_Status AllGather(void* input, void* output, size_t count, C_DataType type, C_CCLComm handle,
-                   C_Stream) {
-  Call("all_gather", handle, count, type).Collect(input, /*scatter=*/false, output);
-  return C_SUCCESS;
+                      size_t root, C_CCLComm handle, C_Stream stream) {
+  Call call(Reducing("reduce to " + std::to_string(root), op), handle, count, type, stream);
+  if (call.rank() != root) output = nullptr;
+  return call.Uses(kRead, input).Uses(kWrite, output).Run([=](const Call& call) {
+    call.CollectAndReduce(input, /*scatter=*/false, op, output);
+  });
 }
 
 C_Status Broadcast(void* data, size_t count, C_DataType type, size_t root, C_CCLComm handle,
-                   C_Stream) {
-  const Call call("broadcast from " + std::to_string(root), handle, count, type);
-  const Communicator& group = Unwrap(handle);
-  std::vector<Message> messages;
-  if (group.rank() == root) {
-    for (size_t peer = 0; peer < group.size(); ++peer) {
-      if (peer != root) messages.push_back(call.Send(peer, data));
-    }
-  } else {
-    messages.push_back(call.Receive(root, data));
-  }
-  Exchange(messages);
-  return C_SUCCESS;
+                   C_Stream stream) {
+  Call call("broadcast from " + std::to_string(root), handle, count, type, stream);
+  return call.Uses(call.rank() == root ? kRead : kWrite, data).Run([=](const Call& call) {
+    call.Spread(data, root);
+  });
 }
 
-C_Status AllToAll(const void** inputs, const size_t* input_counts, const C_DataType* input_types,
-                  void** outputs, const size_t* output_counts, const C_DataType* output_types,
-                  size_t rank, size_t size, C_CCLComm handle, C_Stream) {
-  std::vector<Message> messages;
-  for (size_t peer = 0; peer < size; ++peer) {
-    const Call sent("all_to_all", handle, input_counts[peer], input_types[peer]);
-    const Call received("all_to_all", handle, output_counts[peer], output_types[peer]);
-    if (peer != rank) {
-      messages.push_back(sent.Send(peer, inputs[peer]));
-      messages.push_back(received.Receive(peer, outputs[peer]));
-    } else if (sent.bytes() == received.bytes()) {
-      std::memmove(outputs[peer], inputs[peer], sent.bytes());
-    } else {
-      Fail("all_to_all must receive from its own rank as much as it sends there.");
-    }
-  }
-  Exchange(messages);
-  return C_SUCCESS;
-}
-
-C_Status Send(void* data, size_t count, C_DataType type, size_t peer, C_CCLComm handle, C_Stream) {
-  return Post(Call("send/recv", handle, count, type).Send(peer, data));
-}
-
-C_Status Receive(void* data, size_t count, C_DataType type, size_t peer, C_CCLComm handle,
-                 C_Stream) {
-  return Post(Call("send/recv", handle, count, type).Receive(peer, data));
+template <Message::Direction kDirection>
+C_Status Transfer(void* data, size_t count, C_DataType type, size_t peer, C_CCLComm handle,
+                  C_Stream stream) {
+  constexpr bool kSends = kDirection == Message::kSend;
+  Call call(kSends ? "send" : "receive", handle, count, type, stream);
+  return call.Uses(kSends ? kRead : kWrite, data).Run([=](const Call& call) {
+    call.Transfer(kDirection, peer, data);
+  });
 }
 
 }  // namespace
+
+Group FindGroup(const std::string& name) {
+  const std::lock_guard lock(groups_mutex);
+  const auto found = groups.find(name);
+  return found == groups.end() ? nullptr : found->second;
+}
+
+C_Status AllReduce(void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
+                   C_CCLComm handle, C_Stream stream) {
+  Call call(Reducing("all_reduce", op), handle, count, type, stream);
+  return call.Uses(kRead, input).Uses(kWrite, output).Run([=](const Call& call) {
+    call.CollectAndReduce(input, /*scatter=*/false, op, output);
+  });
+}
+
+C_Status ReduceScatter(void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
+                       C_CCLComm handle, C_Stream stream) {
+  Call call(Reducing("reduce_scatter", op), handle, count, type, stream);
+  return call.Uses(kRead, input, call.size()).Uses(kWrite, output).Run([=](const Call& call) {
+    call.CollectAndReduce(input, /*scatter=*/true, op, output);
+  });
+}
+
+C_Status AllGather(void* input, void* output, size_t count, C_DataType type, C_CCLComm handle,
+                   C_Stream stream) {
+  Call call("all_gather", handle, count, type, stream);
+  return call.Uses(kRead, input).Uses(kWrite, output, call.size()).Run([=](const Call& call) {
+    call.Collect(input, /*scatter=*/false, output);
+  });
+}
 
 void AddCollectives(C_DeviceInterface* table) {
   table->xccl_get_unique_id_size = [](size_t* size) {
@@ -241,11 +243,13 @@ void AddCollectives(C_DeviceInterface* table) {
   table->xccl_get_unique_id = NewName;
   table->xccl_comm_init_rank = Join;
   table->xccl_destroy_comm = [](C_CCLComm handle) {
-    delete reinterpret_cast<Communicator*>(handle);
+    const std::lock_guard lock(groups_mutex);
+    groups.erase(std::string(Unwrap(handle).name()));
     return C_SUCCESS;
   };
   table->xccl_get_comm_name = [](C_CCLComm handle, char* name) {
     std::snprintf(name, kNameBytes, "%s", Unwrap(handle).name().c_str());
+    CallPython("note_call", {"get_comm_name"});
     return C_SUCCESS;
   };
   table->xccl_all_reduce = AllReduce;
@@ -253,14 +257,9 @@ void AddCollectives(C_DeviceInterface* table) {
   table->xccl_reduce = ReduceToRoot;
   table->xccl_all_gather = AllGather;
   table->xccl_broadcast = Broadcast;
-  table->xccl_all_to_all = AllToAll;
-  table->xccl_send = Send;
-  table->xccl_recv = Receive;
-  table->xccl_group_start = [] {
-    ++batch.depth;
-    return C_SUCCESS;
-  };
-  table->xccl_group_end = EndBatch;
+  table->xccl_send = Transfer<Message::kSend>;
+  table->xccl_recv = Transfer<Message::kReceive>;
+  table->xccl_group_start = table->xccl_group_end = [] { return C_SUCCESS; };
 }
 
 }  // namespace emulator

@@ -1,26 +1,31 @@
 #include "staging.h"
 
+#include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "paddle/phi/backends/context_pool.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
-#include "paddle/phi/core/kernel_context.h"
-#include "transport.h"
+#include "paddle/phi/backends/custom/custom_context.h"
 
 namespace emulator {
 namespace {
 
+const phi::DeviceContext& CpuContext() {
+  return *phi::DeviceContextPool::Instance().Get(phi::CPUPlace());
+}
+
 // A CPU context that draws from the device's generator: the one that paddle.get_rng_state,
 // recompute and fleet's tracker save and restore.
 const phi::DeviceContext& HostContext(const phi::DeviceContext& device) {
-  thread_local const auto context = [] {
-    const auto* cpu = phi::DeviceContextPool::Instance().Get(phi::CPUPlace());
-    auto created = std::make_unique<phi::CPUContext>(phi::CPUPlace());
-    created->SetAllocator(&cpu->GetAllocator());
-    created->SetHostAllocator(&cpu->GetHostAllocator());
-    created->SetZeroAllocator(&cpu->GetZeroAllocator());
-    created->SetHostZeroAllocator(&cpu->GetHostZeroAllocator());
-    created->SetHostGenerator(cpu->GetHostGenerator());
+  thread_local phi::CPUContext* const context = [] {
+    const phi::DeviceContext& cpu = CpuContext();
+    auto* created = new phi::CPUContext(phi::CPUPlace());
+    created->SetAllocator(&cpu.GetAllocator());
+    created->SetHostAllocator(&cpu.GetHostAllocator());
+    created->SetZeroAllocator(&cpu.GetZeroAllocator());
+    created->SetHostZeroAllocator(&cpu.GetHostZeroAllocator());
+    created->SetHostGenerator(cpu.GetHostGenerator());
     return created;
   }();
   // A process group's own context has no generator, so ask the device's main one.
@@ -29,46 +34,88 @@ const phi::DeviceContext& HostContext(const phi::DeviceContext& device) {
   return *context;
 }
 
+C_Stream StreamOf(const phi::DeviceContext& device) {
+  return static_cast<C_Stream>(static_cast<const phi::CustomContext&>(device).stream());
+}
+
+bool HasMemory(const DenseTensor& tensor) { return tensor.Holder() && tensor.Holder()->ptr(); }
+
+// From a view's first element to its last.
+void TouchTensor(const Step& step, Use use, const DenseTensor& tensor) {
+  if (!HasMemory(tensor) || tensor.numel() <= 0 || tensor.dtype() == DataType::UNDEFINED) return;
+  int64_t before = 0, after = 0;
+  if (tensor.strides().size() != tensor.dims().size()) after = tensor.numel() - 1;
+  for (int axis = 0; axis < tensor.dims().size() && axis < tensor.strides().size(); ++axis) {
+    const int64_t reach = (tensor.dims()[axis] - 1) * tensor.strides()[axis];
+    (reach < 0 ? before : after) += std::abs(reach);
+  }
+  const size_t size = phi::SizeOf(tensor.dtype());
+  const char* first = static_cast<const char*>(tensor.Holder()->ptr()) + tensor.meta().offset;
+  Touch(step, use, first - before * size, (before + after + 1) * size);
+}
+
 }  // namespace
 
+const phi::Kernel* FindCpuKernel(const std::string& name, DataType type) {
+  auto& kernels = phi::KernelFactory::Instance().kernels();
+  const auto variants = kernels.find(name);
+  if (variants == kernels.end()) return nullptr;
+  const auto kernel = variants->second.find({phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, type});
+  return kernel == variants->second.end() ? nullptr : &kernel->second;
+}
+
+DenseTensor Cast(const DenseTensor& tensor, DataType type) {
+  using Signature = void (*)(const phi::DeviceContext&, const DenseTensor&, DataType, DenseTensor*);
+  DenseTensor result(std::shared_ptr<phi::Allocation>(), {type, tensor.dims()});
+  FindCpuKernel("cast", tensor.dtype())->GetVariadicKernelFn<Signature>()(CpuContext(), tensor,
+                                                                           type, &result);
+  return result;
+}
+
+DenseTensor Multiply(const DenseTensor& a, const DenseTensor& b, bool transpose_a,
+                     bool transpose_b) {
+  using Signature = void (*)(const phi::DeviceContext&, const DenseTensor&, const DenseTensor&,
+                             bool, bool, DenseTensor*);
+  const phi::DDim shape{a.dims()[transpose_a], b.dims()[!transpose_b]};
+  DenseTensor result(std::shared_ptr<phi::Allocation>(), {a.dtype(), shape});
+  FindCpuKernel("matmul", a.dtype())->GetVariadicKernelFn<Signature>()(
+      CpuContext(), a, b, transpose_a, transpose_b, &result);
+  return result;
+}
+
 Staging::Staging(const Route& route, const phi::DeviceContext& device)
-    : route_(route), device_(device), context_(HostContext(device)) {}
+    : route_(route),
+      device_(device),
+      context_(HostContext(device)),
+      step_(Launch(StreamOf(device), route.name)) {
+  AwaitTurn(step_);
+}
 
-const DenseTensor& Staging::Stage(const DenseTensor& input) {
-  const bool is_float = Is16Bit(input.dtype()) || input.dtype() == DataType::FLOAT32;
+const DenseTensor* Staging::StageInput(const DenseTensor* input) {
+  const bool is_master_weight = inputs_++ == route_.master_weight;
+  if (!input) return nullptr;
+  const bool is_float = Is16Bit(input->dtype()) || input->dtype() == DataType::FLOAT32;
   // Widening would hide a mismatch that a real kernel refuses.
-  if (route_.widens && !route_.takes_mixed_types && is_float && input.dtype() != route_.type) {
+  if (route_.widens && route_.needs_one_type && is_float && input->dtype() != route_.type) {
     Fail(route_.name + " got both " + phi::DataTypeToString(route_.type) + " and " +
-         phi::DataTypeToString(input.dtype()) + " tensors. Cast them to one type.");
+         phi::DataTypeToString(input->dtype()) + " tensors. Cast them to one type.");
   }
-  return TwinOf(input, /*is_input=*/true).host;
+  if (route_.name != "full_like") TouchTensor(step_, kRead, *input);
+  const DenseTensor& host = TwinOf(*input, /*is_input=*/true).host;
+  // The CPU's optimizers update their first input into their first output. Make both the master.
+  if (is_master_weight && route_.widens) master_weight_ = twins_.front().host = host;
+  return &host;
 }
 
-paddle::optional<DenseTensor> Staging::Stage(const paddle::optional<DenseTensor>& input) {
-  if (!input) return paddle::none;
-  return Stage(*input);
-}
-
-std::vector<const DenseTensor*> Staging::Stage(const std::vector<const DenseTensor*>& inputs) {
-  std::vector<const DenseTensor*> staged;
-  for (const DenseTensor* input : inputs) staged.push_back(input ? &Stage(*input) : nullptr);
-  return staged;
-}
-
-DenseTensor* Staging::Stage(DenseTensor* output) {
+DenseTensor* Staging::StageOutput(DenseTensor* output) {
   if (!output) return nullptr;
   Twin& twin = TwinOf(*output, /*is_input=*/false);
+  if (master_weight_) twin.host = *std::exchange(master_weight_, std::nullopt);
   twin.output = output;
   return &twin.host;
 }
 
-std::vector<DenseTensor*> Staging::Stage(const std::vector<DenseTensor*>& outputs) {
-  std::vector<DenseTensor*> staged;
-  for (DenseTensor* output : outputs) staged.push_back(Stage(output));
-  return staged;
-}
-
-DataType Staging::Stage(DataType type) const {
+DataType Staging::StageType(DataType type) const {
   return route_.widens && Is16Bit(type) ? DataType::FLOAT32 : type;
 }
 
@@ -76,12 +123,11 @@ Staging::Twin& Staging::TwinOf(const DenseTensor& tensor, bool is_input) {
   for (Twin& twin : twins_) {
     if (twin.original == &tensor) return twin;
   }
-  const DataType type = Stage(tensor.dtype());
-  const bool has_memory = tensor.Holder() && tensor.Holder()->ptr();
+  const DataType type = StageType(tensor.dtype());
+  const bool has_memory = HasMemory(tensor);
   DenseTensor host(has_memory ? HostView(tensor.Holder()) : nullptr, tensor.meta());
   if (type != tensor.dtype()) {
-    host = is_input && has_memory ? Cast(host, type)
-                                  : DenseTensor(Memory(), {type, tensor.dims()});
+    host = is_input && has_memory ? Cast(host, type) : DenseTensor(Memory(), {type, tensor.dims()});
   }
   if (is_input && !has_memory && type != DataType::UNDEFINED && tensor.numel() >= 0) {
     // Paddle frees an input whose values a gradient does not need, more eagerly on an NPU than
@@ -100,53 +146,36 @@ Staging::Memory Staging::HostView(const Memory& memory) {
   return host;
 }
 
-DenseTensor Staging::Cast(const DenseTensor& tensor, DataType type) const {
-  using Signature = void (*)(const phi::DeviceContext&, const DenseTensor&, DataType, DenseTensor*);
-  const phi::KernelKey key(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, tensor.dtype());
-  const auto& kernel = phi::KernelFactory::Instance().SelectKernel("cast", key);
-  DenseTensor result(Memory(), phi::DenseTensorMeta(type, tensor.dims()));
-  kernel.GetVariadicKernelFn<Signature>()(context_, tensor, type, &result);
-  return result;
-}
-
 void Staging::Commit() {
   for (Twin& twin : twins_) {
-    DenseTensor* output = twin.output;
-    if (!output || !twin.host.Holder()) continue;
-    const bool narrows = route_.widens && Is16Bit(output->dtype());
-    const DenseTensor result = narrows ? Cast(twin.host, output->dtype()) : twin.host;
-    if (output->Holder() && result.Holder() == HostView(output->Holder())) {
-      output->set_meta(result.meta());  // The kernel wrote in place.
-      continue;
-    }
-    output->Resize(result.dims());
-    void* memory = device_.Alloc(output, result.dtype());
-    if (result.numel() > 0) {
-      std::memmove(memory, result.data(), result.numel() * phi::SizeOf(result.dtype()));
-    }
+    if (!twin.output || !twin.host.Holder()) continue;
+    Commit(twin);
+    TouchTensor(step_, kWrite, *twin.output);
   }
 }
 
-void RunPacked(const Route& route, phi::KernelContext* call) {
-  Staging staging(route, call->GetDeviceContext<phi::DeviceContext>());
-  phi::KernelContext staged(const_cast<phi::DeviceContext*>(&staging.context()));
-  for (size_t i = 0; i < call->InputsSize(); ++i) {
-    const auto* input = static_cast<const DenseTensor*>(call->MutableInputAt(i));
-    staged.EmplaceBackInputWithoutSetRange(input ? &staging.Stage(*input) : nullptr);
+void Staging::Commit(Twin& twin) {
+  DenseTensor* output = twin.output;
+  const bool narrows = route_.widens && Is16Bit(output->dtype());
+  const DenseTensor result = narrows ? Cast(twin.host, output->dtype()) : twin.host;
+  const Memory& memory = result.Holder();
+  if (output->Holder() && memory == HostView(output->Holder())) {
+    output->set_meta(result.meta());  // The kernel wrote in place.
+  } else if (route_.name == "coalesce_tensor") {  // Its outputs are parts of one new block.
+    const auto is_same = [&](const auto& view) { return view.second == memory; };
+    if (std::none_of(views_.begin(), views_.end(), is_same)) {
+      DenseTensor block(Memory(), {DataType::UINT8, {static_cast<int64_t>(memory->size())}});
+      std::memcpy(device_.Alloc(&block, DataType::UINT8), memory->ptr(), memory->size());
+      views_.emplace_back(block.Holder(), memory);
+    }
+    *output = DenseTensor(std::find_if(views_.begin(), views_.end(), is_same)->first, result.meta());
+  } else {
+    output->Resize(result.dims());
+    void* data = device_.Alloc(output, result.dtype());
+    if (result.numel() > 0) {
+      std::memmove(data, result.data(), result.numel() * phi::SizeOf(result.dtype()));
+    }
   }
-  for (size_t i = 0; i < call->OutputsSize(); ++i) {
-    staged.EmplaceBackOutputWithoutSetRange(staging.Stage(call->MutableOutputAt<DenseTensor>(i)));
-  }
-  const phi::KernelArgsDef& arguments = route.cpu_kernel.args_def();
-  for (size_t i = 0; i < arguments.input_defs().size(); ++i) {
-    staged.AssignInputRange(std::pair(call->InputRangeAt(i)), i);
-  }
-  for (size_t i = 0; i < arguments.output_defs().size(); ++i) {
-    staged.AssignOutputRange(std::pair(call->OutputRangeAt(i)), i);
-  }
-  for (size_t i = 0; i < call->AttrsSize(); ++i) staged.EmplaceBackAttr(call->AttrAt(i));
-  route.cpu_kernel(&staged);
-  staging.Commit();
 }
 
 }  // namespace emulator

@@ -7,15 +7,14 @@
 
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
-#include <tuple>
-#include <type_traits>
 #include <vector>
 
+#include "memory.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/device_context.h"
 #include "paddle/phi/core/kernel_factory.h"
-#include "paddle/utils/optional.h"
 
 namespace emulator {
 
@@ -32,7 +31,8 @@ struct Route {
   DataType type;
   phi::Kernel cpu_kernel;
   bool widens;  // 16-bit tensors are computed in float32 and rounded once, as accelerators do.
-  bool takes_mixed_types;
+  bool needs_one_type;
+  std::optional<size_t> master_weight;  // Which input of an optimizer holds it.
 };
 
 // The CPU twins of one call's arguments. They share the device's memory unless they are widened.
@@ -41,17 +41,12 @@ class Staging {
   Staging(const Route& route, const phi::DeviceContext& device);
 
   const phi::DeviceContext& context() const { return context_; }
+  const Step& step() const { return step_; }
 
-  const DenseTensor& Stage(const DenseTensor& input);
-  paddle::optional<DenseTensor> Stage(const paddle::optional<DenseTensor>& input);
-  std::vector<const DenseTensor*> Stage(const std::vector<const DenseTensor*>& inputs);
-  DenseTensor* Stage(DenseTensor* output);
-  std::vector<DenseTensor*> Stage(const std::vector<DenseTensor*>& outputs);
-  DataType Stage(DataType type) const;
-  template <typename Attribute>
-  const Attribute& Stage(const Attribute& attribute) const {
-    return attribute;
-  }
+  // Inputs come first, in order. Null stays null.
+  const DenseTensor* StageInput(const DenseTensor* input);
+  DenseTensor* StageOutput(DenseTensor* output);
+  DataType StageType(DataType type) const;
 
   // Hands the results to the device's tensors.
   void Commit();
@@ -66,28 +61,22 @@ class Staging {
 
   Twin& TwinOf(const DenseTensor& tensor, bool is_input);
   Memory HostView(const Memory& memory);
-  DenseTensor Cast(const DenseTensor& tensor, DataType type) const;
+  void Commit(Twin& twin);
 
   const Route& route_;
   const phi::DeviceContext& device_;
   const phi::DeviceContext& context_;
+  const Step step_;
+  size_t inputs_ = 0;
+  std::optional<DenseTensor> master_weight_;
   std::list<Twin> twins_;
   std::vector<std::pair<Memory, Memory>> views_;  // The device's, then the host's.
 };
 
-// Paddle calls a kernel in two ways: with plain arguments in dynamic graphs...
-template <typename... Args>
-void Run(const Route& route, const phi::DeviceContext& device, Args... args) {
-  Staging staging(route, device);
-  // Braces evaluate left to right, so an input is staged before the output that aliases it.
-  std::tuple<decltype(staging.Stage(args))...> staged{staging.Stage(args)...};
-  const auto kernel =
-      route.cpu_kernel.GetVariadicKernelFn<void (*)(const phi::DeviceContext&, Args...)>();
-  std::apply([&](auto&... values) { kernel(staging.context(), values...); }, staged);
-  staging.Commit();
-}
+const phi::Kernel* FindCpuKernel(const std::string& name, DataType type);
 
-// ...and with a KernelContext in static graphs and legacy operators.
-void RunPacked(const Route& route, phi::KernelContext* call);
+// On the host, into new memory.
+DenseTensor Cast(const DenseTensor& tensor, DataType type);
+DenseTensor Multiply(const DenseTensor& a, const DenseTensor& b, bool transpose_a, bool transpose_b);
 
 }  // namespace emulator

@@ -17,8 +17,6 @@
 #include <set>
 #include <utility>
 
-#include "paddle/common/enforce.h"
-
 namespace emulator {
 namespace {
 
@@ -26,6 +24,10 @@ constexpr double kDefaultTimeoutSeconds = 600;  // As in settings.py.
 constexpr double kSpinSeconds = 0.001;  // Waking a process takes longer than a small collective.
 constexpr int kConnectRetryMs = 5;
 constexpr int kLongestSleepMs = 1000;
+constexpr int kProbeMs = 100;
+constexpr const char* kHangs =
+    ", which would hang on the card: it does not batch sends and receives, even in "
+    "batch_isend_irecv. Let one rank receive first and its peer send first.";
 
 std::string Rank(size_t peer) { return "rank " + std::to_string(peer) + " of the group"; }
 
@@ -35,16 +37,14 @@ std::string Rank(size_t peer) { return "rank " + std::to_string(peer) + " of the
 
 class Deadline {
  public:
-  Deadline() {
-    const char* value = std::getenv("VENDOR_LAYERS_TIMEOUT");
-    const double seconds = value ? std::atof(value) : 0;
-    seconds_ = seconds > 0 ? seconds : kDefaultTimeoutSeconds;
-  }
+  explicit Deadline(double seconds) : seconds_(seconds) {}
+
+  double elapsed() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
   // Sleeps until a socket is ready or a while has passed. Fails once the time is up.
   void Wait(std::vector<pollfd> sockets, const std::string& awaited,
             int longest_ms = kLongestSleepMs) const {
-    const double left = seconds_ - std::chrono::duration<double>(Clock::now() - start_).count();
+    const double left = seconds_ - elapsed();
     if (left <= 0) {
       char seconds[32];
       std::snprintf(seconds, sizeof seconds, "%g", seconds_);
@@ -108,15 +108,15 @@ Socket Connect(const Address& address, size_t peer, const Deadline& deadline) {
 // A message on its way: a label of fixed size, then the data.
 class Transfer {
  public:
-  explicit Transfer(const Message& message)
-      : message_(message), descriptor_(message.communicator->Connection(message.peer)) {
+  Transfer(const Message& message, int descriptor, std::string own_call)
+      : message_(message), descriptor_(descriptor), own_call_(std::move(own_call)) {
     std::snprintf(expected_.data(), expected_.size(), "%s", message.call.c_str());
     label_ = expected_;
   }
 
   bool done() const { return moved_ == label_.size() + message_.bytes; }
   std::pair<int, short> channel() const { return {descriptor_, sending() ? POLLOUT : POLLIN}; }
-  std::string awaited() const { return Rank(message_.peer) + " in " + message_.call; }
+  std::string awaited() const { return Rank(message_.peer) + " in " + own_call_; }
 
   // Moves as much as it can without blocking.
   void Advance() {
@@ -129,51 +129,40 @@ class Transfer {
                                       : recv(descriptor_, next, left, 0);
       if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
       if (count <= 0) {
-        Fail(Rank(message_.peer) + " exited or failed before it finished " + message_.call +
+        Fail(Rank(message_.peer) + " exited or failed before it finished " + own_call_ +
              ". Its log has the cause.");
       }
       moved_ += count;
-      if (moved_ == label_.size() && label_ != expected_) {
-        Fail("this rank called " + message_.call + " but " + Rank(message_.peer) + " called " +
-             std::string(label_.data(), strnlen(label_.data(), label_.size())) +
-             ". Every rank must make the same calls in the same order.");
-      }
+      if (moved_ == label_.size() && label_ != expected_) FailForMismatch();
     }
   }
 
  private:
+  [[noreturn]] void FailForMismatch() const {
+    const std::string theirs(label_.data(), strnlen(label_.data(), label_.size()));
+    const std::string verb = own_call_.substr(0, own_call_.find(' '));
+    if ((verb == "send" || verb == "receive") && theirs.rfind(verb, 0) == 0) {
+      Fail("this rank and " + Rank(message_.peer) + " both " + verb + " first" + kHangs);
+    }
+    Fail("this rank called " + own_call_ + " but " + Rank(message_.peer) + " called " + theirs +
+         ". Every rank must make the same calls in the same order.");
+  }
+
   bool sending() const { return message_.direction == Message::kSend; }
 
   const Message& message_;
   int descriptor_;
+  std::string own_call_;
   std::array<char, 96> expected_{}, label_{};
   size_t moved_ = 0;
 };
 
-void Complete(std::vector<Transfer> transfers) {
-  const Deadline deadline;
-  while (true) {
-    std::set<std::pair<int, short>> blocked;
-    std::vector<pollfd> sockets;
-    const Transfer* pending = nullptr;
-    for (Transfer& transfer : transfers) {
-      if (blocked.count(transfer.channel())) continue;
-      transfer.Advance();
-      if (transfer.done()) continue;
-      blocked.insert(transfer.channel());
-      sockets.push_back({transfer.channel().first, transfer.channel().second, 0});
-      pending = &transfer;
-    }
-    if (!pending) return;
-    deadline.Wait(sockets, pending->awaited());
-  }
-}
-
 }  // namespace
 
-void Fail(const std::string& message) {
-  // Paddle's bindings abort the process on any exception type but their own.
-  PADDLE_THROW(common::errors::PreconditionNotMet("Emulated device: %s", message));
+double TimeoutSeconds() {
+  const char* value = std::getenv("VENDOR_LAYERS_TIMEOUT");
+  const double seconds = value ? std::atof(value) : 0;
+  return seconds > 0 ? seconds : kDefaultTimeoutSeconds;
 }
 
 Socket::Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
@@ -189,34 +178,37 @@ Socket::~Socket() {
 
 // Each rank calls the lower ranks and says who it is, then answers the higher ones.
 Communicator::Communicator(std::string name, size_t rank, size_t size)
-    : name_(std::move(name)), rank_(rank), peers_(size) {
-  const Deadline deadline;
+    : name_(std::move(name)), rank_(rank), turns_(size), sockets_(2 * size) {
+  const Deadline deadline(TimeoutSeconds());
   const Socket listener = OpenSocket();
   if (bind(listener.descriptor(), Address(name_, rank).get(), sizeof(sockaddr_un)) != 0 ||
-      listen(listener.descriptor(), size) != 0) {
+      listen(listener.descriptor(), 2 * size) != 0) {
     FailWithErrno("listen for the other ranks");
   }
   for (size_t peer = 0; peer < rank; ++peer) {
-    peers_[peer] = Connect(Address(name_, peer), peer, deadline);
-    if (send(Connection(peer), &rank, sizeof rank, MSG_NOSIGNAL) != sizeof rank) {
-      FailWithErrno("greet " + Rank(peer));
+    for (const size_t first : {size_t{0}, size}) {
+      const Socket& call = sockets_[first + peer] = Connect(Address(name_, peer), peer, deadline);
+      const size_t slot = first + rank;
+      if (send(call.descriptor(), &slot, sizeof slot, MSG_NOSIGNAL) != sizeof slot) {
+        FailWithErrno("greet " + Rank(peer));
+      }
     }
   }
-  for (size_t missing = size - rank - 1; missing > 0;) {
-    const std::string awaited = std::to_string(missing) + " more of the group's ranks to join";
+  for (size_t missing = 2 * (size - rank - 1); missing > 0;) {
+    const auto awaited = std::to_string((missing + 1) / 2) + " more of the group's ranks to join";
     deadline.Wait({{listener.descriptor(), POLLIN, 0}}, awaited);
     Socket caller(accept4(listener.descriptor(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (caller.descriptor() < 0 && errno != EAGAIN) FailWithErrno("accept a rank");
     if (caller.descriptor() < 0 || !IsSameUser(caller)) continue;
-    size_t peer = 0;
+    size_t slot = 0;
     ssize_t count;
-    while ((count = recv(caller.descriptor(), &peer, sizeof peer, 0)) < 0 && errno == EAGAIN) {
+    while ((count = recv(caller.descriptor(), &slot, sizeof slot, 0)) < 0 && errno == EAGAIN) {
       deadline.Wait({{caller.descriptor(), POLLIN, 0}}, awaited);
     }
-    if (count != sizeof peer || peer >= size) {
+    if (count != sizeof slot || slot >= sockets_.size()) {
       Fail("a rank exited while it joined the group. Its log has the cause.");
     }
-    peers_[peer] = std::move(caller);
+    sockets_[slot] = std::move(caller);
     --missing;
   }
 }
@@ -226,24 +218,78 @@ int Communicator::Connection(size_t peer) const {
     Fail(Rank(peer) + " is not a peer of rank " + std::to_string(rank_) + " among " +
          std::to_string(size()) + ". Name another member.");
   }
-  if (peers_[peer].descriptor() < 0) {
+  if (sockets_[peer].descriptor() < 0) {
     Fail("an earlier collective failed, so this group cannot be used again. Restart the job.");
   }
-  return peers_[peer].descriptor();
+  return sockets_[peer].descriptor();
 }
 
-void Communicator::Disconnect() {
-  for (Socket& peer : peers_) peer = Socket();
+void Communicator::Exchange(const std::vector<Message>& messages, double seconds) {
+  Complete(messages, seconds, /*looks_for_ring=*/false);
 }
 
-void Exchange(const std::vector<Message>& messages) {
-  std::vector<Transfer> transfers(messages.begin(), messages.end());
+void Communicator::Meet(const Message& transfer, double seconds) {
+  const bool sends = transfer.direction == Message::kSend;
+  const std::string send = "send" + transfer.call, receive = "receive" + transfer.call;
+  Connection(transfer.peer);
+  ++turns_[transfer.peer];
+  ++stamp_;
+  Complete({{Message::kSend, transfer.peer, nullptr, 0, sends ? send : receive},
+            {Message::kReceive, transfer.peer, nullptr, 0, sends ? receive : send}},
+           seconds, /*looks_for_ring=*/true);
+  Exchange({{transfer.direction, transfer.peer, transfer.data, transfer.bytes, send}}, seconds);
+}
+
+void Communicator::Complete(const std::vector<Message>& messages, double seconds,
+                            bool looks_for_ring) {
+  std::vector<Transfer> transfers;
+  for (const Message& message : messages) {
+    transfers.emplace_back(message, Connection(message.peer), messages.front().call);
+  }
+  const Deadline deadline(seconds);
   try {
-    Complete(std::move(transfers));
+    for (int probes = 1;;) {
+      std::set<std::pair<int, short>> blocked;
+      std::vector<pollfd> sockets;
+      const Transfer* pending = nullptr;
+      for (Transfer& transfer : transfers) {
+        if (blocked.count(transfer.channel())) continue;
+        transfer.Advance();
+        if (transfer.done()) continue;
+        blocked.insert(transfer.channel());
+        sockets.push_back({transfer.channel().first, transfer.channel().second, 0});
+        pending = &transfer;
+      }
+      if (!pending) return;
+      if (looks_for_ring && deadline.elapsed() * 1000 >= probes * kProbeMs) {
+        ++probes;
+        LookForRing(messages.front().peer);
+      }
+      deadline.Wait(sockets, pending->awaited(), looks_for_ring ? kProbeMs : kLongestSleepMs);
+    }
   } catch (const std::exception&) {
     // The streams stopped in mid-message. Closing them also fails the peers without delay.
-    for (const Message& message : messages) message.communicator->Disconnect();
+    for (Socket& socket : sockets_) socket = Socket();
     throw;
+  }
+}
+
+void Communicator::LookForRing(size_t awaited) {
+  const auto pass_on = [&](Probe probe) {
+    probe.turn = turns_[awaited];
+    ++probe.ranks;
+    send(SideChannel(awaited), &probe, sizeof probe, MSG_NOSIGNAL);  // If lost, another follows.
+  };
+  pass_on({rank_, stamp_});
+  for (size_t peer = 0; peer < size(); ++peer) {
+    Probe probe;
+    while (peer != rank_ && recv(SideChannel(peer), &probe, sizeof probe, 0) == sizeof probe) {
+      if (probe.turn <= turns_[peer]) continue;  // That peer no longer waits for this rank.
+      if (probe.origin == rank_ && probe.stamp == stamp_) {
+        Fail(std::to_string(probe.ranks) + " ranks in a ring each wait for the next" + kHangs);
+      }
+      if (probe.ranks < size()) pass_on(probe);
+    }
   }
 }
 

@@ -1,17 +1,15 @@
 // Messages between the ranks of one machine, over Unix sockets in Linux's abstract namespace.
 // The kernel then does the hard parts: a wait sleeps, a dead peer reads as end of file, and
 // nothing is left on disk or in /dev/shm however a rank exits.
-//
-// Failures are exceptions. Paddle passes their text on to Python, which a C_Status cannot carry.
 #pragma once
 
 #include <cstddef>
 #include <string>
 #include <vector>
 
-namespace emulator {
+#include "plugin.h"
 
-[[noreturn]] void Fail(const std::string& message);
+namespace emulator {
 
 class Socket {
  public:
@@ -25,7 +23,20 @@ class Socket {
   int descriptor_;
 };
 
-// One connection to every other member of a group.
+struct Message {
+  enum Direction { kSend, kReceive };
+
+  Direction direction;
+  size_t peer;
+  void* data;
+  size_t bytes;
+  std::string call;  // Travels ahead of the data, and must be the same at both ends.
+};
+
+// VENDOR_LAYERS_TIMEOUT. Read it on Python's thread, which may be changing the environment.
+double TimeoutSeconds();
+
+// Connections to every other member of a group. One thread at a time may use it.
 class Communicator {
  public:
   // Blocks until every member has arrived.
@@ -33,29 +44,30 @@ class Communicator {
 
   const std::string& name() const { return name_; }
   size_t rank() const { return rank_; }
-  size_t size() const { return peers_.size(); }
-  int Connection(size_t peer) const;
-  void Disconnect();
+  size_t size() const { return turns_.size(); }
+
+  // Moves all the messages at once. Those with the same peer and direction keep their order.
+  void Exchange(const std::vector<Message>& messages, double seconds);
+
+  // As on Ascend, neither a send nor a receive ends before the peer has begun the other.
+  void Meet(const Message& transfer, double seconds);
 
  private:
+  // Passed along ranks that each wait for the next. If it comes home, none ever will go on.
+  struct Probe {
+    size_t origin, stamp, turn, ranks;
+  };
+
+  void Complete(const std::vector<Message>& messages, double seconds, bool looks_for_ring);
+  void LookForRing(size_t awaited);
+  int Connection(size_t peer) const;
+  int SideChannel(size_t peer) const { return sockets_[size() + peer].descriptor(); }
+
   std::string name_;
   size_t rank_;
-  std::vector<Socket> peers_;
+  std::vector<size_t> turns_;    // How many transfers this rank has begun with each peer.
+  size_t stamp_ = 0;             // And with all.
+  std::vector<Socket> sockets_;  // One for data to each peer, and then one for probes to each.
 };
-
-struct Message {
-  enum Direction { kSend, kReceive };
-
-  Direction direction;
-  Communicator* communicator;
-  size_t peer;
-  void* data;
-  size_t bytes;
-  std::string call;  // Travels ahead of the data, and must be the same at both ends.
-};
-
-// Moves all the messages at once, so that no order of sends and receives can deadlock.
-// Messages with the same peer and direction keep their order.
-void Exchange(const std::vector<Message>& messages);
 
 }  // namespace emulator

@@ -1,0 +1,44 @@
+"""What it takes to fit our operations to the operators that several vendors have alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.tensors import cast
+from vendor_layers.toolkit import causal_visibility
+
+
+def _has_shared_tables(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> bool:
+    return x.ndim == 4 and list(cos.shape) == list(sin.shape) == [1, x.shape[1], 1, x.shape[3]]
+
+
+HALF_ROTATION: dict[str, Callable[..., bool]] = {
+    "half rotation": lambda x, cos, sin, mode: mode == "half",
+    "[B, S, N, D] with [1, S, 1, D] tables": _has_shared_tables,
+}
+EQUAL_WIDTHS: dict[str, Callable[..., bool]] = {
+    "values as wide as the keys": lambda query, key, value, *_: value.shape[3] == key.shape[3],
+}
+
+
+def rescaled(query: Tensor, scale: float) -> Tensor:
+    """For an attention whose scale is fixed at `width ** -0.5`."""
+    factor = scale * query.shape[3] ** 0.5
+    return query if math.isclose(factor, 1) else cast(query.astype("float32") * factor, query.dtype)
+
+
+def visible_keys(queries: int, keys: int, causal: bool, mask: Tensor | None) -> Tensor:
+    """`[batch or 1, heads or 1, queries, keys]`, True where `causal` and a bool `mask` allow."""
+    visible = causal_visibility(queries, keys) if causal else paddle.ones([queries, keys], "bool")
+    visible = visible.unsqueeze([0, 1])
+    return visible if mask is None else mask & visible
+
+
+def zero_where_blind(out: Tensor, sees_any: Tensor) -> Tensor:
+    """No vendor says what a query without keys gives. `sees_any` is `[batch, heads, queries, 1]`."""
+    keep = sees_any.astype("float32").transpose([0, 2, 1, 3]) > 0  # Ascend cannot transpose bools
+    return paddle.where(keep.expand(out.shape), out, paddle.zeros_like(out))

@@ -1,0 +1,1 @@
+"""The vendor keeps its operators in `paddle_custom_device.gcu.ops`."""
