@@ -39,6 +39,6 @@ def visible_keys(queries: int, keys: int, causal: bool, mask: Tensor | None) -> 
 
 
 def zero_where_blind(out: Tensor, sees_any: Tensor) -> Tensor:
-    """No vendor says what a query without keys gives. `sees_any` is `[batch, heads, queries, 1]`."""
+    """No vendor says what a blind query gives. `sees_any` is `[batch, heads, queries, 1]`."""
     keep = sees_any.astype("float32").transpose([0, 2, 1, 3]) > 0  # Ascend cannot transpose bools
     return paddle.where(keep.expand(out.shape), out, paddle.zeros_like(out))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import Device, Refusal
+from vendor_layers.backend import Backend, Device, Refusal
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.tensors import dtype_name
@@ -68,7 +69,7 @@ class TableBackend(NativeBackend):
 
     def __init_subclass__(cls) -> None:
         for operation, row in vars(cls).get("operators", {}).items():
-            setattr(cls, operation, _method(row))
+            setattr(cls, operation, _method(operation, row))
 
     def load(self) -> Any:
         return importlib.import_module(self.package)
@@ -97,10 +98,15 @@ class TableBackend(NativeBackend):
         return found if isinstance(found, Refusal) else name
 
 
-def _method(row: Operator) -> Callable[..., Any]:
-    def run(self: TableBackend, *arguments: Any) -> Any:
+def _method(operation: str, row: Operator) -> Callable[..., Any]:
+    signature = inspect.signature(getattr(Backend, operation, lambda self, *arguments: None))
+
+    def run(self: TableBackend, *arguments: Any, **keywords: Any) -> Any:
+        if keywords:
+            arguments = signature.bind(self, *arguments, **keywords).args[1:]
         function = getattr(self._vendors, row.name)
         with without_autocast():
             return row.refusal(*arguments) or row.call(function, *arguments)
 
+    vars(run)["__signature__"] = signature
     return run

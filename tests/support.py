@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pickle
 import types
 
 import numpy as np
@@ -53,9 +54,15 @@ def from_all(values, group=None):
     group = group or Team().group
     if group is None or group.nranks == 1:
         return [values]
-    gathered = []
-    paddle.distributed.all_gather_object(gathered, values, group)
-    return gathered
+
+    def gather(array):  # all_gather_object stacks uint8, for which Ascend has no kernel
+        parts = []
+        paddle.distributed.all_gather(parts, paddle.to_tensor(array, "int32"), group)
+        return [part.numpy() for part in parts]
+
+    mine = np.frombuffer(pickle.dumps(values), "uint8")
+    padded = np.pad(mine, (0, np.max(gather([len(mine)])) - len(mine)))
+    return [pickle.loads(part.astype("uint8").tobytes()) for part in gather(padded)]
 
 
 def whole(parameter, values=None):

@@ -39,7 +39,7 @@ def rotary(rope: Vendors, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Ten
     batch, length, _, width = x.shape
     halves = zip(*(_rows(cast(t, x.dtype)).split(2, axis=1) for t in (cos, sin)), strict=True)
     table = paddle.concat([paddle.concat(pair, axis=1) for pair in halves])
-    positions = paddle.ones([batch, 2 * length], "int64").cumsum(1) - 1  # arange would wait
+    positions = paddle.arange(2 * length).unsqueeze(0).tile([batch, 1])
     no_key = paddle.zeros([batch, 2 * length, 1, width], x.dtype)
     both = rope(paddle.concat([x, x], axis=1), no_key, table, positions, True, width)[0]
     return paddle.concat([both[:, :length, :, : width // 2], both[:, length:, :, width // 2 :]], -1)

@@ -23,11 +23,11 @@ def _rms_norm(norm: Callable[..., Any], x: Tensor, weight: Tensor, epsilon: floa
 
 
 def _rotary(rope: Callable[..., Any], x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
-    # It rotates a query and a key of one shape: two halves of the heads, or else the same twice.
-    tables = cast(cos, x.dtype), cast(sin, x.dtype)
-    if x.shape[2] % 2:
-        return rope(x, x.detach(), *tables)[0]
-    return paddle.concat(rope(*paddle.split(x, 2, axis=2), *tables), axis=2)
+    # It rotates a query and a key of one shape, and backward needs a gradient for both.
+    heads, tables = x.shape[2], (cast(cos, x.dtype), cast(sin, x.dtype))
+    halves = paddle.split(paddle.concat([x, x[:, :, :1]], axis=2) if heads % 2 else x, 2, axis=2)
+    out = paddle.concat(rope(*halves, *tables), axis=2)
+    return out[:, :, :heads] if heads % 2 else out
 
 
 def _swiglu(swiglu: Callable[..., Any], x: Tensor, y: Tensor | None) -> Tensor:

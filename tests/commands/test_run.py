@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from vendor_layers.cli import main
+from vendor_layers.launch.cores import usable_cores
 
 PRELUDE = "import json, os, sys, time\nrank = int(os.environ['PADDLE_TRAINER_ID'])\n"
 
@@ -57,7 +58,7 @@ def test_ranks_get_their_arguments_loopback_and_a_share_of_the_cores(start):
     assert second.startswith("[rank 1] ")
     arguments, environment = json.loads(first)
     assert arguments == ["--devices", "two words"]
-    assert environment["OMP_NUM_THREADS"] == str(max(1, len(os.sched_getaffinity(0)) // 2))
+    assert environment["OMP_NUM_THREADS"] == str(max(1, usable_cores() // 2))
     assert environment["PADDLE_CURRENT_ENDPOINT"].startswith("127.0.0.1:")
 
 

@@ -49,6 +49,13 @@ def tensor_group():
     return fleet.get_hybrid_communicate_group().get_model_parallel_group()
 
 
+def new_world_group():
+    """For a test that leaves its group unusable."""
+    group = paddle.distributed.new_group(list(range(paddle.distributed.get_world_size())))
+    paddle.distributed.barrier(group)
+    return group
+
+
 def shard(array, axis):
     group = tensor_group()
     return array if axis is None else np.split(array, group.nranks, axis)[group.rank]

@@ -41,16 +41,23 @@ def test_a_plain_script_gets_the_device_and_the_chosen_variants(tmp_path):
 import inspect, paddle
 from paddle_custom_device import npu
 from paddle_xpu.layers.nn import sequence_parallel
+from vendor_layers import ops
 print(paddle.get_device(), paddle.device.get_available_custom_device())
 print(len(inspect.signature(npu.flash_attention_npu).parameters), "arguments")
 print([name for name in dir(sequence_parallel) if name.endswith("Linear")])
+x = paddle.ones([1, 2, 1, 8], "float16")
+print("attention", ops.attention(x, x, x, causal=True).sum().item(), dict(npu.calls))
+for _ in range(3):
+    paddle.erf(paddle.ones([2]))
 """
-    variables = environment("mlu", 2) | {
+    variables = environment("npu", 2) | {
         "PYTHONPATH": ":".join(environment(name, 1)["PYTHONPATH"] for name in ("npu", "xpu")),
         "VENDOR_LAYERS_EMULATED_ATTENTION": "2024",
         "VENDOR_LAYERS_EMULATED_SPELLING": " Plain",
     }
     log = run(["-c", script], variables, tmp_path)
-    assert "mlu:0 ['mlu:0', 'mlu:1']" in log
+    assert "npu:0 ['npu:0', 'npu:1']" in log
     assert "10 arguments" in log
     assert "['ColumnSequenceParallelLinear', 'RowSequenceParallelLinear']" in log
+    assert "attention 16.0 {'flash_attention_npu': 1}" in log
+    assert "  erf  float32  3x  <string>:12  falls back to the CPU" in log

@@ -138,6 +138,7 @@ def test_label_smoothing_and_ignored_targets():
     close(given.grad, share(gradients(np.ones(4))[0], 1))
 
 
+@paddle.no_grad()  # with gradients, an accelerator's error comes at the update
 def test_whole_logits_and_wild_targets_are_refused():
     with pytest.raises(UsageError, match="whole, not shards"):
         mpu.vocab_parallel_cross_entropy(tensor(draw(4, 8)), paddle.to_tensor([7, 1, 0, 3]))

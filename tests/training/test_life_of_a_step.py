@@ -139,6 +139,9 @@ def test_updates_by_hand_without_finish_are_caught():
         for _ in range(5):
             backward(1)
             model[0].weight.set_value(model[0].weight - model[0].weight.grad)
+        assert paddle.get_device() != "cpu"
+        for _ in range(64):  # a device is asked once, and late
+            backward(1)
 
 
 def test_a_layer_added_after_the_reducer_is_refused():

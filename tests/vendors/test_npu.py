@@ -109,6 +109,33 @@ def test_only_the_first_group_gets_the_one_communicator():
     assert made["fused_allgather_mm"] == 2
 
 
+@pytest.mark.parametrize("differing", ["name", "address"])
+def test_mc2_declines_a_group_on_several_hosts(differing):
+    rank = mpu.get_tensor_model_parallel_rank()
+    address = {"PADDLE_CURRENT_ENDPOINT": f"127.0.0.{rank + 1}:1"} if differing == "address" else {}
+    name = f"host{rank}" if differing == "name" else "host"
+    with mock.patch("socket.gethostname", lambda: name), vendor_calls(**MC2, **address) as made:
+        train_pair()
+        assert "spans several hosts" in reasons()
+    assert not made
+
+
+def test_a_fallback_names_its_layer_in_forward_and_in_backward():
+    model = paddle.nn.Sequential(
+        ("up", vl.ColumnSequenceParallelLinear(128, 512, gather_output=False)),
+        ("down", vl.RowSequenceParallelLinear(512, 128, input_is_parallel=True)),
+    )
+    with variables(**MC2):
+        for layer in model:
+            layer._team = Team()
+        with paddle.amp.auto_cast():
+            out = model(mpu.scatter_to_sequence_parallel_region(tensor(draw(4, 128))))
+        out.sum().backward()
+        (entry,) = vl.explain().to_dict()["fallbacks"]
+        assert "in down (RowSequenceParallelLinear" in str(vl.explain())
+    assert [name.partition(" ")[0] for name in entry["layers"]] == ["up", "down"]
+
+
 def test_a_failed_collective_is_not_retried():
     broken = mock.patch.object(npu, "fused_allgather_mm", side_effect=RuntimeError("link down"))
     with broken, variables(**MC2), pytest.raises(RuntimeError, match="link down"):
@@ -123,15 +150,6 @@ def test_a_missing_operator_or_package_falls_back_with_its_reason():
     with mock.patch.dict(sys.modules, {"paddle_custom_device.npu": None}), variables(**MC2):
         assert type(train_pair()[0]) is not MC2ColumnSeqParallelLinear
         assert "importing paddle_custom_device.npu raised" in reasons()
-
-
-def test_both_signatures_of_flash_attention():
-    q, k, v = (draw(1, 6, 2, 16, seed=seed) for seed in range(3))
-    for operator in (npu._kernels.flash_attention_2024, npu._kernels.flash_attention_2025):
-        with mock.patch.object(npu, "flash_attention_npu", operator), vendor_calls() as made:
-            out = ops.attention(*(tensor(x, dtype="float16") for x in (q, k, v)), causal=True)
-        close(out.astype("float32"), reference.attention(q, k, v, True, None, None)[0], 3e-3)
-        assert made == {"flash_attention_npu": 1}
 
 
 def test_backward_inside_auto_cast_keeps_the_precision_of_forward():
@@ -191,9 +209,10 @@ def test_the_mp_configs_flags_are_honoured_or_on_record():
             column, _ = train_pair(steps=2)
             assert all(getattr(column, flag) for flag in flags)
             layer, x = vl.ColumnParallelLinear(8, 8), draw(2, 8)
-            layer(tensor(x)).sum().backward()
-            close(whole(layer.weight, layer.weight.grad), x.T @ x**0)
-            assert "accumulate_weight_gradient" in reasons()
+            for _ in range(2):
+                layer(tensor(x)).sum().backward()
+            close(whole(layer.weight, layer.weight.grad), 2 * x.T @ x**0)
+            assert vl.explain().to_dict()["operations"]["accumulate_weight_gradient"]["calls"]
     finally:
         for flag in flags:
             setattr(configs, flag, False)

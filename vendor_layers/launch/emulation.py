@@ -51,7 +51,7 @@ def environment(device: str, device_count: int) -> dict[str, str]:
             "CUSTOM_DEVICE_ROOT": str(plugin_folder()),
             "PADDLE_DISTRI_BACKEND": "xccl",
             "PADDLE_XCCL_BACKEND": device,
-            # The plug-in then sees each tensor come and go, which its check for missing waits needs.
+            # The plug-in then sees each tensor come and go, as its check for missing waits needs.
             "FLAGS_free_idle_chunk": "1",
         }
     if (_STAND_INS / device).is_dir():

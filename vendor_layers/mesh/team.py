@@ -107,7 +107,7 @@ class Team:
             return comm.all_reduce(paddle.to_tensor(flags, "int32"), "max").astype("bool").tolist()
         call = calls.signed(calls.describe(doing, "flags", (len(flags),), ()))
         heard = mailboxes.meet(comm.group, range(comm.size), call, np.packbits(flags).tolist())
-        return np.unpackbits(np.array(heard, np.uint8), 1, len(flags)).any(0).tolist()
+        return list(map(bool, np.unpackbits(np.array(heard, np.uint8), 1, len(flags)).max(0)))
 
     def shares(self, kind: str, mine: int, total: int | None = None) -> tuple[int, ...]:
         """Each rank's length, when this rank knows only its own. It never waits for a device."""

@@ -32,7 +32,8 @@ def nesting(optimizer: Any) -> list[Any]:
     inside = [
         fields[name] for name in ("_inner_opt", "inner_optimizer", "_optim") if name in fields
     ]
-    return [optimizer, *(nesting(inside[0]) if inside else [])]
+    is_wrapper = bool(inside) and inside[0] is not optimizer  # as it is under sharding's stage 3
+    return [optimizer, *(nesting(inside[0]) if is_wrapper else [])]
 
 
 def parameter_groups(optimizer: Any) -> list[list[Tensor]]:

@@ -31,7 +31,7 @@ from vendor_layers.training.watch import Carry, Watch, drop_copy, listener_of, t
 _SAMPLE = 1024
 # One change of weights between two backward passes may be a roll-back. So many are a training.
 _SUSPECT_CHANGES = 3
-_MOST_UNCHECKED_PASSES = 256  # on an accelerator, before the first finish
+_MOST_UNCHECKED_PASSES = 64  # on an accelerator, before the first finish
 
 
 class Completion:

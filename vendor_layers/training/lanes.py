@@ -110,7 +110,6 @@ class Lane:
             if counts:
                 self._store(reduction, unless=self.is_stale)
             else:
-                reduction.wait()  # or its memory would be reused too soon
                 later.append(run)
         for run in later:
             self._store(self._start(run))

@@ -87,10 +87,10 @@ def _refuse_whole_logits(team: Team, logits: Tensor, terms: Tensor) -> None:
 
 
 def _suspect_whole_logits(terms: Tensor, target: Tensor, width: int) -> None:
-    """The same without a wait, from each row's terms and a sample of its logits."""
-    terms = terms.detach()
+    """The same without a wait, from each row's sum, its peak and a sample of its logits."""
+    terms = terms.detach()[:, :, 2:]
     is_alike = (terms == terms[:1].expand(terms.shape)).all()
-    is_varied = (terms[0, :, 2] != 0).any()  # the sum of a row less its peak
+    is_varied = (terms[0, :, 0] != 0).any()  # the sum of a row less its peak
     is_whole = is_alike & is_varied & (target.max() < width)
     deferred.check("whole logits", is_whole, lambda _: _whole_logits())
 

@@ -17,6 +17,7 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _CONDITION = re.compile(r"^#\s*(?:if|el|endif).*", re.MULTILINE)  # every CANN's types count
 _MACRO = re.compile(r"^#define\s+(\w+)\(([^)]*)\)((?:.*\\\n)*.*)", re.MULTILINE)
 _REGISTRATION = re.compile(r"\bPD_REGISTER_PLUGIN_KERNEL\s*\(([^()]*)\)")
+_HOST_INPUT = re.compile(r"InputAt\((\d+)\)\.SetBackend\(phi::Backend::(?:ALL_BACKEND|CPU)\)")
 _DTYPES = {
     "bool": "bool",
     "float": "float32",
@@ -34,23 +35,30 @@ def shipped() -> dict[str, Any]:
     return json.loads(TABLE.read_text(encoding="utf-8"))
 
 
-def read_checkout(checkout: Path) -> dict[str, list[str]]:
-    """Each kernel's dtypes, from a checkout of PaddleCustomDevice."""
+def read_checkout(checkout: Path) -> dict[str, dict[str, Any]]:
+    """From PaddleCustomDevice: each kernel's dtypes, and its inputs that may stay on the host."""
+    host_inputs = {}
     kernels: defaultdict[str, set[str]] = defaultdict(set)
     for source in sorted((checkout / FOLDER).rglob("*.cc")):
         code = _COMMENT.sub("", source.read_text(encoding="utf-8"))
         code = _expanded(_CONDITION.sub("", code))
-        for arguments in _REGISTRATION.findall(code):
+        _, *pieces = _REGISTRATION.split(code)
+        for arguments, body in zip(pieces[::2], pieces[1::2], strict=True):
             name, _device, _layout, _function, *types = "".join(arguments.split()).split(",")
             spellings = {kind.rpartition("::")[2] for kind in types}
             if unknown := spellings - _DTYPES.keys():
                 raise UsageError(f"{source} registers {sorted(unknown)}. Add them to {__name__}.")
             kernels[name] |= {_DTYPES[kind] for kind in spellings}
+            if inputs := _HOST_INPUT.findall(body):
+                host_inputs[name] = sorted(set(map(int, inputs)))
     if not kernels:
         raise UsageError(
             f"{checkout / FOLDER} registers no kernel. Name PaddleCustomDevice's root."
         )
-    return {name: sorted(kernels[name]) for name in sorted(kernels)}
+    return {
+        "kernels": {n: sorted(kinds) for n, kinds in kernels.items()},
+        "host_inputs": host_inputs,
+    }
 
 
 def _expanded(code: str) -> str:
@@ -67,10 +75,11 @@ def _expanded(code: str) -> str:
     return code
 
 
-def as_text(kernels: dict[str, list[str]], repository: str, commit: str) -> str:
-    """The table's file, with a line for each kernel so that its changes are easy to read."""
-    source = json.dumps({"repository": repository, "commit": commit, "folder": FOLDER})
-    lines = ",\n".join(
-        f"{json.dumps(name)}: {json.dumps(kinds)}" for name, kinds in kernels.items()
-    )
-    return f'{{"source": {source},\n"kernels": {{\n{lines}\n}}}}\n'
+def as_text(table: dict[str, dict[str, Any]]) -> str:
+    """JSON with a line for each kernel, so that its changes are easy to read."""
+
+    def lines(part: dict[str, Any]) -> str:
+        return ",\n".join(f"{json.dumps(key)}: {json.dumps(part[key])}" for key in sorted(part))
+
+    parts = ",\n".join(f'"{title}": {{\n{lines(part)}\n}}' for title, part in table.items())
+    return f"{{\n{parts}\n}}\n"

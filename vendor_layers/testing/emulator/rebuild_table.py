@@ -19,12 +19,13 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     try:
-        kernels = ascend_kernels.read_checkout(arguments.checkout)
+        table = ascend_kernels.read_checkout(arguments.checkout)
     except UsageError as error:
         parser.error(str(error))
-    text = ascend_kernels.as_text(kernels, arguments.repository, arguments.commit)
+    source = {"repository": arguments.repository, "commit": arguments.commit}
+    text = ascend_kernels.as_text({"source": source | {"folder": ascend_kernels.FOLDER}} | table)
     arguments.output.write_text(text, encoding="utf-8")
-    print(f"Wrote {len(kernels)} kernels to {arguments.output}.")
+    print(f"Wrote {len(table['kernels'])} kernels to {arguments.output}.")
 
 
 if __name__ == "__main__":

@@ -64,8 +64,13 @@ def _as_users_poll(poll: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def kernel_table() -> str:
-    table = ascend_kernels.shipped()["kernels"]
-    return "\n".join(f"{name} {dtype}" for name, dtypes in table.items() for dtype in dtypes)
+    """A line for each kernel and dtype, which ends with the inputs that may stay on the host."""
+    table = ascend_kernels.shipped()
+    return "\n".join(
+        " ".join([name, dtype, *map(str, table["host_inputs"].get(name, ()))])
+        for name, dtypes in table["kernels"].items()
+        for dtype in dtypes
+    )
 
 
 def chip() -> str:

@@ -70,12 +70,7 @@ std::optional<phi::Kernel> HostedKernel(const std::string& name, DataType type) 
   for (const auto& [optimizer, input] : kMasterWeights) {
     if (name == optimizer) route.master_weight = input;
   }
-  auto hosted = Host(route, state.backend);
-  if (hosted && (name == "adam" || name == "adamw")) {
-    // As on the card, the powers of beta and the flag to skip may stay on the host.
-    for (const size_t input : {6, 7, 9}) hosted->InputAt(input).SetBackend(Backend::ALL_BACKEND);
-  }
-  return hosted;
+  return Host(route, state.backend);
 }
 
 const std::optional<phi::Kernel>& HostedLate(const Key& key) {
@@ -117,13 +112,18 @@ phi::KernelResult Select(const phi::KernelFactory* factory, const std::string& n
 void RegisterKernels() {
   state.backend = phi::TransToPhiBackend(phi::CustomPlace(DeviceType()));
   std::istringstream table(CallPython("kernel_table"));
-  for (std::string name, dtype; table >> name >> dtype;) {
+  for (std::string line, name, dtype; std::getline(table, line);) {
+    std::istringstream words(line);
+    words >> name >> dtype;
     const DataType type = phi::StringToDataType(dtype);
     state.table.emplace(name, type);
-    if (const auto kernel = HostedKernel(name, type)) {
-      phi::CustomKernelMap::Instance().RegisterCustomKernel(
-          name, {state.backend, phi::DataLayout::ALL_LAYOUT, type}, *kernel);
+    auto kernel = HostedKernel(name, type);
+    if (!kernel) continue;
+    for (size_t input; words >> input && input < kernel->args_def().input_defs().size();) {
+      kernel->InputAt(input).SetBackend(Backend::ALL_BACKEND);
     }
+    phi::CustomKernelMap::Instance().RegisterCustomKernel(
+        name, {state.backend, phi::DataLayout::ALL_LAYOUT, type}, *kernel);
   }
   Redirect(kSelection, reinterpret_cast<void*>(&Select));
 }

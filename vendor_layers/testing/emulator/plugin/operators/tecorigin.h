@@ -30,6 +30,7 @@ inline Tensors NormGrad(const Tensor& x, const Tensor& scale, const Tensor& rstd
 
 template <bool kBackward>
 Tensors Rope(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin) {
+  if (!q.initialized() || !k.initialized()) Reject("the rotary needs gradients for both results.");
   Call call(std::string("custom_fused_rotary_position_embedding") + (kBackward ? "_grad" : ""), q);
   RequireFloat32(call, {q, k, cos, sin});
   for (const Tensor& x : {q, k, cos, sin}) {

@@ -1,0 +1,48 @@
+"""The plug-in under AddressSanitizer, with Paddle's verbose logging on."""
+
+import subprocess
+
+import ranks
+
+JOB = """
+import paddle, paddle.distributed as dist
+import vendor_layers as vl
+from vendor_layers import mpu, ops
+mpu.initialize_model_parallel(2)
+model = paddle.nn.Sequential(
+    ops.RMSNorm(256, sequence_parallel=True),
+    vl.ColumnSequenceParallelLinear(256, 512, gather_output=False),
+    vl.RowSequenceParallelLinear(512, 256, input_is_parallel=True),
+)
+optimizer = paddle.optimizer.AdamW(parameters=model.parameters(), multi_precision=True)
+model, optimizer = paddle.amp.decorate(model, optimizer, "O2", "bfloat16", master_grad=True)
+reducer = mpu.GradientReducer(model)
+for _ in range(2):
+    x = model(paddle.ones([3, 256], "bfloat16")).reshape([1, 3, 2, 128])
+    x = ops.rotary_mul(x, *[paddle.ones([1, 3, 1, 128])] * 2)
+    ops.attention(x, x[:, :2], x[:, :2], causal=True).tanh().sum().backward()
+    reducer.step(optimizer, max_norm=1.0)
+paddle.ones([64]).to("cpu", blocking=False)
+gathered = []
+dist.all_gather(gathered, paddle.ones([4]), sync_op=False).wait()
+dist.all_reduce(paddle.ones([4]), sync_op=False)
+paddle.device.synchronize()
+print("done")
+"""
+
+
+def test_training_leaves_the_heap_sound(tmp_path, monkeypatch):
+    def library(name):
+        return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+
+    (tmp_path / "job.py").write_text(JOB)
+    monkeypatch.setenv("CXX", "g++ -fsanitize=address")
+    variables = {
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "GLOG_v": "3",
+        "GLOG_minloglevel": "0",
+        "FLAGS_NPU_MC2": "1",
+    }
+    outcome = ranks.run(tmp_path / "job.py", 2, emulate="npu", env=variables)
+    assert all("done" in text for text in outcome.stdout)

@@ -1,0 +1,41 @@
+"""Cambricon, Tecorigin and Enflame on the emulator: what the kit does not look at."""
+
+import numpy as np
+import paddle
+import pytest
+from support import close, draw, reference, tensor, variables
+
+import vendor_layers as vl
+from vendor_layers import ops
+from vendor_layers.testing import emulator
+
+ROPES = {
+    "mlu": "fused_rope",
+    "sdaa": "custom_fused_rotary_position_embedding",
+    "gcu": "fused_rotary_embedding_gcu",
+}
+
+
+@pytest.mark.ranks(1, emulate="mlu")
+@pytest.mark.ranks(1, emulate="sdaa")
+@pytest.mark.ranks(1, emulate="gcu")
+def test_the_vendors_rotary_runs_and_leaves_its_inputs_as_they_were():
+    device = vl.get_env_device()
+    for heads in (3, 4):
+        arrays = draw(2, 5, heads, 128), *draw(2, 1, 5, 1, 128)
+        given, (y, gradients) = (
+            [tensor(a, False) for a in arrays],
+            reference.rotary_mul(*arrays, "half"),
+        )
+        with variables():
+            before = emulator.calls[ROPES[device]]
+            close(ops.rotary_mul(*given), y)
+            assert (vl.explain().backend, emulator.calls[ROPES[device]]) == (device, before + 1)
+            np.testing.assert_equal([x.numpy() for x in given], list(arrays))
+            given[0].stop_gradient = False
+            ops.rotary_mul(*given).backward(tensor(y))
+            close(given[0].grad, gradients(y)[0])
+            assert ("has no gradient" in str(vl.explain())) == (device == "gcu")
+            assert emulator.calls[ROPES[device]] == before + 1 + (device != "gcu")
+            with paddle.no_grad(), paddle.amp.auto_cast(level="O2"):
+                close(ops.rotary_mul(*given), y)
