@@ -1,11 +1,14 @@
 #include "memory.h"
 
-#include <sys/mman.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
+
+#include "redirect.h"
 
 namespace emulator {
 namespace {
@@ -94,24 +97,45 @@ C_Status CopyOnStream(C_Device, C_Stream stream, void* to, const void* from, siz
   return C_SUCCESS;
 }
 
-// The host may have freed it meanwhile, which would have changed or unmapped it.
-bool IsStillPoison(void* data, size_t size) {
-  auto* begin = static_cast<unsigned char*>(data);
-  const size_t offset = reinterpret_cast<uintptr_t>(data) % getpagesize();
-  return msync(begin - offset, size + offset, MS_ASYNC) == 0 &&
-         std::all_of(begin, begin + size, [](unsigned char byte) { return byte == kPoison; });
-}
+// Copies that the host has not waited for, by their number: where to, and what.
+std::mutex& late_mutex = *new std::mutex;
+auto& late_copies = *new std::map<size_t, std::pair<char*, std::string>>;
+std::atomic<bool> has_late_copies = false;
 
 // The host's reads cannot be checked, so the values arrive only when it waits for them.
 C_Status CopyToHostLate(C_Device, C_Stream stream, void* to, const void* from, size_t size) {
+  static std::atomic<size_t> copies = 0;
   const Step step = BeginCopy(stream, to, from, size);
   if (size == 0) return C_SUCCESS;
-  std::string values(static_cast<const char*>(from), size);
+  const size_t number = copies++;
+  {
+    const std::lock_guard lock(late_mutex);
+    late_copies[number] = {static_cast<char*>(to), {static_cast<const char*>(from), size}};
+    has_late_copies = true;
+  }
   Poison(to, size);
-  WhenHostKnows(step.moment, [to, values = std::move(values)] {
-    if (IsStillPoison(to, values.size())) std::memcpy(to, values.data(), values.size());
+  WhenHostKnows(step.moment, [number] {
+    const std::lock_guard lock(late_mutex);
+    if (auto copy = late_copies.extract(number)) {
+      const auto& [to, values] = copy.mapped();
+      values.copy(to, values.size());
+    }
+    has_late_copies = !late_copies.empty();
   });
   return C_SUCCESS;
+}
+
+// Paddle's `free`. A host tensor may go before the copy into it has arrived.
+void FreeOnHost(void* memory) {
+  if (has_late_copies && memory) {
+    const char *begin = static_cast<char*>(memory), *end = begin + malloc_usable_size(memory);
+    const std::lock_guard lock(late_mutex);
+    for (auto copy = late_copies.begin(); copy != late_copies.end();) {
+      const bool is_inside = begin <= copy->second.first && copy->second.first < end;
+      copy = is_inside ? late_copies.erase(copy) : std::next(copy);
+    }
+  }
+  std::free(memory);
 }
 
 }  // namespace
@@ -137,13 +161,14 @@ std::shared_ptr<const void> Touch(const Step& step, Use use, const void* data, s
 void Poison(void* data, size_t bytes) { std::memset(data, kPoison, bytes); }
 
 void AddMemory(C_DeviceInterface* table) {
+  Redirect("free", reinterpret_cast<void*>(&FreeOnHost));
   table->device_memory_allocate = Allocate;
   table->device_memory_deallocate = Free;
   table->host_memory_allocate = [](C_Device, void** memory, size_t size) {
     return posix_memalign(memory, kAlignment, size) == 0 ? C_SUCCESS : C_FAILED;
   };
   table->host_memory_deallocate = [](C_Device, void* memory, size_t) {
-    std::free(memory);
+    FreeOnHost(memory);
     return C_SUCCESS;
   };
   table->memory_copy_h2d = table->memory_copy_d2h = table->memory_copy_d2d = Copy;
