@@ -37,7 +37,7 @@ def test_beside_a_plugin_and_a_list_of_visible_devices(tmp_path, count, environm
 
 @pytest.mark.ranks(2, emulate="npu")
 def test_an_index_that_is_not_the_launchers_is_refused():
-    own = int(os.environ["FLAGS_selected_npus"])
+    own = int(os.environ["FLAGS_selected_npus"])  # noqa: SIM112
     with variables(VENDOR_LAYERS_DEVICE=f"npu:{own}"):
         assert vl.get_env_device() == "npu"
     with variables(VENDOR_LAYERS_DEVICE=f"npu:{1 - own}"), pytest.raises(BackendError) as failure:

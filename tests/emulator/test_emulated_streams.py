@@ -1,4 +1,4 @@
-"""A missing wait is an error or a wrong value, every time, and an order that would hang is named."""
+"""A missing wait always gives an error or a wrong value. An order that would hang is named."""
 
 import time
 from unittest import mock

@@ -1,4 +1,4 @@
-"""Each limit of Ascend's operators is checked before the call, and nothing of ours needs the CPU."""
+"""Each limit of Ascend's operators is checked before the call. Nothing of ours needs the CPU."""
 
 import itertools
 from unittest import mock
