@@ -32,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run the cases that match, such as RowParallelLinear-plain-float32",
     )
     parser.add_argument(
+        "--thorough",
+        action="store_true",
+        help="five times the sweeps and random calls, and every check on the portable path too",
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="for values and random calls (default: 0)"
+    )
+    parser.add_argument(
         "--timeout",
         type=float,
         default=60.0,
@@ -76,6 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.backend,
             arguments.emulate,
             arguments.devices,
+            whole_number("--seed", arguments.seed, 0),
+            arguments.thorough,
         )
     )
     passed = run_suite(session, cases, arguments.junit_xml)

@@ -8,11 +8,13 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from vendor_layers.ops.cache import KeyValueCache
-from vendor_layers.ops.declaration import Operation, Sample, declarations
+from vendor_layers.ops.declaration import Axis, Family, Operation, Sample, declarations
 from vendor_layers.ops.norm import RMSNorm
 from vendor_layers.ops.sharding import Strategy, register_sharding
 
 __all__ = [
+    "Axis",
+    "Family",
     "KeyValueCache",
     "Operation",
     "RMSNorm",

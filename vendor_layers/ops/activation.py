@@ -9,7 +9,17 @@ from paddle.distributed import Shard
 
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.arguments import require_floats, zeros_from
-from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample
+from vendor_layers.ops.declaration import (
+    Axis,
+    Choose,
+    Draw,
+    Family,
+    Operation,
+    Reference,
+    Sample,
+    graded,
+    leading_axes,
+)
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.tensors.kinds import cast, widened
 
@@ -43,8 +53,22 @@ def _portable(x: Tensor, y: Tensor | None) -> Tensor:
 def _sample(variant: str, draw: Draw) -> Sample:
     shape = {"odd_width": (5, 37), "empty": (0, 8)}.get(variant, (5, 2, 48))
     gate, up = draw(*shape, scale=1000.0 if variant == "large" else 3.0), draw(*shape)
-    joined = np.concatenate([gate, up], -1)
-    return Sample({"x": joined} if variant == "one_input" else {"x": gate, "y": up})
+    if variant == "graded":
+        return Sample({"x": graded(draw, 16, 48), "y": draw(16, 48)}, by_row=True)
+    if variant == "tail":  # where the gate is nearly shut
+        return Sample({"x": -6 - np.abs(gate), "y": up})
+    if variant == "large_up":
+        up = draw(*shape, scale=300.0)
+    return _as_sample(gate, up, joined=variant == "one_input")
+
+
+def _as_sample(gate: np.ndarray, up: np.ndarray, joined: bool) -> Sample:
+    return Sample({"x": np.concatenate([gate, up], -1)} if joined else {"x": gate, "y": up})
+
+
+def _sized(draw: Draw, choose: Choose, rows: int, width: int) -> Sample:
+    shape = (*leading_axes(choose, rows), width)
+    return _as_sample(draw(*shape, scale=3.0), draw(*shape), joined=choose(False, True))
 
 
 def _reference(x: np.ndarray, y: np.ndarray | None = None) -> Reference:
@@ -58,8 +82,19 @@ def _reference(x: np.ndarray, y: np.ndarray | None = None) -> Reference:
     return gate * sigmoid * up, gradients
 
 
-_VARIANTS = ("plain", "one_input", "odd_width", "large", "strided", "empty")
-SWIGLU = Operation("swiglu", _portable, _strategies, _VARIANTS, _sample, _reference)
+SWIGLU = Operation(
+    "swiglu",
+    _portable,
+    _strategies,
+    (
+        *("plain", "one_input", "odd_width", "large", "strided", "empty"),
+        *("graded", "tail", "large_up"),
+    ),
+    _sample,
+    _reference,
+    family=Family({"rows": Axis((4, 1, 3, 18)), "width": Axis((64, 2, 7, 40))}, _sized),
+    non_finite=("one_input", "odd_width"),
+)
 
 
 @SWIGLU.entry

@@ -10,10 +10,11 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
+import vendor_layers.ops.attention_samples as samples
 import vendor_layers.ops.masks as masks
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.arguments import require_floats, zeros_from
-from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample
+from vendor_layers.ops.declaration import Operation, Reference, sum_to
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.tensors.kinds import cast, widened
 
@@ -99,29 +100,6 @@ def _as_bias(mask: Tensor, dtype: Any) -> Tensor:
     return mask.astype(dtype).log() if mask.dtype == paddle.bool else cast(mask, dtype)
 
 
-def _sample(variant: str, draw: Draw) -> Sample:
-    keys = 70  # more than one block of the CPU kernel
-    queries = {"decoding": 3, "one_query": 1}.get(variant, keys)
-    width = 20 if variant == "odd_width" else 64
-    key_heads = 4 if variant in ("plain", "causal") else 2
-    arguments: dict[str, Any] = {
-        "query": draw(2, queries, 4, width),
-        "key": draw(2, keys, key_heads, width),
-        "value": draw(2, keys, key_heads, width),
-        "causal": variant not in ("plain", "additive_mask", "blind_query"),
-        "mask": None,
-        "scale": 0.25 if variant == "scaled" else None,
-    }
-    if variant in ("boolean_mask", "blind_query"):
-        arguments["mask"] = (draw(2, 1, queries, keys) > -0.5) | np.eye(keys, dtype=bool)
-        arguments["mask"][0, 0, 5] = variant != "blind_query"
-    elif variant == "additive_mask":
-        arguments["mask"] = np.where(np.tri(keys, dtype=bool), draw(queries, keys), -np.inf)
-    elif variant == "large":  # scores whose exponentials overflow unless the peak is taken out
-        arguments["mask"] = np.full((1, keys), 96.0)
-    return Sample(arguments, constant=("mask",))
-
-
 def _softmax(scores: np.ndarray) -> np.ndarray:
     peak = scores.max(-1, keepdims=True)
     weights = np.exp(scores - np.where(np.isinf(peak), 0, peak))
@@ -154,18 +132,24 @@ def _reference(
     def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
         grad = grad.swapaxes(1, 2)
         dweights = grad @ v.swapaxes(2, 3)
-        dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True)) * scale
-        dkey, dvalue = dscores.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ grad
-        return (dscores @ k).swapaxes(1, 2), shared(dkey), shared(dvalue)
+        dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
+        dkey, dvalue = dscores.swapaxes(2, 3) @ q * scale, weights.swapaxes(2, 3) @ grad
+        found = (dscores @ k * scale).swapaxes(1, 2), shared(dkey), shared(dvalue)
+        return found if mask is None or mask.dtype == bool else (*found, sum_to(dscores, mask))
 
     return (weights @ v).swapaxes(1, 2), gradients
 
 
-_VARIANTS = (
-    *("plain", "causal", "grouped", "decoding", "one_query", "scaled", "odd_width"),
-    *("boolean_mask", "additive_mask", "blind_query", "large", "strided"),
+ATTENTION = Operation(
+    "attention",
+    _portable,
+    _strategies,
+    tuple(samples.VARIANTS),
+    samples.sample,
+    _reference,
+    family=samples.FAMILY,
+    non_finite=("one_query", "one_key_head"),
 )
-ATTENTION = Operation("attention", _portable, _strategies, _VARIANTS, _sample, _reference)
 
 
 @ATTENTION.entry

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -18,6 +19,7 @@ from vendor_layers.resolver import resolve
 # The largest error allowed, as a fraction of the largest expected value.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
 Draw = Callable[..., np.ndarray]  # (*shape, scale=1.0): normal values that the dtype holds exactly
+Choose = Callable[..., Any]  # (*options): one of them. The first should be the most usual
 Reference = tuple[Any, Callable[..., Sequence[Any]]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOT_OPERATIONS: tuple[str, ...] = (
@@ -40,11 +42,40 @@ class Sample:
         arguments: By name, in the order of the function's signature.
         constant: The arguments that get no gradient.
         wide: Those that stay in float32 when the dtype under test is narrower.
+        by_row: Judge each row of a result against its own largest value, so that a small row
+            counts as much as a large one. Its rows must be too wide to cancel by chance.
     """
 
     arguments: Mapping[str, Any]
     constant: Collection[str] = ()
     wide: Collection[str] = ()
+    by_row: bool = False
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A size that the kit takes from 1 to `most`.
+
+    Attributes:
+        usual: Its values while another axis varies. The first is the one that most kernels take.
+    """
+
+    usual: Sequence[int]
+    most: int = 70_001
+
+
+@dataclass(frozen=True)
+class Family:
+    """Samples of every size, with every combination of options.
+
+    Attributes:
+        sample: `sample(draw, choose, **sizes)`, where `choose(*options)` gives one of them.
+        elements: `elements(**sizes)` is about how many values such a call handles.
+    """
+
+    axes: Mapping[str, Axis]
+    sample: Callable[..., Sample]
+    elements: Callable[..., int] = lambda **sizes: math.prod(sizes.values())
 
 
 @dataclass(eq=False)
@@ -63,6 +94,8 @@ class Operation:
             them, and a function from their gradients to those of the floating arguments.
         statistics: The places of outputs that are at least float32 and carry no gradient.
         tolerances: By dtype, the largest error as a fraction of the largest expected value.
+        family: For the kit's sweeps of sizes and its random calls.
+        non_finite: The variants, besides the first, in which a NaN anywhere must show.
         function: What `entry` made.
     """
 
@@ -74,6 +107,8 @@ class Operation:
     reference: Callable[..., Reference]
     statistics: Collection[int] = ()
     tolerances: Mapping[str, float] = field(default_factory=TOLERANCES.copy)
+    family: Family | None = None
+    non_finite: Collection[str] = ()
     function: Callable[..., Any] = field(init=False, repr=False)
 
     def entry(self, function: _Function) -> _Function:
@@ -93,6 +128,18 @@ class Operation:
 def declarations() -> Mapping[str, Operation]:
     """Every operation, by name."""
     return MappingProxyType(_declared)
+
+
+def graded(draw: Draw, rows: int, *shape: int) -> np.ndarray:
+    """For samples: values whose magnitude grows from 2^-9 to 2^6 along the first axis."""
+    return np.stack([draw(*shape, scale=scale) for scale in np.geomspace(2**-9, 2**6, rows)])
+
+
+def leading_axes(choose: Choose, rows: int) -> tuple[int, ...]:
+    """For families: one way to lay out `rows` rows."""
+    factor = next((n for n in (2, 3, 5) if rows % n == 0), 1)
+    rest = rows // factor
+    return choose((rows,), (factor, rest), (rest, 1, factor), () if rows == 1 else (1, rows))
 
 
 def sum_to(full: np.ndarray, like: np.ndarray) -> np.ndarray:

@@ -11,7 +11,17 @@ from paddle.distributed import Shard
 
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.arguments import require_floats, zeros_from
-from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample
+from vendor_layers.ops.declaration import (
+    Axis,
+    Choose,
+    Draw,
+    Family,
+    Operation,
+    Reference,
+    Sample,
+    graded,
+    leading_axes,
+)
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.tensors.kinds import cast, widened
 
@@ -38,7 +48,17 @@ def _portable(x: Tensor, approximate: bool) -> Tensor:
 def _sample(variant: str, draw: Draw) -> Sample:
     shape = {"odd_width": (5, 37), "empty": (0, 8)}.get(variant, (5, 2, 48))
     x = draw(*shape, scale=1000.0 if "large" in variant else 3.0)
-    return Sample({"x": x, "approximate": "tanh" in variant})
+    if "graded" in variant:
+        x = graded(draw, 16, 48)
+    elif "tail" in variant:  # with no large result to hide an error behind
+        x = -np.abs(draw(*shape, scale=2.0))
+    return Sample({"x": x, "approximate": "tanh" in variant}, by_row="graded" in variant)
+
+
+def _sized(draw: Draw, choose: Choose, rows: int, width: int) -> Sample:
+    x = draw(*leading_axes(choose, rows), width, scale=3.0)
+    # A lone value in the tail has no digits left in the usual form, 1 + erf.
+    return Sample({"x": x if x.size > 16 else np.abs(x), "approximate": choose(False, True)})
 
 
 def _reference(x: np.ndarray, approximate: bool = False) -> Reference:
@@ -50,8 +70,20 @@ def _reference(x: np.ndarray, approximate: bool = False) -> Reference:
     return x * gate, lambda grad: (grad * (gate + x * slope / math.sqrt(2 * math.pi)),)
 
 
-_VARIANTS = ("plain", "tanh", "odd_width", "large", "large_tanh", "strided", "empty")
-GELU = Operation("gelu", _portable, _strategies, _VARIANTS, _sample, _reference)
+_VARIANTS = (
+    *("plain", "tanh", "odd_width", "large", "large_tanh", "strided", "empty"),
+    *("graded", "graded_tanh", "tail", "tail_tanh"),
+)
+GELU = Operation(
+    "gelu",
+    _portable,
+    _strategies,
+    _VARIANTS,
+    _sample,
+    _reference,
+    family=Family({"rows": Axis((4, 1, 3, 18)), "width": Axis((64, 2, 7, 40))}, _sized),
+    non_finite=("tanh", "odd_width"),
+)
 
 
 @GELU.entry

@@ -7,9 +7,19 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
+import vendor_layers.ops.norm_samples as samples
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.arguments import require_floats, zeros_from
-from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample, sum_to
+from vendor_layers.ops.declaration import (
+    Choose,
+    Draw,
+    Family,
+    Operation,
+    Reference,
+    Sample,
+    leading_axes,
+    sum_to,
+)
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.tensors.kinds import cast, widened
 
@@ -56,15 +66,25 @@ def _portable(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: fl
 
 
 def _sample(variant: str, draw: Draw) -> Sample:
-    sizes = {"odd_width": (37,), "two_axes": (3, 16)}.get(variant, (64,))
-    scale = 2000.0 if variant == "large" else 1.0  # whose square overflows float16
+    sizes = samples.normalised_shape(variant)
     arguments = {
-        "x": draw(0 if variant == "empty" else 35, 2, *sizes, scale=scale),
-        "weight": None if variant == "bare" else draw(*sizes),
+        "x": samples.input_of(variant, draw),
+        "weight": None if variant in ("bare", "no_weight") else draw(*sizes),
         "bias": None if variant in ("bare", "no_bias") else draw(*sizes),
-        "epsilon": 1e-2,
+        "epsilon": samples.epsilon_of(variant),
     }
-    return Sample(arguments, wide=("weight", "bias") if variant == "float32_weight" else ())
+    wide = ("weight", "bias") if variant == "float32_weight" else ()
+    return Sample(arguments, wide=wide, by_row=variant == "graded")
+
+
+def _sized(draw: Draw, choose: Choose, rows: int, width: int) -> Sample:
+    arguments = {
+        "x": draw(*leading_axes(choose, rows), width) + choose(0, 2),
+        "weight": choose(draw(width), draw(width), None),
+        "bias": choose(draw(width), draw(width), None),
+        "epsilon": samples.choose_epsilon(choose, width),
+    }
+    return Sample(arguments, wide=choose((), (), ("weight", "bias")))
 
 
 def _reference(
@@ -87,9 +107,19 @@ def _reference(
 
 _VARIANTS = (
     *("plain", "no_bias", "bare", "odd_width", "two_axes"),
-    *("float32_weight", "large", "strided", "empty"),
+    *("float32_weight", "large", "strided", "empty", "no_weight"),
+    *samples.VARIANTS,
 )
-LAYER_NORM = Operation("layer_norm", _portable, _strategies, _VARIANTS, _sample, _reference)
+LAYER_NORM = Operation(
+    "layer_norm",
+    _portable,
+    _strategies,
+    _VARIANTS,
+    _sample,
+    _reference,
+    family=Family(samples.AXES, _sized),
+    non_finite=("bare", "odd_width"),
+)
 
 
 @LAYER_NORM.entry

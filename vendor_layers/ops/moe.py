@@ -12,10 +12,21 @@ from paddle.distributed import Replicate, Shard
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
 from vendor_layers.ops.arguments import require_floats, zeros_from
-from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample
+from vendor_layers.ops.declaration import (
+    Axis,
+    Choose,
+    Draw,
+    Family,
+    Operation,
+    Reference,
+    Sample,
+    graded,
+)
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.tensors.views import reshape
+
+_AXES = {"tokens": Axis((6, 1, 17)), "slots": Axis((2, 1, 3, 8), 513), "width": Axis((64, 2, 21))}
 
 
 def _check_integers(name: str, tensor: Tensor) -> None:
@@ -44,31 +55,66 @@ def _take_rows(tokens: Tensor, sources: Tensor) -> Tensor:
     return cast(paddle.index_select(widened(tokens), sources), tokens.dtype)
 
 
-def _expert_ids(experts_each: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(0, 4, (9, experts_each))
+def _expert_ids(draw: Draw, *shape: int, experts: int = 4) -> np.ndarray:
+    return (np.abs(draw(*shape)) * 997).astype("int64") % experts
 
 
 def _permute_sample(variant: str, draw: Draw) -> Sample:
-    ids = _expert_ids(1 if variant == "one_expert" else 3).squeeze()
-    limit = {"keep_first": 20, "drop_last": -4}.get(variant)
-    return Sample({"tokens": draw(9, 21), "indices": ids, "num_out_tokens": limit})
+    shape = {"one_expert": (9,), "many_experts": (9, 300)}.get(variant, (9, 3))
+    ids = _expert_ids(draw, *shape, experts=1 if variant == "in_order" else 4)
+    if variant == "in_order":  # nothing moves, and the result must still be a copy
+        ids = ids[:, 0]
+    arguments = {
+        "tokens": graded(draw, 9, 21) if variant == "graded" else draw(9, 21),
+        "indices": ids.astype("int32") if variant == "int32" else ids,
+        "num_out_tokens": {"keep_first": 20, "drop_last": -4, "keep_few": 2}.get(variant),
+    }
+    return Sample(arguments, by_row=variant == "graded")
+
+
+def _sized_permute(draw: Draw, choose: Choose, tokens: int, slots: int, width: int) -> Sample:
+    ids = _expert_ids(draw, tokens, slots, experts=choose(8, 2, 300))
+    arguments = {
+        "tokens": draw(tokens, width),
+        "indices": ids.astype(choose("int64", "int32")),
+        "num_out_tokens": choose(None, None, ids.size - ids.size // 16),
+    }
+    return Sample(arguments)
+
+
+def _added_at(rows: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
+    total = np.zeros((count, rows.shape[-1]))
+    np.add.at(total, places, rows)
+    return total
 
 
 def _permute_reference(
     tokens: np.ndarray, indices: np.ndarray, num_out_tokens: int | None = None
 ) -> Reference:
     order = np.argsort(indices.ravel(), kind="stable")
-    choice = np.eye(len(tokens))[order[:num_out_tokens] // (indices.size // len(tokens))]
-    return (choice @ tokens, np.argsort(order).astype("int32")), lambda grad: (choice.T @ grad,)
+    sources = order[:num_out_tokens] // (indices.size // len(tokens))
+    outputs = tokens[sources], np.argsort(order).astype("int32")
+    return outputs, lambda grad: (_added_at(grad, sources, len(tokens)),)
 
 
 PERMUTE = Operation(
     "moe_token_permute",
     _take_rows,
     _permute_strategies,
-    ("plain", "one_expert", "keep_first", "drop_last"),
+    (
+        "plain",
+        "one_expert",
+        "keep_first",
+        "drop_last",
+        "keep_few",
+        "many_experts",
+        "in_order",
+        "int32",
+        "graded",
+    ),
     _permute_sample,
     _permute_reference,
+    family=Family(_AXES, _sized_permute),
 )
 
 
@@ -93,7 +139,8 @@ def moe_token_permute(
     if slots == 0:
         return zeros_from([0, tokens.shape[1]], tokens), paddle.zeros([0], "int32")
     # The ids of `paddle.topk` ask for a gradient, and backward crashes when none comes.
-    order = paddle.argsort(indices.detach().flatten(), stable=True)
+    ids = cast(indices.detach(), paddle.int64)  # Ascend sorts no int32
+    order = paddle.argsort(ids.flatten(), stable=True)
     sorted_indices = paddle.argsort(order).astype("int32")
     if kept == 0 or tokens.shape[1] == 0:
         return zeros_from([kept, tokens.shape[1]], tokens), sorted_indices
@@ -137,33 +184,75 @@ def _combine_rows(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor
     )
 
 
+def _shuffled(draw: Draw, count: int) -> np.ndarray:
+    return np.argsort(draw(count), kind="stable").astype("int32")
+
+
 def _unpermute_sample(variant: str, draw: Draw) -> Sample:
-    slots = np.argsort(np.argsort(_expert_ids(3).ravel(), kind="stable")).astype("int32")
-    rows = draw(20 if variant == "dropped" else 27, 21)
-    probs = None if variant == "no_probs" else draw(9, 3) * (np.arange(3) < 2)
-    return Sample({"permuted_tokens": rows, "sorted_indices": slots, "probs": probs})
+    slots = _shuffled(draw, 27)
+    rows = draw(20 if "dropped" in variant else 27, 21)
+    probs = draw(9, 3) * (np.arange(3) < 2)
+    if variant == "graded":
+        probs = graded(draw, 9, 3)
+    elif variant == "one_slot":
+        probs = draw(27, 1)
+    elif variant == "shared_rows":
+        slots = slots // 4
+    elif variant == "in_order":
+        slots = np.sort(slots)
+    elif variant == "unused_junk":
+        rows[slots[2::3]] = np.nan
+    arguments = {
+        "permuted_tokens": rows,
+        "sorted_indices": slots.astype("int64") if variant == "int64" else slots,
+        "probs": None if "no_probs" in variant or variant == "in_order" else probs,
+    }
+    return Sample(
+        arguments,
+        constant=("probs",) if variant in ("unused_junk", "graded") else (),
+        wide=("probs",) if variant == "float32_probs" else (),
+        by_row=variant == "graded",
+    )
+
+
+def _sized_unpermute(draw: Draw, choose: Choose, tokens: int, slots: int, width: int) -> Sample:
+    count = tokens * slots
+    arguments = {
+        "permuted_tokens": draw(choose(count, count, count - count // 16), width),
+        "sorted_indices": _shuffled(draw, count).astype(choose("int32", "int64")),
+        "probs": choose(draw(tokens, slots), draw(tokens, slots), None),
+    }
+    return Sample(arguments, wide=choose((), ("probs",)))
 
 
 def _unpermute_reference(
     permuted_tokens: np.ndarray, sorted_indices: np.ndarray, probs: np.ndarray | None = None
 ) -> Reference:
-    weights = np.ones((len(sorted_indices), 1)) if probs is None else probs
-    choice = sorted_indices.reshape(*weights.shape, 1) == np.arange(len(permuted_tokens))
-    mix = (choice * weights[..., None]).sum(1)
+    weights = (np.ones((len(sorted_indices), 1)) if probs is None else probs)[..., None]
+    count, width = permuted_tokens.shape
+    places = np.minimum(sorted_indices, count).reshape(weights.shape[:2])
+    rows = np.concatenate([permuted_tokens, np.zeros((1, width))])[places]
+    rows = np.where((weights == 0) & ~np.isfinite(rows), 0, rows)
 
     def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
-        return mix.T @ grad, (choice @ permuted_tokens * grad[:, None]).sum(-1)
+        drows = _added_at(grad[:, None] * weights, places, count + 1)[:count]
+        return drows, (rows * grad[:, None]).sum(-1)
 
-    return mix @ permuted_tokens, gradients
+    return (rows * weights).sum(1), gradients
 
 
 UNPERMUTE = Operation(
     "moe_token_unpermute",
     _combine_rows,
     _unpermute_strategies,
-    ("plain", "no_probs", "dropped"),
+    (
+        *("plain", "no_probs", "dropped", "dropped_no_probs", "one_slot", "shared_rows"),
+        *("in_order", "unused_junk", "int64", "float32_probs", "graded"),
+    ),
     _unpermute_sample,
     _unpermute_reference,
+    family=Family(_AXES, _sized_unpermute),
+    non_finite=("no_probs", "one_slot"),
 )
 
 

@@ -10,11 +10,21 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed import Replicate, Shard
 
+import vendor_layers.ops.norm_samples as samples
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
 from vendor_layers.mesh.records import mark_partial
 from vendor_layers.ops.arguments import require_floats, zeros_from
-from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample, sum_to
+from vendor_layers.ops.declaration import (
+    Choose,
+    Draw,
+    Family,
+    Operation,
+    Reference,
+    Sample,
+    leading_axes,
+    sum_to,
+)
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.kinds import cast, widened
@@ -56,13 +66,21 @@ def _portable(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _sample(variant: str, draw: Draw, inputs: tuple[str, ...] = ("x",)) -> Sample:
-    sizes = {"odd_width": (37,), "two_axes": (3, 16)}.get(variant, (64,))
-    # Large enough that a square overflows the dtype, if it is float16.
-    scale = 2000.0 if variant == "large" else 1.0
-    shape = (0 if variant == "empty" else 35, 2, *sizes)
-    arguments: dict[str, Any] = {name: draw(*shape, scale=scale) for name in inputs}
-    arguments |= {"weight": draw(*sizes), "epsilon": 1e-2}
-    return Sample(arguments, wide=("weight",) if variant == "float32_weight" else ())
+    arguments: dict[str, Any] = {name: samples.input_of(variant, draw) for name in inputs}
+    arguments["weight"] = draw(*samples.normalised_shape(variant))
+    arguments["epsilon"] = samples.epsilon_of(variant)
+    wide = {"float32_weight": ("weight",), "float32_addend": ("x2",)}.get(variant, ())
+    return Sample(arguments, wide=wide, by_row=variant == "graded")
+
+
+def _family(*inputs: str) -> Family:
+    def sized(draw: Draw, choose: Choose, rows: int, width: int) -> Sample:
+        shape = (*leading_axes(choose, rows), width)
+        arguments: dict[str, Any] = {name: draw(*shape) for name in inputs}
+        arguments |= {"weight": draw(width), "epsilon": samples.choose_epsilon(choose, width)}
+        return Sample(arguments, wide=choose((), (), ("weight",)))
+
+    return Family(samples.AXES, sized)
 
 
 def _reciprocal_rms(x: np.ndarray, axes: int, epsilon: float) -> np.ndarray:
@@ -80,8 +98,20 @@ def _reference(x: np.ndarray, weight: np.ndarray, epsilon: float) -> Reference:
     return unit * weight, gradients
 
 
-_VARIANTS = ("plain", "odd_width", "two_axes", "float32_weight", "large", "strided", "empty")
-RMS_NORM = Operation("rms_norm", _portable, _norm_strategies, _VARIANTS, _sample, _reference)
+_VARIANTS = (
+    *("plain", "odd_width", "two_axes", "float32_weight", "large", "strided", "empty"),
+    *samples.VARIANTS,
+)
+RMS_NORM = Operation(
+    "rms_norm",
+    _portable,
+    _norm_strategies,
+    _VARIANTS,
+    _sample,
+    _reference,
+    family=_family("x"),
+    non_finite=("odd_width",),
+)
 
 
 @RMS_NORM.entry
@@ -129,10 +159,12 @@ ADD_RMS_NORM = Operation(
     "add_rms_norm",
     _add_portable,
     _add_norm_strategies,
-    ("plain", "odd_width", "two_axes", "large", "empty"),
+    (*_VARIANTS, "float32_addend"),
     lambda variant, draw: _sample(variant, draw, ("x1", "x2")),
     _add_reference,
     statistics=(1,),
+    family=_family("x1", "x2"),
+    non_finite=("odd_width",),
 )
 
 

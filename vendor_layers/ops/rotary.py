@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -9,11 +11,22 @@ from paddle.distributed import Replicate, Shard
 
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.arguments import require_floats, zeros_from
-from vendor_layers.ops.declaration import Draw, Operation, Reference, Sample, sum_to
+from vendor_layers.ops.declaration import (
+    Axis,
+    Choose,
+    Draw,
+    Family,
+    Operation,
+    Reference,
+    Sample,
+    graded,
+    sum_to,
+)
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.tensors.kinds import cast, widened
 
 _MODES = ("half", "interleave")
+_TABLES = ("cos", "sin")
 
 
 def rotate(x: Tensor, mode: str) -> Tensor:
@@ -68,29 +81,82 @@ def _sample(variant: str, draw: Draw) -> Sample:
         "bnsd": ((2, 3, 5, 18), (2, 1, 5, 18)),
         "sbnd": ((5, 2, 3, 64), (5, 1, 1, 64)),
         "tnd": ((5, 3, 64), (5, 1, 64)),
+        "two_axes": ((5, 64), (5, 64)),
+        "wide_head": ((2, 5, 3, 128), (1, 5, 1, 128)),
+        "decoding": ((2, 1, 3, 128), (1, 1, 1, 128)),
+        "per_batch": ((2, 5, 3, 64), (2, 5, 1, 64)),
+        "per_head": ((2, 5, 3, 64), (1, 5, 3, 64)),
+        # The shape of x does not tell which of these axes is the sequence.
+        "square_bsnd": ((4, 4, 4, 64), (1, 4, 1, 64)),
+        "square_bnsd": ((4, 4, 4, 64), (1, 1, 4, 64)),
     }.get(variant, ((2, 5, 3, 64), (1, 5, 1, 64)))
     mode = "interleave" if variant == "interleave" else "half"
     arguments = {"x": draw(*shape), "cos": draw(*table), "sin": draw(*table), "rotary_mode": mode}
-    trains_tables = variant in ("trained_tables", "interleave", "bnsd", "sbnd")
-    return Sample(arguments, constant=() if trains_tables else ("cos", "sin"))
+    if variant == "graded":
+        arguments["x"] = graded(draw, 16, *shape[1:])
+    elif variant == "unlike_tables":
+        arguments["sin"] = draw(2, 1, 3, 64)
+    trains_tables = variant in ("trained_tables", "interleave", "bnsd", "sbnd", "unlike_tables")
+    return Sample(
+        arguments,
+        constant=() if trains_tables else _TABLES,
+        wide=_TABLES if variant == "float32_tables" else (),
+        by_row=variant == "graded",
+    )
+
+
+def _sized(draw: Draw, choose: Choose, batch: int, length: int, heads: int, pairs: int) -> Sample:
+    shape, table = choose(
+        *[((batch, length, heads), (1, length, 1))] * 3,
+        ((batch, length, heads), (batch, length, 1)),
+        ((batch, heads, length), (1, 1, length)),
+        ((length, batch, heads), (length, 1, 1)),
+        ((batch * length, heads), (batch * length, 1)),
+    )
+    arguments = {
+        "x": draw(*shape, 2 * pairs),
+        **{name: draw(*table, 2 * pairs) for name in _TABLES},
+        "rotary_mode": choose(*_MODES),
+    }
+    return Sample(arguments, choose(_TABLES, _TABLES, ()), wide=choose((), (), _TABLES))
 
 
 def _reference(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, rotary_mode: str) -> Reference:
     width = x.shape[-1]
     first = np.arange(width // 2) * (1 if rotary_mode == "half" else 2)
     second = first + (width // 2 if rotary_mode == "half" else 1)
-    turn = np.zeros((width, width))
-    turn[second, first], turn[first, second] = -1, 1
+    partner, sign = np.empty(width, int), np.ones(width)
+    partner[first], partner[second], sign[first] = second, first, -1
+    turned = x[..., partner] * sign
 
     def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
-        dx = grad * cos + (grad * sin) @ turn.T
-        return dx, sum_to(grad * x, cos), sum_to(grad * (x @ turn), sin)
+        dx = grad * cos + (grad * sin * sign)[..., partner]
+        return dx, sum_to(grad * x, cos), sum_to(grad * turned, sin)
 
-    return x * cos + (x @ turn) * sin, gradients
+    return x * cos + turned * sin, gradients
 
 
-_VARIANTS = ("plain", "interleave", "bnsd", "sbnd", "tnd", "trained_tables", "strided")
-ROTARY = Operation("rotary_mul", _portable, _strategies, _VARIANTS, _sample, _reference)
+_VARIANTS = (
+    *("plain", "interleave", "bnsd", "sbnd", "tnd", "trained_tables", "strided", "two_axes"),
+    *("wide_head", "decoding", "per_batch", "per_head", "square_bsnd", "square_bnsd"),
+    *("graded", "unlike_tables", "float32_tables"),
+)
+_AXES = {
+    "batch": Axis((1, 2)),
+    "length": Axis((3, 1, 6)),
+    "heads": Axis((2, 1, 3)),
+    "pairs": Axis((64, 32, 2, 9), 40_001),
+}
+ROTARY = Operation(
+    "rotary_mul",
+    _portable,
+    _strategies,
+    _VARIANTS,
+    _sample,
+    _reference,
+    family=Family(_AXES, _sized, lambda **sizes: 2 * math.prod(sizes.values())),
+    non_finite=("interleave", "wide_head"),
+)
 
 
 @ROTARY.entry

@@ -8,15 +8,27 @@ Variants = dict[str, tuple[str, ...]]
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 DTYPES = (*FLOATS, "int32", "int64")
 
+SWEEP, RANDOM = "sizes_of_", "random"  # the variants of a subject that has a family
+HUGE = "huge"  # too large to repeat in every manner
+
 _LINEAR = (
     *("plain", "no_bias", "four_axes", "narrow", "frozen_input", "frozen_weight", "strided"),
     *("empty", "accumulated", "recomputed", "auto_cast", "bfloat16_matmul"),
+    *("sliced", "frozen_bias", "inference", "updated", "interleaved", "nan", "wide", "long"),
 )
 _SPLIT = (*_LINEAR, "fused_bias", "uneven_features")
-_COLUMN = (*_SPLIT, "gather_output", "fused_parts", "replicated_heads")
+_COLUMN = (*_SPLIT, "gather_output", "fused_parts", "replicated_heads", "fused_accumulation")
 _ROW = (*_SPLIT, "whole_input")
 _SEQUENCE = ("uneven_sequence", "one_token")
-_COLLECTIVE = ("plain", "large", "strided", "empty")
+_COLLECTIVE = (
+    *("plain", "large", "strided", "empty", "vector", "extremes", "many", HUGE),
+    *(f"{SWEEP}width", RANDOM),
+)
+_PRODUCT = (
+    *("plain", "square", "one_row", "graded", "tiny", "large", "positive", "sparse", "overflow"),
+    *("large_weight", HUGE, f"{SWEEP}rows", f"{SWEEP}inner", f"{SWEEP}columns", RANDOM),
+)
+_FUSED = (*_PRODUCT, "transposed")
 
 LINEARS: Variants = {
     "Linear": (*_LINEAR, "one_row"),
@@ -26,17 +38,55 @@ LINEARS: Variants = {
     "RowSequenceParallelLinear": _ROW + _SEQUENCE,
 }
 VOCABULARY: Variants = {
-    "VocabParallelEmbedding": ("plain", "uneven"),
-    "ParallelCrossEntropy": ("plain", "uneven", "smoothed", "large"),
-    "parallel_matmul": ("plain", "uneven", "gathered", "sequence_parallel"),
+    "VocabParallelEmbedding": ("plain", "uneven", "int32", "wide", "long", "updated"),
+    "ParallelCrossEntropy": (
+        *("plain", "uneven", "smoothed", "large", "strided", "shifted", "masked", "ignored_nan"),
+        *("nan", "infinite", "other_ignore_index", "wide", "long"),
+    ),
+    "parallel_matmul": (
+        *("plain", "uneven", "gathered", "sequence_parallel", "strided", "sliced", "two_axes"),
+        *("bias", "gathered_bias", "upright", "upright_gathered_bias", "frozen_input"),
+        *("frozen_weight", "updated", "interleaved", "nan", "wide", "long"),
+    ),
 }
 COLLECTIVES: Variants = {
-    "all_reduce": (*_COLLECTIVE, "max", "min", "started"),
-    "all_gather": (*_COLLECTIVE, "uneven"),
-    "reduce_scatter": (*_COLLECTIVE, "uneven", "started"),
-    "broadcast": _COLLECTIVE,
-    "all_to_all": (*_COLLECTIVE, "uneven"),
-    "send": _COLLECTIVE,
+    "all_reduce": (
+        *(*_COLLECTIVE, "max", "min", "started", "scalar", "overwrite", "two_started"),
+        *("extremes_max", "extremes_min", "negative_max", "positive_min"),
+    ),
+    "all_gather": (*_COLLECTIVE, "uneven", "lopsided"),
+    "reduce_scatter": (
+        *(*_COLLECTIVE, "uneven", "started", "lopsided", "uneven_started", "two_started"),
+    ),
+    "broadcast": (*_COLLECTIVE, "scalar", "first_source"),
+    "all_to_all": (*_COLLECTIVE, "uneven", "lopsided", "uneven_stated"),
+    "send": (*_COLLECTIVE, "scalar", "backwards"),
+}
+INTEGERS: Variants = {"gather_integers": ("plain",)}
+# A backend's methods, called directly: the layers reach only some of what each must do.
+PRODUCTS: Variants = {
+    "matmul": (
+        *(
+            *_PRODUCT,
+            "no_bias",
+            "transposed",
+            "transposed_a",
+            "transposed_both",
+            "one_row_transposed",
+        ),
+        *("bfloat16_matmul", "after_bfloat16_matmul"),
+    ),
+    "all_gather_matmul": _FUSED,
+    "matmul_reduce_scatter": _FUSED,
+    "matmul_all_reduce": _FUSED,
+    "fused_matmul_bias": _PRODUCT,
+    "accumulate_weight_gradient": (*_PRODUCT, "float32_total"),
+}
+LOSS_TERMS: Variants = {
+    "cross_entropy_terms": (
+        *("plain", "uncentred", "large", "shifted", "masked", "no_targets"),
+        *(f"{SWEEP}rows", f"{SWEEP}width", RANDOM),
+    )
 }
 MAPPINGS: Variants = {
     "copy_to_tensor_model_parallel_region": ("plain",),
@@ -59,15 +109,28 @@ class Case(NamedTuple):
 
 
 def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
-    special = {"auto_cast": ("float16", "bfloat16"), "bfloat16_matmul": ("float32",)}
-    return special.get(variant, DTYPES if subject in COLLECTIVES else FLOATS)
+    if variant == "auto_cast" or variant == "float32_total":
+        return ("float16", "bfloat16")
+    if variant.endswith("bfloat16_matmul"):
+        return ("float32",)
+    if subject in COLLECTIVES and variant in (HUGE, "many"):  # a dtype of each width
+        return ("float32", "bfloat16", "int64") if variant == HUGE else ("float32",)
+    if subject in INTEGERS:
+        return ("int64",)
+    if subject in LOSS_TERMS:  # the core widens 16-bit logits
+        return ("float64", "float32")
+    return DTYPES if subject in COLLECTIVES else FLOATS
 
 
 def all_cases() -> list[Case]:
     from vendor_layers import ops  # here, since it imports Paddle
 
-    operations = {name: tuple(declared.variants) for name, declared in ops.declarations().items()}
-    subjects = COLLECTIVES | MAPPINGS | LINEARS | VOCABULARY | operations
+    subjects = COLLECTIVES | INTEGERS | MAPPINGS | PRODUCTS | LOSS_TERMS | LINEARS | VOCABULARY
+    for name, declared in ops.declarations().items():
+        swept = (
+            [*(SWEEP + axis for axis in declared.family.axes), RANDOM] if declared.family else []
+        )
+        subjects[name] = (*declared.variants, *swept)
     return [
         Case(subject, variant, dtype)
         for subject, variants in subjects.items()

@@ -1,92 +1,296 @@
-"""The communicator's collectives, and the differentiable mappings over them."""
+"""Every call of a communicator. What only moves must arrive exactly, and so must integer sums."""
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import numpy as np
+import paddle
+from paddle import Tensor
 
 from vendor_layers import mpu
-from vendor_layers.testing.kit.trial import NotApplicable, Trial
+from vendor_layers.comm import Communicator
+from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
+from vendor_layers.testing.kit.arrays import FORMATS, stored
+from vendor_layers.testing.kit.call import Call
+from vendor_layers.testing.kit.cases import HUGE
+from vendor_layers.testing.kit.examine import examine
+from vendor_layers.testing.kit.expectation import Expectation
+from vendor_layers.testing.kit.subject import PerRank, Subject
+from vendor_layers.testing.kit.trial import Finding, NotApplicable, Trial
+
+Array = np.ndarray
+Shape = tuple[int, ...]
+_AXES = {"rows": Axis((2, 1, 3)), "width": Axis((3, 1, 8))}
+_HUGE_BYTES = 9 * 2**20  # so that half of it is still past a chunk of 4 MB
+_MANY_CALLS = 270  # past a counter of 8 bits
+_LATE_SECONDS = 0.01
 
 
-def _reduced(name: str, terms: list[np.ndarray]) -> np.ndarray:
-    return getattr(np, name if name in ("max", "min") else "sum")(terms, axis=0)
-
-
-def check_collective(trial: Trial) -> None:
+def _communicator(trial: Trial) -> Communicator:
     if trial.degree == 1:
         raise NotApplicable("one rank has no collectives")
-    comm = trial.selection.communicator(mpu.get_tensor_model_parallel_group())
-    variant = trial.variant
-    rows = {"empty": 0, "uneven": 2 * trial.degree - 1}.get(variant, 2 * trial.degree)
-    terms = [trial.values(rows, 3, 15001 if variant == "large" else 5) for _ in range(trial.degree)]
-    sizes = [len(share) for share in np.array_split(terms[0], trial.degree)]
-    shares = sizes if variant == "uneven" else None
-    mine = trial.share(terms[0], 0) if trial.subject == "all_gather" else terms[trial.rank]
-    x = trial.tensor(mine)
-    if trial.subject == "all_gather":
-        out, expected = comm.all_gather(x, shares), terms[0]
-    elif trial.subject == "broadcast":
-        out, expected = comm.broadcast(x, trial.degree - 1), terms[-1]
-    elif trial.subject == "all_to_all":
-        # Uneven: each rank cuts its rows differently, and sends some rank nothing.
-        cuts = [np.roll([0, sizes[0] + sizes[1], *sizes[2:]], rank) for rank in range(trial.degree)]
-        counts = [cut.tolist() if shares else sizes for cut in cuts]
-        runs = [np.split(t, np.cumsum(c)[:-1]) for t, c in zip(terms, counts, strict=True)]
-        out = comm.all_to_all(x, counts[trial.rank] if shares else None)
-        expected = np.concatenate([run[trial.rank] for run in runs])
-    elif trial.subject == "send":  # round a ring, which the first rank starts
-        after, before = (trial.rank + 1) % trial.degree, (trial.rank - 1) % trial.degree
-        if trial.rank == 0:
-            comm.send(x, after)
-        out, expected = comm.receive(x.shape, x.dtype, before), terms[before]
-        if trial.rank:
-            comm.send(x, after)
-    elif trial.subject == "reduce_scatter":
-        started = variant == "started"
-        out = comm.start_reduce_scatter(x)() if started else comm.reduce_scatter(x, shares)
-        expected = trial.share(_reduced("sum", terms), 0)
-    elif variant == "started":
-        out, expected = comm.start_all_reduce(x.clone())(), _reduced("sum", terms)
-    else:
-        op = variant if variant in ("max", "min") else "sum"
-        out, expected = comm.all_reduce(x, op), _reduced(op, terms)
-    replicated = trial.subject in ("all_reduce", "all_gather", "broadcast")
-    trial.compare("result", out, expected, replicated=replicated)
-    trial.compare("input, which must stay as it is,", x, mine)
+    return trial.selection.communicator(mpu.get_tensor_model_parallel_group())
 
 
-# How the input, the output and the output's gradient are held: whole, as terms of a sum, or split
-# along an axis.
-_WHOLE, _TERMS = None, "terms"
-_MAPPINGS: dict[str, tuple[Any, int | None, Any]] = {
-    "copy_to_tensor_model_parallel_region": (_WHOLE, _WHOLE, _TERMS),
-    "reduce_from_tensor_model_parallel_region": (_TERMS, _WHOLE, _WHOLE),
-    "scatter_to_tensor_model_parallel_region": (_WHOLE, -1, -1),
-    "gather_from_tensor_model_parallel_region": (-1, _WHOLE, _WHOLE),
-    "scatter_to_sequence_parallel_region": (_WHOLE, 0, 0),
-    "gather_from_sequence_parallel_region": (0, _WHOLE, _TERMS),
-    "reduce_scatter_to_sequence_parallel_region": (_TERMS, 0, 0),
+def _extremes(values: Array, dtype: str) -> Array:
+    """From near the least of the dtype to near its most, with room for a sum, and infinities."""
+    if dtype not in FORMATS:
+        return values >> (np.arange(values.size) % (8 * values.itemsize)).reshape(
+            values.shape
+        ).astype(dtype)
+    _, least, most = FORMATS[dtype]
+    values = values * np.geomspace(least * 2**20, most / 2**8, values.size).reshape(values.shape)
+    values.flat[[3, 11]] = np.inf, -np.inf
+    return values
+
+
+class _Collective:
+    """A sample has `x` and the call's own arguments. Options are words of a variant's name."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.comm = trial, _communicator(trial)
+        self.rank, self.size = trial.rank, trial.degree
+
+    def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
+        """Each rank's rows, when a share has about `rows`, and the other arguments."""
+        raise NotImplementedError
+
+    def call(self, x: Tensor, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def result(self, x: PerRank, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def shares(self, rows: int, choose: Choose) -> list[int] | None:
+        form = choose("even", "uneven", "lopsided")
+        if form == "uneven":  # earlier ranks take the remainder
+            return [rows] * (self.size - 1) + [max(0, rows - 1)]
+        return [0, *range(rows + 1, rows + self.size)] if form == "lopsided" else None
+
+    def sample(self, variant: str, draw: Draw) -> Sample:
+        def choose(*options: Any) -> Any:
+            return next((word for word in options if word in variant.split("_")), options[0])
+
+        dtype = self.trial.dtype
+        lengths, options = self.arguments(0 if variant == "empty" else 2, choose)
+        row: Shape = {"large": (3, 15001), "vector": ()}.get(variant, (3, 5))
+        if variant == HUGE:
+            row = (_HUGE_BYTES // stored(np.zeros(1), dtype).itemsize // max(lengths) + 1,)
+        terms = [draw() if variant == "scalar" else draw(length, *row) for length in lengths]
+        if "extremes" in variant:
+            terms = [_extremes(term, dtype) for term in terms]
+        elif variant in ("negative_max", "positive_min"):  # a reduction must not start from zero
+            terms = [np.abs(term) * (1 if "positive" in variant else -1) for term in terms]
+        return Sample({"x": PerRank(terms), **options})
+
+    def sized(self, draw: Draw, choose: Choose, rows: int, width: int) -> Sample:
+        lengths, options = self.arguments(rows, choose)
+        return Sample({"x": PerRank(draw(length, width) for length in lengths), **options})
+
+    def reference(self, **arguments: Any) -> Reference:
+        return self.result(**arguments), tuple
+
+    def allowance(self, **arguments: Any) -> Any:
+        return 0.0
+
+
+class _Reduction(_Collective):
+    def allowance(self, **arguments: Any) -> Any:
+        """Each addition may be rounded to the dtype."""
+        if self.trial.dtype not in FORMATS or arguments.get("op", "sum") != "sum":
+            return 0.0
+        sizes = PerRank(np.abs(np.nan_to_num(term, posinf=0, neginf=0)) for term in arguments["x"])
+        return (
+            self.result(**arguments | {"x": sizes})
+            * FORMATS[self.trial.dtype].step
+            * (self.size - 1)
+        )
+
+    def finished(self, start: Any, x: Tensor) -> Tensor:
+        """With another under way, which ends first, if the variant says so."""
+        if self.trial.variant != "two_started":
+            return start(x)()
+        other = paddle.zeros(x.shape, x.dtype)
+        first, second = start(x), start(other)
+        second()
+        return first()
+
+
+def _total(terms: PerRank) -> Array:
+    return np.sum(terms, axis=0, dtype=terms[0].dtype)
+
+
+class _AllReduce(_Reduction):
+    def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
+        op, how = choose("sum", "sum", "max", "min"), choose("copy", "overwrite", "started")
+        started = how == "started" and op == "sum"
+        return [rows * self.size] * self.size, {
+            "op": op,
+            "overwrite": how != "copy",
+            "started": started,
+        }
+
+    def call(self, x: Tensor, **options: Any) -> Any:
+        if options["started"]:
+            return self.finished(self.comm.start_all_reduce, x)
+        return self.comm.all_reduce(x, options["op"], overwrite=options["overwrite"])
+
+    def result(self, x: PerRank, **options: Any) -> Any:
+        return _total(x) if options["op"] == "sum" else getattr(np, options["op"])(x, axis=0)
+
+
+class _ReduceScatter(_Reduction):
+    def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
+        sizes, started = self.shares(rows, choose), choose("waited", "started") == "started"
+        length = rows * self.size if sizes is None else sum(sizes)
+        return [length] * self.size, {"sizes": sizes, "started": started}
+
+    def call(self, x: Tensor, **options: Any) -> Any:
+        sizes = options["sizes"]
+        if options["started"]:
+            return self.finished(lambda term: self.comm.start_reduce_scatter(term, sizes), x)
+        return self.comm.reduce_scatter(x, sizes)
+
+    def result(self, x: PerRank, **options: Any) -> Any:
+        return _runs(_total(x), options["sizes"], self.size)[self.rank]
+
+
+def _runs(values: Array, sizes: list[int] | None, count: int) -> list[Array]:
+    return np.split(values, count if sizes is None else np.cumsum(sizes)[:-1])
+
+
+class _AllGather(_Collective):
+    def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
+        sizes = self.shares(rows, choose)
+        return sizes or [rows] * self.size, {"sizes": sizes}
+
+    def call(self, x: Tensor, **options: Any) -> Any:
+        return self.comm.all_gather(x, options["sizes"])
+
+    def result(self, x: PerRank, **options: Any) -> Any:
+        return np.concatenate(x)
+
+
+class _Broadcast(_Collective):
+    def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
+        sources = {"last": self.size - 1, "first": 0, "middle": self.size // 2}
+        return [rows] * self.size, {"source": sources[choose(*sources)]}
+
+    def call(self, x: Tensor, **options: Any) -> Any:
+        return self.comm.broadcast(x, options["source"])
+
+    def result(self, x: PerRank, **options: Any) -> Any:
+        return x[options["source"]]
+
+
+class _AllToAll(_Collective):
+    """`counts[i][j]` rows go from rank i to rank j."""
+
+    def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
+        form, ranks = choose("even", "uneven", "lopsided"), range(self.size)
+        counts = {
+            "even": None,
+            "uneven": [[rows + 2 * i + j for j in ranks] for i in ranks],
+            # The first rank gets nothing.
+            "lopsided": [[(rows + i) * j for j in ranks] for i in ranks],
+        }[form]
+        stated = choose("unstated", "stated") == "stated" and counts is not None
+        lengths = [rows * self.size] * self.size if counts is None else list(map(sum, counts))
+        return lengths, {"counts": counts, "stated": stated}
+
+    def call(self, x: Tensor, **options: Any) -> Any:
+        counts = options["counts"]
+        received = [row[self.rank] for row in counts] if options["stated"] else None
+        return self.comm.all_to_all(x, counts and counts[self.rank], received)
+
+    def result(self, x: PerRank, **options: Any) -> Any:
+        counts = options["counts"] or [None] * self.size
+        pairs = zip(x, counts, strict=True)
+        return np.concatenate([_runs(sent, sizes, self.size)[self.rank] for sent, sizes in pairs])
+
+
+class _Send(_Collective):
+    """Round a ring, which one rank starts."""
+
+    def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
+        return [rows] * self.size, {
+            "step": 1 if choose("forwards", "backwards") == "forwards" else -1
+        }
+
+    def call(self, x: Tensor, **options: Any) -> Any:
+        step = options["step"]
+        starts = self.rank == (0 if step > 0 else self.size - 1)
+        if starts:
+            self.comm.send(x, (self.rank + step) % self.size)
+        out = self.comm.receive(x.shape, x.dtype, (self.rank - step) % self.size)
+        if not starts:
+            self.comm.send(x, (self.rank + step) % self.size)
+        return out
+
+    def result(self, x: PerRank, **options: Any) -> Any:
+        return x[(self.rank - options["step"]) % self.size]
+
+
+_FORMS: dict[str, type[_Collective]] = {
+    "all_reduce": _AllReduce,
+    "all_gather": _AllGather,
+    "reduce_scatter": _ReduceScatter,
+    "broadcast": _Broadcast,
+    "all_to_all": _AllToAll,
+    "send": _Send,
 }
 
 
-def check_mapping(trial: Trial) -> None:
-    length = 2 * trial.degree + (trial.variant == "uneven")
+def check_collective(trial: Trial) -> None:
+    collective = _FORMS[trial.subject](trial)
+    subject = Subject(
+        trial.subject,
+        collective.call,
+        collective.sample,
+        collective.reference,
+        Family(_AXES, collective.sized, lambda rows, width: rows * width * trial.degree**2),
+        # The vendors' libraries do not agree on the max or min of a NaN.
+        non_finite=("plain", "uneven", "started"),
+        allowance=collective.allowance,
+        differentiable=False,
+        communicates=True,
+        replicated=(0,) if trial.subject in ("all_reduce", "all_gather", "broadcast") else (),
+        overwrites=lambda **arguments: ("x",) if arguments.get("overwrite") else (),
+        counted=False,
+    )
+    if trial.variant == "many":
+        _check_many(trial, subject)
+    else:
+        examine(trial, subject)
 
-    def draw(held: str | int | None) -> tuple[np.ndarray, np.ndarray]:
-        """The whole value, and this rank's."""
-        terms = [trial.values(length, 2, length) for _ in range(trial.degree)]
-        if isinstance(held, str):
-            return np.sum(terms, axis=0), terms[trial.rank]
-        return terms[0], trial.share(terms[0], held)
 
-    given, result, incoming = _MAPPINGS[trial.subject]
-    (whole, mine), (whole_grad, my_grad) = draw(given), draw(incoming)
-    x = trial.tensor(mine, trained=True)
-    out = getattr(mpu, trial.subject)(x)
-    trial.compare("output", out, trial.share(whole, result), replicated=result is None)
-    if list(out.shape) == list(my_grad.shape):
-        out.backward(trial.tensor(my_grad))
-    axis = given if isinstance(given, int) else None
-    trial.compare("input gradient", x.grad, trial.share(whole_grad, axis), replicated=axis is None)
+def _check_many(trial: Trial, subject: Subject) -> None:
+    """Back to back, with each rank late in turn, so that one can run ahead of another."""
+    samples = [
+        Expectation(trial, subject, subject.sample("plain", trial.drawing())) for _ in range(7)
+    ]
+    calls = [Call(expected, note="in a long run of calls") for expected in samples]
+    results = []
+    for index in range(_MANY_CALLS):
+        if index % 90 == trial.rank:
+            time.sleep(_LATE_SECONDS)
+        results.append(calls[index % len(calls)].forward())
+    for index, outputs in enumerate(results):
+        calls[index % len(calls)].check_outputs(outputs)
+    for call in calls:
+        trial.report(call.finding and Finding(call.finding.call, call.finding.problems[:1]))
+
+
+def check_integers(trial: Trial) -> None:
+    comm = _communicator(trial)
+    # The same value again on some ranks, and then past each width that might be used on the way.
+    rounds = [[7] * trial.degree, [7] * (trial.degree - 1) + [0]]
+    for first in (-1, 2**8, 2**16, 2**24 + 1, 2**31, 2**32, 2**53 + 1, -(2**62)):
+        rounds.append([first + 2 * rank for rank in range(trial.degree)])
+    for values in rounds:
+        trial.running = call = f"gather_integers({values[trial.rank]})"
+        found = comm.gather_integers(values[trial.rank])
+        if found != tuple(values) or not all(isinstance(value, int) for value in found):
+            trial.report(Finding(call, [f"the result is {found!r}, not {tuple(values)}"]))

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 from vendor_layers.columns import aligned
+from vendor_layers.testing.kit import coverage
 from vendor_layers.testing.kit.cases import DTYPES
 from vendor_layers.testing.kit.session import FAILED, FELL_BACK, PASSED, SKIPPED, Session
 
@@ -20,6 +21,9 @@ def to_dict(session: Session) -> dict[str, Any]:
         **{key: session.report[key] for key in ("device", "backend", "emulated", "paddle")},
         "ranks": session.setup.ranks,
         "tensor": session.setup.tensor,
+        "seed": session.setup.seed,
+        "thorough": session.setup.thorough,
+        "coverage": coverage.to_dict(session),
         "counts": {status: counts[status] for status in (PASSED, FELL_BACK, FAILED, SKIPPED)},
         "cases": [
             {
@@ -28,7 +32,11 @@ def to_dict(session: Session) -> dict[str, Any]:
                 "reasons": verdict.reasons,
                 "error": verdict.error if math.isfinite(verdict.error or 0) else None,
                 "ran": verdict.ran,
-                **({"repeat": session.setup.command(case)} if verdict.status == FAILED else {}),
+                **(
+                    {"call": verdict.call, "repeat": session.setup.command(case)}
+                    if verdict.status == FAILED
+                    else {}
+                ),
             }
             for case, verdict in session.verdicts.items()
         ],
@@ -47,11 +55,14 @@ def render(data: dict[str, Any]) -> str:
     if reasons:
         lines = [f"  {count:>4}x {reason}" for reason, count in sorted(reasons.items())]
         sections.append("\n".join(["Fell back (fb), with right results:", *lines]))
+    sections += coverage.render(data["coverage"])
     failures = [case for case in cases if case["status"] == FAILED]
     for case in failures[:_SHOWN_FAILURES]:
         error = "" if case["error"] is None else f" (worst error {case['error']:.2g})"
         heading = f"FAILED {case['subject']}, {case['variant']}, {case['dtype']}{error}"
-        sections.append("\n  ".join([heading, *case["reasons"], f"Repeat with: {case['repeat']}"]))
+        call = [f"Smallest call: {case['call']}"] if case["call"] else []
+        repeat = f"Repeat with: {case['repeat']}"
+        sections.append("\n  ".join([heading, *case["reasons"], *call, repeat]))
     if len(failures) > _SHOWN_FAILURES:
         sections.append(f"And {len(failures) - _SHOWN_FAILURES} more failures: --json has them.")
     sections.append(", ".join(f"{count} {status}" for status, count in data["counts"].items()))
@@ -71,5 +82,6 @@ def _table(cases: list[dict[str, Any]]) -> str:
             ]
             for dtype in dtypes
         ]
-        rows.append([subject, *(", ".join(cell) or "-" for cell in cells)])
+        if any(cells):
+            rows.append([subject, *(", ".join(cell) or "-" for cell in cells)])
     return "\n".join(aligned(rows))

@@ -31,8 +31,9 @@ def take_rows(table: Array, ids: Array) -> Reference:
 def cross_entropy(logits: Array, target: Array, smoothing: float, ignored: int = -100) -> Reference:
     counted = target != ignored
     size = logits.shape[-1]
-    wanted = (1 - smoothing) * np.eye(size)[target * counted] + smoothing / size
+    logits = np.where(counted[..., None], logits, 0)
+    wanted = (1 - smoothing) * (np.arange(size) == target[..., None]) + smoothing / size
     shifted = logits - logits.max(-1, keepdims=True)
-    loss = np.log(np.exp(shifted).sum(-1)) - (wanted * shifted).sum(-1)
+    loss = np.log(np.exp(shifted).sum(-1)) - (wanted * np.where(wanted, shifted, 0)).sum(-1)
     slope = np.exp(shifted) / np.exp(shifted).sum(-1, keepdims=True) - wanted
     return loss * counted, lambda grad: (slope * (grad * counted)[..., None],)

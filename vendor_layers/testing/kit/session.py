@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,8 @@ class Setup:
     backend: str | None = None
     emulate: str | None = None
     devices: Sequence[int] | None = None
+    seed: int = 0
+    thorough: bool = False
 
     def command(self, case: Case) -> str:
         words = [f"{name}={value}" for name in _VARIABLES if (value := settings.text(name))]
@@ -40,25 +43,42 @@ class Setup:
             "--backend": self.backend,
             "--emulate": self.emulate,
             "--devices": self.devices and ",".join(map(str, self.devices)),
+            "--seed": self.seed,
         }
         words += [word for flag, value in optional.items() if value for word in (flag, str(value))]
-        return shlex.join([*words, "--only", str(case)])
+        return shlex.join([*words, *["--thorough"] * self.thorough, "--only", str(case)])
 
 
 @dataclass
 class Verdict:
+    """One case, over all the ranks.
+
+    Attributes:
+        call: The smallest call that was seen to fail.
+        calls: How often the backend's own code ran, by operation or layer.
+        sizes: The largest of each axis at which the backend took a call.
+    """
+
     status: str
     reasons: list[str] = field(default_factory=list)
     error: float | None = None
     ran: list[str] = field(default_factory=list)
+    call: str | None = None
+    calls: Counter[str] = field(default_factory=Counter)
+    sizes: Counter[str] = field(default_factory=Counter)
 
 
-def _merge(results: Sequence[dict[str, Any]], groups: Sequence[int]) -> Verdict:
+def merge(results: Sequence[dict[str, Any]], groups: Sequence[int]) -> Verdict:
+    """`groups` gives the first rank of each rank's tensor group."""
     if all("skipped" in result for result in results):
         return Verdict(SKIPPED, [results[0]["skipped"]])
+    # Ranks that share the calls out may each find one that fails.
+    call = min(filter(None, (result.get("call") for result in results)), key=len, default=None)
     problems: dict[str, list[int]] = {}
     for rank, result in enumerate(results):
         found = list(result.get("problems", ["it skipped what the other ranks ran"]))
+        if result.get("call") not in (None, call):
+            found = [f"{problem}, in {result['call']}" for problem in found[:1]]
         first = results[groups[rank]].get("digests", {})
         found += [
             f"the {what} differs from that of rank {groups[rank]}"
@@ -69,15 +89,19 @@ def _merge(results: Sequence[dict[str, Any]], groups: Sequence[int]) -> Verdict:
             problems.setdefault(problem, []).append(rank)
     error = max((result["error"] for result in results if "error" in result), default=None)
     ran = sorted({operation for result in results for operation in result.get("ran", ())})
+    calls, sizes = Counter[str](), Counter[str]()
+    for result in results:
+        calls += Counter(result.get("calls"))
+        sizes |= Counter(result.get("sizes"))
     if problems:
         reasons = [f"rank {','.join(map(str, on))}: {problem}" for problem, on in problems.items()]
-        return Verdict(FAILED, reasons, error, ran)
+        return Verdict(FAILED, reasons, error, ran, call, calls, sizes)
     fallbacks = sorted({reason for result in results for reason in result["fallbacks"]})
-    return Verdict(FELL_BACK if fallbacks else PASSED, fallbacks, error, ran)
+    return Verdict(FELL_BACK if fallbacks else PASSED, fallbacks, error, ran, None, calls, sizes)
 
 
 class Session:
-    """One run of the kit. `report` is rank 0's `explain()`."""
+    """One run of the kit. `report` is rank 0's `explain()`, with what its backend claims."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -97,6 +121,7 @@ class Session:
         variables = {"VENDOR_LAYERS_BACKEND": setup.backend} if setup.backend else {}
         with tempfile.TemporaryDirectory(prefix="vendor-layers-") as name:
             plan = {"cases": cases, "tensor": setup.tensor, "timeout": setup.timeout}
+            plan |= {"seed": setup.seed, "thorough": setup.thorough}
             Path(name, "plan.json").write_text(json.dumps(plan))
             outcome = launch(
                 [Path(__file__).with_name("worker.py"), name],
@@ -120,7 +145,7 @@ class Session:
                 self.verdicts[case] = self._unfinished(outcome, logs, position)
                 return
             results = [log[position] for log in logs]
-            self.verdicts[case] = _merge(results, groups)
+            self.verdicts[case] = merge(results, groups)
             if any(len(log) == position + 1 and log[-1].get("raised") for log in logs):
                 return  # that rank left on purpose, so the next case is not to blame
 

@@ -22,4 +22,5 @@ def test_conforms(
         pytest.skip(verdict.reasons[0])
     if verdict.status == FAILED:
         repeat = f"Repeat with: {kit_session.setup.command(case)}"
-        pytest.fail("\n".join([*verdict.reasons, repeat]), pytrace=False)
+        call = [f"Smallest call: {verdict.call}"] if verdict.call else []
+        pytest.fail("\n".join([*verdict.reasons, *call, repeat]), pytrace=False)

@@ -2,83 +2,106 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import math
+import itertools
+import random
+import zlib
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from vendor_layers import mpu
 from vendor_layers.mesh.team import Team
-from vendor_layers.ops.declaration import TOLERANCES
+from vendor_layers.ops.declaration import TOLERANCES, Draw
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import NO_ANSWER
 from vendor_layers.tensors.kinds import dtype_name
+from vendor_layers.testing.kit import measure
+from vendor_layers.testing.kit.arrays import drawing, to_array
 from vendor_layers.testing.kit.cases import Case
+from vendor_layers.testing.kit.views import DENSE, Placed
 
 
 class NotApplicable(Exception):
     """The case does not exist on this device. Every rank raises it alike."""
 
 
-def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
-    """The nearest values that `dtype` holds, in float64."""
-    if dtype != "bfloat16":
-        return values.astype(dtype).astype(np.float64)
-    bits = values.astype(np.float32).view(np.uint32)
-    return ((bits + 0x8000) & 0xFFFF0000).view(np.float32).astype(np.float64)
+class Finding(NamedTuple):
+    call: str
+    problems: list[str]
 
 
-@functools.lru_cache(maxsize=64)
-def _draw(shape: tuple[int, ...], seed: tuple[int, ...], dtype: str, scale: float) -> np.ndarray:
-    spread = 1000 if dtype.startswith("int") else scale
-    return rounded(np.random.default_rng(seed).standard_normal(shape) * spread, dtype)
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[-600:]}"
 
 
-def to_array(x: Tensor) -> np.ndarray:
-    x = x.detach().cpu()
-    return (x.astype("float32") if x.dtype == paddle.bfloat16 else x).numpy().astype(np.float64)
+def wrong_kind(actual: object, dtype: str, shape: Sequence[int]) -> str | None:
+    if not isinstance(actual, Tensor):
+        return "is missing" if actual is None else f"is a {type(actual).__name__}, not a tensor"
+    found, wanted = (dtype_name(actual.dtype), list(actual.shape)), (dtype, list(shape))
+    return None if found == wanted else f"is {found}, not {wanted}"
 
 
 class Trial:
-    """A mismatch is recorded, not raised, so that the ranks stay in step."""
+    """A mismatch is recorded, not raised, so that the ranks stay in step.
 
-    def __init__(self, case: Case) -> None:
+    Attributes:
+        running: What describes the call under way.
+        call: The call in which `problems` were found.
+        own_layers: The backend's own layer classes that have been built.
+    """
+
+    def __init__(self, case: Case, seed: int = 0, thorough: bool = False) -> None:
         self.subject, self.variant, self.dtype = case
+        self.thorough = thorough
         self.selection = resolve()
         self.degree = mpu.get_tensor_model_parallel_world_size()
         self.rank = mpu.get_tensor_model_parallel_rank()
         self.tolerance = TOLERANCES.get(self.dtype, 0.0)
         self.worst = 0.0
         self.problems: list[str] = []
+        self.running: object = None
+        self.call: str | None = None
         self.digests: dict[str, str] = {}
         self.expected: list[str] = []
-        self._draws = 0
+        self.own_layers: Counter[str] = Counter()
+        self._sizes: dict[str, int] = {}
+        self._inputs: list[Placed] = []
+        self._seed = [seed, zlib.crc32(str(case).encode()), mpu.get_data_parallel_rank()]
+        self._shared_draws, self._private_draws = itertools.count(), itertools.count()
+        self._chance = random.Random(str(self._seed))
         for kind in ("sequence", "features"):  # a case must not depend on the one before it
             Team().forget_shares(kind)
         self._calls = Counter(self.selection.calls)
         self._fallbacks = Counter(self.selection.fallbacks.counts)
 
-    def values(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+    def next_seed(self) -> list[int]:
         """Alike across the tensor group, and different between data replicas."""
-        self._draws += 1
-        return _draw(shape, (mpu.get_data_parallel_rank(), self._draws), self.dtype, scale)
+        return [*self._seed, 0, next(self._shared_draws)]
+
+    def next_private_seed(self) -> list[int]:
+        """For what only some ranks may draw."""
+        return [*self._seed, 1, next(self._private_draws)]
+
+    def drawing(self) -> Draw:
+        return drawing(self.next_seed(), self.dtype)
+
+    def values(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+        return self.drawing()(*shape, scale=scale)
+
+    def choose(self, *options: Any) -> Any:
+        return self._chance.choice(options)
 
     def tensor(self, values: np.ndarray, trained: bool = False, dtype: str = "") -> Tensor:
-        dtype = dtype or self.dtype
-        strided = self.variant == "strided" and values.ndim > 1
-        stored = np.ascontiguousarray(values.T if strided else values)
-        host = "float32" if dtype == "bfloat16" else dtype
-        x = paddle.to_tensor(stored.astype(host), place=paddle.CPUPlace()).astype(dtype)
-        x = x.to(paddle.get_device())
-        if strided:
-            x = x.transpose(list(range(x.ndim))[::-1])
-        x.stop_gradient = not trained
-        return x
+        """An input. It must hold the same values when the case ends."""
+        view = {"strided": "transposed", "sliced": "sliced"}.get(self.variant, DENSE)
+        placed = Placed(values, dtype or self.dtype, view)
+        placed.tensor.stop_gradient = not trained
+        self._inputs.append(placed)
+        return placed.tensor
 
     def share(self, values: np.ndarray, axis: int | None) -> np.ndarray:
         return values if axis is None else np.array_split(values, self.degree, axis)[self.rank]
@@ -94,23 +117,46 @@ class Trial:
     ) -> None:
         """A replicated result must also be bit-equal between the ranks."""
         dtype = dtype or self.dtype
-        if actual is None:
-            self.problems.append(f"the {what} is missing")
-            return
-        found = dtype_name(actual.dtype), list(actual.shape)
-        if found != (dtype, list(expected.shape)):
-            self.problems.append(f"the {what} is {found}, not {(dtype, list(expected.shape))}")
+        if problem := wrong_kind(actual, dtype, expected.shape):
+            self._complain(f"the {what} {problem}")
             return
         if expected.size == 0:
             return
-        values = to_array(actual)
-        error = float(np.abs(values - expected).max() / (np.abs(expected).max() or 1.0))
-        error = error if math.isfinite(error) else math.inf
-        self.worst = max(self.worst, error)
-        if error > self.tolerance:
-            self.problems.append(f"the {what} is off by {error:.2g} (allowed: {self.tolerance:g})")
+        terms = max(expected.shape, default=1)
+        tolerance = max(self.tolerance, measure.summing_tolerance(self.dtype, terms))
+        allowed = tolerance * (measure.largest(expected) or 1.0)
+        error, problem = measure.mismatch(to_array(actual), expected, allowed, dtype)
+        self.note_error(error)
+        if problem:
+            self._complain(f"the {what} {problem}")
         if replicated:
-            self.digests[what] = hashlib.sha256(values.tobytes()).hexdigest()[:16]
+            self.require_replicated(what, actual)
+
+    def _complain(self, problem: str) -> None:
+        self.problems.append(problem)
+        self.call = self.call or (None if self.running is None else str(self.running))
+
+    def require_replicated(self, what: str, actual: Tensor) -> None:
+        values = to_array(actual)
+        # The bits of a NaN mean nothing.
+        held = np.where(np.isnan(values), np.nan, values) if values.dtype.kind == "f" else values
+        earlier = self.digests.get(what, "").encode()
+        self.digests[what] = hashlib.sha256(earlier + held.tobytes()).hexdigest()[:16]
+
+    def note_error(self, error: float) -> None:
+        self.worst = max(self.worst, error)
+
+    def note_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Those of a call that the backend took."""
+        self._sizes |= {axis: max(n, self._sizes.get(axis, 0)) for axis, n in sizes.items()}
+
+    def report(self, finding: Finding | None) -> None:
+        """Only the first is kept: the calls go from plain to unusual."""
+        if finding is not None and not self.problems:
+            self.call, self.problems = finding
+
+    def is_claimed(self, operation: str) -> bool:
+        return isinstance(self.selection.implementations[operation], str)
 
     def expect(self, *operations: str) -> None:
         """If the backend claims these, each must run in this case or say why it does not."""
@@ -120,9 +166,10 @@ class Trial:
         ran = self.selection.calls - self._calls
         fallbacks = self.selection.fallbacks.counts - self._fallbacks
         explained = {subject for subject, refusal in fallbacks if refusal != NO_ANSWER}
+        if not all(placed.is_intact() for placed in self._inputs):
+            self._complain("an input has been overwritten")
         for operation in self.expected:
-            claimed = isinstance(self.selection.implementations[operation], str)
-            if claimed and not ran[operation] and operation not in explained:
+            if self.is_claimed(operation) and not ran[operation] and operation not in explained:
                 self.problems.append(
                     f"the backend claims {operation}, but it neither ran nor gave a reason"
                 )
@@ -130,6 +177,9 @@ class Trial:
             "problems": self.problems,
             "error": self.worst,
             "digests": self.digests,
+            "call": self.call,
+            "calls": dict(self.own_layers | ran),
+            "sizes": self._sizes,
             "ran": sorted(ran),
             "fallbacks": [f"{subject}: {refusal.reason}" for subject, refusal in fallbacks],
         }

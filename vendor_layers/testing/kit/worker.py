@@ -11,40 +11,60 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 from vendor_layers import mpu
+from vendor_layers.backend import OPERATIONS
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import CollectiveError, FallbackWarning, VendorLayersError
+from vendor_layers.layers import PORTABLE
 from vendor_layers.report import explain
-from vendor_layers.testing.kit import cases, check_collectives, check_layers, check_operations
-from vendor_layers.testing.kit.trial import NotApplicable, Trial
+from vendor_layers.resolver import resolve
+from vendor_layers.testing.kit import cases
+from vendor_layers.testing.kit.check_collectives import check_collective, check_integers
+from vendor_layers.testing.kit.check_layers import check_linear
+from vendor_layers.testing.kit.check_loss_terms import check_loss_terms
+from vendor_layers.testing.kit.check_mappings import check_mapping
+from vendor_layers.testing.kit.check_operations import check_operation
+from vendor_layers.testing.kit.check_products import check_product
+from vendor_layers.testing.kit.check_vocabulary import (
+    check_embedding,
+    check_loss,
+    check_parallel_matmul,
+)
+from vendor_layers.testing.kit.trial import NotApplicable, Trial, summary
+from vendor_layers.testing.kit.views import has_views
 
 _CHECKS: dict[str, Callable[[Trial], None]] = {
-    **dict.fromkeys(cases.COLLECTIVES, check_collectives.check_collective),
-    **dict.fromkeys(cases.MAPPINGS, check_collectives.check_mapping),
-    **dict.fromkeys(cases.LINEARS, check_layers.check_linear),
-    "VocabParallelEmbedding": check_layers.check_embedding,
-    "ParallelCrossEntropy": check_layers.check_loss,
-    "parallel_matmul": check_layers.check_parallel_matmul,
+    **dict.fromkeys(cases.COLLECTIVES, check_collective),
+    **dict.fromkeys(cases.INTEGERS, check_integers),
+    **dict.fromkeys(cases.MAPPINGS, check_mapping),
+    **dict.fromkeys(cases.PRODUCTS, check_product),
+    **dict.fromkeys(cases.LOSS_TERMS, check_loss_terms),
+    **dict.fromkeys(cases.LINEARS, check_linear),
+    "VocabParallelEmbedding": check_embedding,
+    "ParallelCrossEntropy": check_loss,
+    "parallel_matmul": check_parallel_matmul,
 }
 _WITH_FLOAT64 = ("cpu", "gpu", "rocm")
 _AGREEMENT_SECONDS = 2.0
 
 
-def _run(case: cases.Case) -> tuple[dict[str, Any], bool]:
+def _run(case: cases.Case, seed: int = 0, thorough: bool = False) -> tuple[dict[str, Any], bool]:
     """The result, and whether the ranks are still in step."""
-    trial = Trial(case)
+    trial = Trial(case, seed, thorough)
     try:
         if case.dtype == "float64" and trial.selection.device not in _WITH_FLOAT64:
             raise NotApplicable("float64 is checked only on the CPU and on GPUs")
-        _CHECKS.get(case.subject, check_operations.check_operation)(trial)
+        with np.errstate(all="ignore"):  # references meet NaN and overflow on purpose
+            _CHECKS.get(case.subject, check_operation)(trial)
     except NotApplicable as reason:
         return {"skipped": str(reason)}, True
     except Exception as error:  # a backend under test can raise anything
         traceback.print_exc()
-        summary = f"{type(error).__name__}: {str(error).strip()[-600:]}"
-        result = {"problems": [*trial.problems, summary], "raised": True}
+        call = trial.call or (None if trial.running is None else str(trial.running))
+        result = {"problems": [*trial.problems, summary(error)], "call": call, "raised": True}
         return result, not isinstance(error, CollectiveError) and _all_raised(case, trial)
     return trial.result(), True
 
@@ -57,6 +77,17 @@ def _all_raised(case: cases.Case, trial: Trial) -> bool:
     return not board.wait(_AGREEMENT_SECONDS)
 
 
+def _claims() -> list[str]:
+    """The operations and layers for which the backend has code of its own."""
+    selection = resolve()
+    operations = [name for name in OPERATIONS if isinstance(selection.implementations[name], str)]
+    chosen = {name: selection.backend.layer(name, ours) for name, ours in PORTABLE.items()}
+    own = [
+        name for name, cls in chosen.items() if isinstance(cls, type) and cls is not PORTABLE[name]
+    ]
+    return operations + own
+
+
 def main(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text())
     warnings.simplefilter("ignore", FallbackWarning)  # the results hold them
@@ -67,11 +98,12 @@ def main(folder: Path) -> None:
             print(json.dumps({"refused": str(error)}), file=results)
             raise
         group = mpu.get_tensor_model_parallel_src_rank()
-        print(json.dumps({"report": explain().to_dict(), "group": group}), file=results)
+        report = explain().to_dict() | {"claims": _claims(), "views": has_views()}
+        print(json.dumps({"report": report, "group": group}), file=results)
         for case in (cases.Case(*fields) for fields in plan["cases"]):
             # Unlike a thread of ours, this fires even while a kernel holds the interpreter's lock.
             faulthandler.dump_traceback_later(plan["timeout"], exit=True)
-            result, in_step = _run(case)
+            result, in_step = _run(case, plan["seed"], plan["thorough"])
             print(json.dumps(result), file=results)
             if not in_step:
                 sys.exit(1)
