@@ -1,63 +1,19 @@
-"""Each backend has one fault that the kit must catch."""
+"""Backends for runs of the real command."""
 
 import time
 
 import paddle
+from planted import FAULTS
 
-from vendor_layers.backend import Backend
+from vendor_layers.backend import Refusal
 
-
-def product(x, weight, transpose):
-    return paddle.matmul(x, weight, transpose_y=transpose)
-
-
-class BiasOnEveryRank(Backend):
-    def layer(self, name, portable):
-        class Row(portable):
-            def forward(self, x):
-                return super().forward(x) + (self.world_size - 1) * self.bias.detach()
-
-        return Row if name == "RowParallelLinear" else portable
+WrongBeyond1024 = FAULTS["matmul_is_wrong_beyond_1024"].backend
 
 
-class MissingReduction(Backend):
-    def matmul_all_reduce(self, x, weight, transpose_weight, comm):
-        return product(x, weight, transpose_weight)
-
-
-class ShardsOutOfOrder(Backend):
-    def all_gather_matmul(self, x, weight, transpose_weight, comm):
-        gathered = paddle.concat(comm.all_gather(x).split(comm.size)[::-1])
-        return product(gathered, weight, transpose_weight), gathered
-
-
-class TransposedWeight(Backend):
-    def matmul_all_reduce(self, x, weight, transpose_weight, comm):
-        return comm.all_reduce(product(x, weight, not transpose_weight))
-
-
-class LostPrecision(Backend):
-    def matmul(self, a, b, transpose_a, transpose_b, bias, precision):
-        out = paddle.matmul(a.astype("float16").astype(a.dtype), b, transpose_a, transpose_b)
-        return out if bias is None else out + bias
-
-
-class UnusedFusedPath(Backend):
-    def matmul_all_reduce(self, x, weight, transpose_weight, comm):
-        return None
-
-
-class Hang(Backend):
+class Unsound(WrongBeyond1024):
     def matmul_all_reduce(self, x, weight, transpose_weight, comm):
         time.sleep(600 * comm.rank)
-        return comm.all_reduce(product(x, weight, transpose_weight))
+        return comm.all_reduce(paddle.matmul(x, weight, transpose_y=transpose_weight))
 
-
-class RanksDisagree(Backend):
-    def matmul_all_reduce(self, x, weight, transpose_weight, comm):
-        return comm.all_reduce(product(x, weight, transpose_weight)) * (1 + 1e-6 * comm.rank)
-
-
-class WrongOnlyInBackward(Backend):
-    def matmul_all_reduce(self, x, weight, transpose_weight, comm):
-        return comm.all_reduce(product(x, weight, transpose_weight)) / (1 + transpose_weight)
+    def gelu(self, x, approximate):
+        return Refusal("the kernel is not written yet")

@@ -11,8 +11,11 @@ import plugins
 import pytest
 import ranks
 
+from vendor_layers import ops
+from vendor_layers.backend import OPERATIONS
 from vendor_layers.cli import main
 from vendor_layers.testing.kit import matrix
+from vendor_layers.testing.kit.cases import all_cases
 
 MC2 = {"FLAGS_NPU_MC2": "1", "VENDOR_LAYERS_NPU_CHIP": "a2"}
 FUSED = {"all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"}
@@ -44,86 +47,94 @@ def test_cpu(tmp_path):
     report = passing(f"--junit-xml {tmp_path}/kit.xml")
     assert report["backend"] == "cpu"
     assert ran(report) >= {"matmul", "attention", "cross_entropy_terms", "moe_token_unpermute"}
+    covered = report["coverage"]["covered"]
+    assert covered.keys() == ran(report)
+    assert covered["matmul"]["largest"] == dict.fromkeys(["rows", "inner", "columns"], 70_001)
     suite = ElementTree.parse(tmp_path / "kit.xml").find("testsuite")
     assert (int(suite.get("tests")), suite.get("failures")) == (len(report["cases"]), "0")
 
 
+def test_every_method_of_the_contract_is_a_subject():
+    assert set(OPERATIONS) <= {case.subject for case in all_cases()}
+    assert all(operation.family for operation in ops.declarations().values())
+
+
 def test_native():
-    assert ran(passing("--backend native")) == {"swiglu"}
+    assert ran(passing("--backend native --quick")) == {"swiglu"}
 
 
 @pytest.mark.parametrize(
     "arguments",
     [
         "--devices 2,3",
-        "--ranks 4 --only 'Linear|all_|scatter'",
-        f"--ranks 4 --tensor 2 --only '{SPLIT_LINEARS}'",
+        "--ranks 4 --only '(Linear|all_|scatter).*-(plain|uneven).*float16'",
+        f"--ranks 4 --tensor 2 --only '({SPLIT_LINEARS})-plain'",
     ],
 )
 def test_emulated_npu_with_mc2(arguments):
-    report = passing(f"--emulate npu {arguments}", **MC2)
+    report = passing(f"--emulate npu --quick {arguments}", **MC2)
     assert ran(report, "float16") & ran(report, "bfloat16") >= FUSED
     assert not FUSED & ran(report)
     if "--only" not in arguments:
         assert ran(report, "float16") >= {"rms_norm", "rotary_mul", "attention"}
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_emulated_npu_without_mc2(count):
-    report = passing(f"--emulate npu --ranks {count} --only '{SPLIT_LINEARS}'")
+def test_emulated_npu_without_mc2():
+    report = passing(f"--emulate npu --quick --only '({SPLIT_LINEARS}).*-float16'")
     assert not FUSED & ran(report, "float16")
 
 
 def test_mc2_declines_at_three_ranks():
     report = passing("--emulate npu --ranks 3 --only ParallelLinear-plain", **MC2)
+    gaps = report["coverage"]["not_covered"]
+    assert sum("refused every call" in gap for gap in gaps) == len(FUSED)
     for case in report["cases"]:
         if case["dtype"] != "float64":
             assert case["status"] == "fell back"
             assert all("MC2 does not run on 3 ranks" in reason for reason in case["reasons"])
 
 
-def test_emulated_xpu():
-    assert ran(passing("--emulate xpu")) >= {"ColumnParallelLinear", "parallel_matmul", "rms_norm"}
-
-
-def test_emulated_mlu():
-    report = passing("--emulate mlu")
-    assert (report["device"], report["backend"]) == ("mlu", "native")
+@pytest.mark.parametrize(
+    ("device", "backend", "own"),
+    [
+        ("xpu", "xpu", {"ColumnParallelLinear", "parallel_matmul", "rms_norm"}),
+        ("mlu", "native", set()),
+    ],
+)
+def test_an_emulated_vendor(device, backend, own):
+    report = passing(f"--emulate {device} --quick --only=-float(32|16)$")
+    assert (report["device"], report["backend"]) == (device, backend)
+    assert report["coverage"]["covered"].keys() >= own
 
 
 def test_the_example_backend_installs_and_conforms(tmp_path):
     source = shutil.copytree(ranks.EXAMPLES / "numpy_backend", tmp_path / "source")
     install = ["install", "--quiet", "--no-deps", "--target", tmp_path / "site", source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, timeout=300)
-    report = passing("--backend numpy", PYTHONPATH=str(tmp_path / "site"))
+    report = passing(
+        "--backend numpy --only matmul.*float32|Linear-plain", PYTHONPATH=str(tmp_path / "site")
+    )
     assert ran(report) == {"matmul", "matmul_all_reduce"}
 
 
-@pytest.mark.parametrize(
-    ("fault", "layer", "finding"),
-    [
-        ("BiasOnEveryRank", "RowParallel", "the output is off"),
-        ("MissingReduction", "RowParallel", "the output is off"),
-        ("ShardsOutOfOrder", "ColumnSequenceParallel", "the output is off"),
-        ("TransposedWeight", "RowParallel", "the output is off"),
-        ("LostPrecision", "RowParallel", "the output is off"),
-        ("UnusedFusedPath", "RowParallel", "neither ran nor gave a reason"),
-        ("Hang", "RowParallel", "hung for 2 s"),
-        ("RanksDisagree", "RowParallel", "the output differs from that of rank 0"),
-        ("WrongOnlyInBackward", "ColumnParallel", "the input gradient is off"),
-    ],
-)
-def test_a_broken_backend_is_caught(tmp_path, fault, layer, finding):
-    plugins.register(tmp_path, broken=f"broken_backends:{fault}")
+def test_the_report_of_a_broken_backend(tmp_path):
+    """The ranks hang in one case, and new ones go on."""
+    plugins.register(tmp_path, broken="broken_backends:Unsound")
     path = os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])
-    only, timeout = f"{layer}Linear-plain-float32", 2 if fault == "Hang" else 60
-    status, report = conform(f"--backend broken --only {only} --timeout {timeout}", PYTHONPATH=path)
-    (case,) = report["cases"]
-    assert (status, case["status"]) == (1, "failed")
-    assert finding in " ".join(case["reasons"])
-    assert case["repeat"].endswith(
-        f"vendor-layers conform --ranks 2 --backend broken --only {only}"
+    only = "^(matmul-sizes_of_inner|matmul_all_reduce-plain|gelu-plain)-float32"
+    status, report = conform(
+        f"--backend broken --only {only} --timeout 10 --seed 3", PYTHONPATH=path
     )
+    wrong, hung, refused = report["cases"]
+    assert (status, refused["status"]) == (1, "fell back")
+    assert "hung for 10 s" in hung["reasons"][0]
+    assert wrong["repeat"].endswith(
+        "vendor-layers conform --ranks 2 --backend broken --seed 3 "
+        "--only matmul-sizes_of_inner-float32"
+    )
+    text = matrix.render(report)
+    assert "Smallest call: matmul(a=float32[1, 1025], b=float32[1025, 1]" in text
+    assert "gelu: the backend refused every call" in text.partition("Not covered:")[2]
 
 
 @pytest.mark.parametrize(

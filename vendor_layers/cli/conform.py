@@ -13,7 +13,7 @@ from vendor_layers.cli.run import add_launch_arguments, ranks_of
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
 from vendor_layers.testing.kit import matrix
-from vendor_layers.testing.kit.cases import Case, all_cases
+from vendor_layers.testing.kit.cases import QUICK, THOROUGH, USUAL, Case, all_cases
 from vendor_layers.testing.kit.session import SKIPPED, Session, Setup
 
 HELP = "Check a backend's layers, collectives and operations against a float64 reference."
@@ -31,11 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="",
         help="run the cases that match, such as RowParallelLinear-plain-float32",
     )
-    parser.add_argument(
-        "--thorough",
-        action="store_true",
-        help="five times the sweeps and random calls, and every check on the portable path too",
-    )
+    efforts = parser.add_mutually_exclusive_group()
+    for effort, meaning in (
+        (QUICK, "each small sample once: a check while you work, and no certificate"),
+        (THOROUGH, "more sweeps and random calls, and every check on the portable path too"),
+    ):
+        efforts.add_argument(
+            f"--{effort}", dest="effort", action="store_const", const=effort, help=meaning
+        )
     parser.add_argument(
         "--seed", type=int, default=0, metavar="N", help="for values and random calls (default: 0)"
     )
@@ -85,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.emulate,
             arguments.devices,
             whole_number("--seed", arguments.seed, 0),
-            arguments.thorough,
+            arguments.effort or USUAL,
         )
     )
     passed = run_suite(session, cases, arguments.junit_xml)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
@@ -9,6 +12,8 @@ import numpy as np
 from paddle import Tensor
 
 from vendor_layers.ops.declaration import Draw
+
+_POOL_SIZE = 1_000_003  # a prime, so that its repeats line up with no chunk or row
 
 
 class Format(NamedTuple):
@@ -53,15 +58,27 @@ def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
     return exact(stored(values, dtype))
 
 
+@functools.cache
+def _pool(dtype: str) -> np.ndarray:
+    """Drawing afresh for each call would take longer than the kernels do."""
+    generator = np.random.default_rng(0)
+    if dtype in FORMATS:
+        return rounded(generator.standard_normal(_POOL_SIZE), dtype)
+    most = np.iinfo(dtype).max // 64
+    return generator.integers(-most, most, _POOL_SIZE).astype(dtype)
+
+
 def drawing(seed: Sequence[int], dtype: str) -> Draw:
     """Normal values that `dtype` holds, or integers that fill all of its bits but a sum's."""
-    generator = np.random.default_rng(seed)
+    chance, pool = random.Random(str(seed)), _pool(dtype)
 
     def draw(*shape: int, scale: float = 1.0) -> np.ndarray:
-        if dtype in FORMATS:
-            return rounded(generator.standard_normal(shape) * scale, dtype)
-        most = np.iinfo(dtype).max // 64
-        return np.array(generator.integers(-most, most, shape), dtype)
+        start, count = chance.randrange(len(pool)), math.prod(shape)
+        if start + count <= len(pool):
+            values = pool[start : start + count].copy().reshape(shape)
+        else:
+            values = np.resize(np.roll(pool, -start), shape)
+        return values if scale == 1 else rounded(values * scale, dtype)
 
     return draw
 

@@ -10,6 +10,8 @@ DTYPES = (*FLOATS, "int32", "int64")
 
 SWEEP, RANDOM = "sizes_of_", "random"  # the variants of a subject that has a family
 HUGE = "huge"  # too large to repeat in every manner
+_SLOW = (RANDOM, HUGE, "many", "wide", "long", "large_weight")
+QUICK, USUAL, THOROUGH = "quick", "usual", "thorough"  # efforts
 
 _LINEAR = (
     *("plain", "no_bias", "four_axes", "narrow", "frozen_input", "frozen_weight", "strided"),
@@ -106,6 +108,10 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         return "-".join(self)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.variant in _SLOW or self.variant.startswith(SWEEP)
 
 
 def _dtypes(subject: str, variant: str) -> tuple[str, ...]:

@@ -144,8 +144,8 @@ def check_linear(trial: Trial) -> None:
         trial.compare("bias gradient", layer.bias.grad, of_parameter(dbias), dtype=stored)
     check_intact(trial, parameters)
     if variant != "empty":
-        forward, backward = _FUSED[name] if degree > 1 else (None, None)
-        trial.expect(*filter(None, (forward, backward if variant != "frozen_input" else None)))
+        there, back = _FUSED[name] if degree > 1 else (None, None)
+        trial.expect(*filter(None, (there, back if variant != "frozen_input" else None)))
         if variant != "frozen_weight":
             trial.expect("matmul")
 

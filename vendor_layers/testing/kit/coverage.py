@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from vendor_layers.columns import aligned
-from vendor_layers.testing.kit.cases import DTYPES, RANDOM, all_cases
+from vendor_layers.testing.kit.cases import DTYPES, QUICK, RANDOM, all_cases
 from vendor_layers.testing.kit.session import SKIPPED, Session
 
 
@@ -32,6 +32,8 @@ def to_dict(session: Session) -> dict[str, Any]:
     gaps += [f"{count} skipped case(s): {reason}" for reason, count in skips.items()]
     if left_out := len(everything) - len(verdicts):
         gaps.append(f"{left_out} case(s) that --only left out")
+    if session.setup.effort == QUICK:
+        gaps.append("most views, state between calls and non-finite values: --quick is on")
     if not session.report["views"]:
         gaps.append("views: FLAGS_use_stride_kernel is off, so Paddle makes none")
     gaps.append(f"tensor degrees other than {session.setup.tensor}, and tensors of over 20 MB")

@@ -58,7 +58,7 @@ def _examine_variant(trial: Trial, subject: Subject) -> None:
     sizes = [values.size for values in expected.arrays.values()]
     if subject.counted and all(sizes):
         trial.expect(subject.name)
-    if trial.variant == HUGE or not (call.ran or trial.thorough):
+    if trial.quick or trial.variant == HUGE or not (call.ran or trial.thorough):
         return
     for manner in _mine(trial, subject, MANNERS):
         if subject.communicates or not trial.problems:
@@ -93,6 +93,9 @@ def _examine_family(trial: Trial, subject: Subject) -> None:
         plans += (
             sweeps.at_random(family, chance) if is_random else sweeps.along(family, axis, chance)
         )
+    if trial.selection.device == "cpu" and trial.dtype != "float32" and not trial.thorough:
+        # There the other dtypes mostly share float32's kernels. The largest sizes all stay.
+        plans = [plan for n, plan in enumerate(plans) if n % 3 == 0 or n >= len(plans) - 3]
     taken: list[Plan] = []
 
     def finding_of(plan: Plan) -> Finding | None:

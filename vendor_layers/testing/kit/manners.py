@@ -176,7 +176,7 @@ def with_non_finite_values(expected: Expectation) -> Iterator[Call]:
             else:
                 sample = changed(expected.sample, [name], spoil)
             # The slope at infinity is a limit, which a kernel may know and the reference does not.
-            trained = None if math.isnan(junk) else []
+            trained: list[str] | None = None if math.isnan(junk) else []
             sample = dataclasses.replace(sample, by_row=False)
             call = NonFiniteCall(_like(expected, sample), None, trained, f"with {junk} in {name}")
             call.spreads_in_rows_only = math.isnan(junk)

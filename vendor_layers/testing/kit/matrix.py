@@ -22,7 +22,7 @@ def to_dict(session: Session) -> dict[str, Any]:
         "ranks": session.setup.ranks,
         "tensor": session.setup.tensor,
         "seed": session.setup.seed,
-        "thorough": session.setup.thorough,
+        "effort": session.setup.effort,
         "coverage": coverage.to_dict(session),
         "counts": {status: counts[status] for status in (PASSED, FELL_BACK, FAILED, SKIPPED)},
         "cases": [

@@ -38,7 +38,7 @@ def mismatch(
 
     Integers must be equal. A NaN or an infinity must be where the reference has one.
     """
-    if np.array_equal(values, expected):
+    if not np.any(allowed) and np.array_equal(values, expected):
         return 0.0, None
     scale = float(largest(expected.astype(np.float64, copy=False))) or 1.0
     errors = np.abs(np.subtract(values, expected, dtype=np.float64))

@@ -14,7 +14,7 @@ from typing import Any
 from vendor_layers import settings
 from vendor_layers.errors import BackendError
 from vendor_layers.launch import Outcome, launch
-from vendor_layers.testing.kit.cases import Case
+from vendor_layers.testing.kit.cases import USUAL, Case
 
 PASSED, FELL_BACK, FAILED, SKIPPED = "passed", "fell back", "failed", "skipped"
 _MOST_LAUNCHES = 3  # a backend that keeps killing its ranks has shown enough by then
@@ -33,7 +33,7 @@ class Setup:
     emulate: str | None = None
     devices: Sequence[int] | None = None
     seed: int = 0
-    thorough: bool = False
+    effort: str = USUAL
 
     def command(self, case: Case) -> str:
         words = [f"{name}={value}" for name in _VARIABLES if (value := settings.text(name))]
@@ -46,7 +46,9 @@ class Setup:
             "--seed": self.seed,
         }
         words += [word for flag, value in optional.items() if value for word in (flag, str(value))]
-        return shlex.join([*words, *["--thorough"] * self.thorough, "--only", str(case)])
+        return shlex.join(
+            [*words, *[f"--{self.effort}"] * (self.effort != USUAL), "--only", str(case)]
+        )
 
 
 @dataclass
@@ -121,7 +123,7 @@ class Session:
         variables = {"VENDOR_LAYERS_BACKEND": setup.backend} if setup.backend else {}
         with tempfile.TemporaryDirectory(prefix="vendor-layers-") as name:
             plan = {"cases": cases, "tensor": setup.tensor, "timeout": setup.timeout}
-            plan |= {"seed": setup.seed, "thorough": setup.thorough}
+            plan |= {"seed": setup.seed, "effort": setup.effort}
             Path(name, "plan.json").write_text(json.dumps(plan))
             outcome = launch(
                 [Path(__file__).with_name("worker.py"), name],

@@ -21,7 +21,7 @@ from vendor_layers.resolver.selection import NO_ANSWER
 from vendor_layers.tensors.kinds import dtype_name
 from vendor_layers.testing.kit import measure
 from vendor_layers.testing.kit.arrays import drawing, to_array
-from vendor_layers.testing.kit.cases import Case
+from vendor_layers.testing.kit.cases import QUICK, THOROUGH, Case
 from vendor_layers.testing.kit.views import DENSE, Placed
 
 
@@ -54,9 +54,9 @@ class Trial:
         own_layers: The backend's own layer classes that have been built.
     """
 
-    def __init__(self, case: Case, seed: int = 0, thorough: bool = False) -> None:
+    def __init__(self, case: Case, effort: str, seed: int) -> None:
         self.subject, self.variant, self.dtype = case
-        self.thorough = thorough
+        self.quick, self.thorough = effort == QUICK, effort == THOROUGH
         self.selection = resolve()
         self.degree = mpu.get_tensor_model_parallel_world_size()
         self.rank = mpu.get_tensor_model_parallel_rank()

@@ -51,10 +51,12 @@ _WITH_FLOAT64 = ("cpu", "gpu", "rocm")
 _AGREEMENT_SECONDS = 2.0
 
 
-def _run(case: cases.Case, seed: int = 0, thorough: bool = False) -> tuple[dict[str, Any], bool]:
+def _run(case: cases.Case, effort: str = cases.QUICK, seed: int = 0) -> tuple[dict[str, Any], bool]:
     """The result, and whether the ranks are still in step."""
-    trial = Trial(case, seed, thorough)
+    trial = Trial(case, effort, seed)
     try:
+        if trial.quick and case.is_slow:
+            raise NotApplicable("--quick leaves out sweeps, random calls and large sizes")
         if case.dtype == "float64" and trial.selection.device not in _WITH_FLOAT64:
             raise NotApplicable("float64 is checked only on the CPU and on GPUs")
         with np.errstate(all="ignore"):  # references meet NaN and overflow on purpose
@@ -103,7 +105,7 @@ def main(folder: Path) -> None:
         for case in (cases.Case(*fields) for fields in plan["cases"]):
             # Unlike a thread of ours, this fires even while a kernel holds the interpreter's lock.
             faulthandler.dump_traceback_later(plan["timeout"], exit=True)
-            result, in_step = _run(case, plan["seed"], plan["thorough"])
+            result, in_step = _run(case, plan["effort"], plan["seed"])
             print(json.dumps(result), file=results)
             if not in_step:
                 sys.exit(1)
