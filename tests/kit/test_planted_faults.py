@@ -73,5 +73,5 @@ def test_a_failure_gives_the_smallest_call(name, call, monkeypatch):
 
 def test_honest_rounding_is_no_fault(monkeypatch):
     with installed(Honest, monkeypatch):
-        found = list(failures("^(rms_norm|attention)-.*(float32|float16)$"))
+        found = list(failures("^(rms_norm|attention)-(?!huge).*-(float32|bfloat16)$"))
     assert not [(str(case), verdict.reasons, verdict.call) for case, verdict in found]

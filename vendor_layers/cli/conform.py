@@ -14,7 +14,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
 from vendor_layers.testing.kit import matrix
 from vendor_layers.testing.kit.cases import QUICK, THOROUGH, USUAL, Case, all_cases
-from vendor_layers.testing.kit.session import SKIPPED, Session, Setup
+from vendor_layers.testing.kit.session import FAILED, SKIPPED, Session, Setup
 
 HELP = "Check a backend's layers, collectives and operations against a float64 reference."
 
@@ -75,10 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.junit_xml is not None and arguments.junit_xml.is_dir():
         raise UsageError(f"{arguments.junit_xml} is a folder. Give --junit-xml a file name.")
     cases = _select(arguments.only)
-    if importlib.util.find_spec("pytest") is None:
-        raise UsageError("The kit runs on pytest. Install it with `pip install pytest`.")
-    from vendor_layers.testing.kit.runner import run_suite
-
+    if arguments.junit_xml is not None and importlib.util.find_spec("pytest") is None:
+        raise UsageError("--junit-xml needs pytest. Install it with `pip install pytest`.")
     session = Session(
         Setup(
             ranks,
@@ -91,7 +89,11 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.effort or USUAL,
         )
     )
-    passed = run_suite(session, cases, arguments.junit_xml)
+    session.run(cases)
+    if arguments.junit_xml is not None:
+        from vendor_layers.testing.kit.runner import write_junit
+
+        write_junit(session, cases, arguments.junit_xml)
     data = matrix.to_dict(session)
     print(json.dumps(data, indent=2) if arguments.json else matrix.render(data))
-    return 0 if passed and data["counts"][SKIPPED] < len(cases) else 1
+    return 0 if not data["counts"][FAILED] and data["counts"][SKIPPED] < len(cases) else 1

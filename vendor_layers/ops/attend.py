@@ -82,11 +82,11 @@ def _portable(
     if causal:
         future = _as_bias(masks.causal_visibility(queries, keys), scores.dtype)
         bias = future if bias is None else bias + future
-    if bias is None:
+    if bias is None and paddle.in_dynamic_mode() and not scores.place.is_cpu_place():
         weights = paddle.nn.functional.softmax(scores)
     else:
-        # Written out, because Paddle's CPU softmax gives hidden keys a weight of e^-64.
-        scores = scores + bias
+        # Written out: Paddle's CPU softmax swallows NaN, and gives hidden keys a weight of e^-64.
+        scores = scores if bias is None else scores + bias
         peak = scores.detach().max(-1, keepdim=True)
         blind = peak == -math.inf
         weights = (scores - paddle.where(blind, paddle.zeros_like(peak), peak)).exp()

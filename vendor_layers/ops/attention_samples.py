@@ -36,7 +36,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "odd_width": {"width": 20},
     "wider_values": {"value_width": 24},
     "narrower_values": {**_OPEN, "value_width": 8},
-    "long": {"batch": 1, "queries": 520, "keys": 520, "heads": 1, "key_heads": 1},
+    "long": {"batch": 1, "queries": 260, "keys": 260, "heads": 1, "key_heads": 1},
+    "huge": {"batch": 1, "queries": 2100, "keys": 2100, "heads": 1, "key_heads": 1, "width": 8},
     "boolean_mask": {**_SQUARE, "batch": 2},
     "mask_per_head": {},
     "bias_per_head": {},
@@ -59,6 +60,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def _mask(variant: str, draw: Draw, batch: int, heads: int, queries: int, keys: int) -> Any:
+    if variant in ("long", "huge"):
+        return None
     full = draw(batch, heads, queries, keys)
     seen = full > -0.5
     if "blind" in variant:

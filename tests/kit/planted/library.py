@@ -38,7 +38,7 @@ def fault(method, cases):
 
 def as_dense(x):
     """What a kernel reads if it takes the address and ignores the strides."""
-    if x is None or x.is_contiguous() or 0 in x.get_strides():
+    if x is None or x.is_contiguous() or min(x.get_strides()) <= 0:
         return x
     strides = [int(np.prod(x.shape[axis + 1 :])) for axis in range(x.ndim)]
     return x.as_strided(x.shape, strides, x.offset)

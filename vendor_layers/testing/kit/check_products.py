@@ -57,6 +57,7 @@ def _operands(variant: str, draw: Draw, dtype: str, rows_times: int) -> tuple[Ar
         b[:, :2], b[:, 3:] = 0, 0
     elif variant == "bfloat16_matmul":  # rounding these changes nothing, so only sums can differ
         a, b = rounded(a, "bfloat16"), rounded(b, "bfloat16")
+        a[-1] *= 2.0**40  # float16 is no stand-in
     return a, b
 
 

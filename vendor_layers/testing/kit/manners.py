@@ -54,7 +54,7 @@ def as_broadcasts(expected: Expectation) -> Iterator[Call]:
         return
     if not all(np.isfinite(values).all() for values in expected.arrays.values()):
         return  # repeating a row would move junk to where it counts
-    names = [name for name in expected.arrays if name in expected.floats or name == "mask"]
+    names = [name for name, values in expected.arrays.items() if values.dtype.kind in "fb"]
     for axis in (0, -2):
         sample = changed(expected.sample, names, partial(repeated, axis=axis))
         along = axis or -1  # and a gradient that is constant in each row, as that of a sum is

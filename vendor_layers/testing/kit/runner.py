@@ -1,4 +1,4 @@
-"""Runs the suite under pytest, apart from any project's configuration and plug-ins."""
+"""Writes a JUnit file through pytest, apart from any project's configuration and plug-ins."""
 
 from __future__ import annotations
 
@@ -28,17 +28,13 @@ class _Plugin:
         return self._session
 
 
-def run_suite(session: Session, cases: Sequence[Case], junit_xml: Path | None) -> bool:
-    """Whether every case passed, fell back or did not apply."""
-    session.run(cases)
+def write_junit(session: Session, cases: Sequence[Case], junit_xml: Path) -> None:
     suite = Path(__file__).with_name("suite.py")
     arguments = [str(suite), "-c", os.devnull, "--rootdir", str(suite.parent), "--noconftest"]
     arguments += ["--disable-plugin-autoload", "-p", "no:cacheprovider", "--assert=plain"]
     arguments += ["--import-mode=importlib", "-o", "junit_family=xunit1", "--capture=no"]
-    if junit_xml is not None:
-        arguments += ["--junit-xml", str(junit_xml)]
+    arguments += ["--junit-xml", str(junit_xml)]
     with contextlib.redirect_stdout(io.StringIO()) as output:
         status = pytest.main(arguments, plugins=[_Plugin(session, cases)])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         raise VendorLayersError(f"pytest ended with status {status}:\n{output.getvalue()}")
-    return status == pytest.ExitCode.OK

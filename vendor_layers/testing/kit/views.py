@@ -9,7 +9,7 @@ from paddle import Tensor
 from vendor_layers.testing.kit.arrays import stored
 
 DENSE, BROADCAST = "", "broadcast"
-VIEWS = ("transposed", "permuted", "sliced", "stepped", "offset")
+VIEWS = ("transposed", "permuted", "sliced", "stepped", "offset", "reversed")
 _MARGIN = 3  # odd, so that a view starts at no vector's boundary
 
 
@@ -53,9 +53,11 @@ class Placed:
         window = np.lib.stride_tricks.as_strided(
             self._held[start:], held.shape, [stride * item for stride in strides]
         )
-        window[...] = held
+        window[...] = held[::-1] if view == "reversed" else held
         self._memory = paddle.to_tensor(self._held)
         self.tensor = self._memory.as_strided(list(held.shape), strides, start * item)
+        if view == "reversed":
+            self.tensor = self.tensor[::-1]
 
     def is_intact(self) -> bool:
         return self._memory.detach().numpy().tobytes() == self._held.tobytes()
