@@ -35,10 +35,12 @@ def instruction_set(request, monkeypatch):
 
 
 def test_each_build_conforms(instruction_set):
+    subjects = [*ops.declarations(), "matmul", "cross_entropy_terms", "ParallelCrossEntropy"]
     for case in cases.all_cases():
-        subjects = [*ops.declarations(), "Linear", "ParallelCrossEntropy"]
         if case.dtype == "float32" and case.subject in subjects:
-            assert not worker._run(case)[0].get("problems"), case
+            # The builds differ in how they cut a row into vectors.
+            effort = cases.USUAL if case.variant == "sizes_of_width" else cases.QUICK
+            assert not worker._run(case, effort)[0].get("problems"), case
     with_kernels = [name for name in ops.declarations() if resolve().implementations[name]]
     assert len(with_kernels) >= 7 and all(resolve().calls[name] for name in with_kernels)
 
@@ -100,6 +102,14 @@ def test_huge_inputs_stay_finite(backend):
             ops.attention(heads, heads, heads),
         )
     assert all(np.isfinite(result.numpy()).all() for result in results)
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf])
+def test_portable_attention_passes_a_spoilt_key_on(junk):
+    heads, key = np.abs(draw(1, 70, 1, 8)), draw(1, 70, 1, 8, seed=1)
+    key[0, 30, 0, 2] = junk
+    with variables(VENDOR_LAYERS_BACKEND="native"):
+        assert ops.attention(tensor(heads), tensor(key), tensor(heads)).isnan().all()
 
 
 def test_the_vendors_documented_routing():

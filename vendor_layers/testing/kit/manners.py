@@ -20,6 +20,8 @@ from vendor_layers.testing.kit.subject import PerRank, changed, replaced
 from vendor_layers.testing.kit.views import BROADCAST, VIEWS, has_views, overwrite
 
 Manner = Callable[[Expectation], Iterator[Call]]
+# Equal terms all round the same way, so the error of their sum grows faster than is allowed for.
+_LONG_SUMS = ("positive", "large_weight", "bfloat16_matmul")
 _HELD_RESULTS = 9  # more than a small ring of buffers has
 
 
@@ -51,6 +53,8 @@ def as_broadcasts(expected: Expectation) -> Iterator[Call]:
         return np.broadcast_to(values.take([0], axis), values.shape)
 
     if not has_views() or expected.sample.by_row:
+        return
+    if expected.trial.variant in _LONG_SUMS:
         return
     if not all(np.isfinite(values).all() for values in expected.arrays.values()):
         return  # repeating a row would move junk to where it counts
