@@ -95,16 +95,23 @@ def test_mc2_declines_at_three_ranks():
 
 
 @pytest.mark.parametrize(
-    ("device", "backend", "own"),
+    ("device", "own"),
     [
-        ("xpu", "xpu", {"ColumnParallelLinear", "parallel_matmul", "rms_norm"}),
-        ("mlu", "native", set()),
+        ("xpu", {"ColumnParallelLinear", "parallel_matmul", "rms_norm"}),
+        ("mlu", {"rms_norm", "rotary_mul"}),
+        ("sdaa", {"rms_norm", "rotary_mul", "swiglu"}),
+        ("gcu", {"rms_norm", "add_rms_norm", "rotary_mul", "attention"}),
     ],
 )
-def test_an_emulated_vendor(device, backend, own):
+def test_an_emulated_vendor(device, own):
     report = passing(f"--emulate {device} --quick --only=-float(32|16)$")
-    assert (report["device"], report["backend"]) == (device, backend)
+    assert (report["device"], report["backend"]) == (device, device)
     assert report["coverage"]["covered"].keys() >= own
+
+
+def test_views_are_copies_without_stride_kernels():
+    report = passing("--only ^(swiglu|matmul|send)-plain-float32", FLAGS_use_stride_kernel="0")
+    assert any(gap.startswith("views") for gap in report["coverage"]["not_covered"])
 
 
 def test_the_example_backend_installs_and_conforms(tmp_path):

@@ -82,15 +82,12 @@ def _portable(
     if causal:
         future = _as_bias(masks.causal_visibility(queries, keys), scores.dtype)
         bias = future if bias is None else bias + future
-    if bias is None and paddle.in_dynamic_mode() and not scores.place.is_cpu_place():
-        weights = paddle.nn.functional.softmax(scores)
-    else:
-        # Written out: Paddle's CPU softmax swallows NaN, and gives hidden keys a weight of e^-64.
-        scores = scores if bias is None else scores + bias
-        peak = scores.detach().max(-1, keepdim=True)
-        blind = peak == -math.inf
-        weights = (scores - paddle.where(blind, paddle.zeros_like(peak), peak)).exp()
-        weights = weights / (weights.sum(-1, keepdim=True) + blind.astype(weights.dtype))
+    # Written out: Paddle's CPU softmax swallows NaN, and gives hidden keys a weight of e^-64.
+    scores = scores if bias is None else scores + bias
+    peak = scores.detach().max(-1, keepdim=True)
+    blind = peak == -math.inf
+    weights = (scores - paddle.where(blind, paddle.zeros_like(peak), peak)).exp()
+    weights = weights / (weights.sum(-1, keepdim=True) + blind.astype(weights.dtype))
     out = paddle.matmul(weights.reshape([batch, key_heads, -1, keys]), v)
     out = out.reshape([batch, heads, queries, v.shape[3]]).transpose([0, 2, 1, 3])
     return cast(out, query.dtype)

@@ -41,7 +41,7 @@ def _extremes(values: Array, dtype: str) -> Array:
             values.shape
         ).astype(dtype)
     _, least, most = FORMATS[dtype]
-    values = values * np.geomspace(least * 2**20, most / 2**8, values.size).reshape(values.shape)
+    values = values * np.geomspace(least * 2**6, most / 2**6, values.size).reshape(values.shape)
     values.flat[[3, 11]] = np.inf, -np.inf
     return values
 

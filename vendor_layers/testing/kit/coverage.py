@@ -36,7 +36,8 @@ def to_dict(session: Session) -> dict[str, Any]:
         gaps.append("most views, state between calls and non-finite values: --quick is on")
     if not session.report["views"]:
         gaps.append("views: FLAGS_use_stride_kernel is off, so Paddle makes none")
-    gaps.append(f"tensor degrees other than {session.setup.tensor}, and tensors of over 20 MB")
+    gaps.append(f"tensor degrees other than {session.setup.tensor}")
+    gaps.append("second-order gradients, and tensors of more than a few million values")
     return {"covered": covered, "not_covered": gaps}
 
 
