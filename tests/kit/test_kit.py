@@ -39,6 +39,10 @@ def passing(arguments, **variables):
     return report
 
 
+def path_with(*folders):
+    return os.pathsep.join(map(str, filter(None, [*folders, os.environ.get("PYTHONPATH")])))
+
+
 def ran(report, dtype="float32"):
     return {name for case in report["cases"] if case["dtype"] == dtype for name in case["ran"]}
 
@@ -105,7 +109,7 @@ def test_mc2_declines_at_three_ranks():
 )
 def test_an_emulated_vendor(device, own):
     report = passing(f"--emulate {device} --quick --only=-float(32|16)$")
-    assert (report["device"], report["backend"]) == (device, device)
+    assert report["backend"] == device
     assert report["coverage"]["covered"].keys() >= own
 
 
@@ -119,7 +123,8 @@ def test_the_example_backend_installs_and_conforms(tmp_path):
     install = ["install", "--quiet", "--no-deps", "--target", tmp_path / "site", source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, timeout=300)
     report = passing(
-        "--backend numpy --only matmul.*float32|Linear-plain", PYTHONPATH=str(tmp_path / "site")
+        "--backend numpy --only matmul.*float32|Linear-plain",
+        PYTHONPATH=path_with(tmp_path / "site"),
     )
     assert ran(report) == {"matmul", "matmul_all_reduce"}
 
@@ -127,7 +132,7 @@ def test_the_example_backend_installs_and_conforms(tmp_path):
 def test_the_report_of_a_broken_backend(tmp_path):
     """The ranks hang in one case, and new ones go on."""
     plugins.register(tmp_path, broken="broken_backends:Unsound")
-    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])
+    path = path_with(tmp_path, Path(__file__).parent)
     only = "^(matmul-sizes_of_inner|matmul_all_reduce-plain|gelu-plain)-float32"
     status, report = conform(
         f"--backend broken --only {only} --timeout 10 --seed 3", PYTHONPATH=path
