@@ -82,20 +82,20 @@ def _sample(variant: str, draw: Draw) -> Sample:
         "sbnd": ((5, 2, 3, 64), (5, 1, 1, 64)),
         "tnd": ((5, 3, 64), (5, 1, 64)),
         "two_axes": ((5, 64), (5, 64)),
-        "wide_head": ((2, 5, 3, 128), (1, 5, 1, 128)),
+        "narrow_head": ((2, 5, 3, 64), (1, 5, 1, 64)),
         "decoding": ((2, 1, 3, 128), (1, 1, 1, 128)),
         "per_batch": ((2, 5, 3, 64), (2, 5, 1, 64)),
         "per_head": ((2, 5, 3, 64), (1, 5, 3, 64)),
         # The shape of x does not tell which of these axes is the sequence.
-        "square_bsnd": ((4, 4, 4, 64), (1, 4, 1, 64)),
-        "square_bnsd": ((4, 4, 4, 64), (1, 1, 4, 64)),
-    }.get(variant, ((2, 5, 3, 64), (1, 5, 1, 64)))
+        "square_bsnd": ((4, 4, 4, 128), (1, 4, 1, 128)),
+        "square_bnsd": ((4, 4, 4, 128), (1, 1, 4, 128)),
+    }.get(variant, ((2, 5, 3, 128), (1, 5, 1, 128)))
     mode = "interleave" if variant == "interleave" else "half"
     arguments = {"x": draw(*shape), "cos": draw(*table), "sin": draw(*table), "rotary_mode": mode}
     if variant == "graded":
         arguments["x"] = graded(draw, 16, *shape[1:])
     elif variant == "unlike_tables":
-        arguments["sin"] = draw(2, 1, 3, 64)
+        arguments["sin"] = draw(2, 1, 3, 128)
     trains_tables = variant in ("trained_tables", "interleave", "bnsd", "sbnd", "unlike_tables")
     return Sample(
         arguments,
@@ -138,7 +138,7 @@ def _reference(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, rotary_mode: str
 
 _VARIANTS = (
     *("plain", "interleave", "bnsd", "sbnd", "tnd", "trained_tables", "strided", "two_axes"),
-    *("wide_head", "decoding", "per_batch", "per_head", "square_bsnd", "square_bnsd"),
+    *("narrow_head", "decoding", "per_batch", "per_head", "square_bsnd", "square_bnsd"),
     *("graded", "unlike_tables", "float32_tables"),
 )
 _AXES = {
@@ -155,7 +155,7 @@ ROTARY = Operation(
     _sample,
     _reference,
     family=Family(_AXES, _sized, lambda **sizes: 2 * math.prod(sizes.values())),
-    non_finite=("interleave", "wide_head"),
+    non_finite=("interleave", "narrow_head"),
 )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from typing import Any
 
 from vendor_layers.columns import aligned
@@ -51,9 +52,7 @@ def render(data: dict[str, Any]) -> str:
         f"{data['ranks']} rank(s), tensor degree {data['tensor']}."
     )
     sections = [title, _table(cases)]
-    reasons = Counter(r for case in cases if case["status"] == FELL_BACK for r in case["reasons"])
-    if reasons:
-        lines = [f"  {count:>4}x {reason}" for reason, count in sorted(reasons.items())]
+    if lines := _fallbacks(cases):
         sections.append("\n".join(["Fell back (fb), with right results:", *lines]))
     sections += coverage.render(data["coverage"])
     failures = [case for case in cases if case["status"] == FAILED]
@@ -67,6 +66,18 @@ def render(data: dict[str, Any]) -> str:
         sections.append(f"And {len(failures) - _SHOWN_FAILURES} more failures: --json has them.")
     sections.append(", ".join(f"{count} {status}" for status, count in data["counts"].items()))
     return "\n\n".join(sections)
+
+
+def _fallbacks(cases: list[dict[str, Any]]) -> list[str]:
+    """Reasons that differ only in their numbers share a line, since a sweep gives dozens."""
+    alike: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for case in cases:
+        for reason in case["reasons"] if case["status"] == FELL_BACK else ():
+            alike[re.sub(r"\b\d+\b", "0", reason)][reason] += 1
+    return [
+        f"  {reasons.total():>4}x {min(reasons)}" + " (or other numbers)" * (len(reasons) > 1)
+        for _, reasons in sorted(alike.items())
+    ]
 
 
 def _table(cases: list[dict[str, Any]]) -> str:
