@@ -146,7 +146,8 @@ class Backend:
 
         The core first takes each row's peak out of it. To save that pass, accept a third argument,
         `centred`, and if it is true return `[rows, 4]`: the terms of the row less its peak, and
-        the peak. A row whose terms get a zero gradient must then get zeros, even if it holds NaN.
+        the peak, which is a constant in backward. A row may then be all -inf, and so are its
+        log-sum-exp and peak. One whose terms get a zero gradient gets zeros, even if it holds NaN.
         """
         raise NotImplementedError
 

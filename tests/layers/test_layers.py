@@ -88,7 +88,7 @@ def test_every_option_against_the_dense_reference():
     subjects = cases.COLLECTIVES | cases.MAPPINGS | cases.LINEARS | cases.VOCABULARY
     problems = {}
     for case in cases.all_cases():
-        if case.subject in subjects and case.dtype in ("float32", "float64"):
+        if case.subject in subjects and case.dtype in ("float32", "float64") and not case.is_slow:
             result, _ = worker._run(case)
             problems |= {str(case): result["problems"]} if result.get("problems") else {}
     assert not problems

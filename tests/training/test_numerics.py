@@ -53,6 +53,22 @@ def test_a_kernel_with_three_terms_gets_centred_logits(monkeypatch):
         assert resolver.resolve().calls["cross_entropy_terms"] == 1
 
 
+@TWO
+def test_a_kernel_with_three_terms_never_gets_a_wholly_masked_row(monkeypatch):
+    def plain(self, logits, target):
+        is_target = (paddle.arange(logits.shape[1]) == target.unsqueeze(1)).astype(logits.dtype)
+        return paddle.stack([logits.logsumexp(1), (logits * is_target).sum(1), logits.sum(1)], 1)
+
+    use(mp=2)
+    monkeypatch.setattr(CpuBackend, "cross_entropy_terms", plain)
+    logits = draw(2, 8).astype("float32")
+    logits[0, 4:] = -np.inf
+    exact = np.maximum(logits, -1e4).astype("float64")
+    with variables():
+        assert_loss(logits, exact, np.array([1, 7]))
+        assert resolver.resolve().calls["cross_entropy_terms"] == 1
+
+
 @pytest.mark.parametrize("degree", [1, 2])
 def test_an_ignored_tokens_logits_may_hold_anything(degree):
     use(mp=degree)

@@ -53,8 +53,12 @@ def _terms(team: Team, logits: Tensor, target: Tensor, counted: Tensor) -> Tenso
     peak = logits.detach().max(axis=1, keepdim=True)
     logits = logits - _zero_if_masked(peak)
     terms = None
-    if not selection.centres_logits:
-        terms = selection.attempt("cross_entropy_terms", logits, target)
+    if not selection.centres_logits and selection.implementations["cross_entropy_terms"]:
+        is_masked = peak == -math.inf  # of which a plain log-sum-exp makes NaN
+        unmasked = paddle.where(is_masked, paddle.zeros([], logits.dtype), logits)
+        terms = selection.attempt("cross_entropy_terms", unmasked, target)
+        if terms is not None:
+            terms = paddle.where(is_masked, paddle.full([], -math.inf, terms.dtype), terms)
     if terms is None:
         picked = paddle.take_along_axis(logits, target.clip(min=0).unsqueeze(1), 1).squeeze(1)
         picked = paddle.where(target >= 0, picked, paddle.zeros_like(picked))
