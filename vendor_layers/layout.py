@@ -110,10 +110,9 @@ class Layout:
         if degree <= self.kv_heads:
             first, last = even_range(self.kv_heads, degree, rank)
             return first * per_group, last * per_group
-        for group in range(self.kv_heads):
-            first_rank, end_rank = even_range(degree, self.kv_heads, group)
-            if rank < end_rank:
-                break
+        size, larger = divmod(degree, self.kv_heads)  # the first groups have one more rank
+        group = max(rank // (size + 1), (rank - larger) // size)
+        first_rank, end_rank = even_range(degree, self.kv_heads, group)
         if per_group == 1:
             return group, group + 1
         first, last = even_range(per_group, end_rank - first_rank, rank - first_rank)

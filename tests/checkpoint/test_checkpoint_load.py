@@ -75,7 +75,7 @@ def weight(data):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.update(version=2, files=None), "format version 2.*Upgrade"),
+        (lambda data: data.update(version=3, files=None), "format version 2.*Upgrade"),
         (lambda data: data.pop("mesh"), "malformed: it lacks 'mesh'"),
         (lambda data: weight(data).update(pieces=[]), "up.weight lacks the shard of rank 0"),
         (lambda data: weight(data).update(dtype="float3"), "unknown dtype"),

@@ -6,33 +6,59 @@ Importing this package does not import Paddle: the offline commands live on it t
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from vendor_layers.checkpoint.live.background import PendingSave
 
 if TYPE_CHECKING:
+    from paddle.amp import GradScaler
     from paddle.nn import Layer
     from paddle.optimizer import Optimizer
 
-__all__ = ["load", "save"]
+__all__ = ["PendingSave", "load", "save"]
 
 
-def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> None:
-    """Write `model`, and `optimizer` if given, to the folder `path`. Every rank must call this.
+def save(
+    path: str | os.PathLike[str],
+    model: Layer,
+    optimizer: Optimizer | None = None,
+    *,
+    scaler: GradScaler | None = None,
+    extra: Any = None,
+    wait: bool = True,
+) -> PendingSave | None:
+    """Write `model`, what else is given, and every random stream to the folder `path`.
 
-    It replaces a checkpoint that is already there, atomically: a kill or a full disk leaves the
-    earlier one whole. Other files in the folder stay as they are.
+    Every rank must call this. It replaces a checkpoint that is already there, atomically: a kill
+    or a full disk leaves the earlier one whole. Other files in the folder stay as they are.
+
+    Args:
+        extra: Any JSON value, such as the step and the position in the data. `load` returns it.
+        wait: If False, return a `PendingSave` once the state is copied to host memory.
     """
     from vendor_layers.checkpoint.live import saving
 
-    saving.save(path, model, optimizer)
+    return saving.save(path, model, optimizer, scaler, extra, wait)
 
 
-def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> None:
-    """Fill `model`, and `optimizer` if given, from the folder `path`. Every rank must call this.
+def load(
+    path: str | os.PathLike[str],
+    model: Layer,
+    optimizer: Optimizer | None = None,
+    *,
+    scaler: GradScaler | None = None,
+    restore_random: bool = False,
+) -> Any:
+    """Fill `model`, and what else is given, from the folder `path`. Returns the saved `extra`.
 
-    The folder is one that `save` or `vendor-layers reshard` wrote, at any degrees, or a Hugging
-    Face safetensors folder. Each rank reads only its own slices. If any rank finds a fault, all
-    raise before anything changes.
+    Every rank must call this. The folder is one that `save` or `vendor-layers reshard` wrote, at
+    any degrees, or a Hugging Face safetensors folder. Each rank reads only its own slices. If any
+    rank finds a fault, all raise before anything changes.
+
+    Args:
+        restore_random: Put back the random streams. A warning names any that has no meaning on
+            this mesh or device, which then stays as it is.
     """
     from vendor_layers.checkpoint.live import loading
 
-    loading.load(path, model, optimizer)
+    return loading.load(path, model, optimizer, scaler, restore_random)

@@ -68,13 +68,15 @@ def _split(tensor: dict[str, Any]) -> str:
     layout = tensor["layout"]
     if layout["axis"] is None:
         return "whole"
-    words = [f"axis {layout['axis']} over {tensor['degree']}"]
+    over = "" if tensor.get("over", "tensor") == "tensor" else f" {tensor['over']} ranks"
+    words = [f"axis {layout['axis']} over {tensor['degree']}{over}"]
     if len(layout["parts"]) > 1:
         words.append("parts " + "+".join(map(str, layout["parts"])))
     if layout["granularity"] > 1:
         words.append(f"units of {layout['granularity']}")
     if layout["kv_heads"]:
         words.append(f"{layout['kv_heads']} kv heads")
+    words += [f"and {_split(split)}" for split in tensor.get("further", ())]
     return ", ".join(words)
 
 
@@ -90,6 +92,8 @@ def _text(report: dict[str, Any]) -> str:
         ("Degrees", ", ".join(f"{axis} {degree}" for axis, degree in report["degrees"].items())),
         ("Tensors", f"{len(report['tensors'])}, {size(report['bytes'])} when whole"),
         ("Optimizer", f"{optimizer['class'] or 'present'}, {rate}" if optimizer else "none"),
+        *([("Loss scale", f"{report['scaler']['scale']:g}")] if report["scaler"] else []),
+        *(("Adapter", name) for name in report["adapters"]),
         *(("Tied", f"{alias} is {name}") for alias, name in report["aliases"].items()),
         ("Integrity", f"ok: {checked}" if integrity["ok"] else "DAMAGED"),
         *(("", problem) for problem in integrity["problems"]),
@@ -97,6 +101,7 @@ def _text(report: dict[str, Any]) -> str:
     rows = [("Tensor", "Dtype", "Shape", "Layout", "Stage", "Size")]
     for tensor in report["tensors"]:
         shape, stages = str(tensor["layout"]["shape"]), ",".join(map(str, tensor["stages"]))
-        row = (tensor["name"], tensor["dtype"], shape, _split(tensor), stages)
+        kind = tensor["encoding"]["kind"] if "encoding" in tensor else tensor["dtype"]
+        row = (tensor["name"], kind, shape, _split(tensor), stages)
         rows.append((*row, size(tensor["bytes"])))
     return "\n".join([*aligned(rows), "", *(f"{label:<11}{value}" for label, value in summary)])

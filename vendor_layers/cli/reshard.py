@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from vendor_layers.cli.inspect import add_layout_argument, size
 from vendor_layers.errors import UsageError
@@ -33,14 +34,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
-    from vendor_layers.checkpoint.formats import files
-    from vendor_layers.checkpoint.offline import commands, resharding
+    from vendor_layers.checkpoint.formats import files, folder
 
     if not 1 <= arguments.degree <= _MAX_DEGREE:
         raise UsageError(f"--degree must be from 1 to {_MAX_DEGREE}, not {arguments.degree}.")
     source, named = files.as_path(arguments.source), files.as_path(arguments.destination)
+    folder.steadily(source, lambda: _reshard(source, named, arguments))
+    return 0
+
+
+def _reshard(source: Path, named: Path, arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from vendor_layers.checkpoint.offline import commands, resharding
+
     destination = resharding.check_destination(source, named, arguments.force)
     work = commands.plan_resharding(source, arguments.degree, arguments.layout)
     total = sum(work.sizes.values())
@@ -58,4 +65,3 @@ def run(arguments: argparse.Namespace) -> int:
         f"{'Would write' if arguments.dry_run else 'Wrote'} {named}: {size(total)}, from degree "
         f"{work.contents.mesh['tensor']} to {arguments.degree}."
     )
-    return 0

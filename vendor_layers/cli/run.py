@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 from vendor_layers.errors import UsageError
-from vendor_layers.launch import launch
+from vendor_layers.launch import launch, signals
+from vendor_layers.layout import whole_number
 
 HELP = "Run a script on several ranks of this host, through paddle.distributed.launch."
+_GRACE_SECONDS = 300.0  # enough to finish a step and write some hundred gigabytes
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser, default_ranks: int) -> None:
@@ -49,6 +51,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--retrofit", action="store_true", help="call vendor_layers.retrofit() before the script"
     )
+    parser.add_argument(
+        "--grace",
+        type=float,
+        default=_GRACE_SECONDS,
+        metavar="SECONDS",
+        help="how long the ranks may take to end after SIGTERM or Ctrl-C (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--restarts", type=int, default=0, metavar="N", help="start a failed job up to N more times"
+    )
     parser.add_argument("script", type=Path, help="the Python file that every rank runs")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
 
@@ -56,14 +68,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.script.is_file():
         raise UsageError(f"There is no script {arguments.script}. Give the path of a Python file.")
-    outcome = launch(
-        [arguments.script, *arguments.args],
-        ranks_of(arguments),
-        devices=arguments.devices,
-        emulate=arguments.emulate,
-        retrofit=arguments.retrofit,
-        echo=True,
-    )
-    if outcome.status:
-        print(f"vendor-layers: {outcome.failure}", file=sys.stderr)
+    if not arguments.grace >= 0:
+        raise UsageError(f"--grace must be a number of seconds from 0 up, not {arguments.grace}.")
+    restarts = whole_number("--restarts", arguments.restarts, 0)
+    with signals.handled(signals.WARNING, lambda number: None):  # also while no ranks run
+        for attempt in range(restarts + 1):
+            if attempt:
+                print(f"vendor-layers: restart {attempt} of {restarts}.", file=sys.stderr)
+            outcome = launch(
+                [arguments.script, *arguments.args],
+                ranks_of(arguments),
+                signal_grace=arguments.grace,
+                devices=arguments.devices,
+                emulate=arguments.emulate,
+                retrofit=arguments.retrofit,
+                variables={"VENDOR_LAYERS_RESTART": str(attempt)},
+                echo=True,
+            )
+            if outcome.status:
+                print(f"vendor-layers: {outcome.failure}", file=sys.stderr)
+            if not outcome.status or outcome.signal:
+                break
     return outcome.status

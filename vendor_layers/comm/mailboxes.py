@@ -19,8 +19,8 @@ from vendor_layers.paddle_internals import stores
 from vendor_layers.paddle_internals.groups import FIRST_PAIR_ID, Group, Library
 
 _LONGEST_PAUSE = 0.005
-# These follow Paddle's groups, which last as long as the process. Keys are group ids and ranks.
-_rounds: Counter[tuple[int, int]] = Counter()
+# These last as long as the process, like Paddle's groups. Keys are channels or groups, and ranks.
+_rounds: Counter[tuple[str, int]] = Counter()
 _pairs: dict[tuple[int, int], Library] = {}
 _pair_ids = [FIRST_PAIR_ID]
 _peers: dict[int, stores.Store] = {}
@@ -49,29 +49,34 @@ def _peer(rank: int) -> stores.Store | None:
 
 def _exchange(group: Group, members: Sequence[int], message: str, doing: str) -> list[str]:
     """The message of each of `members`, which are ranks within the group and include this one."""
-    me, ranks = group.ranks[group.rank], [group.ranks[member] for member in members]
+    ranks = [group.ranks[member] for member in members]
+    return exchange(str(group.id), group.ranks[group.rank], ranks, message, doing)
+
+
+def exchange(channel: str, me: int, ranks: Sequence[int], message: str, doing: str) -> list[str]:
+    """The message of each of `ranks`. One thread at a time may use a channel."""
     own, heard = open_own(me), {me: message}
     unposted = set(ranks) - {me}
-    _rounds.update((group.id, rank) for rank in unposted)
+    _rounds.update((channel, rank) for rank in unposted)
     seconds, pause, start = settings.timeout(), 0.0, time.monotonic()
     while True:
         gone = []
         for rank in [rank for rank in ranks if rank in unposted or rank not in heard]:
             # Two slots in turn: a rank is never more than one message ahead.
-            turn = _rounds[group.id, rank]
+            turn = _rounds[channel, rank]
             try:
                 if (peer := _peer(rank)) is not None:
                     if rank in unposted:
-                        peer.set(f"{group.id}/{me}/{turn % 2}", message)
-                    peer.add(f"{group.id}/{me}", rank in unposted)
+                        peer.set(f"{channel}/{me}/{turn % 2}", message)
+                    peer.add(f"{channel}/{me}", rank in unposted)
                     unposted.discard(rank)
             except CollectiveError:
                 raise
             except stores.STORE_ERRORS:
                 gone.append(rank)
                 unposted.discard(rank)
-            if rank not in heard and own.add(f"{group.id}/{rank}", 0) >= turn:
-                heard[rank] = own.get(f"{group.id}/{rank}/{turn % 2}")
+            if rank not in heard and own.add(f"{channel}/{rank}", 0) >= turn:
+                heard[rank] = own.get(f"{channel}/{rank}/{turn % 2}")
         silent = [rank for rank in ranks if rank not in heard]
         if not silent and not unposted:
             return [heard[rank] for rank in ranks]

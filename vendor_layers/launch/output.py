@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import re
 import sys
 from collections import deque
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import TextIO
 
 _KEPT_READS = 2000
-# Paddle prints these whatever the script does: about our own thread count, and its own flag.
+# Paddle prints these whatever the script does: about our thread count, its flag and the emulator's.
 _PADDLE_BANNERS = re.compile(
     r"WARNING: OMP_NUM_THREADS set to .*\nPLEASE USE OMP_NUM_THREADS WISELY.\n"
-    r"|=+ Modified FLAGS detected =+\nFLAGS\(name='FLAGS_enable_pir_in_executor'.*\n=+\n"
+    r"|=+ Modified FLAGS detected =+\n"
+    r"(FLAGS\(name='FLAGS_(enable_pir_in_executor|free_idle_chunk)'.*\n)+=+\n"
 )
 
 
@@ -43,8 +45,13 @@ class _Stream:
                 lines, self._unfinished = [*lines, self._unfinished], ""
             text = "".join(f"{self._prefix}{line}\n" for line in lines)
         if text:
-            self._echo.write(text)
-            self._echo.flush()
+            try:
+                self._echo.write(text)
+                self._echo.flush()
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                self._echo = None  # the terminal has hung up, and the ranks may be saving
 
 
 class RankOutput:

@@ -18,7 +18,12 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+from vendor_layers.launch import signals
+from vendor_layers.launch.variables import restore_in_rank
+
 _SET_PARENT_DEATH_SIGNAL = 1
+_POLL_SECONDS = 0.02
+_MOST_CAUSES = 8
 
 
 def end_with_parent(parent: int) -> None:
@@ -29,10 +34,20 @@ def end_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def _causes(error: BaseException | None) -> str:
+    """Its text, and that of those during which it was raised."""
+    texts: list[str] = []
+    while error is not None and len(texts) < _MOST_CAUSES:
+        texts += [] if isinstance(error, SystemExit) else [f"{type(error).__name__}: {error}"]
+        error = error.__cause__ or error.__context__
+    return "\n".join(texts)
+
+
 def _run_script(folder: Path, rank: str) -> None:
     for suffix, descriptor in (("out", 1), ("err", 2)):
         os.dup2(os.open(folder / f"{rank}.{suffix}", os.O_WRONLY | os.O_APPEND), descriptor)
     request = json.loads((folder / "request.json").read_text())
+    restore_in_rank(os.environ)
     sys.argv[:] = json.loads((folder / "command.json").read_text())
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, on every import
@@ -45,12 +60,17 @@ def _run_script(folder: Path, rank: str) -> None:
     if request["retrofit"]:
         vendor_layers.retrofit()
     try:
+        signals.admit()
         runpy.run_path(sys.argv[0], run_name="__main__")
         if deferred := sys.modules.get("vendor_layers.tensors.deferred"):
             deferred.settle()  # at exit it could no longer set the status
     except BaseException as error:
         # Python takes a while to exit, so the order of exits need not be that of the errors.
-        (folder / f"{rank}.raised").write_text(str(time.time()))
+        (folder / f"{rank}.raised").write_text(json.dumps([time.time(), _causes(error)]))
+        if isinstance(error, KeyboardInterrupt):  # one line, since every rank says it
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"KeyboardInterrupt at {place.filename}:{place.lineno}", file=sys.stderr)
+            sys.exit(128 + signal.SIGINT)
         if not isinstance(error, Exception):
             raise
         frames = error.__traceback__
@@ -69,14 +89,16 @@ def main() -> None:
         end_with_parent(supervisor)
         _run_script(folder, rank)
         return
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the child gets its own, and may tidy up
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    when = time.time()
+    courier = signals.Courier(folder, child)
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        courier.deliver()
+        time.sleep(_POLL_SECONDS)
+    code, when, error = os.waitstatus_to_exitcode(ended[1]), time.time(), ""
     if os.getpgrp() == supervisor:
         os.killpg(supervisor, signal.SIGTERM)  # whatever the script left running
     with suppress(OSError, ValueError):
-        when = float((folder / f"{rank}.raised").read_text())
-    (folder / f"{rank}.part").write_text(json.dumps([when, status]))
+        when, error = json.loads((folder / f"{rank}.raised").read_text())
+    (folder / f"{rank}.part").write_text(json.dumps([when, code, error]))
     (folder / f"{rank}.part").rename(folder / f"{rank}.exit")
 
 

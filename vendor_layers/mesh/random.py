@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import random as python_random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -17,6 +19,15 @@ from vendor_layers.paddle_internals.random import RANK_STREAM, has_stream
 
 _MEGATRON_NAME = "model-parallel-rng"
 _WEIGHT_STREAM = "vendor_layers weights"
+# Checkpoints store these names.
+_PYTHON, _NUMPY, _HOST, _DEVICE, _TRACKED = (
+    "Python",
+    "NumPy",
+    "Paddle CPU",
+    "Paddle device",
+    "fleet ",
+)
+RANK_STREAM_KEY = _TRACKED + RANK_STREAM
 
 
 def get_rng_tracker() -> Any:
@@ -99,6 +110,57 @@ class RandomState:
         """Creates the forked stream first: one that appeared later could not be replayed."""
         _fork()
         return cls()
+
+
+def is_named(stream: str) -> bool:
+    return stream.startswith(_TRACKED)
+
+
+def is_the_devices(stream: str) -> bool:
+    """Whether it means nothing on another type of device."""
+    return stream == _DEVICE or is_named(stream)
+
+
+def exported_streams() -> dict[str, Any]:
+    """Every stream of this rank, as JSON data."""
+    numpy = np.random.get_state(legacy=False)
+    found = {
+        _PYTHON: python_random.getstate(),
+        _NUMPY: json.loads(json.dumps(numpy, default=np.ndarray.tolist)),
+        _HOST: random.export_state(paddle.get_rng_state("cpu")),
+    }
+    if paddle.get_device() != "cpu":
+        found[_DEVICE] = random.export_state(paddle.get_rng_state())
+    tracked = random.tracker().get_states_tracker()
+    return found | {_TRACKED + name: random.export_state(state) for name, state in tracked.items()}
+
+
+def restorer(streams: Mapping[str, Any]) -> Callable[[], None]:
+    """Checks what `exported_streams` gave, and returns the function that puts it in place."""
+    steps: list[Callable[[], None]] = []
+    for name, data in streams.items():
+        if name == _PYTHON:
+            twister = data[0], tuple(data[1]), data[2]
+            python_random.Random().setstate(twister)
+            steps.append(functools.partial(python_random.setstate, twister))
+        elif name == _NUMPY:
+            present = np.random.get_state(legacy=False)
+            np.random.set_state(data)
+            np.random.set_state(present)
+            steps.append(functools.partial(np.random.set_state, data))
+        elif is_named(name):
+            stream = name.removeprefix(_TRACKED), random.imported_state(data)
+            steps.append(functools.partial(random.set_stream, *stream))
+        else:
+            device = "cpu" if name == _HOST else None
+            state = random.imported_state(data, device)
+            steps.append(functools.partial(paddle.set_rng_state, state, device))
+
+    def restore() -> None:
+        for step in steps:
+            step()
+
+    return restore
 
 
 get_cuda_rng_tracker = get_rng_tracker

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -95,10 +96,9 @@ class OptimizerState:
 
     def create_queued_slots(self, parameters: Sequence[Tensor]) -> None:
         """What `set_state_dict` was given waits in a holder until the first step."""
-        waiting = list(self.inner._accumulators_holder)
-        self._create(
-            [p for p in parameters if any(n.startswith(f"{self._key(p)}_") for n in waiting)]
-        )
+        names = self.inner._accumulators_holder
+        owners = {name[: gap.start()] for name in names for gap in re.finditer("_", name)}
+        self._create([parameter for parameter in parameters if self._key(parameter) in owners])
 
     def _create(self, parameters: Sequence[Tensor]) -> None:
         chosen = set(map(id, parameters))

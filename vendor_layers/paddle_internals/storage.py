@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 
 # False for a lazy parameter, and for a gradient whose memory was given back.
@@ -37,6 +39,14 @@ def set_value_wrapper(set_value: Callable[[Tensor, Any], None]) -> Callable[[Ten
         set_value(self, value)
 
     return set_whole_value
+
+
+def host_array(x: Tensor, dtype: np.dtype) -> np.ndarray:
+    """A contiguous tensor's values, without a copy if it is on the host. `dtype` has its size."""
+    if not x.place.is_cpu_place():
+        return x.numpy()
+    interface = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "typestr": dtype.str}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=x))
 
 
 def local_piece(x: Tensor) -> Tensor:

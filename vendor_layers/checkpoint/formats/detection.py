@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from vendor_layers.checkpoint.formats import manifest, plain
+from vendor_layers.checkpoint.formats import limits, manifest, plain
 from vendor_layers.checkpoint.formats.files import os_errors, read_json
 from vendor_layers.checkpoint.formats.stored import Contents, some
 from vendor_layers.errors import CheckpointError
@@ -16,13 +16,12 @@ def _has_our_manifest(folder: Path) -> bool:
     """Other tools use the same file name."""
     if not (folder / manifest.NAME).is_file():
         return False
+    if any(folder.glob("shards-*/model-rank*")) or any(folder.glob("model-rank*.safetensors")):
+        return True
     try:
-        if read_json(folder / manifest.NAME).get("format") == OURS:
-            return True
+        return read_json(folder / manifest.NAME, limits.MANIFEST_BYTES).get("format") == OURS
     except CheckpointError:
-        if (folder / plain.SINGLE).exists():
-            return True  # damaged, which reading it will report
-    return any(folder.glob("shards-*/model-rank*")) or any(folder.glob("model-rank*.safetensors"))
+        return (folder / plain.SINGLE).exists()  # damaged, which reading it will report
 
 
 def format_of(path: Path) -> str | None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from vendor_layers.checkpoint.formats import limits
 from vendor_layers.errors import CheckpointError, UsageError
 
 
@@ -29,13 +30,23 @@ def os_errors(doing: str, outcome: str = "") -> Iterator[None]:
         raise CheckpointError(message.strip()) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with os_errors(f"read {path}"):
-        data = path.read_bytes()
+def read_bytes(path: Path, limit: int, kind: str = "") -> bytes:
+    with os_errors(f"read {kind}{path}"):
+        limits.require(f"the size of {path} in bytes", path.stat().st_size, limit)
+        with path.open("rb") as file:
+            data = file.read(path.stat().st_size or limit + 1)  # a pipe has no size
+    limits.require(f"the size of {path} in bytes", len(data), limit)
+    return data
+
+
+def read_json(path: Path, limit: int = limits.JSON_BYTES) -> dict[str, Any]:
     try:
-        found = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        found = json.loads(read_bytes(path, limit))
+    except RecursionError:
+        limits.require(f"the nesting of {path}", limits.NESTING + 1, limits.NESTING)
+    except ValueError as error:
         raise CheckpointError(f"{path} is truncated or is not JSON: {error}.") from error
+    limits.require_modest(path, found, limits.JSON_VALUES)
     if not isinstance(found, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(found).__name__}.")
     return found

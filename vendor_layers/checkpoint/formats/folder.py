@@ -1,7 +1,8 @@
 """The atomic save. Shards go in a new subfolder, and renaming the manifest commits them.
 
 Until that rename the old manifest names only old files, which nothing has touched. Before it,
-every new file and name is on the disk. The old shards are removed only after it.
+every new file and name is on the disk. The old shards are removed only after it, and only if no
+reader holds a lock on their folder.
 """
 
 from __future__ import annotations
@@ -12,9 +13,11 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from vendor_layers.checkpoint.formats import manifest
 from vendor_layers.checkpoint.formats.files import os_errors, sync
@@ -22,6 +25,9 @@ from vendor_layers.checkpoint.formats.stored import Contents
 from vendor_layers.errors import CheckpointError
 
 UNCHANGED = "Any earlier checkpoint there is whole."
+MOST_READS = 50
+_SWAP_SECONDS = 0.05  # `reshard --force` moves one folder out and then the other in
+_Result = TypeVar("_Result")
 
 
 def is_shard_folder(name: str) -> bool:
@@ -29,22 +35,33 @@ def is_shard_folder(name: str) -> bool:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep out other writers. The lock ends with the process, so a kill leaves none behind."""
+def _lock(folder: Path, kind: int) -> Iterator[None]:
+    """Raises BlockingIOError if it is taken. It ends with the process, so a kill leaves none."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise CheckpointError(
-                f"Another process is writing to {folder}. Wait for it, or choose another folder."
-            ) from error
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except OSError as error:  # some network file systems cannot lock a folder
             if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
         yield
     finally:
+        with suppress(OSError):  # closing is not enough if a data loader has forked meanwhile
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep out other writers."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_lock(folder, fcntl.LOCK_EX))
+        except BlockingIOError as error:
+            raise CheckpointError(
+                f"Another process is writing to {folder}. Wait for it, or choose another folder."
+            ) from error
+        yield
 
 
 def _current_files(folder: Path) -> set[str]:
@@ -64,7 +81,54 @@ def _remove_shards(folder: Path, keep: set[str]) -> None:
     kept = {name.partition("/")[0] for name in keep}
     for entry in folder.glob("shards-*"):
         if is_shard_folder(entry.name) and entry.name not in kept:
-            shutil.rmtree(entry, ignore_errors=True)
+            with suppress(OSError), _lock(entry, fcntl.LOCK_EX):
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+def generation(folder: Path) -> tuple[int, int] | None:
+    """It changes whenever a save commits."""
+    with suppress(OSError):
+        found = (folder / manifest.NAME).stat()
+        return found.st_ino, found.st_ctime_ns
+    return None
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """Keep any save from removing the shards that are there now, and those that it is writing."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # whoever reads the folder will say what is wrong with it
+            for entry in [entry for entry in folder.iterdir() if is_shard_folder(entry.name)]:
+                with suppress(OSError):  # it is being removed, so no manifest names it
+                    stack.enter_context(_lock(entry, fcntl.LOCK_SH))
+        yield
+
+
+def has_changed(folder: Path, earlier: tuple[int, int] | None) -> bool:
+    """After a fault: whether a writer explains it."""
+    if generation(folder) is None:
+        time.sleep(_SWAP_SECONDS)
+    return generation(folder) != earlier
+
+
+def steadily(folder: Path, read: Callable[[], _Result]) -> _Result:
+    """`read()`, again if a writer has pulled the files from under it."""
+    for _ in range(MOST_READS):
+        earlier = generation(folder)
+        try:
+            with held(folder):
+                return read()
+        except CheckpointError:
+            if not has_changed(folder, earlier):
+                raise
+    raise keeps_changing(folder)
+
+
+def keeps_changing(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} was replaced during each of {MOST_READS} tries to read it. Save less often, or "
+        "to a new folder each time."
+    )
 
 
 class Transaction:

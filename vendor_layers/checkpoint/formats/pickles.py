@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import mmap
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from vendor_layers.checkpoint.formats import limits
 from vendor_layers.checkpoint.formats.dtypes import STORAGE, of_paddle_array
 from vendor_layers.checkpoint.formats.files import os_errors
 from vendor_layers.errors import CheckpointError
 
 NAME_TABLE = "StructuredToParameterName@@"
+_SHORT_TEXT = 256  # such as a name, which a pickle repeats by reference
 _SLICED = "UnpackBigParamInfor@@"  # protocols 2 and 3 cut arrays of over 1 GB into slices
 
 
@@ -76,14 +78,45 @@ _ADMITTED: dict[tuple[str, str], Any] = {
 }
 
 
+_SETS = (pickle.EMPTY_SET[0], pickle.FROZENSET[0], pickle.ADDITEMS[0])
+# Where on the stack each step that fills a dict has its keys.
+_KEYS = {pickle.SETITEM[0]: slice(-2, -1), pickle.SETITEMS[0]: slice(0, None, 2)}
+_KEYS[pickle.DICT[0]] = _KEYS[pickle.SETITEMS[0]]
+
+
+def _bounded(code: int, step: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Hashing a tuple walks all of it, however often it repeats itself, so none may be a key."""
+    keys = _KEYS.get(code)
+
+    def run(unpickler: Any) -> None:
+        unpickler.note_step()
+        if code in _SETS:
+            raise _Refused("a set")
+        if keys and any(isinstance(key, tuple) for key in unpickler.stack[keys]):
+            raise _Refused("a tuple as a key")
+        step(unpickler)
+
+    return run
+
+
 class _Unpickler(pickle._Unpickler):
     """The Python implementation, so that large arrays can stay views of the mapped file."""
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
 
-    def __init__(self, file: mmap.mmap) -> None:
+    def __init__(self, file: mmap.mmap, path: Path) -> None:
         super().__init__(file)
-        self._mapped = file
+        self._mapped, self._path, self._steps, self._bytes_made = file, path, 0, 0
+
+    def note_step(self) -> None:
+        self._steps += 1
+        if self._steps > limits.PICKLE_STEPS:
+            limits.require(f"the number of steps in {self._path}", self._steps, limits.PICKLE_STEPS)
+
+    def note_bytes(self, count: int) -> None:
+        self._bytes_made += count
+        most = limits.PICKLE_GROWTH * len(self._mapped)
+        limits.require(f"what {self._path} unfolds to, in bytes,", self._bytes_made, most)
 
     def _load_bytes(self: Any, width: int) -> None:
         size = int.from_bytes(self.read(width), "little")
@@ -96,24 +129,37 @@ class _Unpickler(pickle._Unpickler):
 
     dispatch[pickle.BINBYTES[0]] = lambda self: self._load_bytes(4)
     dispatch[pickle.BINBYTES8[0]] = lambda self: self._load_bytes(8)
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
+    dispatch[pickle.READONLY_BUFFER[0]] = lambda self: None
+    dispatch = {code: _bounded(code, step) for code, step in dispatch.items()}
 
     def find_class(self, module: str, name: str) -> Any:
         key = (module.replace("numpy._core", "numpy.core"), name)
         if key not in _ADMITTED:
             raise _Refused(f"{module}.{name}")
         admitted = _ADMITTED[key]
-        return lambda *arguments: admitted(*arguments)  # a pickle can set what it is handed
+
+        def call(*arguments: Any) -> Any:  # and not the thing itself, whose fields a pickle can set
+            if admitted is dict and arguments:
+                raise _Refused("an OrderedDict with arguments")
+            self.note_bytes(sum(len(a) for a in arguments if isinstance(a, Sized)))
+            return admitted(*arguments)
+
+        return call
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, note_bytes: Callable[[int], None]) -> Any:
+    if isinstance(value, str | bytes | memoryview):
+        note_bytes(len(value) if len(value) > _SHORT_TEXT else 0)
     if isinstance(value, _Array) and isinstance(value.array, np.ndarray):
         if of_paddle_array(value.array) not in STORAGE:
             raise _Refused(f"an array of {value.array.dtype}")
+        note_bytes(value.array.nbytes)
         return value.array
     if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return {_plain(k, note_bytes): _plain(item, note_bytes) for k, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(_plain(item, note_bytes) for item in value)
     if isinstance(value, memoryview):
         return bytes(value)
     if value is None or isinstance(value, str | bytes | int | float):
@@ -122,9 +168,14 @@ def _plain(value: Any) -> Any:
 
 
 def load(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing or is not a file. Restore it from a copy.")
     with os_errors(f"read {path}"), path.open("rb") as file:
         try:
-            found = _plain(_Unpickler(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).load())
+            unpickler = _Unpickler(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), path)
+            found = unpickler.load()
+            limits.require_modest(path, found, limits.PICKLE_VALUES)
+            found = _plain(found, unpickler.note_bytes)
             if not isinstance(found, dict) or not all(isinstance(key, str) for key in found):
                 raise _Refused("something other than a state dict")
             for key, record in found.pop(_SLICED, {}).items():
@@ -135,7 +186,7 @@ def load(path: Path) -> dict[str, Any]:
                 f"{path} holds {error}. Only arrays and plain data are admitted, because a pickle "
                 "can run code. Save a plain state dict."
             ) from error
-        except OSError:
+        except (OSError, CheckpointError):
             raise
         except Exception as error:  # pickle documents no list of what damaged data can raise
             raise CheckpointError(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vendor_layers.checkpoint.formats import limits
 from vendor_layers.checkpoint.formats.dtypes import CODES
 from vendor_layers.checkpoint.formats.files import inside, read_json
 from vendor_layers.checkpoint.formats.safetensors import read_header
@@ -44,6 +45,7 @@ def read(path: Path) -> Contents:
                     f"{name} in {folder / file} has dtype {entry['dtype']}, which Paddle lacks."
                 )
             if listed.get(name, file) == file:
+                limits.require(f"the number of axes of {name}", len(entry["shape"]), limits.AXES)
                 layout = Layout(tuple(entry["shape"]))
                 piece = Piece.of(layout, 1, 0, file, start + entry["data_offsets"][0])
                 tensors[name] = Stored(name, _DTYPES[entry["dtype"]], layout, 1, (piece,))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,18 +42,16 @@ class Copy:
 
 
 def _blocks(
-    shape: tuple[int, ...], axis: int | None, ranges: tuple[Range, ...]
+    shape: tuple[int, ...], cuts: Sequence[tuple[int | None, tuple[Range, ...]]]
 ) -> Iterator[tuple[tuple[Range, ...], tuple[int, ...]]]:
     """A shard's blocks: each one's extent in the whole tensor, and its shift into the shard."""
-    extent, shift = [(0, size) for size in shape], [0] * len(shape)
-    if axis is None:
-        yield tuple(extent), tuple(shift)
-        return
-    held = 0
-    for start, stop in ranges:
-        extent[axis], shift[axis] = (start, stop), held - start
-        yield tuple(extent), tuple(shift)
-        held += stop - start
+    runs = [[((0, size), 0)] for size in shape]
+    for axis, ranges in cuts:
+        if axis is not None:
+            held = itertools.accumulate((stop - start for start, stop in ranges), initial=0)
+            runs[axis] = [(span, at - span[0]) for span, at in zip(ranges, held, strict=False)]
+    for block in itertools.product(*runs):
+        yield tuple(span for span, _ in block), tuple(shift for _, shift in block)
 
 
 def _box(extent: list[Range], shift: tuple[int, ...]) -> Box:
@@ -65,13 +64,13 @@ def plan(stored: Stored, wanted: Shard) -> list[Copy]:
     if 0 in wanted.shape:
         return []
     for piece in stored.pieces:
-        if (axis, piece.ranges) == (wanted.layout.axis, wanted.ranges):
+        if not piece.further and (axis, piece.ranges) == (wanted.layout.axis, wanted.ranges):
             everything = tuple(slice(0, size) for size in piece.shape)
             return [Copy(piece, everything, everything)]
-    needs = list(_blocks(shape, wanted.layout.axis, wanted.ranges))
+    needs = list(_blocks(shape, [(wanted.layout.axis, wanted.ranges)]))
     copies, seen = [], set()
     for piece in stored.pieces:
-        for held, source_shift in _blocks(shape, axis, piece.ranges):
+        for held, source_shift in _blocks(shape, [(axis, piece.ranges), *piece.further]):
             if held in seen:  # a replicated key-value head
                 continue
             seen.add(held)

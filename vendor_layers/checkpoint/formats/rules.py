@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.checkpoint.formats.files import os_errors
+from vendor_layers.checkpoint.formats import limits
+from vendor_layers.checkpoint.formats.files import read_bytes
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.layout import Layout, whole_number
 
@@ -35,6 +36,7 @@ class Rule:
             raise UsageError(f"Its shape {shape} has no axis {self.axis}.")
         parts = self.parts
         if isinstance(parts, int):
+            limits.require("a rule's number of parts", parts, limits.FUSED_PARTS)
             length = sum(found[self.axis] for found in shapes)
             if length % parts:
                 raise UsageError(f"Its {length} features are not {parts} equal parts.")
@@ -47,8 +49,7 @@ class LayoutFile:
     """A JSON object from name patterns to rules. The first pattern that matches decides."""
 
     def __init__(self, path: Path) -> None:
-        with os_errors(f"read the layout file {path}"):
-            data = path.read_bytes()
+        data = read_bytes(path, limits.LAYOUT_FILE_BYTES, "the layout file ")
         try:
             found = json.loads(data, object_pairs_hook=_without_repeats)
             if not isinstance(found, dict):
@@ -134,7 +135,9 @@ class Family:
         for key, size in sizes.items():
             if size % degree:
                 fit = [
-                    n for n in range(1, self._heads + 1) if not any(s % n for s in sizes.values())
+                    n
+                    for n in range(1, min(self._heads, limits.DEGREE) + 1)
+                    if not any(s % n for s in sizes.values())
                 ]
                 raise UsageError(
                     f"PaddleNLP cannot run this {self.name} at degree {degree}, which does not "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,29 @@ from vendor_layers.checkpoint.formats.dtypes import STORAGE
 from vendor_layers.layout import Layout, Range
 
 SECTIONS = ("model", "optimizer")
+RANK = "rank"  # the section of a file that holds one rank's random streams and `extra`
+TENSOR = "tensor"
 MASTER = "master_weight"
 # Optimizer slots of shape [1], which could be mistaken for those of a one-element shard.
 COUNTERS = ("beta1_pow_acc", "beta2_pow_acc", "m")
 
 
 @dataclass(frozen=True, slots=True)
+class Split:
+    """A tensor's `layout.axis`, cut into `degree` shards along the mesh's axis `over`."""
+
+    layout: Layout
+    degree: int
+    over: str = TENSOR
+
+
+@dataclass(frozen=True, slots=True)
 class Piece:
-    """One tensor rank's shard, as C-ordered bytes in a file.
+    """One shard, as C-ordered bytes in a file.
 
     Attributes:
+        rank: Its number. With several splits, the last one's counts fastest.
+        further: The same as `ranges` for each further split, with the axis.
         ranges: What it holds along the split axis, in order. Empty if the tensor is not split.
         segments: If the data group had shared out its flattened elements, those runs, in order.
             Each then has a file, an offset and a checksum of its own.
@@ -34,6 +47,7 @@ class Piece:
     offset: int = 0
     crc32: int | None = None
     segments: tuple[Piece, ...] = ()
+    further: tuple[tuple[int, tuple[Range, ...]], ...] = ()
 
     @classmethod
     def of(
@@ -44,9 +58,17 @@ class Piece:
         file: str,
         offset: int = 0,
         crc32: int | None = None,
+        further: Sequence[Split] = (),
     ) -> Piece:
-        shape, ranges = layout.local_shape(degree, rank), layout.ranges(degree, rank)
-        return cls(rank, shape, ranges, file, offset, crc32)
+        first, cuts = rank, []
+        for split in reversed(further):
+            first, place = divmod(first, split.degree)
+            cuts.append((split.layout.axis or 0, split.layout.ranges(split.degree, place)))
+        shape = list(layout.local_shape(degree, first))
+        for axis, ranges in cuts:
+            shape[axis] = sum(stop - start for start, stop in ranges)
+        ranges = layout.ranges(degree, first)
+        return cls(rank, tuple(shape), ranges, file, offset, crc32, (), tuple(cuts))
 
     @property
     def runs(self) -> tuple[Piece, ...]:
@@ -62,6 +84,9 @@ class Stored:
         degree: The number of ranks that it is split over; 1 if it is not split.
         pieces: The shards. Empty ones may be left out.
         stages: The pipeline stages that held it.
+        over: The mesh's axis that `layout` and `degree` are about.
+        further: Splits of its other axes, over other axes of the mesh.
+        encoding: If it holds a weight's codes and not its values, how to decode them.
     """
 
     name: str
@@ -70,6 +95,14 @@ class Stored:
     degree: int
     pieces: tuple[Piece, ...]
     stages: tuple[int, ...] = (0,)
+    over: str = TENSOR
+    further: tuple[Split, ...] = ()
+    encoding: dict[str, Any] | None = None
+
+    @property
+    def splits(self) -> tuple[Split, ...]:
+        first = () if self.layout.axis is None else (Split(self.layout, self.degree, self.over),)
+        return (*first, *self.further)
 
     @property
     def itemsize(self) -> int:
@@ -102,6 +135,10 @@ class Contents:
         aliases: The other names of tied tensors, each with the name that it is stored under.
         optimizer: The optimizer's class and learning-rate state, if there is an optimizer.
         files: What each file must be like, where the format records that.
+        version: Of our format.
+        adapters: By name, the settings of each, and which of the model's tensors are its own.
+        scaler: A loss scaler's state.
+        job: The ranks that saved it: `axes`, and for each of `ranks` its place and its file.
         from_torch: Whether linear weights are `[out, in]`. None if the files do not say.
     """
 
@@ -113,6 +150,10 @@ class Contents:
     optimizer: dict[str, Any] | None = None
     files: dict[str, File] = field(default_factory=dict)
     from_torch: bool | None = False
+    version: int | None = None
+    adapters: dict[str, dict[str, Any]] = field(default_factory=dict)
+    scaler: dict[str, Any] | None = None
+    job: dict[str, Any] | None = None
 
     def __iter__(self) -> Iterator[tuple[str, Stored]]:
         for section in SECTIONS:

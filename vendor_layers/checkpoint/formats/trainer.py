@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import detection, pickles
+from vendor_layers.checkpoint.formats import detection, limits, pickles
 from vendor_layers.checkpoint.formats.dtypes import are_replicas, of_paddle_array, raw
 from vendor_layers.checkpoint.formats.files import os_errors, read_json
 from vendor_layers.checkpoint.formats.rules import Family, LayoutFile, Rule
@@ -98,9 +98,11 @@ class TrainerCheckpoint:
         degree = (
             max(max(ranks) + 1, 2, declared if isinstance(declared, int) else 0) if ranks else 1
         )
+        limits.require(f"the tensor degree of {folder}", degree, limits.DEGREE)
         sections = [s for s, (stem, _) in _FILES.items() if any(n.startswith(stem) for n in names)]
-        expected = [file_name(s, degree, rank) for s in sections for rank in range(degree)]
-        if missing := [name for name in expected if name not in names]:
+        expected = dict.fromkeys(file_name(s, degree, r) for s in sections for r in range(degree))
+        present = set(names)
+        if missing := [name for name in expected if name not in present]:
             raise CheckpointError(
                 f"{folder / missing[0]} is missing from this checkpoint of degree {degree}. If "
                 "the ranks ran on several hosts, copy all their files into one folder."

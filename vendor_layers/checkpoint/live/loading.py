@@ -3,59 +3,113 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
+import zlib
 from collections import defaultdict
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
+import paddle
 
-from vendor_layers.checkpoint.formats import detection, plain
+from vendor_layers.checkpoint.formats import detection, folder, plain
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert, raw
 from vendor_layers.checkpoint.formats.files import as_path
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import MASTER, Stored, some
+from vendor_layers.checkpoint.live import streams
+from vendor_layers.checkpoint.live.background import finish_earlier
 from vendor_layers.checkpoint.live.job import Job
 from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live, tensors_of
-from vendor_layers.checkpoint.live.optimizer import LiveOptimizer
+from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, require_scaler
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.layout import Shard
+from vendor_layers.mesh import random
 
 
-def load(path: object, model: Any, optimizer: Any) -> None:
+def load(path: object, model: Any, optimizer: Any, scaler: Any, restore_random: bool) -> Any:
+    finish_earlier()
     job = Job()
-    with ExitStack() as undo:
-        loading = _Loading(undo)
-        reports = job.together(
-            "checkpoint.load", lambda: loading.read(as_path(path), model, optimizer)
-        )
-        if len({report["files"] for report in reports}) > 1:
-            raise UsageError(
-                f"The ranks are loading different checkpoints; this one has {path}. Give every "
-                "rank the same path, and do not save to it meanwhile."
+    for _ in range(folder.MOST_READS):
+        with suppress(_Replaced), ExitStack() as undo:
+            loading = _Loading(job, undo)
+            loading.in_step("checkpoint.load", loading.open, path)
+            reports = loading.in_step(
+                "the reading of checkpoint.load", loading.read, model, optimizer, scaler
             )
-        job.together("the checks of checkpoint.load", lambda: loading.settle(reports))
-        unused = set.intersection(*(set(report["unused"]) for report in reports))
-        if unused and job.rank == 0:
-            message = f"The model has no place for these tensors of {path}: {some(sorted(unused))}."
-            warnings.warn(message, stacklevel=3)
+            loading.in_step(
+                "the checks of checkpoint.load", loading.settle, reports, restore_random
+            )
+            break
+    else:
+        raise folder.keeps_changing(as_path(path))
+    unused = set.intersection(*(set(report["unused"]) for report in reports))
+    if unused and job.rank == 0:
+        message = f"The model has no place for these tensors of {path}: {some(sorted(unused))}."
+        warnings.warn(message, stacklevel=3)
+    if loading.notes and job.rank == 0:
+        warnings.warn(f"Not restored from {path}: {'; '.join(loading.notes)}.", stacklevel=3)
     loading.assign()
+    return loading.extra
+
+
+class _Replaced(Exception):
+    """A writer came between, so every rank starts again."""
 
 
 class _Loading:
-    def __init__(self, undo: ExitStack) -> None:
-        self._undo = undo
+    def __init__(self, job: Job, undo: ExitStack) -> None:
+        self._job, self._undo = job, undo
+        self.extra: Any = None
+        self.notes: list[str] = []
+        self._last_steps: list[Callable[[], None]] = []
         self._staged: dict[int, tuple[Live, np.ndarray, str]] = {}
         self._used: set[str] = set()
         self._ties: list[tuple[Live, str, str]] = []
         self._optimizer: LiveOptimizer | None = None
 
-    def read(self, path: Path, model: Any, optimizer: Any) -> dict[str, Any]:
-        tensors = tensors_of(model)
-        self._path = path
-        self._contents = contents = detection.open_for_load(path)
-        self._reader = Reader(contents)
+    def in_step(self, activity: str, step: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Every rank's result of `step`, if all have the same checkpoint before them."""
+
+        def attempt() -> dict[str, Any]:
+            try:
+                result = step(*arguments)
+            except CheckpointError:
+                if not folder.has_changed(self._path, self._generation):
+                    raise
+                return {"failed": True}
+            files = zlib.crc32(str(sorted(self._contents.files)).encode())
+            return {"failed": False, "result": result, "files": files}
+
+        replies = self._job.together(activity, attempt)
+        if any(reply["failed"] for reply in replies):
+            raise _Replaced
+        if len({reply["files"] for reply in replies}) > 1:
+            has_changed = functools.partial(folder.has_changed, self._path, self._generation)
+            if any(self._job.together(f"a doubt in {activity}", has_changed)):
+                raise _Replaced
+            raise UsageError(
+                f"The ranks are loading different checkpoints; this one has {self._path}. Give "
+                "every rank the same path."
+            )
+        return [reply["result"] for reply in replies]
+
+    def open(self, path: object) -> None:
+        self._path = as_path(path)
+        self._generation = folder.generation(self._path)
+        self._undo.enter_context(folder.held(self._path))
+        self._contents = detection.open_for_load(self._path)
+        self._reader = Reader(self._contents)
+
+    def read(self, model: Any, optimizer: Any, scaler: Any) -> dict[str, Any]:
+        tensors, path, contents = tensors_of(model), self._path, self._contents
+        if require_scaler(scaler):
+            if contents.scaler is None:
+                raise CheckpointError(f"{path} holds no loss scaler's state. Load without scaler=.")
+            state = contents.scaler | {"scale": [contents.scaler["scale"]]}
+            self._last_steps.append(lambda: scaler.load_state_dict(state))
         sources = {live.name: self._sources(live) for live in tensors}
         if missing := [live.name for live in tensors if not sources[live.name]]:
             spare = sorted(set(contents.tensors["model"]) - self._used)
@@ -71,7 +125,7 @@ class _Loading:
                 )
             self._optimizer.check_settings(contents.optimizer)
         for name, file in contents.files.items():
-            if file.section == "model" or optimizer is not None:
+            if file.section == "model" or (file.section == "optimizer" and optimizer is not None):
                 self._reader.check_file(name)
         for live in tensors:
             first, *others = sources[live.name]
@@ -84,7 +138,8 @@ class _Loading:
             self._read_state(self._optimizer, tensors, sources)
         unused = set(contents.tensors["model"]) - self._used
         return {
-            "files": str(sorted(contents.files)),
+            "place": self._job.place,
+            "digests": streams.digests(random.exported_streams()),
             "shares": self._reader.shares,
             # Older Hugging Face files hold this table, which models now compute.
             "unused": sorted(name for name in unused if not name.endswith(".inv_freq")),
@@ -127,6 +182,11 @@ class _Loading:
             layout = dataclasses.replace(layout, shape=layout.shape[::-1], axis=axis)
             wanted = Shard(layout, wanted.degree, wanted.rank)
         theirs, where = stored.layout, f"{stored.name} in {self._path}"
+        if stored.encoding is not None:
+            raise CheckpointError(
+                f"{where} is quantised as {stored.encoding['kind']}, which this release cannot "
+                "decode. Upgrade vendor_layers."
+            )
         if theirs.shape != layout.shape:
             raise CheckpointError(
                 f"{where} has shape {list(theirs.shape)}, but the model needs "
@@ -181,13 +241,28 @@ class _Loading:
             for slot, live in ours.items():
                 self._stage(live, theirs.get(slot) or sources[parameter.name][0])
 
-    def settle(self, reports: list[dict[str, Any]]) -> None:
+    def settle(self, reports: list[dict[str, Any]], restore_random: bool) -> None:
         self._reader.settle(report["shares"] for report in reports)
         for live, first, other in self._ties:  # after the checksums, which explain more
             raise CheckpointError(
                 f"The model ties {' to '.join(live.names)}, but {first} and {other} differ in "
                 f"{self._path}. Build the model without that tie."
             )
+        if self._contents.job is None:
+            self.notes += ["the random streams: it holds none"] * restore_random
+            return
+        resumption = streams.Resumption(self._job, self._reader, self._contents.job)
+        self.extra, self.notes = resumption.extra(), resumption.notes
+        if restore_random:
+            varies = streams.varying_axes([(r["place"], r["digests"]) for r in reports])
+            states = resumption.streams(varies, paddle.get_device().partition(":")[0])
+            try:
+                self._last_steps.append(random.restorer(states))
+            except (LookupError, TypeError, ValueError, RuntimeError) as error:
+                raise CheckpointError(
+                    f"The random state in {self._path} does not fit this process: {error}. Load "
+                    "without restore_random."
+                ) from error
 
     def assign(self) -> None:
         while self._staged:
@@ -195,3 +270,5 @@ class _Loading:
             live.set(np.asarray(convert(array, dtype, live.dtype), order="C"))
         if self._optimizer is not None and self._contents.optimizer is not None:
             self._optimizer.restore_settings(self._contents.optimizer)
+        for step in self._last_steps:
+            step()

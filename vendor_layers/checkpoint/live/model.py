@@ -17,7 +17,7 @@ from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Range, Shard
 from vendor_layers.mesh.records import record_of, shard_of
 from vendor_layers.paddle_internals import layers
-from vendor_layers.paddle_internals.storage import has_value
+from vendor_layers.paddle_internals.storage import has_value, host_array
 from vendor_layers.tensors.kinds import dtype_name
 from vendor_layers.tensors.views import contiguous
 
@@ -77,13 +77,17 @@ class Live:
             raise UnsupportedError(f"{self.name} has dtype {name}, which safetensors cannot hold.")
         return name
 
-    def get(self) -> np.ndarray:
+    def peek(self) -> np.ndarray:
+        """The values, perhaps in the tensor's own memory."""
         if 0 in self.shape:
             return np.empty(self.shape, STORAGE[self.dtype])
         if not has_value(self.tensor):
             raise UsageError(f"{self.name} has no value yet. Initialise the model before saving.")
-        array = contiguous(self.tensor).numpy()
+        array = host_array(contiguous(self.tensor), STORAGE[self.dtype])
         return array if self.window is None else array[: self.shape[0]]
+
+    def copy(self) -> np.ndarray:
+        return self.peek().copy() if self.tensor.place.is_cpu_place() else self.peek()
 
     def cut(self, shard: np.ndarray) -> np.ndarray:
         """What `set` takes, from all of this rank's shard."""

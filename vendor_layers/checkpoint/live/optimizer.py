@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from paddle import Tensor
+from paddle.amp import AmpScaler
 from paddle.optimizer.lr import LRScheduler
 
 from vendor_layers.checkpoint.formats.stored import COUNTERS, MASTER
@@ -110,6 +111,13 @@ class LiveOptimizer:
             # LinearWarmup says this of its own inner schedule, and then does restore it.
             warnings.filterwarnings("ignore", "There are some unused values in state_dict")
             self._state.learning_rate.set_state_dict(stored["learning_rate"])
+
+
+def require_scaler(scaler: Any) -> bool:
+    """Whether there is one, and it is enabled."""
+    if scaler is not None and not isinstance(scaler, AmpScaler):
+        raise UsageError(f"scaler must be a paddle.amp.GradScaler, not {type(scaler).__name__}.")
+    return scaler is not None and scaler.is_enable()
 
 
 def _plain(value: object) -> Any:

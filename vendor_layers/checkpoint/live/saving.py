@@ -3,41 +3,64 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import paddle
 
-from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.checkpoint.formats import manifest, rank_files
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert, raw
 from vendor_layers.checkpoint.formats.files import as_path, os_errors
 from vendor_layers.checkpoint.formats.folder import UNCHANGED, Transaction
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import Contents, File, Stored
+from vendor_layers.checkpoint.live import streams
+from vendor_layers.checkpoint.live.background import PendingSave, finish_earlier
 from vendor_layers.checkpoint.live.inventory import combine
 from vendor_layers.checkpoint.live.job import Job
 from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live, tensors_of
-from vendor_layers.checkpoint.live.optimizer import LiveOptimizer
+from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, require_scaler
 from vendor_layers.errors import CheckpointError, UsageError
+from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
 from vendor_layers.paddle_internals.parameters import Parameter
 
 _SAMPLE = 8
 
 
-def save(path: object, model: Any, optimizer: Any) -> None:
+def save(
+    path: object, model: Any, optimizer: Any, scaler: Any, extra: Any, wait: bool
+) -> PendingSave | None:
+    finish_earlier()
     job = Job()
     saving = _Saving(job)
     with ExitStack() as stack:
-        reports = job.together("checkpoint.save", lambda: saving.survey(path, model, optimizer))
-        # Topics name the save, so that no rank takes a message of an abandoned one for its own.
+        survey = functools.partial(saving.survey, path, model, optimizer, scaler, extra)
+        reports = job.together("checkpoint.save", survey)
         label = f"checkpoint.save ({reports[0]['shards']})"
-        job.together(f"the start of {label}", lambda: saving.begin(reports, stack))
-        written = job.together(f"the writing of {label}", saving.write)
-        job.together(f"the end of {label}", lambda: saving.commit(written))
+        job.together(f"the start of {label}", lambda: saving.begin(reports, stack, not wait))
+        transaction = stack.pop_all()
+
+    def finish() -> None:
+        with transaction:
+            written = job.together(f"the writing of {label}", saving.write)
+            job.together(f"the end of {label}", lambda: saving.commit(written))
+
+    if not wait:
+        return PendingSave(finish)
+    finish()
+    return None
+
+
+def _scaler_state(scaler: Any) -> dict[str, Any] | None:
+    state = require_scaler(scaler) and scaler.state_dict()
+    return {key: np.asarray(value).item() for key, value in state.items()} if state else None
 
 
 def _sample(live: Live) -> list[float] | None:
@@ -45,18 +68,41 @@ def _sample(live: Live) -> list[float] | None:
     is_statistic = live.name.rpartition(".")[2] in ("_mean", "_variance")  # of a batch norm
     if is_statistic or not isinstance(live.tensor, Parameter) or 0 in live.shard.shape:
         return None
-    flat = live.get().reshape(-1)
+    flat = live.peek().reshape(-1)
     values = flat[np.linspace(0, flat.size - 1, min(flat.size, _SAMPLE)).astype(np.int64)]
     if live.dtype in FLOATS:
         values = convert(values, live.dtype, "float64")
     return values.real.astype(np.float64).tolist()
 
 
+def _own_name(shards: str, rank: int) -> str:
+    return f"{shards}/rank{rank:05d}.json"
+
+
+class _Duty(NamedTuple):
+    """A shard, or a run of one, that this rank writes."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    place: tuple[int, int, int]
+    is_run: bool
+    get: Callable[[], np.ndarray]
+
+    @classmethod
+    def of(cls, live: Live, copies: bool) -> _Duty:
+        # `pop` lets go of the copy as soon as it is written.
+        get = [live.copy()].pop if copies else live.peek
+        return cls(live.name, live.dtype, live.shape, live.place, live.window is not None, get)
+
+
 class _Saving:
     def __init__(self, job: Job) -> None:
         self._job = job
 
-    def survey(self, path: object, model: Any, optimizer: Any) -> dict[str, Any]:
+    def survey(
+        self, path: object, model: Any, optimizer: Any, scaler: Any, extra: Any
+    ) -> dict[str, Any]:
         self._folder: Path = as_path(path)
         self._transaction = Transaction(self._folder)
         tensors = tensors_of(model)
@@ -70,9 +116,19 @@ class _Saving:
             "model": tensors,
             "optimizer": live_optimizer.state() if live_optimizer else [],
         }
+        self._own_file = rank_files.encode(random.exported_streams(), extra)
+        own = json.loads(self._own_file)
+        mesh = current_mesh()
+        tensor, pipeline = mesh.size(TENSOR), mesh.size(PIPELINE)
+        data = max(1, self._job.size // (tensor * pipeline))
+        self._degrees = {"data": data, "pipeline": pipeline, "tensor": tensor}
+        self._device = paddle.get_device().partition(":")[0]
         return {
+            "place": self._job.place,
+            "digests": streams.digests(own["streams"] | {streams.EXTRA: own["extra"]}),
+            "scaler": _scaler_state(scaler),
             "shards": self._transaction.shards,
-            "stage": current_mesh().rank(PIPELINE),
+            "stage": mesh.rank(PIPELINE),
             "optimizer": live_optimizer.settings() if live_optimizer else None,
             "tensors": [
                 self._line(section, live) for section, lives in self._mine.items() for live in lives
@@ -85,15 +141,26 @@ class _Saving:
         place = shard.layout.to_dict(), shard.degree, live.place
         return section, live.names, live.dtype, *place, _sample(live) if has_copies else None
 
-    def begin(self, reports: Sequence[dict[str, Any]], stack: ExitStack) -> None:
+    def begin(self, reports: Sequence[dict[str, Any]], stack: ExitStack, copies: bool) -> None:
+        """After this, if it `copies`, nothing touches the model or Paddle."""
         if len({(report["optimizer"] or {}).get("class") for report in reports}) > 1:
             raise UsageError(
                 "The ranks pass different optimizers. Pass one on every rank, or none."
             )
         self._first = reports[0]
         self._entries, self._aliases = combine(reports)
+        self._ranks = [(report["place"], report["digests"]) for report in reports]
         if self._job.rank == 0:
             stack.enter_context(self._transaction.open())
+        self._duties = {
+            section: [
+                _Duty.of(live, copies)
+                for live in lives
+                if self._entries[section, live.name].writers[live.place] == self._job.rank
+            ]
+            for section, lives in self._mine.items()
+        }
+        del self._mine
 
     def write(self) -> dict[str, Any]:
         rank, shards = self._job.rank, self._first["shards"]
@@ -103,37 +170,43 @@ class _Saving:
                 "same path, on a file system that they share."
             )
         files, pieces = {}, []
-        for section, lives in self._mine.items():
-            writers = [self._entries[section, live.name].writers for live in lives]
-            mine = [t for t, w in zip(lives, writers, strict=True) if w[t.place] == rank]
+        while self._duties:
+            mine = self._duties.pop(section := next(iter(self._duties)))
             if not mine:
                 continue
             name = f"{shards}/{section}-rank{rank:05d}.safetensors"
-            listing = [(live.name, live.dtype, live.shape) for live in mine]
+            listing = [(duty.name, duty.dtype, duty.shape) for duty in mine]
             with (
                 os_errors(f"write {self._folder / name}", UNCHANGED),
                 Writer(self._folder / name, section, listing) as writer,
             ):
-                for live in mine:
-                    offset, crc = writer.write(live.name, [raw(live.get())])
-                    piece = {"rank": live.shard.rank, "file": name, "offset": offset, "crc32": crc}
-                    piece |= {} if live.window is None else {"elements": live.shape[0]}
-                    pieces.append((section, live.name, live.place, piece))
+                for duty in mine:
+                    offset, crc = writer.write(duty.name, [raw(duty.get())])
+                    piece = {"rank": duty.place[0], "file": name, "offset": offset, "crc32": crc}
+                    piece |= {"elements": duty.shape[0]} if duty.is_run else {}
+                    pieces.append((section, duty.name, duty.place, piece))
             files[name] = dataclasses.asdict(writer.record)
+        name = _own_name(shards, rank)
+        with os_errors(f"write {self._folder / name}", UNCHANGED):
+            files[name] = dataclasses.asdict(rank_files.write(self._folder / name, self._own_file))
         return {"files": files, "pieces": pieces}
 
     def commit(self, written: Sequence[dict[str, Any]]) -> None:
         if self._job.rank:
             return
-        tensor = current_mesh().size(TENSOR)
-        pipeline = current_mesh().size(PIPELINE)
-        data = max(1, self._job.size // (tensor * pipeline))
+        ranks = [
+            {"place": place, "file": _own_name(self._first["shards"], rank)}
+            for rank, (place, _) in enumerate(self._ranks)
+        ]
+        job = {"axes": self._job.axes, "device": self._device, "ranks": ranks}
         contents = Contents(
             self._folder,
             manifest.FORMAT,
-            {"data": data, "pipeline": pipeline, "tensor": tensor},
+            self._degrees,
             aliases=self._aliases,
             optimizer=self._first["optimizer"],
+            scaler=self._first["scaler"],
+            job=job | {"varies": streams.varying_axes(self._ranks)},
         )
         places: dict[tuple[str, str], list[Any]] = {key: [] for key in self._entries}
         for report in written:

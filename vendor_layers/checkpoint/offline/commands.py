@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.checkpoint.formats import detection, manifest, plain
+from vendor_layers.checkpoint.formats import detection, folder, manifest, plain
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Contents
 from vendor_layers.checkpoint.formats.trainer import TrainerCheckpoint
@@ -38,20 +38,30 @@ def plan_resharding(path: Path, degree: int, layout_file: Path | None = None) ->
 
 def inspect(path: Path, layout_file: Path | None = None) -> dict[str, Any]:
     """A report, as JSON data. Its keys are documented, so they keep their meaning."""
+    return folder.steadily(path, lambda: _inspect(path, layout_file))
+
+
+def _inspect(path: Path, layout_file: Path | None) -> dict[str, Any]:
+    earlier = folder.generation(path)
     found = _detect(path, layout_file)
     if found == detection.TRAINER:
         contents = TrainerCheckpoint(path, layout_file).contents
     else:
         contents = manifest.read(path) if found == detection.OURS else plain.read(path)
     problems = _problems(contents)
+    if problems and folder.has_changed(path, earlier):
+        raise CheckpointError(problems[0])  # and so it is read again
     return {
         "path": str(path),
         "format": found,
-        "version": manifest.VERSION if found == detection.OURS else None,
+        "version": contents.version,
         "degrees": contents.mesh,
         "bytes": sum(stored.nbytes for _, stored in contents),
         "optimizer": contents.optimizer,
         "aliases": contents.aliases,
+        "axes": contents.job and contents.job["axes"],
+        "scaler": contents.scaler,
+        "adapters": contents.adapters,
         "tensors": [
             {"name": stored.name, "section": section, "bytes": stored.nbytes}
             | manifest.describe(stored)

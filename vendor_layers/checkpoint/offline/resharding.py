@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,9 +21,9 @@ from vendor_layers.checkpoint.formats.folder import is_shard_folder, locked
 from vendor_layers.checkpoint.formats.plan import plan
 from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer
-from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored
+from vendor_layers.checkpoint.formats.stored import RANK, TENSOR, Contents, Piece, Stored
 from vendor_layers.errors import CheckpointError, UsageError
-from vendor_layers.layout import Shard
+from vendor_layers.layout import Layout, Shard
 
 Progress = Callable[[int], object]
 
@@ -63,21 +63,27 @@ class SafetensorsResharding:
             for (_, file), listing in self._listings.items()
         }
         taken = {manifest.NAME, *self.sizes, *(name.partition("/")[0] for name in contents.files)}
+        count = sum(file.section == RANK for file in contents.files.values())
+        taken |= {f"rank{number:05d}.json" for number in range(count)}
         self.extras = other_entries(contents.folder, lambda n: n in taken or is_shard_folder(n))
 
     def _shards(self, section: str, stored: Stored) -> list[tuple[str, Shard]]:
+        """Only the split over the tensor axis stays. Any other is joined."""
+        kept = [split.layout for split in stored.splits if split.over == TENSOR]
+        layout = kept[0] if kept else Layout(stored.layout.shape)
         if self._degree == 1:
-            return [(f"{section}.safetensors", Shard(stored.layout))]
-        degree = 1 if stored.layout.axis is None else self._degree
+            return [(f"{section}.safetensors", Shard(layout))]
+        degree = self._degree if kept else 1
         return [
-            (f"{section}-rank{rank:05d}.safetensors", Shard(stored.layout, degree, rank))
+            (f"{section}-rank{rank:05d}.safetensors", Shard(layout, degree, rank))
             for rank in range(degree)
         ]
 
     def write(self, folder: Path, progress: Progress) -> None:
         source, mesh = self.contents, {"data": 1, "pipeline": 1, "tensor": self._degree}
         result = Contents(folder, manifest.FORMAT, mesh, optimizer=source.optimizer)
-        result.aliases = source.aliases
+        result.aliases, result.adapters = source.aliases, source.adapters
+        result.scaler = source.scaler
         held = (sum(map(stored.size_of, stored.pieces)) for _, stored in source)
         buffer = np.empty(max(held, default=0), np.uint8)
         with ExitStack() as stack:
@@ -89,13 +95,28 @@ class SafetensorsResharding:
                 arrays, pieces = self._read(stored, buffer), []
                 for file, shard in self._shards(section, stored):
                     where = writers[file].write(stored.name, chunks(stored, arrays, shard))
-                    pieces.append(Piece.of(stored.layout, shard.degree, shard.rank, file, *where))
+                    pieces.append(Piece.of(shard.layout, shard.degree, shard.rank, file, *where))
                     progress(stored.size_of(pieces[-1]))
                 result.tensors[section][stored.name] = dataclasses.replace(
-                    stored, degree=len(pieces), pieces=tuple(pieces), stages=(0,)
+                    stored,
+                    layout=shard.layout,
+                    degree=len(pieces),
+                    pieces=tuple(pieces),
+                    stages=(0,),
+                    over=TENSOR,
+                    further=(),
                 )
         result.files = {file: writer.record for file, writer in writers.items()}
+        if source.job is not None:  # it goes on describing the job that saved
+            ranks = [self._copy_rank(r, n, result) for n, r in enumerate(source.job["ranks"])]
+            result.job = source.job | {"ranks": ranks}
         manifest.write(result, folder / manifest.NAME)
+
+    def _copy_rank(self, rank: dict[str, Any], number: int, result: Contents) -> dict[str, Any]:
+        name = f"rank{number:05d}.json"
+        shutil.copyfile(self.contents.folder / rank["file"], result.folder / name)
+        result.files[name] = self.contents.files[rank["file"]]
+        return rank | {"file": name}
 
     def _read(self, stored: Stored, buffer: np.ndarray) -> dict[int, np.ndarray]:
         arrays, start = {}, 0
