@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import sys
+import tempfile
 from pathlib import Path
 
 from harness import in_process, on_ranks, show, use_two_cores, verdict
@@ -50,11 +51,25 @@ def block() -> Charts:
     return {"Llama block, forward and backward (ms, lower is better)": milliseconds("block")}
 
 
-def decoding() -> Charts:
+def _smollm2() -> str:
     from huggingface_hub import snapshot_download
 
     wanted = ["*.json", "model.safetensors"]
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted)
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted)
+
+
+def saving() -> Charts:
+    with tempfile.TemporaryDirectory() as folder:
+        found = on_ranks("saving.py", 2, _smollm2(), folder)
+    show("Saving SmolLM2-135M with AdamW, 2 ranks", {k: 1e3 * v for k, v in found.items()}, "ms")
+    blocking, alone, call, beside = found.values()
+    verdict("background / blocking", call / blocking, most=1 / 3)
+    verdict("the same, with the next step's delay", (call + beside - alone) / blocking)
+    return {}
+
+
+def decoding() -> Charts:
+    folder = _smollm2()
     runs = {
         "vendor_layers, 2 threads": in_process("decoding.py", "ours", folder),
         OURS: on_ranks("decoding.py", 2, "ours", folder),
@@ -128,7 +143,8 @@ def draw(charts: Charts, processor: str, path: Path) -> None:
 
 
 def main() -> None:
-    known = {part.__name__: part for part in (block, decoding, collectives, overhead, memory)}
+    parts = block, decoding, collectives, overhead, memory, saving
+    known = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw block and decoding here")

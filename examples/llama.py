@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from vendor_layers import checkpoint, mpu, ops
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Hugging Face's names, and then two choices about how to run."""
+    """Hugging Face's names, and then our choices about how to run."""
 
     vocab_size: int = 259
     hidden_size: int = 128
@@ -37,6 +38,7 @@ class Config:
     initializer_range: float = 0.02
     sequence_parallel: bool = False
     recompute: bool = False
+    dropout: float = 0.0
 
     @property
     def head_width(self) -> int:
@@ -147,14 +149,22 @@ class Block(nn.Layer):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = _norm(config)
         self.mlp = MLP(config)
+        self.config = config
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, cache: ops.KeyValueCache | None = None
     ) -> Tensor:
         attended = self.self_attn(self.input_layernorm(x), cos, sin, cache)
         norm = self.post_attention_layernorm
-        normed, _, x = ops.add_rms_norm(x, attended, norm.weight, norm.epsilon)
-        return x + self.mlp(normed)
+        normed, _, x = ops.add_rms_norm(x, self._dropped(attended), norm.weight, norm.epsilon)
+        return x + self._dropped(self.mlp(normed))
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        if not (self.training and self.config.dropout):
+            return x
+        # Ranks with the same tokens need the same mask, and ranks with others need their own.
+        with mpu.get_rng_tracker().fork() if self.config.sequence_parallel else nullcontext():
+            return nn.functional.dropout(x, self.config.dropout)
 
 
 class Decoder(nn.Layer):

@@ -16,6 +16,7 @@ from paddle.distributed import fleet
 import vendor_layers as vl
 from vendor_layers import checkpoint, mpu
 from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.checkpoint.live.job import Job
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import CheckpointError, CollectiveError
 from vendor_layers.mesh.axes import at_degree_one
@@ -100,6 +101,8 @@ def test_two_time_out_a_save_that_one_rank_enters(shared_path):
                 checkpoint.save(path, model)
     barrier()
     assert sorted(path.rglob("*")) == before
+    if RANK:  # take the message that was left, since other tests use these ranks
+        Job().together("checkpoint.save", list)
 
 
 @NPU
@@ -167,6 +170,7 @@ def test_four_read_only_their_own_bytes_and_still_find_damage():
     process = psutil.Process()
     before = process.io_counters().read_chars
     checkpoint.load(path, layer)
+    before += next(path.glob("*/rank00000.json")).stat().st_size
     quarter = 256 * 1024
     assert quarter <= process.io_counters().read_chars - before < 1.1 * quarter
     whole = np.arange(256 * 1024, dtype="float32").reshape(256, 1024)

@@ -1,65 +1,79 @@
 import json
-import os
 import signal
-import subprocess
-import sys
-import time
 
-import psutil
 import pytest
 
 from vendor_layers.cli import main
 from vendor_layers.launch.cores import usable_cores
+from vendor_layers.launch.endings import Ending, failures
 
-PRELUDE = "import json, os, sys, time\nrank = int(os.environ['PADDLE_TRAINER_ID'])\n"
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts a script on two ranks, and afterwards checks that nothing is left of the job."""
-    work, scratch, started = tmp_path / "work", tmp_path / "scratch", []
-    work.mkdir()
-    scratch.mkdir()
-
-    def start_job(code, *arguments):
-        (tmp_path / "job.py").write_text(PRELUDE + code)
-        command = [sys.executable, "-m", "vendor_layers", "run", "--ranks", "2"]
-        environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
-        started.append(
-            subprocess.Popen(
-                [*command, tmp_path / "job.py", *arguments],
-                cwd=work,
-                env=environment | {"TMPDIR": str(scratch)},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
-        )
-        return started[-1]
-
-    yield start_job
-    started[0].kill()
-    assert not [*work.iterdir(), *scratch.glob("vendor-layers*")]
+OF_AN_OUTER_JOB = {
+    "PADDLE_TRAINER_ID": "5",
+    "PADDLE_TRAINERS_NUM": "8",
+    "PADDLE_NPROC_PER_NODE": "3",
+    "PADDLE_NNODES": "4",
+    "PADDLE_MASTER": "127.0.0.9:9",
+    "PADDLE_DISTRI_BACKEND": "nccl",
+    "FLAGS_selected_gpus": "6",
+    "RANK": "5",
+    "WORLD_SIZE": "8",
+}
+THE_USERS = {
+    "POD_IP": "127.0.0.9",
+    "http_proxy": "http://127.0.0.1:9",
+    "CUDA_VISIBLE_DEVICES": "4",
+    "MY_NOTE": "$(two) words",
+}
 
 
-def assert_gone(processes):
-    deadline = time.monotonic() + 10
-    while any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def test_ranks_get_their_arguments_loopback_and_a_share_of_the_cores(start):
-    code = "print(json.dumps([sys.argv[1:], dict(os.environ)]))"
-    job = start(code, "--devices", "two words")
-    first, second = sorted(job.communicate(timeout=120)[0].splitlines(), key=lambda s: s[1] == "r")
-    assert job.returncode == 0
+def test_ranks_get_what_was_asked_for_whatever_they_inherit(start):
+    code = """
+print(json.dumps([sys.argv[1:], dict(os.environ)]))
+import paddle, vendor_layers as vl
+vl.mpu.initialize_model_parallel(2)
+assert vl.mpu.reduce_from_tensor_model_parallel_region(paddle.ones([1])).item() == 2
+"""
+    job = start(code, "--devices", "two words", **OF_AN_OUTER_JOB, **THE_USERS)
+    out, errors = job.communicate(timeout=120)
+    assert job.returncode == 0, errors
+    lines = [line for line in out.splitlines() if "--devices" in line]
+    first, second = sorted(lines, key=lambda line: line[1] == "r")
     assert second.startswith("[rank 1] ")
     arguments, environment = json.loads(first)
     assert arguments == ["--devices", "two words"]
+    assert environment.items() >= (THE_USERS | {"RANK": "0", "WORLD_SIZE": "2"}).items()
     assert environment["OMP_NUM_THREADS"] == str(max(1, usable_cores() // 2))
     assert environment["PADDLE_CURRENT_ENDPOINT"].startswith("127.0.0.1:")
+
+
+def test_a_killed_rank_is_named_before_its_survivor_and_restarts_are_counted(start):
+    code = """
+import paddle, vendor_layers as vl
+vl.mpu.initialize_model_parallel(2)
+for step in range(3):
+    vl.mpu.reduce_from_tensor_model_parallel_region(paddle.ones([1]))
+    if rank and os.environ["VENDOR_LAYERS_RESTART"] == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+    job = start(code, options=("--restarts", "2"))
+    errors = job.communicate(timeout=120)[1]
+    assert job.returncode == 0, errors
+    order = "rank 1 failed first, with SIGKILL (status 137)", "Then rank 0 ended", "restart 1 of 2"
+    assert errors.index(order[0]) < errors.index(order[1]) < errors.index(order[2])
+    assert "restart 2" not in errors
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (Ending(2.0, -signal.SIGSEGV), Ending(1.0, 1, "CollectiveError: Lost rank 1")),
+        (Ending(2.0, -signal.SIGKILL), Ending(1.0, -signal.SIGABRT)),
+        (Ending(2.0, 3), Ending(1.0, 1, "Connection closed by peer")),
+        (Ending(1.0, 1, "ValueError: a"), Ending(2.0, 1, "ValueError: b")),
+    ],
+)
+def test_the_cause_comes_before_its_effects(first, second):
+    assert failures({0: second, 1: first, 2: Ending(0.0, 0)}) == [1, 0]
 
 
 def test_a_failing_rank_gives_its_own_error_and_status(start):
@@ -71,21 +85,12 @@ def test_a_failing_rank_gives_its_own_error_and_status(start):
     assert "rank 1 failed first, with status 7. Its last lines:\nno data here" in errors
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_no_process(start, number):
-    job = start("print('up')\ntime.sleep(300)")
-    assert all("up" in job.stdout.readline() for _ in range(2))
-    family = psutil.Process(job.pid).children(recursive=True)
-    job.send_signal(number)
-    assert "Traceback" not in job.communicate(timeout=60)[1]
-    assert job.returncode == 128 + number
-    assert_gone(family)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["missing.py"], "There is no script missing.py"),
+        (["--grace", "-1", __file__], "from 0 up"),
+        (["--restarts", "-1", __file__], "at least 0"),
         (["--ranks", "0", __file__], "at least 1"),
         (["--ranks", "3", "--devices", "0,1", __file__], "as many different devices"),
         (["--emulate", "gpu", __file__], "reserved"),

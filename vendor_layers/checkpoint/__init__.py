@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from paddle.nn import Layer
     from paddle.optimizer import Optimizer
 
-__all__ = ["PendingSave", "load", "save"]
+__all__ = ["PendingSave", "exists", "load", "save"]
 
 
 def save(
@@ -39,6 +39,15 @@ def save(
     from vendor_layers.checkpoint.live import saving
 
     return saving.save(path, model, optimizer, scaler, extra, wait)
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    """Whether a `save` to this folder has finished. One that was killed leaves only the folder."""
+    from vendor_layers.checkpoint.formats import files, manifest
+    from vendor_layers.checkpoint.live.background import finish_earlier
+
+    finish_earlier()
+    return os.path.lexists(files.as_path(path) / manifest.NAME)
 
 
 def load(

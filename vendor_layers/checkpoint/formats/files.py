@@ -40,8 +40,12 @@ def read_bytes(path: Path, limit: int, kind: str = "") -> bytes:
 
 
 def read_json(path: Path, limit: int = limits.JSON_BYTES) -> dict[str, Any]:
+    return parse_json(path, read_bytes(path, limit))
+
+
+def parse_json(path: Path, data: bytes) -> dict[str, Any]:
     try:
-        found = json.loads(read_bytes(path, limit))
+        found = json.loads(data)
     except RecursionError:
         limits.require(f"the nesting of {path}", limits.NESTING + 1, limits.NESTING)
     except ValueError as error:

@@ -10,7 +10,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from vendor_layers.checkpoint.formats import limits
-from vendor_layers.checkpoint.formats.files import read_json, sync
+from vendor_layers.checkpoint.formats.files import parse_json, sync
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import RANK, File
 from vendor_layers.errors import CheckpointError, UsageError
@@ -55,8 +55,7 @@ def write(path: Path, data: bytes) -> File:
 
 
 def read(reader: Reader, name: str) -> dict[str, Any]:
-    reader.check_file(name)
-    found = read_json(path := reader.contents.folder / name)
+    found = parse_json(path := reader.contents.folder / name, bytes(reader.check_file(name)))
     if "extra" not in found or not isinstance(found.get("streams"), dict):
         raise CheckpointError(f"{path} is malformed. Restore it from a copy.")
     return found

@@ -57,8 +57,8 @@ class Reader:
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
-    def check_file(self, name: str) -> None:
-        """Check that a file is there, with the size and the header on record."""
+    def check_file(self, name: str) -> memoryview:
+        """Check that a file is there, with the size and the header on record. Returns that."""
         expected, path = self.contents.files[name], self.contents.folder / name
         with self._open(name) as descriptor:
             size = os.fstat(descriptor).st_size
@@ -71,6 +71,7 @@ class Reader:
             _fill(descriptor, header, 0)
         if crc32(header) != expected.header_crc32:
             raise CheckpointError(f"{path} has been altered: its header differs. {_RESTORE}")
+        return header
 
     def read_piece(self, stored: Stored, piece: Piece, into: memoryview | None = None) -> None:
         """Check a whole piece, and keep its bytes if there is somewhere to put them."""

@@ -1,0 +1,124 @@
+"""What a run needs besides its tensors: random streams, a loss scaler, and its own data."""
+
+import random
+import warnings
+
+import checkpoint_models as models
+import numpy as np
+import paddle
+import pytest
+from checkpoint_files import succeeds
+
+from vendor_layers import checkpoint, mpu
+from vendor_layers.errors import CheckpointError, UsageError
+
+RANK = paddle.distributed.get_rank()
+
+
+def draws():
+    with mpu.get_rng_tracker().fork():
+        forked = paddle.rand([3]).tolist()
+    return {
+        "forked": forked,
+        "default": paddle.nn.functional.dropout(paddle.ones([64])).tolist(),
+        "python": random.gauss(0, 1),
+        "numpy": np.random.normal(),
+    }
+
+
+def seed(number, **options):
+    mpu.model_parallel_manual_seed(number, **options)
+    random.seed(number)
+    np.random.seed(number)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.ranks(4, tensor=2)
+@pytest.mark.ranks(2, emulate="npu")
+def test_every_stream_goes_on_where_it_was_if_asked(shared_path):
+    model = models.fill(models.MLP())
+    seed(1, per_data_rank=True)
+    draws()
+    checkpoint.save(shared_path, model, extra={"rank": RANK, "big": 2**100, "at": np.int64(3)})
+    following = draws()
+    seed(2)
+    fresh = draws()
+    seed(2)
+    assert checkpoint.load(shared_path, model) == {"rank": RANK, "big": 2**100, "at": 3}
+    assert draws() == fresh
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        checkpoint.load(shared_path, model, restore_random=True)
+    assert draws() == following
+
+
+@pytest.mark.ranks(2)
+def test_another_mesh_gets_what_has_a_meaning_and_is_told_of_the_rest(shared_path):
+    model = models.fill(models.MLP())
+    seed(1)
+    checkpoint.save(shared_path, model, extra=RANK)
+    following = draws()
+    mpu.destroy_model_parallel()
+    mpu.initialize_model_parallel(1)
+    try:
+        model = models.MLP()
+        seed(20)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            assert checkpoint.load(shared_path, model, restore_random=True) == 0
+        found = draws()
+    finally:
+        mpu.destroy_model_parallel()
+        mpu.initialize_model_parallel(2)
+    assert {name for name in found if found[name] != following[name]} == {"forked"}
+    text = " ".join(str(warning.message) for warning in said)
+    assert RANK or ("extra differed" in text and text.count("tensor 2 is now 1") == 2)
+
+
+@pytest.mark.ranks(2, emulate="npu")
+def test_a_scaler_goes_on_counting(shared_path):
+    def steps(scaler, factors):
+        for factor in factors:
+            scaler.scale(model(ids, ids) * factor).backward()
+            reducer.step(optimizer, scaler=scaler)
+            optimizer.clear_grad()
+        return scaler.scale(paddle.ones([1])).item()
+
+    (model, optimizer), ids = models.build("mlp"), paddle.ones([2, 8])
+    reducer = mpu.GradientReducer(model)
+    scaler = paddle.amp.GradScaler(True, 64, incr_every_n_steps=3, decr_every_n_nan_or_inf=1)
+    assert steps(scaler, [float("inf"), 1, 1]) == 32
+    checkpoint.save(shared_path, model, optimizer, scaler=scaler)
+    checkpoint.load(shared_path, model, optimizer, scaler=(scaler := paddle.amp.GradScaler()))
+    assert steps(scaler, []) == 32
+    assert steps(scaler, [1]) == 64
+    checkpoint.save(shared_path, model)
+    with pytest.raises(CheckpointError, match="no loss scaler's state"):
+        checkpoint.load(shared_path, model, scaler=scaler)
+
+
+def test_resharding_keeps_extra_and_the_streams(tmp_path):
+    model = models.MLP()
+    checkpoint.save(tmp_path / "a", model, extra=["步", 1.5])
+    following = np.random.normal()
+    succeeds("reshard", tmp_path / "a", tmp_path / "b", "--degree", 3)
+    assert checkpoint.load(tmp_path / "b", model, restore_random=True) == ["步", 1.5]
+    assert np.random.normal() == following
+
+
+def test_extra_that_would_not_come_back_is_refused(tmp_path):
+    (circle := []).append(circle)
+    for extra, cause in ({1: 2}, "key 1"), ([np.ones(2)], "a ndarray"), (circle, "nesting"):
+        with pytest.raises(UsageError, match=cause):
+            checkpoint.save(tmp_path / "a", models.MLP(), extra=extra)
+    assert not checkpoint.exists(tmp_path / "a")
+
+
+def test_a_damaged_rank_file_changes_nothing(tmp_path):
+    checkpoint.save(tmp_path, models.MLP(), extra={"step": 17})
+    (path,) = tmp_path.glob("*/rank00000.json")
+    path.write_text(path.read_text().replace('"step": 17', '"step": 18'))
+    before = models.snapshot(model := models.MLP())
+    with pytest.raises(CheckpointError, match=path.name):
+        checkpoint.load(tmp_path, model)
+    models.assert_same_bits(models.snapshot(model), before)
