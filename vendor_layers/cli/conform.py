@@ -13,8 +13,8 @@ from vendor_layers.cli.run import add_launch_arguments, ranks_of
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
 from vendor_layers.testing.kit import matrix
-from vendor_layers.testing.kit.cases import Case, all_cases
-from vendor_layers.testing.kit.session import SKIPPED, Session, Setup
+from vendor_layers.testing.kit.cases import QUICK, THOROUGH, USUAL, Case, all_cases
+from vendor_layers.testing.kit.session import FAILED, SKIPPED, Session, Setup
 
 HELP = "Check a backend's layers, collectives and operations against a float64 reference."
 
@@ -30,6 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REGEX",
         default="",
         help="run the cases that match, such as RowParallelLinear-plain-float32",
+    )
+    efforts = parser.add_mutually_exclusive_group()
+    for effort, meaning in (
+        (QUICK, "each small sample once: a check while you work, and no certificate"),
+        (THOROUGH, "more sweeps and random calls, and every check on the portable path too"),
+    ):
+        efforts.add_argument(
+            f"--{effort}", dest="effort", action="store_const", const=effort, help=meaning
+        )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="for values and random calls (default: 0)"
     )
     parser.add_argument(
         "--timeout",
@@ -64,10 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.junit_xml is not None and arguments.junit_xml.is_dir():
         raise UsageError(f"{arguments.junit_xml} is a folder. Give --junit-xml a file name.")
     cases = _select(arguments.only)
-    if importlib.util.find_spec("pytest") is None:
-        raise UsageError("The kit runs on pytest. Install it with `pip install pytest`.")
-    from vendor_layers.testing.kit.runner import run_suite
-
+    if arguments.junit_xml is not None and importlib.util.find_spec("pytest") is None:
+        raise UsageError("--junit-xml needs pytest. Install it with `pip install pytest`.")
     session = Session(
         Setup(
             ranks,
@@ -76,9 +85,15 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.backend,
             arguments.emulate,
             arguments.devices,
+            whole_number("--seed", arguments.seed, 0),
+            arguments.effort or USUAL,
         )
     )
-    passed = run_suite(session, cases, arguments.junit_xml)
+    session.run(cases)
+    if arguments.junit_xml is not None:
+        from vendor_layers.testing.kit.runner import write_junit
+
+        write_junit(session, cases, arguments.junit_xml)
     data = matrix.to_dict(session)
     print(json.dumps(data, indent=2) if arguments.json else matrix.render(data))
-    return 0 if passed and data["counts"][SKIPPED] < len(cases) else 1
+    return 0 if not data["counts"][FAILED] and data["counts"][SKIPPED] < len(cases) else 1

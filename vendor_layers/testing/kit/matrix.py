@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from typing import Any
 
 from vendor_layers.columns import aligned
+from vendor_layers.testing.kit import coverage
 from vendor_layers.testing.kit.cases import DTYPES
 from vendor_layers.testing.kit.session import FAILED, FELL_BACK, PASSED, SKIPPED, Session
 
@@ -20,6 +22,9 @@ def to_dict(session: Session) -> dict[str, Any]:
         **{key: session.report[key] for key in ("device", "backend", "emulated", "paddle")},
         "ranks": session.setup.ranks,
         "tensor": session.setup.tensor,
+        "seed": session.setup.seed,
+        "effort": session.setup.effort,
+        "coverage": coverage.to_dict(session),
         "counts": {status: counts[status] for status in (PASSED, FELL_BACK, FAILED, SKIPPED)},
         "cases": [
             {
@@ -28,7 +33,11 @@ def to_dict(session: Session) -> dict[str, Any]:
                 "reasons": verdict.reasons,
                 "error": verdict.error if math.isfinite(verdict.error or 0) else None,
                 "ran": verdict.ran,
-                **({"repeat": session.setup.command(case)} if verdict.status == FAILED else {}),
+                **(
+                    {"call": verdict.call, "repeat": session.setup.command(case)}
+                    if verdict.status == FAILED
+                    else {}
+                ),
             }
             for case, verdict in session.verdicts.items()
         ],
@@ -43,19 +52,32 @@ def render(data: dict[str, Any]) -> str:
         f"{data['ranks']} rank(s), tensor degree {data['tensor']}."
     )
     sections = [title, _table(cases)]
-    reasons = Counter(r for case in cases if case["status"] == FELL_BACK for r in case["reasons"])
-    if reasons:
-        lines = [f"  {count:>4}x {reason}" for reason, count in sorted(reasons.items())]
+    if lines := _fallbacks(cases):
         sections.append("\n".join(["Fell back (fb), with right results:", *lines]))
+    sections += coverage.render(data["coverage"])
     failures = [case for case in cases if case["status"] == FAILED]
     for case in failures[:_SHOWN_FAILURES]:
         error = "" if case["error"] is None else f" (worst error {case['error']:.2g})"
         heading = f"FAILED {case['subject']}, {case['variant']}, {case['dtype']}{error}"
-        sections.append("\n  ".join([heading, *case["reasons"], f"Repeat with: {case['repeat']}"]))
+        call = [f"Smallest call: {case['call']}"] if case["call"] else []
+        repeat = f"Repeat with: {case['repeat']}"
+        sections.append("\n  ".join([heading, *case["reasons"], *call, repeat]))
     if len(failures) > _SHOWN_FAILURES:
         sections.append(f"And {len(failures) - _SHOWN_FAILURES} more failures: --json has them.")
     sections.append(", ".join(f"{count} {status}" for status, count in data["counts"].items()))
     return "\n\n".join(sections)
+
+
+def _fallbacks(cases: list[dict[str, Any]]) -> list[str]:
+    """Reasons that differ only in their numbers share a line, since a sweep gives dozens."""
+    alike: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for case in cases:
+        for reason in case["reasons"] if case["status"] == FELL_BACK else ():
+            alike[re.sub(r"\b\d+\b", "0", reason)][reason] += 1
+    return [
+        f"  {reasons.total():>4}x {min(reasons)}" + " (or other numbers)" * (len(reasons) > 1)
+        for _, reasons in sorted(alike.items())
+    ]
 
 
 def _table(cases: list[dict[str, Any]]) -> str:
@@ -71,5 +93,6 @@ def _table(cases: list[dict[str, Any]]) -> str:
             ]
             for dtype in dtypes
         ]
-        rows.append([subject, *(", ".join(cell) or "-" for cell in cells)])
+        if any(cells):
+            rows.append([subject, *(", ".join(cell) or "-" for cell in cells)])
     return "\n".join(aligned(rows))
