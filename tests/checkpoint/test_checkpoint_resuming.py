@@ -79,7 +79,9 @@ def test_another_mesh_gets_what_has_a_meaning_and_is_told_of_the_rest(shared_pat
 def test_a_scaler_goes_on_counting(shared_path):
     def steps(scaler, factors):
         for factor in factors:
-            scaler.scale(model(ids, ids) * factor).backward()
+            with paddle.amp.auto_cast():  # without which Paddle turns the scaler off
+                loss = model(ids, ids)
+            scaler.scale(loss * factor).backward()
             reducer.step(optimizer, scaler=scaler)
             optimizer.clear_grad()
         return scaler.scale(paddle.ones([1])).item()
