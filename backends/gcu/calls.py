@@ -60,7 +60,8 @@ def attention(
     if mask is not None and mask.dtype != paddle.bool:
         bias, mask = bias + mask, mask != -math.inf
     visible = visible_keys(queries, keys, causal, mask).expand(bias.shape)
-    bias = paddle.where(visible, bias, paddle.full_like(bias, paddle.finfo(bias.dtype).min))
+    lowest = paddle.finfo(bias.dtype).min  # above which a key that is merely padded must stay
+    bias = paddle.where(visible, bias.clip(min=0.75 * lowest), paddle.full_like(bias, lowest))
     if (group := heads // key.shape[2]) > 1:
         key, value = (x.unsqueeze(3).tile([1, 1, 1, group, 1]).flatten(2, 3) for x in (key, value))
     out = flash(rescaled(query, scale), key, value, bias, 0.0, False, True)

@@ -67,9 +67,8 @@ class NpuBackend(TableBackend):
         return found if isinstance(found, Refusal) else label
 
     def notes(self) -> list[str]:
-        if not self._mc2:
-            return ["MC2 is off. Set FLAGS_NPU_MC2=1 to fuse matmuls with their collectives."]
-        return [limits.UNKNOWN_CHIP_NOTE] if self._chip == limits.UNKNOWN else []
+        off = "MC2 is off. Set FLAGS_NPU_MC2=1 to fuse matmuls with their collectives."
+        return [off] * (not self._mc2) + [limits.UNKNOWN_CHIP_NOTE] * (self._chip == limits.UNKNOWN)
 
     def mc2_refusal(self) -> Refusal | None:
         """Why the MC2 layer classes cannot serve, if they cannot."""

@@ -17,7 +17,8 @@ UNKNOWN = "unknown"
 ONE_COMMUNICATOR = ("a2", UNKNOWN)
 _NAME_THE_CHIP = "Set VENDOR_LAYERS_NPU_CHIP to a2, a3, 950 or 910a."
 UNKNOWN_CHIP_NOTE = (
-    "The plug-in does not tell which chip this is, so MC2 keeps to what both A2 and A3 allow. "
+    "The plug-in does not tell which chip this is. MC2 keeps to what both A2 and A3 allow, and the "
+    "other operators to A2's limits. Another chip can then return unwritten memory. "
     + _NAME_THE_CHIP
 )
 _ALIASES = {"910b": "a2", "910c": "a3", "910": "910a", "auto": UNKNOWN}

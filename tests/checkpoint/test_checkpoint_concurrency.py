@@ -2,8 +2,11 @@
 
 import errno
 import gc
+import subprocess
+import sys
 import threading
 import tracemalloc
+from subprocess import PIPE
 
 import checkpoint_models as models
 import paddle
@@ -71,11 +74,14 @@ import vendor_layers as vl
 from vendor_layers.checkpoint.formats.safetensors import Writer
 
 vl.mpu.initialize_model_parallel(2)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
 model, write = vl.ColumnParallelLinear(4, 4), Writer.write
 
 def slowly(*arguments):
     time.sleep(1)
     if sys.argv[2] == "dies" and paddle.distributed.get_rank():
+        if not os.fork():  # a worker, which holds this rank's sockets open
+            time.sleep(60)
         os.kill(os.getpid(), signal.SIGKILL)
     return write(*arguments)
 
@@ -90,8 +96,34 @@ def test_a_script_ends_only_when_its_save_has_or_a_rank_is_lost(tmp_path):
     outcome = launch([script, tmp_path / "saved", "dies"], 2, timeout=120)
     assert "rank 1 failed first, with SIGKILL" in outcome.failure
     assert "Then rank 0 ended with status 1" in outcome.failure
-    assert "a background save failed: Lost rank 1" in outcome.stderr[0]
+    assert "Lost rank 1" in outcome.stderr[0]
     succeeds("inspect", tmp_path / "saved")
+
+
+def test_a_background_save_is_not_moved_by_chdir(tmp_path, monkeypatch):
+    may_write = threading.Event()
+    before_each(monkeypatch, Writer, "write", lambda: may_write.wait(60))
+    monkeypatch.chdir(tmp_path)
+    pending = checkpoint.save("run", models.MLP(), wait=False)
+    monkeypatch.chdir(tmp_path.parent)
+    may_write.set()
+    pending.wait()
+    succeeds("inspect", tmp_path / "run")
+
+
+def test_a_worker_that_outlives_a_killed_writer_does_not_keep_its_lock(tmp_path):
+    code = f"""
+import os, pathlib, sys
+from vendor_layers.checkpoint.formats import folder
+with folder.locked(pathlib.Path({str(tmp_path)!r})):
+    if not os.fork():
+        print("forked", flush=True)
+        sys.stdin.read()
+    os._exit(0)
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE, stdout=PIPE) as writer:
+        assert (writer.stdout.readline(), writer.wait(60)) == (b"forked\n", 0)
+        checkpoint.save(tmp_path, models.MLP())
 
 
 @pytest.mark.parametrize("can_lock", [True, False])

@@ -60,8 +60,9 @@ def test_pickles(tmp_path, data, cause):
         (json.dumps({"tensor_parallel_degree": 10**9}), "tensor degree"),
         ("[" * 10**5, "nesting"),
         ('{"a":' * 101 + "0" + "}" * 101, "nesting"),
+        ("[" + "[]," * (limits.JSON_VALUES // 2) + "0]", "number of values"),
     ],
-    ids=["degree", "unclosed", "closed"],
+    ids=["degree", "unclosed", "closed", "many"],
 )
 def test_configs(tmp_path, config, cause):
     assert cause in refusal("inspect", trainer_folder(tmp_path, pickle.dumps({}), config))

@@ -99,6 +99,24 @@ def test_a_scaler_goes_on_counting(shared_path):
         checkpoint.load(shared_path, model, scaler=scaler)
 
 
+@pytest.mark.parametrize("growth", [1, 3])
+@pytest.mark.parametrize("stop", [0, 1, 2, 7, 8, 9])
+def test_a_schedule_goes_on_in_its_cycle(tmp_path, growth, stop):
+    def build():
+        rate = paddle.optimizer.lr.CosineAnnealingWarmRestarts(0.01, 2, growth)
+        return rate, paddle.optimizer.SGD(rate, model.parameters())
+
+    def rates(rate, steps):
+        return [(rate(), rate.step()) for _ in range(steps)]
+
+    model = models.MLP()
+    (unbroken, optimizer), (resumed, other) = build(), build()
+    rates(unbroken, stop)
+    checkpoint.save(tmp_path, model, optimizer)
+    checkpoint.load(tmp_path, model, other)
+    assert rates(resumed, 30) == rates(unbroken, 30)
+
+
 def test_resharding_keeps_extra_and_the_streams(tmp_path):
     model = models.MLP()
     checkpoint.save(tmp_path / "a", model, extra=["步", 1.5])

@@ -68,12 +68,31 @@ for step in range(3):
     [
         (Ending(2.0, -signal.SIGSEGV), Ending(1.0, 1, "CollectiveError: Lost rank 1")),
         (Ending(2.0, -signal.SIGKILL), Ending(1.0, -signal.SIGABRT)),
+        (Ending(9.0, -signal.SIGKILL), Ending(1.0, -signal.SIGABRT)),
+        (Ending(1.0, 1, "ValueError: a"), Ending(4.0, -signal.SIGKILL)),
+        (Ending(2.0, 1, "No space left"), Ending(1.0, 1, "On rank 1: No space left")),
         (Ending(2.0, 3), Ending(1.0, 1, "Connection closed by peer")),
         (Ending(1.0, 1, "ValueError: a"), Ending(2.0, 1, "ValueError: b")),
     ],
 )
 def test_the_cause_comes_before_its_effects(first, second):
     assert failures({0: second, 1: first, 2: Ending(0.0, 0)}) == [1, 0]
+
+
+def test_a_rank_that_raised_is_named_although_a_thread_keeps_it_alive(start):
+    code = """
+import pathlib, threading
+raised = pathlib.Path(__file__).with_name("raised")
+if rank:
+    threading.Thread(target=time.sleep, args=[300]).start()
+    raised.touch()
+    raise ValueError("no data")
+while not raised.exists():
+    time.sleep(0.1)
+time.sleep(1)
+raise TimeoutError
+"""
+    assert "rank 1 failed first" in start(code).communicate(timeout=120)[1]
 
 
 def test_a_failing_rank_gives_its_own_error_and_status(start):

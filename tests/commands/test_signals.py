@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import time
@@ -56,6 +57,36 @@ def test_ctrl_c_is_a_keyboard_interrupt_in_the_script(start):
     assert (out.count("tidied"), job.returncode) == (2, 128 + signal.SIGINT)
     assert "Traceback" not in errors
     assert_gone(family)
+
+
+def test_ranks_finish_although_the_reader_of_their_output_has_died(start, tmp_path):
+    code = """
+try:
+    print("up")
+    time.sleep(300)
+finally:
+    print("saving")
+    time.sleep(0.5)
+    open(f"{__file__}.{rank}.saved", "x").close()
+"""
+    job = start(code)
+    until_both_say(job, "up")
+    job.stdout.close()
+    job.stderr.close()
+    job.send_signal(signal.SIGINT)
+    assert job.wait(60) == 128 + signal.SIGINT
+    assert len(list(tmp_path.glob("*.saved"))) == 2
+
+
+def test_a_signal_to_every_process_is_not_lost_during_start_up(start):
+    job, deadline = start("time.sleep(300)"), time.monotonic() + 60
+    while len(family := psutil.Process(job.pid).children(recursive=True)) < 3:
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    for process in (job, *family):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert job.wait(60) == 128 + signal.SIGTERM
 
 
 def test_a_second_signal_ends_the_job(start):

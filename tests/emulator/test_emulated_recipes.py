@@ -68,3 +68,12 @@ def test_a_parameter_takes_a_view_of_a_host_tensor(cut):
     parameter.set_value(view)
     assert_close(parameter, START[cut])
     assert parameter.is_contiguous() and parameter.place.is_custom_place()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("soft", [False, True])
+def test_paddles_own_loss_takes_16_bit_logits(dtype, soft):
+    logits, hot = tensor(X, dtype, True), np.eye(8)[:4]
+    labels = tensor(hot, dtype) if soft else paddle.arange(4)
+    paddle.nn.functional.cross_entropy(logits, labels, soft_label=soft).backward()
+    assert_close(logits.grad, (np.exp(X) / np.exp(X).sum(1, keepdims=True) - hot) / 4, dtype)

@@ -88,6 +88,11 @@ def test_a_stream_of_the_users_must_wait_and_be_waited_for():
     assert (y * 2).tolist() == [12, 12]
 
 
+def test_a_stream_sees_its_own_late_copy_to_the_host():
+    on_host = paddle.ones([64]).to("cpu", blocking=False)
+    assert on_host.to(paddle.get_device(), blocking=False).tolist() == [1] * 64
+
+
 def test_a_copy_to_the_host_arrives_when_the_host_waits():
     on_host = paddle.ones([64]).to("cpu", blocking=False)
     assert np.isnan(on_host.numpy()).all()

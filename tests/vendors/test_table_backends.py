@@ -39,3 +39,13 @@ def test_the_vendors_rotary_runs_and_leaves_its_inputs_as_they_were():
             assert emulator.calls[ROPES[device]] == before + 1 + (device != "gcu")
             with paddle.no_grad(), paddle.amp.auto_cast(level="O2"):
                 close(ops.rotary_mul(*given), y)
+
+
+@pytest.mark.ranks(1, emulate="gcu")
+def test_a_padded_query_never_sees_later_keys():
+    zeros = paddle.zeros([1, 4, 1, 16], "float16")
+    value = zeros + paddle.to_tensor([1, 1, 100, 100], "float16").reshape([4, 1, 1])
+    padding = paddle.to_tensor([[[[-65504, -65504, 0, 0]]]], "float16")
+    with variables(VENDOR_LAYERS_STRICT="1"):
+        out = ops.attention(zeros, zeros, value, causal=True, mask=padding)
+    assert out.numpy()[0, :, 0, 0].tolist() == [1, 1, 100, 100]

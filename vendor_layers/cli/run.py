@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vendor_layers.errors import UsageError
 from vendor_layers.launch import launch, signals
+from vendor_layers.launch.output import show
 from vendor_layers.layout import whole_number
 
 HELP = "Run a script on several ranks of this host, through paddle.distributed.launch."
@@ -86,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
                 echo=True,
             )
             if outcome.status:
-                print(f"vendor-layers: {outcome.failure}", file=sys.stderr)
+                show(f"vendor-layers: {outcome.failure}\n", sys.stderr)
             if not outcome.status or outcome.signal:
                 break
     return outcome.status

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _QUOTED_LINES = 30
-# How we, gloo, Paddle's store and the emulator say that a peer has gone.
+_DYING_SECONDS = 1.0
+# How we, gloo, Paddle's store and the emulator say that a peer has gone or failed.
 _LOST_A_PEER = re.compile(
-    r"Lost rank|exited or failed|Connection (closed|reset) by (remote )?peer|TCP \w+ error"
+    r"Lost rank|On rank \d+: |exited or failed|Connection (closed|reset) by (remote )?peer|TCP \w+ error"
 )
 
 
@@ -39,9 +40,14 @@ def failures(endings: Mapping[int, Ending]) -> list[int]:
     The times alone would mislead: a killed rank's sockets close long before its memory is freed.
     """
 
-    def precedence(rank: int) -> tuple[bool, bool, float]:
+    any_killed = any(ending.code == -signal.SIGKILL for ending in endings.values())
+
+    def precedence(rank: int) -> tuple[bool, float]:
         when, code, error = endings[rank]
-        return bool(_LOST_A_PEER.search(error)), code != -signal.SIGKILL, when
+        if code == -signal.SIGKILL:
+            return False, when - _DYING_SECONDS
+        # A library that loses a peer may abort without a word.
+        return bool(_LOST_A_PEER.search(error)) or (any_killed and code < 0), when
 
     return sorted((rank for rank, ending in endings.items() if ending.code), key=precedence)
 

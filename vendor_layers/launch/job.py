@@ -17,7 +17,7 @@ import psutil
 from vendor_layers.errors import UsageError
 from vendor_layers.launch import endings
 from vendor_layers.launch.endings import Ending
-from vendor_layers.launch.output import RankOutput
+from vendor_layers.launch.output import RankOutput, show
 from vendor_layers.launch.signals import Sender
 
 TIMED_OUT = 124
@@ -48,7 +48,9 @@ class Job:
     ) -> None:
         self._launcher = launcher
         self._folder = folder
-        self._outputs = [RankOutput(folder, rank, echo) for rank in range(ranks)]
+        self._outputs = [
+            RankOutput(folder, rank, echo, lambda: bool(signals.endings)) for rank in range(ranks)
+        ]
         self._endings: dict[int, Ending] = {}
         self._signals = signals
 
@@ -92,12 +94,11 @@ class Job:
     def _see_out(self, grace: float) -> None:
         asked = self._signals.endings
         number, when = asked[0]
-        with suppress(OSError):  # after SIGHUP there may be no terminal
-            print(
-                f"vendor-layers: passing {number.name} on. The ranks have {grace:g} s to end; a "
-                "second signal ends them at once.",
-                file=sys.stderr,
-            )
+        show(
+            f"vendor-layers: passing {number.name} on. The ranks have {grace:g} s to end; a second "
+            "signal ends them at once.\n",
+            sys.stderr,
+        )
         while self._running() and len(asked) == 1 and time.monotonic() < when + grace:
             if not self._follow():
                 break
@@ -118,9 +119,19 @@ class Job:
     def _errors(self) -> list[str]:
         return [output.texts()[1] for output in self._outputs]
 
+    def _raised(self) -> dict[int, Ending]:
+        """Ranks whose script has raised, and which a thread still keeps alive."""
+        found = {}
+        for rank in self._running():
+            with suppress(OSError, ValueError):
+                when, error = json.loads((self._folder / f"{rank}.raised").read_text())
+                found |= {rank: Ending(when, 1, error)} if error else {}
+        return found
+
     def _verdict(self, timeout: float | None) -> tuple[int, str]:
-        if failed := endings.failures(self._endings):
-            return self._endings[failed[0]].status, endings.account(self._endings, self._errors())
+        known = self._raised() | self._endings
+        if failed := endings.failures(known):
+            return known[failed[0]].status, endings.account(known, self._errors())
         if not (running := self._running()):
             return 0, ""
         if self._launcher.poll() is None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import codecs
 import errno
+import os
 import re
 import sys
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
@@ -17,6 +19,18 @@ _PADDLE_BANNERS = re.compile(
     r"|=+ Modified FLAGS detected =+\n"
     r"(FLAGS\(name='FLAGS_(enable_pir_in_executor|free_idle_chunk)'.*\n)+=+\n"
 )
+
+
+def show(text: str, stream: TextIO, must_go_on: bool = True) -> None:
+    """A terminal may hang up, or `tee` die of the same Ctrl-C, while the ranks are saving."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        if error.errno != errno.EIO and not (must_go_on and error.errno == errno.EPIPE):
+            raise
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class _Stream:
@@ -30,7 +44,7 @@ class _Stream:
         self.kept: deque[str] = deque(maxlen=_KEPT_READS)
         path.touch()
 
-    def read(self, last: bool) -> None:
+    def read(self, last: bool, is_ending: bool) -> None:
         with self._path.open("rb") as file:
             file.seek(self._position)
             text = _PADDLE_BANNERS.sub("", self._decoder.decode(file.read()))
@@ -45,17 +59,12 @@ class _Stream:
                 lines, self._unfinished = [*lines, self._unfinished], ""
             text = "".join(f"{self._prefix}{line}\n" for line in lines)
         if text:
-            try:
-                self._echo.write(text)
-                self._echo.flush()
-            except OSError as error:
-                if error.errno != errno.EIO:
-                    raise
-                self._echo = None  # the terminal has hung up, and the ranks may be saving
+            show(text, self._echo, is_ending)
 
 
 class RankOutput:
-    def __init__(self, folder: Path, rank: int, echo: bool) -> None:
+    def __init__(self, folder: Path, rank: int, echo: bool, is_ending: Callable[[], bool]) -> None:
+        self._is_ending = is_ending
         prefix = f"[rank {rank}] " if rank else ""
         self._streams = [
             _Stream(folder / f"{rank}.{suffix}", prefix, stream if echo else None)
@@ -64,7 +73,7 @@ class RankOutput:
 
     def read(self, last: bool = False) -> None:
         for stream in self._streams:
-            stream.read(last)
+            stream.read(last, self._is_ending())
 
     def texts(self) -> list[str]:
         """The recent standard output and standard error."""

@@ -18,11 +18,14 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from vendor_layers.launch import signals
 from vendor_layers.launch.variables import restore_in_rank
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _POLL_SECONDS = 0.02
+_LEFTOVERS_SECONDS = 1.0
 _MOST_CAUSES = 8
 
 
@@ -62,8 +65,11 @@ def _run_script(folder: Path, rank: str) -> None:
     try:
         signals.admit()
         runpy.run_path(sys.argv[0], run_name="__main__")
+        # These also run at exit, where their errors could no longer be recorded.
+        if saves := sys.modules.get("vendor_layers.checkpoint.live.background"):
+            saves.finish_earlier()
         if deferred := sys.modules.get("vendor_layers.tensors.deferred"):
-            deferred.settle()  # at exit it could no longer set the status
+            deferred.settle()
     except BaseException as error:
         # Python takes a while to exit, so the order of exits need not be that of the errors.
         (folder / f"{rank}.raised").write_text(json.dumps([time.time(), _causes(error)]))
@@ -78,6 +84,26 @@ def _run_script(folder: Path, rank: str) -> None:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         sys.exit(1)
+
+
+def _others_in(group: int) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if process.pid != group == os.getpgid(process.pid):
+                found += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+    return found
+
+
+def _end_leftovers(group: int) -> None:
+    """A forked worker holds the rank's sockets open, and may have its handler for SIGTERM too."""
+    os.killpg(group, signal.SIGTERM)
+    deadline = time.monotonic() + _LEFTOVERS_SECONDS
+    while (left := _others_in(group)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    for process in left:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def main() -> None:
@@ -95,7 +121,7 @@ def main() -> None:
         time.sleep(_POLL_SECONDS)
     code, when, error = os.waitstatus_to_exitcode(ended[1]), time.time(), ""
     if os.getpgrp() == supervisor:
-        os.killpg(supervisor, signal.SIGTERM)  # whatever the script left running
+        _end_leftovers(supervisor)
     with suppress(OSError, ValueError):
         when, error = json.loads((folder / f"{rank}.raised").read_text())
     (folder / f"{rank}.part").write_text(json.dumps([when, code, error]))

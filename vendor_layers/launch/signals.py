@@ -83,6 +83,9 @@ class Courier:
     def __init__(self, folder: Path, rank_process: int) -> None:
         self._path, self._rank_process, self._done = folder / _FILE, rank_process, 0
         self._heard: dict[int, float] = {}
+        # These may be older than the rank. It still blocks them, so none can count twice.
+        for pending in signal.sigpending() & set(RELAYED):
+            os.kill(rank_process, pending)
         for number in RELAYED:
             signal.signal(number, lambda number, _: self._heard.update({number: time.monotonic()}))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED)

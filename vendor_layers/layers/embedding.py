@@ -15,6 +15,7 @@ from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
+from vendor_layers.tensors import deferred
 from vendor_layers.tensors.kinds import cast, require_local, widened
 
 
@@ -47,6 +48,7 @@ class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding
             if self.is_mp or not x.is_dist():
                 require_local("VocabParallelEmbedding", x)
             is_training = self.training and paddle.is_grad_enabled() and not x.is_dist()
+            is_training &= not self.weight.stop_gradient or deferred.has_settled()
             spoiler = check_ids(x, self.num_embeddings, "token id", is_training=is_training)
         if spoiler is None:
             return self._look_up(x)

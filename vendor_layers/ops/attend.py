@@ -163,7 +163,7 @@ def attention(
 
     Consecutive query heads share a key-value head. A query that can see no key gives zeros.
     A hidden key or value has no effect on the result or a gradient, even if it is NaN. A bias
-    of -1e4 or less hides it.
+    of -1e4 or less hides it from a query that has another key to see.
 
     Args:
         causal: Hide later keys. The last query is aligned with the last key, as decoding needs.

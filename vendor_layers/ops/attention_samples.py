@@ -52,6 +52,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "blind_query": _OPEN,
     "blind_additive": _OPEN,
     "large": {},
+    "large_products": {"queries": 9, "keys": 9, "width": 128},
     "very_negative": {},
     "sharp": _OPEN,
     "graded": {**_OPEN, "batch": 6, "queries": 5, "keys": 19, "width": 32},
@@ -102,6 +103,8 @@ def sample(variant: str, draw: Draw) -> Sample:
         "mask": _mask(variant, draw, batch, heads, queries, keys),
         "scale": given["scale"],
     }
+    if variant == "large_products":  # beyond float16 until they are scaled
+        arguments["query"][..., :4] = arguments["key"][..., :4] = 130
     return Sample(
         arguments,
         constant=() if variant == "trained_mask" else ("mask",),

@@ -7,14 +7,23 @@ import numpy as np
 from vendor_layers.ops.declaration import Axis, Choose, Draw, graded
 
 AXES = {"rows": Axis((4, 1, 3, 18)), "width": Axis((64, 5, 24, 130))}
-VARIANTS = ("tiny", "tiny_epsilon", "no_epsilon", "graded", "zero_row", "large_mean", "outlier")
+VARIANTS = (
+    "tiny",
+    "tiny_epsilon",
+    "no_epsilon",
+    "graded",
+    "zero_row",
+    "large_mean",
+    "outlier",
+    "huge",
+)
 _EPSILONS = {"tiny": 1e-6, "tiny_epsilon": 1e-12, "no_epsilon": 0.0, "graded": 1e-5}
 # The square of a large value overflows float16. Tiny ones are of the size of epsilon's root.
 _SCALES = {"large": 2000.0, "tiny": 1e-3, "tiny_epsilon": 5e-4, "no_epsilon": 5e-4}
 
 
 def normalised_shape(variant: str) -> tuple[int, ...]:
-    return {"odd_width": (37,), "two_axes": (3, 16)}.get(variant, (64,))
+    return {"odd_width": (37,), "two_axes": (3, 16), "huge": (1024,)}.get(variant, (64,))
 
 
 def epsilon_of(variant: str) -> float:
@@ -22,7 +31,7 @@ def epsilon_of(variant: str) -> float:
 
 
 def input_of(variant: str, draw: Draw) -> np.ndarray:
-    shape = (0 if variant == "empty" else 35, 2, *normalised_shape(variant))
+    shape = ({"empty": 0, "huge": 2051}.get(variant, 35), 2, *normalised_shape(variant))
     if variant == "graded":
         return graded(draw, *shape)
     x = draw(*shape, scale=_SCALES.get(variant, 1.0))

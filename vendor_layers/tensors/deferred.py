@@ -13,7 +13,7 @@ from paddle import Tensor
 
 Complaint = Callable[[list[int]], Exception]
 _pending: dict[Hashable, tuple[Tensor, Complaint]] = {}
-_is_attended = False
+_is_attended = _has_settled = False
 
 
 def attend() -> None:
@@ -25,6 +25,11 @@ def attend() -> None:
 
 def may_defer(x: Tensor) -> bool:
     return _is_attended and not x.place.is_cpu_place()
+
+
+def has_settled() -> bool:
+    """Whether this process has come as far as an update, which one that only infers never does."""
+    return _has_settled
 
 
 def check(key: Hashable, evidence: Tensor, complaint: Complaint) -> None:
@@ -46,12 +51,14 @@ def doubt() -> Tensor:
 
 def dismiss() -> None:
     """After `doubt` was read as 0."""
+    global _has_settled
+    _has_settled = True
     _pending.clear()
 
 
 def settle() -> None:
     checks = list(_pending.values())
-    _pending.clear()
+    dismiss()
     for evidence, complaint in checks:
         if (values := evidence.tolist())[0]:
             raise complaint(values)

@@ -34,6 +34,39 @@ def the_norm_clamps_epsilon(state, x, weight, epsilon):
     return rms(x, weight, max(epsilon, 1e-8))
 
 
+def through_float16(x):
+    return x.astype("float32").astype("float16").astype("float32")
+
+
+@fault("rms_norm", "plain-bfloat16")
+def the_norm_computes_bfloat16_in_float16(state, x, weight, epsilon):
+    return rms(through_float16(x), weight.astype("float32"), epsilon).astype(x.dtype)
+
+
+@fault("attention", "plain-bfloat16")
+def attention_computes_bfloat16_in_float16(state, query, key, value, *options):
+    return attend(*map(through_float16, (query, key, value)), *options).astype(query.dtype)
+
+
+@fault("attention", "large_products-float16")
+def scores_overflow_before_they_are_scaled(state, query, key, value, *options):
+    products = query[0, :, 0].detach().astype("float32") @ key[0, :, 0].detach().astype("float32").T
+    out = attend(query, key, value, *options).astype("float32")
+    return (out + 0 * through_float16(products).sum()).astype(query.dtype)
+
+
+@fault("rms_norm", "plain-float32")
+def a_weight_of_zeros_is_taken_for_none(state, x, weight, epsilon):
+    return rms(x, weight if (weight != 0).any() else weight + 1, epsilon)
+
+
+@fault("rms_norm", "huge-float32")
+def the_weight_gradient_stops_at_4096_wide_rows(state, x, weight, epsilon):
+    rows = x.reshape([-1, x.shape[-1]])
+    parts = rms(rows[:4096], weight, epsilon), rms(rows[4096:], weight.detach(), epsilon)
+    return paddle.concat(parts).reshape(x.shape)
+
+
 @fault("rms_norm", "zero_row")
 def the_norm_gives_a_row_of_zeros_no_gradient(state, x, weight, epsilon):
     return rms(x * (x != 0).any(-1, keepdim=True).astype(x.dtype), weight, epsilon)

@@ -44,6 +44,7 @@ def read_json(path: Path, limit: int = limits.JSON_BYTES) -> dict[str, Any]:
 
 
 def parse_json(path: Path, data: bytes) -> dict[str, Any]:
+    limits.require_few_values(path, data)
     try:
         found = json.loads(data)
     except RecursionError:

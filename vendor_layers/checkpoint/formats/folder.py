@@ -28,6 +28,17 @@ UNCHANGED = "Any earlier checkpoint there is whole."
 MOST_READS = 50
 _SWAP_SECONDS = 0.05  # `reshard --force` moves one folder out and then the other in
 _Result = TypeVar("_Result")
+_locks: set[int] = set()
+
+
+def _let_go_of_locks() -> None:
+    """In a forked worker, which could outlive a killed parent and keep its locks."""
+    for descriptor in _locks:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_of_locks)
 
 
 def is_shard_folder(name: str) -> bool:
@@ -37,7 +48,7 @@ def is_shard_folder(name: str) -> bool:
 @contextmanager
 def _lock(folder: Path, kind: int) -> Iterator[None]:
     """Raises BlockingIOError if it is taken. It ends with the process, so a kill leaves none."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    _locks.add(descriptor := os.open(folder, os.O_RDONLY))
     try:
         try:
             fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
@@ -46,8 +57,9 @@ def _lock(folder: Path, kind: int) -> Iterator[None]:
                 raise
         yield
     finally:
-        with suppress(OSError):  # closing is not enough if a data loader has forked meanwhile
+        with suppress(OSError):  # a child that has only just been forked still shares it
             fcntl.flock(descriptor, fcntl.LOCK_UN)
+        _locks.discard(descriptor)
         os.close(descriptor)
 
 

@@ -12,7 +12,7 @@ JSON_BYTES = 64 << 20  # any other JSON file, and a rank's `extra`
 LAYOUT_FILE_BYTES = 1 << 20
 HEADER_BYTES = 100_000_008  # the safetensors library's own
 NESTING = 100
-JSON_VALUES = 40_000_000
+JSON_VALUES = 20_000_000
 PICKLE_STEPS = PICKLE_VALUES = 3_000_000  # about 100,000 tensors
 PICKLE_GROWTH = 8  # a pickle may refer to its own bytes again, as tied weights do
 DEGREE = 4096
@@ -27,6 +27,12 @@ def require(what: str, found: int, limit: int) -> None:
             f"{what[0].upper()}{what[1:]} is over the limit of {limit:,}. No model needs that "
             "much, so check that the file is what you take it for."
         )
+
+
+def require_few_values(name: object, json_text: bytes) -> None:
+    """Before it is parsed. Every value but the first follows one of these characters."""
+    count = sum(map(json_text.count, (b",", b"[", b"{")))
+    require(f"the number of values in {name}", count, JSON_VALUES)
 
 
 def require_modest(name: object, data: Any, most_values: int, nesting: int = NESTING) -> None:

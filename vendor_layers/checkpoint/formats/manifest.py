@@ -88,6 +88,7 @@ def write(contents: Contents, path: Path) -> None:
     }
     text = json.dumps(data | {"crc32": checksum(data)}, separators=(",", ":")) + "\n"
     limits.require("the size of the new manifest in bytes", len(text), limits.MANIFEST_BYTES)
+    limits.require_few_values("the new manifest", text.encode())
     with path.open("x", encoding="utf-8") as file:
         file.write(text)
 

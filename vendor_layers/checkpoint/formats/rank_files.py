@@ -23,6 +23,7 @@ def encode(streams: dict[str, Any], extra: Any) -> bytes:
         _require_text_keys(extra)
         data = json.dumps({"streams": streams, "extra": extra}, default=_plain).encode()
         limits.require("the size of extra in bytes", len(data), limits.JSON_BYTES)
+        limits.require_few_values("extra", data)
     except CheckpointError as error:
         cause = str(error).partition(". ")[0]
         raise UsageError(f"{cause}. Keep large data in a file of its own.") from error

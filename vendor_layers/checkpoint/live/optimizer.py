@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 from paddle.amp import AmpScaler
-from paddle.optimizer.lr import LRScheduler
+from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from vendor_layers.checkpoint.formats.stored import COUNTERS, MASTER
 from vendor_layers.checkpoint.live.model import Live
@@ -110,7 +110,12 @@ class LiveOptimizer:
         with warnings.catch_warnings():
             # LinearWarmup says this of its own inner schedule, and then does restore it.
             warnings.filterwarnings("ignore", "There are some unused values in state_dict")
-            self._state.learning_rate.set_state_dict(stored["learning_rate"])
+            rate, state = self._state.learning_rate, stored["learning_rate"]
+            if isinstance(
+                rate, CosineAnnealingWarmRestarts
+            ):  # its state omits its place in a cycle
+                rate.step(state["last_epoch"])
+            rate.set_state_dict(state)
 
 
 def require_scaler(scaler: Any) -> bool:

@@ -30,6 +30,7 @@ from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
 from vendor_layers.paddle_internals.parameters import Parameter
+from vendor_layers.tensors import deferred
 
 _SAMPLE = 8
 
@@ -103,7 +104,8 @@ class _Saving:
     def survey(
         self, path: object, model: Any, optimizer: Any, scaler: Any, extra: Any
     ) -> dict[str, Any]:
-        self._folder: Path = as_path(path)
+        deferred.settle()  # or an update by hand could have put a wrong id's NaN in the weights
+        self._folder: Path = as_path(path).absolute()  # the script may move while we write
         self._transaction = Transaction(self._folder)
         tensors = tensors_of(model)
         if fused := [

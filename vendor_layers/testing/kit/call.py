@@ -173,6 +173,17 @@ class Call:
         return problem
 
 
+class MagnitudeCall(Call):
+    """For inputs so extreme that right kernels differ in the digits. None may lose the size."""
+
+    def judge(self, values: np.ndarray, key: Key) -> str | None:
+        wanted = np.abs(self.expected.value(key)).max()
+        found = np.abs(values).max()
+        if not np.isfinite(wanted) or not wanted or wanted / 4 <= found <= 4 * wanted:
+            return None
+        return f"reaches {found:.3g}, not about {wanted:.3g}, as if it had passed through float16"
+
+
 class NonFiniteCall(Call):
     """Right kernels differ in how far a NaN spreads. None may lose it, or pass it between rows."""
 

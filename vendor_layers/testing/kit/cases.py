@@ -121,6 +121,8 @@ def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
         return ("float32",)
     if subject in COLLECTIVES and variant in (HUGE, "many"):  # a dtype of each width
         return ("float32", "bfloat16", "int64") if variant == HUGE else ("float32",)
+    if variant == HUGE and subject.endswith("_norm"):
+        return ("float32", "bfloat16")
     if subject in INTEGERS:
         return ("int64",)
     if subject in LOSS_TERMS:  # the core widens 16-bit logits

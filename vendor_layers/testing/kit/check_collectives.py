@@ -24,6 +24,7 @@ Array = np.ndarray
 Shape = tuple[int, ...]
 _AXES = {"rows": Axis((2, 1, 3)), "width": Axis((3, 1, 8))}
 _HUGE_BYTES = 9 * 2**20  # so that half of it is still past a chunk of 4 MB
+_BUCKET_BYTES = 33 * 2**20  # past the buckets in which gradients are commonly summed
 _MANY_CALLS = 270  # past a counter of 8 bits
 _LATE_SECONDS = 0.01
 
@@ -77,7 +78,9 @@ class _Collective:
         lengths, options = self.arguments(0 if variant == "empty" else 2, choose)
         row: Shape = {"large": (3, 15001), "vector": ()}.get(variant, (3, 5))
         if variant == HUGE:
-            row = (_HUGE_BYTES // stored(np.zeros(1), dtype).itemsize // max(lengths) + 1,)
+            is_bucket = (self.trial.subject, dtype) == ("all_reduce", "float32")
+            size = _BUCKET_BYTES if is_bucket else _HUGE_BYTES
+            row = (size // stored(np.zeros(1), dtype).itemsize // max(lengths) + 1,)
         terms = [draw() if variant == "scalar" else draw(length, *row) for length in lengths]
         if "extremes" in variant:
             terms = [_extremes(term, dtype) for term in terms]

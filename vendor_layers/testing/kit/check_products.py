@@ -115,7 +115,8 @@ class _Product:
         summing = measure.summing_tolerance(dtype, pairs[0][0].shape[1])
         # Paddle's own bfloat16 matmul rounds its result, so a backend's may.
         step = FORMATS["bfloat16" if arguments.get("precision") == "bfloat16" else dtype].step
-        storing = step * (len(pairs) + 1) * (results + np.abs(addend))
+        addends_step = FORMATS["float32"].step if self.trial.variant == "float32_total" else step
+        storing = (len(pairs) + 1) * (step * results + addends_step * np.abs(addend))
         allowed = summing * (terms + results) + storing + len(pairs) * FORMATS[dtype].least
         return np.where(results > FORMATS[dtype].most, 0, allowed)
 
@@ -178,9 +179,9 @@ class _Accumulation(_Product):
 
     def as_sample(self, pairs: list[tuple[Array, Array]], draw: Draw, choose: Choose) -> Sample:
         ((x, grad),) = pairs
-        return Sample(
-            {"x": x.T, "grad": grad, "total": draw(len(x), grad.shape[1])}, wide=self.wide
-        )
+        # A wide total is there to keep small additions to a large sum.
+        total = draw(len(x), grad.shape[1]) * (64 if self.wide else 1)
+        return Sample({"x": x.T, "grad": grad, "total": total}, wide=self.wide)
 
     @property
     def wide(self) -> tuple[str, ...]:

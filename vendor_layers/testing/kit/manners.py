@@ -14,7 +14,7 @@ import numpy as np
 
 from vendor_layers.ops.declaration import Sample
 from vendor_layers.testing.kit.arrays import stored
-from vendor_layers.testing.kit.call import INCOMING, Call, NonFiniteCall, Outputs
+from vendor_layers.testing.kit.call import INCOMING, Call, MagnitudeCall, NonFiniteCall, Outputs
 from vendor_layers.testing.kit.expectation import Expectation
 from vendor_layers.testing.kit.subject import PerRank, changed, replaced
 from vendor_layers.testing.kit.views import BROADCAST, VIEWS, has_views, overwrite
@@ -190,6 +190,28 @@ def with_non_finite_values(expected: Expectation) -> Iterator[Call]:
             yield NonFiniteCall(spoilt, note=f"with {junk} in {INCOMING}").run()
 
 
+def beyond_float16(expected: Expectation) -> Iterator[Call]:
+    """A chip without bfloat16 is tempted to compute it in float16, whose range is far smaller."""
+    trial, subject = expected.trial, expected.subject
+    if trial.variant not in subject.non_finite or trial.dtype == "float16":
+        return
+    for power in (20, -30):
+        scaled = partial(np.multiply, 2.0**power)
+        for name in expected.trainable:
+            sample = changed(expected.sample, [name], scaled)
+            yield MagnitudeCall(_like(expected, sample), None, [], f"with {name} * 2^{power}").run()
+        if expected.trainable:
+            far = Expectation(trial, subject, expected.sample, lambda _, grad, f=scaled: f(grad))  # type: ignore[misc]
+            yield Call(far, note=f"with {INCOMING} * 2^{power}").run()
+
+
+def with_zeros(expected: Expectation) -> Iterator[Call]:
+    """Weights often start so, and are then no missing argument."""
+    for name in expected.floats if expected.trial.variant in expected.subject.non_finite else ():
+        sample = changed(expected.sample, [name], np.zeros_like)
+        yield Call(_like(expected, sample), note=f"with {name} all zero").run()
+
+
 MANNERS: tuple[Manner, ...] = (
     as_views,
     with_some_gradients,
@@ -197,4 +219,6 @@ MANNERS: tuple[Manner, ...] = (
     after_changes_in_place,
     interleaved,
     with_non_finite_values,
+    beyond_float16,
+    with_zeros,
 )

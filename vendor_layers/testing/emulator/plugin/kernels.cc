@@ -63,7 +63,8 @@ std::optional<phi::Kernel> HostedKernel(const std::string& name, DataType type) 
   const phi::Kernel* kernel = find(widens ? DataType::FLOAT32 : type);
   if (!kernel || IsAmong(kUnhosted, name)) return std::nullopt;
   Route route{name, type, *kernel, widens, IsAmong(kOfOneType, name)};
-  if (name == "add" && type == DataType::FLOAT32) {  // master_grad adds 16 bits to 32.
+  // master_grad adds 16 bits to 32, and Paddle gives bfloat16 logits a float32 loss.
+  if (type == DataType::FLOAT32 && (name == "add" || name == "cross_entropy_with_softmax_grad")) {
     route.widens = true;
     route.needs_one_type = false;
   }

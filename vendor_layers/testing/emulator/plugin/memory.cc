@@ -91,16 +91,33 @@ Step BeginCopy(C_Stream stream, void* to, const void* from, size_t size) {
   return step;
 }
 
+struct LateCopy {
+  char* to;
+  std::string values;
+  Moment moment;
+};
+
+// Copies that the host has not waited for, by their number.
+std::mutex& late_mutex = *new std::mutex;
+auto& late_copies = *new std::map<size_t, LateCopy>;
+std::atomic<bool> has_late_copies = false;
+
 C_Status CopyOnStream(C_Device, C_Stream stream, void* to, const void* from, size_t size) {
-  BeginCopy(stream, to, from, size);
+  const Step step = BeginCopy(stream, to, from, size);
   if (size != 0) std::memmove(to, from, size);
+  if (!has_late_copies) return C_SUCCESS;
+  // A stream sees its own earlier copies to the host, although the host does not yet.
+  const std::lock_guard lock(late_mutex);
+  const auto* source = static_cast<const char*>(from);
+  for (const auto& [number, late] : late_copies) {
+    const char* begin = std::max<const char*>(source, late.to);
+    const char* end = std::min<const char*>(source + size, late.to + late.values.size());
+    if (begin < end && step.clock.Covers(late.moment)) {
+      late.values.copy(static_cast<char*>(to) + (begin - source), end - begin, begin - late.to);
+    }
+  }
   return C_SUCCESS;
 }
-
-// Copies that the host has not waited for, by their number: where to, and what.
-std::mutex& late_mutex = *new std::mutex;
-auto& late_copies = *new std::map<size_t, std::pair<char*, std::string>>;
-std::atomic<bool> has_late_copies = false;
 
 // The host's reads cannot be checked, so the values arrive only when it waits for them.
 C_Status CopyToHostLate(C_Device, C_Stream stream, void* to, const void* from, size_t size) {
@@ -110,15 +127,16 @@ C_Status CopyToHostLate(C_Device, C_Stream stream, void* to, const void* from, s
   const size_t number = copies++;
   {
     const std::lock_guard lock(late_mutex);
-    late_copies[number] = {static_cast<char*>(to), {static_cast<const char*>(from), size}};
+    late_copies[number] = {static_cast<char*>(to), {static_cast<const char*>(from), size},
+                           step.moment};
     has_late_copies = true;
   }
   Poison(to, size);
   WhenHostKnows(step.moment, [number] {
     const std::lock_guard lock(late_mutex);
     if (auto copy = late_copies.extract(number)) {
-      const auto& [to, values] = copy.mapped();
-      values.copy(to, values.size());
+      const LateCopy& late = copy.mapped();
+      late.values.copy(late.to, late.values.size());
     }
     has_late_copies = !late_copies.empty();
   });
@@ -131,7 +149,7 @@ void FreeOnHost(void* memory) {
     const char *begin = static_cast<char*>(memory), *end = begin + malloc_usable_size(memory);
     const std::lock_guard lock(late_mutex);
     for (auto copy = late_copies.begin(); copy != late_copies.end();) {
-      const bool is_inside = begin <= copy->second.first && copy->second.first < end;
+      const bool is_inside = begin <= copy->second.to && copy->second.to < end;
       copy = is_inside ? late_copies.erase(copy) : std::next(copy);
     }
   }
