@@ -49,3 +49,4 @@ def test_training_leaves_the_heap_sound(tmp_path, monkeypatch):
     }
     outcome = ranks.run(tmp_path / "job.py", 2, emulate="npu", env=variables)
     assert all("done" in text for text in outcome.stdout)
+    assert "daemon loop done" not in outcome.stderr[0]  # to log at exit can crash a store's thread

@@ -29,7 +29,7 @@ def test_sequence_parallel_reaches_mc2_on_the_emulated_npu(order, tmp_path):
     cases = [(name, options, tiny.step(tiny.build(name, **options))) for name, options in models]
     reference = tmp_path / "reference.pickle"
     reference.write_bytes(pickle.dumps(cases))
-    env = {"FLAGS_NPU_MC2": "1", "VENDOR_LAYERS_NPU_CHIP": "a2"}
+    env = {"FLAGS_NPU_MC2": "1", "FLAGS_npu_jit_compile": "0", "VENDOR_LAYERS_NPU_CHIP": "a2"}
     outcome = ranks.run(HERE / "nlp_on_npu.py", 2, order, reference, emulate="npu", env=env)
     assert [text.count("matched") for text in outcome.stdout] == [4, 4]
 

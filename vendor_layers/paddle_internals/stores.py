@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import functools
 import math
 import socket
@@ -13,7 +15,7 @@ from typing import Any
 
 import paddle
 import psutil
-from paddle.base import core
+from paddle.base import core, libpaddle
 from paddle.distributed import collective
 
 from vendor_layers import settings
@@ -68,6 +70,19 @@ def _send_promptly(address: str | None) -> None:
 def global_store() -> Store:
     """The job's store. It ends with rank 0."""
     return Store(core.create_or_get_global_tcp_store(), settings.text("PADDLE_MASTER"))
+
+
+def least_logged_level() -> ctypes.c_int:
+    """glog's `minloglevel`, for which Paddle has no setter."""
+    return ctypes.c_int.in_dll(ctypes.CDLL(libpaddle.__file__), "_ZN3fLI17FLAGS_minloglevelE")
+
+
+@atexit.register
+def _end_verbose_logging() -> None:
+    """A store's thread can outlive glog at exit, and a line that it logs then crashes the rank."""
+    with suppress(ValueError):  # a build that does not export the flag
+        level = least_logged_level()
+        level.value = max(level.value, 1)
 
 
 def host_store() -> Store:
