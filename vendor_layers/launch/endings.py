@@ -11,7 +11,8 @@ _QUOTED_LINES = 30
 _DYING_SECONDS = 1.0
 # How we, gloo, Paddle's store and the emulator say that a peer has gone or failed.
 _LOST_A_PEER = re.compile(
-    r"Lost rank|On rank \d+: |exited or failed|Connection (closed|reset) by (remote )?peer|TCP \w+ error"
+    r"Lost rank|On rank \d+: |exited or failed"
+    r"|Connection (closed|reset) by (remote )?peer|TCP \w+ error"
 )
 
 
