@@ -121,7 +121,7 @@ class Job:
 
     def _raised(self) -> dict[int, Ending]:
         """Ranks whose script has raised, and which a thread still keeps alive."""
-        found = {}
+        found: dict[int, Ending] = {}
         for rank in self._running():
             with suppress(OSError, ValueError):
                 when, error = json.loads((self._folder / f"{rank}.raised").read_text())
