@@ -21,6 +21,7 @@ from pathlib import Path
 import psutil
 
 from vendor_layers.launch import signals
+from vendor_layers.launch.job import is_running
 from vendor_layers.launch.variables import restore_in_rank
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -90,8 +91,8 @@ def _others_in(group: int) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):
-            if process.pid != group == os.getpgid(process.pid):
-                found += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+            if process.pid != group == os.getpgid(process.pid) and is_running(process):
+                found.append(process)
     return found
 
 
