@@ -9,6 +9,7 @@ from support import variables
 import vendor_layers as vl
 from vendor_layers.errors import BackendError
 from vendor_layers.launch import cores, launch
+from vendor_layers.launch.variables import for_launcher
 from vendor_layers.testing import emulator
 
 JOB = """
@@ -24,6 +25,7 @@ print(paddle.get_device(), x.item())
     ("count", "environment", "expected"),
     [
         (1, {"NPU_VISIBLE_DEVICES": "4,5", "VENDOR_LAYERS_DEVICE": "npu:1"}, "npu:1 1.0"),
+        (2, {"NPU_VISIBLE_DEVICES": "4,5", "VENDOR_LAYERS_DEVICE": "cpu"}, "cpu 2.0"),
         (3, {"NPU_VISIBLE_DEVICES": "4,5", "VENDOR_LAYERS_DEVICE": "cpu"}, "cpu 3.0"),
     ],
 )
@@ -65,3 +67,4 @@ def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, membership, fi
     monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     assert cores.usable_cores() == expected
+    assert for_launcher({}, 1, None, 1)["OMP_NUM_THREADS"] == str(expected)

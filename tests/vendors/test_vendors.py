@@ -3,6 +3,7 @@ from pathlib import Path
 
 import paddle
 import pytest
+import ranks
 
 from vendor_layers.backends import npu, xpu
 from vendor_layers.errors import BackendError
@@ -30,3 +31,8 @@ def test_no_backend_has_a_branch_for_the_emulator():
     sources = list(Path(npu.__file__).parents[1].rglob("*.py"))
     assert sources
     assert not [path for path in sources if re.search(r"EMULATED|emulated\(", path.read_text())]
+
+
+@pytest.mark.parametrize("flag", ["FLAGS_npu_jit_compile", "FLAGS_use_stride_kernel"])
+def test_the_docs_give_the_flags_that_ascends_image_turns_off(flag):
+    assert f"{flag}=0" in (ranks.TESTS.parent / "docs" / "backends.md").read_text()
