@@ -16,11 +16,13 @@ demo: .venv/installed
 	.venv/bin/python examples/demo.py
 
 # PaddleNLP and PaddleFormers need pins that exclude each other's.
-test: .venv/installed .venv-oldest/installed .venv-paddlenlp/installed .venv-paddleformers/installed
+test: .venv/installed .venv-oldest/installed .venv-paddlenlp/installed .venv-paddleformers/installed \
+		.venv-judges/installed
 	.venv/bin/python $(PYTEST)
 	.venv-oldest/bin/python $(PYTEST) $(ON_OLDEST)
 	.venv-paddlenlp/bin/python $(PYTEST) tests/with_paddlenlp
 	.venv-paddleformers/bin/python -m pytest tests/with_paddleformers
+	.venv-judges/bin/python $(PYTEST) tests/with_judges
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -48,6 +50,13 @@ bench: .venv/peers .venv-paddlenlp/installed
 .venv-oldest/installed: $(INPUTS)
 	$(PYTHON) -m venv $(@D)
 	$(INSTALL) ".[cpu,test]" paddlepaddle==$(OLDEST_PADDLE)
+	touch $@
+
+# PyTorch comes through pip, whose configuration may point to the much smaller CPU build.
+.venv-judges/installed: $(INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(shell grep -m1 -o 'torch==.*' setup.cfg)
+	$(INSTALL) ".[cpu,examples,judges,test]"
 	touch $@
 
 .venv-%/installed: $(INPUTS)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vendor_layers.ops.cache import KeyValueCache
 from vendor_layers.ops.declaration import Axis, Family, Operation, Sample, declarations
+from vendor_layers.ops.layer_norm import LayerNorm
 from vendor_layers.ops.norm import RMSNorm
 from vendor_layers.ops.sharding import Strategy, register_sharding
 
@@ -16,6 +17,7 @@ __all__ = [
     "Axis",
     "Family",
     "KeyValueCache",
+    "LayerNorm",
     "Operation",
     "RMSNorm",
     "Sample",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,18 @@ from paddle.distributed import Replicate, Shard
 
 import vendor_layers.ops.attention_samples as samples
 import vendor_layers.ops.masks as masks
+from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.declaration import Operation, Reference, sum_to
 from vendor_layers.ops.sharding import Strategy
+from vendor_layers.resolver import resolve
 from vendor_layers.tensors.kinds import cast, widened
+
+_WRITTEN_OUT = Refusal(
+    "a backend's attention has no dropout and gives no log-sum-exp, so the scores are held whole",
+    "Leave dropout at 0 and return_lse off where you can.",
+)
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
@@ -49,7 +57,13 @@ def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> No
 
 
 def _strategies(
-    ranks: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **_: Any
+    ranks: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    return_lse: bool = False,
+    **_: Any,
 ) -> list[Strategy]:
     _check(query, key, value, mask)
 
@@ -58,7 +72,7 @@ def _strategies(
         if mask is not None:
             broadcasts = mask.ndim == 2 or mask.shape[mask_axis] == 1
             inputs.append(Replicate() if broadcasts else Shard(mask_axis))
-        return Strategy(inputs, [Shard(axis)])
+        return Strategy(inputs, [Shard(axis), Shard(mask_axis)][: 1 + bool(return_lse)])
 
     found = [split(0, 0, Shard(0))]
     if key.shape[2] == query.shape[2] or key.shape[2] % ranks == 0:
@@ -71,6 +85,19 @@ def _strategies(
 def _portable(
     query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> Tensor:
+    return _written_out(query, key, value, causal, mask, scale)[0]
+
+
+def _written_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    mask: Tensor | None,
+    scale: float,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     batch, queries, heads, _ = query.shape
     keys, key_heads = key.shape[1:3]
     q, k, v = (widened(x).transpose([0, 2, 1, 3]) for x in (query, key, value))
@@ -87,10 +114,13 @@ def _portable(
     peak = scores.detach().max(-1, keepdim=True)
     blind = peak == -math.inf
     weights = (scores - paddle.where(blind, paddle.zeros_like(peak), peak)).exp()
-    weights = weights / (weights.sum(-1, keepdim=True) + blind.astype(weights.dtype))
+    total = weights.sum(-1, keepdim=True) + blind.astype(weights.dtype)
+    weights = weights / total
+    if dropout:
+        weights = paddle.nn.functional.dropout(weights, dropout)
     out = paddle.matmul(weights.reshape([batch, key_heads, -1, keys]), v)
     out = out.reshape([batch, heads, queries, v.shape[3]]).transpose([0, 2, 1, 3])
-    return cast(out, query.dtype)
+    return cast(out, query.dtype), (total.log() + peak).squeeze(-1) if return_lse else None
 
 
 def _as_bias(mask: Tensor, dtype: Any) -> Tensor:
@@ -158,7 +188,9 @@ def attention(
     causal: bool = False,
     mask: Tensor | None = None,
     scale: float | None = None,
-) -> Tensor:
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Any:
     """`softmax(query · key * scale + mask) · value`, on `[batch, sequence, heads, width]`.
 
     Consecutive query heads share a key-value head. A query that can see no key gives zeros.
@@ -170,17 +202,35 @@ def attention(
         mask: Floats to add to the scores, or bools in which **True attends**, as in Paddle's
             `scaled_dot_product_attention`. It applies in addition to `causal`.
         scale: `width ** -0.5` by default.
+        dropout: The chance that a weight of the softmax is dropped. Pass 0 outside training. Where
+            the heads are split, call it under `mpu.get_rng_tracker().fork()`.
+        return_lse: Also return the log-sum-exp of each query's scores, before dropout:
+            `[batch, heads, queries]`, at least float32, differentiable, and -inf with no key.
     """
     _check(query, key, value, mask)
+    if not isinstance(dropout, numbers.Real) or not 0 <= dropout < 1:
+        raise UsageError(f"dropout must be at least 0 and less than 1, not {dropout!r}.")
+    batch, queries, heads, width = query.shape
     if 0 in query.shape or 0 in value.shape:
-        return zeros_from([*query.shape[:3], value.shape[3]], query, key, value, mask)
-    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-    causal = bool(causal) and query.shape[1] != 1
+        out = zeros_from([batch, queries, heads, value.shape[3]], query, key, value, mask)
+        if not return_lse:
+            return out
+        return out, zeros_from([batch, heads, queries], widened(query), key, mask) - math.inf
+    scale = width**-0.5 if scale is None else float(scale)
+    causal = bool(causal) and queries != 1
     if mask is not None and mask.ndim == 2:
         mask = mask.unsqueeze([0, 1])
-    if (mask is None and not causal) or masks.are_tame(query, key, value):
-        return ATTENTION(query, key, value, causal, mask, scale)
-    *tamed, spoilt = masks.without_hidden_junk(query, key, value, causal, mask)
-    out = ATTENTION(*tamed, causal, mask, scale)
-    wide = widened(out)
-    return cast(wide + cast(spoilt, wide.dtype), out.dtype)
+    spoilt = lse = None
+    if (mask is not None or causal) and not masks.are_tame(query, key, value):
+        query, key, value, spoilt = masks.without_hidden_junk(query, key, value, causal, mask)
+    if dropout or return_lse:
+        resolve().decline("attention", _WRITTEN_OUT)
+        out, lse = _written_out(query, key, value, causal, mask, scale, dropout, return_lse)
+    else:
+        out = ATTENTION(query, key, value, causal, mask, scale)
+    if spoilt is not None:
+        wide = widened(out)
+        spoilt = cast(spoilt, wide.dtype)
+        out = cast(wide + spoilt, out.dtype)
+        lse = None if lse is None else lse + spoilt.squeeze(-1).transpose([0, 2, 1])
+    return (out, lse) if return_lse else out
