@@ -17,10 +17,15 @@ sys.meta_path.append(old_paths.Finder())
 __all__ = [
     "Backend",
     "ColumnParallelLinear",
+    "ColumnParallelLinear2D",
     "ColumnSequenceParallelLinear",
+    "LayerNorm2D",
     "Linear",
+    "MixtureOfExperts",
     "ParallelCrossEntropy",
+    "RMSNorm2D",
     "RowParallelLinear",
+    "RowParallelLinear2D",
     "RowSequenceParallelLinear",
     "VendorLayersError",
     "VocabParallelEmbedding",
@@ -35,6 +40,13 @@ if TYPE_CHECKING:
     from vendor_layers.errors import VendorLayersError
     from vendor_layers.integrations import retrofit
     from vendor_layers.layers.embedding import VocabParallelEmbedding
+    from vendor_layers.layers.experts import MixtureOfExperts
+    from vendor_layers.layers.grid import (
+        ColumnParallelLinear2D,
+        LayerNorm2D,
+        RMSNorm2D,
+        RowParallelLinear2D,
+    )
     from vendor_layers.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
     from vendor_layers.layers.loss import ParallelCrossEntropy
     from vendor_layers.layers.sequence import (
@@ -47,6 +59,11 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "Backend": "backend",
+        "ColumnParallelLinear2D": "layers.grid",
+        "LayerNorm2D": "layers.grid",
+        "MixtureOfExperts": "layers.experts",
+        "RMSNorm2D": "layers.grid",
+        "RowParallelLinear2D": "layers.grid",
         "VendorLayersError": "errors",
         "explain": "report",
         "get_env_device": "resolver",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -12,6 +12,7 @@ from vendor_layers.backend import Backend, Device, Refusal
 from vendor_layers.backends.cpu import functions, libraries
 from vendor_layers.backends.cpu.attention import Attention
 from vendor_layers.backends.cpu.connections import NoSharedMemory
+from vendor_layers.backends.cpu.grouped import GroupedMatmul
 from vendor_layers.backends.cpu.matmul import Matmul
 from vendor_layers.backends.cpu.memory import refuse_unless_float32
 from vendor_layers.backends.cpu.shared_memory import SharedMemoryCommunicator
@@ -40,6 +41,7 @@ class CpuBackend(Backend):
         if isinstance(onednn, Refusal):
             self._missing["matmul"] = onednn
         else:
+            self._onednn = onednn
             self._matmul = Matmul(onednn, None if isinstance(kernels, Refusal) else kernels)
         return None
 
@@ -48,6 +50,8 @@ class CpuBackend(Backend):
             return None
         if operation == "matmul":
             return self._missing.get("matmul", "oneDNN")
+        if operation == "grouped_matmul":
+            return self._missing.get("matmul") or self._missing.get("kernels", "oneDNN")
         return self._missing.get("kernels") or f"C kernel ({self._kernels.instruction_set})"
 
     def precision_refusal(self, precision: str) -> Refusal | None:
@@ -77,6 +81,12 @@ class CpuBackend(Backend):
         precision: str,
     ) -> Tensor | Refusal:
         return self._matmul(a, b, transpose_a, transpose_b, bias, precision)
+
+    def grouped_matmul(
+        self, x: Tensor, weight: Tensor, group_sizes: Sequence[int], precision: str
+    ) -> Tensor | Refusal:
+        kernel = GroupedMatmul(self._onednn, self._kernels, group_sizes, precision)
+        return _in_float32(kernel, x, weight)
 
     def cross_entropy_terms(
         self, logits: Tensor, target: Tensor, centred: bool = False

@@ -36,8 +36,8 @@ def test_fleet_builds_each_axis_that_we_name(degree, axis):
     hybrid = start(mp=2, **{degree: 2})
     found = {name: g.ranks for name, g in fleet.axis_groups(hybrid).items() if g.nranks > 1}
     assert found == {"tensor": [ME & 2, ME | 1], axis: [ME & 1, ME | 2]}
-    assert fleet.rank_lists(hybrid, "tensor") == [[0, 1], [2, 3]]
-    assert fleet.rank_lists(hybrid, "tensor", axis) == [[0, 1, 2, 3]]
+    sizes = [(name, size) for name, size in fleet.dimensions(hybrid).items() if size > 1]
+    assert sizes == [(axis, 2), ("tensor", 2)]
     assert fleet.other_degrees(hybrid) == {}
     assert set(fleet.axis_groups(hybrid).values()) <= set(fleet.all_groups(hybrid))
 

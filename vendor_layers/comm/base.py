@@ -176,7 +176,11 @@ class Communicator:
         """Every rank's `value`. On an accelerator the host waits for the device."""
         if type(self).run_share_integers is Communicator.run_share_integers:
             return tuple(self.all_gather(paddle.to_tensor([value], "int64")).tolist())
-        return tuple([row[0] for row in self._perform(self.run_share_integers, _LENGTHS, [value])])
+        return tuple([row[0] for row in self.share_integers(_LENGTHS, [value])])
+
+    def share_integers(self, call: bytes, values: Sizes) -> Sequence[Sizes]:
+        """Every rank's `values`, if all make this `call`. It never waits for a device."""
+        return self._perform(self.run_share_integers, call, values)
 
     def close(self) -> None:
         """Release what this communicator holds. Paddle's group stays as it is."""

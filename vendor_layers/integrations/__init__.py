@@ -14,6 +14,7 @@ from vendor_layers.integrations.versions import warn_if_untested
 from vendor_layers.paddle_internals.stores import separate_gloo_stores
 from vendor_layers.resolver import get_env_device
 from vendor_layers.training import guards as training_guards
+from vendor_layers.training import schedules
 
 __all__ = ["retrofit"]
 
@@ -32,4 +33,5 @@ def retrofit() -> patching.Handle:
     if paddle.distributed.get_world_size() > 1:
         separate_gloo_stores()
         training_guards.install()
+        schedules.install()
     return patching.apply(sorted(Path(__file__).parent.glob("*.json")))

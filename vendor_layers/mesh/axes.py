@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import paddle
 
 from vendor_layers import resolver
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh import spares
+from vendor_layers.mesh.degrees import Degrees
 from vendor_layers.mesh.shares import Shares
 from vendor_layers.paddle_internals import fleet, random
-from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.groups import Group, all_ranks, group_of_one
 from vendor_layers.paddle_internals.stores import separate_gloo_stores
 
 # Ranks along the first two see different samples, and those along CONTEXT (fleet's `sep`) see
@@ -24,6 +26,9 @@ from vendor_layers.paddle_internals.stores import separate_gloo_stores
 DATA, SHARDING, CONTEXT, PIPELINE, TENSOR = "data", "sharding", "context", "pipeline", "tensor"
 AXES = (DATA, SHARDING, CONTEXT, PIPELINE, TENSOR)
 BATCH_AXES = (DATA, SHARDING)
+# Two axes are each the product of two parts. Along the second part, their ranks are neighbours.
+EXPERT_DATA, EXPERT, TENSOR_Y, TENSOR_X = "expert_data", "expert", "tensor_y", "tensor_x"
+PARTS = {DATA: (EXPERT_DATA, EXPERT), TENSOR: (TENSOR_Y, TENSOR_X)}
 
 
 class Mesh:
@@ -31,9 +36,10 @@ class Mesh:
 
     Attributes:
         hybrid: Fleet's HybridCommunicateGroup, or None.
-        groups: This rank's group along each axis that fleet has built.
+        groups: This rank's group along each axis, and along each of `PARTS`.
         sizes, ranks: What mpu's setters say in place of the real ones.
         shares: By group and by what is split: "sequence" or "features".
+        seed: What `model_parallel_manual_seed` was given.
         turns: By group, how many calls have asked backward to check its order.
     """
 
@@ -43,6 +49,7 @@ class Mesh:
         self.sizes: dict[str, int] = {}
         self.ranks: dict[str, int] = {}
         self.is_adopted = False
+        self.seed: int | None = None
         self.virtual_stages: int | None = None
         self.virtual_stage: int | None = None
         self.shares: defaultdict[tuple[Group | None, str], Shares] = defaultdict(Shares)
@@ -52,8 +59,43 @@ class Mesh:
 
     def follow(self, hybrid: Any) -> None:
         self.hybrid, self.is_adopted = hybrid, False
-        self.groups = {} if hybrid is None else fleet.axis_groups(hybrid)
-        self._owned += [] if hybrid is None else fleet.all_groups(hybrid)
+        self.groups = {}
+        if hybrid is not None:
+            alone, built = group_of_one(paddle.distributed.get_rank()), fleet.axis_groups(hybrid)
+            self.groups = dict.fromkeys((CONTEXT, EXPERT, TENSOR_Y), alone) | built
+            self.groups |= {EXPERT_DATA: built[DATA], TENSOR_X: built[TENSOR]}
+            self._owned += fleet.all_groups(hybrid)
+
+    def divide(self, axis: str, outer: int, inner: int) -> None:
+        """Give the parts of `axis` these sizes. All ranks do so together."""
+        whole = np.array(self.lines(axis)).reshape(-1, outer, inner)
+        for part, lines in zip(PARTS[axis], (whole.swapaxes(1, 2), whole), strict=True):
+            size = lines.shape[2]
+            if size == 1:
+                self.groups[part] = group_of_one(paddle.distributed.get_rank())
+            # Experts get a group of their own, since gradients travel in the data group meanwhile.
+            elif size == outer * inner and part != EXPERT:
+                self.groups[part] = self.groups[axis]
+            else:
+                self.groups[part] = self.partition(lines.reshape(-1, size).tolist())
+
+    @property
+    def degrees(self) -> Degrees:
+        return Degrees(*map(self._real_size, (TENSOR, PIPELINE, CONTEXT, EXPERT, TENSOR_Y)))
+
+    def dimensions(self) -> dict[str, int]:
+        """The real size of each axis, or of its parts. Ranks count fastest along the last."""
+        found: dict[str, int] = {}
+        for axis, size in ({} if self.hybrid is None else fleet.dimensions(self.hybrid)).items():
+            found |= {p: self._real_size(p) for p in PARTS[axis]} if axis in PARTS else {axis: size}
+        return found
+
+    def lines(self, *axes: str) -> list[list[int]]:
+        """Every set of ranks that differ only along these axes."""
+        sizes, chosen = self.dimensions(), {p for axis in axes for p in PARTS.get(axis, [axis])}
+        ranks = np.arange(math.prod(sizes.values())).reshape(list(sizes.values()))
+        order = np.argsort([axis in chosen for axis in sizes], kind="stable")
+        return ranks.transpose(order).reshape(-1, math.prod(map(self._real_size, chosen))).tolist()
 
     def size(self, *axes: str) -> int:
         return math.prod([self.sizes.get(axis) or self._real_size(axis) for axis in axes])
@@ -73,7 +115,7 @@ class Mesh:
 
     def _line(self, axes: Sequence[str]) -> list[int]:
         me = paddle.distributed.get_rank()
-        return next(line for line in fleet.rank_lists(self.hybrid, *axes) if me in line)
+        return next(line for line in self.lines(*axes) if me in line)
 
     def require_groups(self) -> None:
         if self.hybrid is None:
@@ -84,8 +126,8 @@ class Mesh:
             found = ", ".join(f"{name}={size}" for name, size in others.items())
             raise UnsupportedError(
                 f"Fleet was given {found}, and {asker} has no rule for such an axis. Use only "
-                "dp_degree, sharding_degree, sep_degree, pp_degree and mp_degree, or use fleet's "
-                "own groups and optimizer."
+                "dp_degree, sharding_degree, sep_degree, pp_degree and mp_degree, with mpu's "
+                "expert_parallel_size for experts, or use fleet's own groups and optimizer."
             )
 
     def group(self, *axes: str) -> Group:
@@ -94,13 +136,13 @@ class Mesh:
         wide = [axis for axis in axes if self._real_size(axis) > 1]
         if len(wide) <= 1:
             return self.groups[(wide or axes)[0]]
-        return self.partition(fleet.rank_lists(self.hybrid, *wide))
+        return self.partition(self.lines(*wide))
 
     def ends(self) -> Group | None:
         """The first and last pipeline stages, or None on one between them."""
         if self._real_size(PIPELINE) <= 2:
             return self.group(PIPELINE)
-        return self.partition([[r[0], r[-1]] for r in fleet.rank_lists(self.hybrid, PIPELINE)])
+        return self.partition([[line[0], line[-1]] for line in self.lines(PIPELINE)])
 
     def partition(self, rank_lists: Sequence[Sequence[int]]) -> Any:
         """Make a group of each list, as every rank must, and return the one with this rank."""
@@ -138,32 +180,40 @@ def destroy_mesh() -> None:
     _mesh = Mesh()
 
 
-def start_fleet(tensor: int, pipeline: int) -> None:
+def require_agreement(request: str) -> None:
+    """Ranks that went on to make different groups would wait for each other in vain."""
+    everyone = all_ranks()
+    if everyone.nranks > 1:
+        requests = rendezvous.exchange(everyone, "mpu.initialize_model_parallel", request)
+        if len(set(requests)) > 1:
+            sides = "".join(f"\n  rank {rank}: {asked}" for rank, asked in enumerate(requests))
+            raise UsageError(
+                f"The ranks ask for different meshes:{sides}\nGive all the same sizes."
+            )
+
+
+def start_fleet(degrees: Degrees) -> None:
     """The remaining ranks form the data axis."""
     world = paddle.distributed.get_world_size()
-    if world % (tensor * pipeline):
-        raise UsageError(
-            f"Tensor size {tensor} times pipeline size {pipeline} does not divide the {world} "
-            f"running rank(s). Start a multiple: vendor-layers run --ranks {tensor * pipeline} ..."
-        )
     if world > 1:
         separate_gloo_stores()
     seed, random_state = random.initial_seed(), paddle.get_rng_state()
-    fleet.initialize(world // (tensor * pipeline), tensor, pipeline)
-    if tensor > 1:
+    fleet.initialize(degrees.data(world), degrees.tensor, degrees.pipeline, degrees.context)
+    if degrees.tensor * degrees.expert > 1:
         # fleet.init reseeds each rank at random. Shards must be slices of one weight, so keep
         # the user's seed, or else share the first rank's.
-        seeds = rendezvous.exchange(current_mesh().group(TENSOR), "initialisation", seed)
+        sharing = all_ranks() if degrees.expert > 1 else current_mesh().group(TENSOR)
+        seeds = rendezvous.exchange(sharing, "initialisation", seed)
         random.seed_as_fleet_does(seeds[0] % 2**31 or 2**31)  # it takes 0 for no seed
         if len(set(seeds)) == 1:
             paddle.set_rng_state(random_state)
 
 
 @contextmanager
-def at_degree_one() -> Iterator[None]:
+def at_degree_one(keeping: Collection[str] = (PIPELINE,)) -> Iterator[None]:
     """Make layers, mappings and reducers behave as in one process, whatever groups exist."""
-    mesh = current_mesh()
-    previous, axes = (mesh.sizes, mesh.ranks), [axis for axis in AXES if axis != PIPELINE]
+    mesh, every = current_mesh(), (*AXES, *PARTS[DATA], *PARTS[TENSOR])
+    previous, axes = (mesh.sizes, mesh.ranks), [axis for axis in every if axis not in keeping]
     mesh.sizes = mesh.sizes | dict.fromkeys(axes, 1)
     mesh.ranks = {axis: rank for axis, rank in mesh.ranks.items() if axis not in axes}
     try:

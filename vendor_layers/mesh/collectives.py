@@ -16,7 +16,8 @@ from vendor_layers.comm import Communicator
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.layout import Shard
 from vendor_layers.mesh.axes import current_mesh
-from vendor_layers.tensors.function import Function, Map, Mapping
+from vendor_layers.tensors.function import Function, Map, Mapping, Saved
+from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.tensors.views import join, narrow, take_rows, view
 
 
@@ -48,6 +49,13 @@ def take_shard(whole: Tensor, shard: Shard, axis: int, *, owned_only: bool = Fal
     if owned_only:
         pieces = [p if own else paddle.zeros_like(p) for p, own in zip(pieces, owns, strict=True)]
     return join(pieces, axis)
+
+
+def take_shards(whole: Tensor, shards: Sequence[Shard]) -> Tensor:
+    """What is left of `whole` after splits of several of its axes."""
+    for shard in shards:
+        whole = take_shard(whole, shard, shard.layout.axis or 0) if shard.is_split else whole
+    return whole
 
 
 def gather_axis(x: Tensor, comm: Communicator, sizes: Sequence[int], axis: int) -> list[Tensor]:
@@ -109,6 +117,31 @@ def reduce_from(x: Tensor, comm: Communicator) -> Tensor:
     return Mapping(comm.all_reduce, view)(x)
 
 
+class _ScaledGradient(Function):
+    label = "A mixture of experts"
+    remedy = "Use one data-parallel rank and no tensor group for create_graph=True."
+
+    def __init__(self, factor: float) -> None:
+        self._factor = factor
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Saved]:
+        return view(inputs[0]), ()
+
+    def backward(self, saved: Saved, *grads: Tensor) -> Sequence[Tensor]:
+        (grad,) = grads
+        return [grad if 0 in grad.shape else cast(widened(grad) * self._factor, grad.dtype)]
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    """`x` as it is, with `factor` times the gradient."""
+    return x if factor == 1 else _ScaledGradient(factor)(x)
+
+
+def sum_among(x: Tensor, comm: Communicator) -> Tensor:
+    """A total with which each rank goes on to do different work."""
+    return Mapping(comm.all_reduce, comm.all_reduce)(x)
+
+
 def copy_to_replicas(parameter: Tensor, comm: Communicator, shard: Shard) -> Tensor:
     return Mapping(view, lambda grad: sum_replicas(grad, comm, shard))(parameter)
 
@@ -131,6 +164,14 @@ def scatter_features(x: Tensor, comm: Communicator, shard: Shard) -> Tensor:
 def own_share(comm: Communicator, sizes: Sequence[int], axis: int) -> Map:
     start = sum(sizes[: comm.rank])
     return lambda x: join([narrow(x, axis, start, start + sizes[comm.rank])], axis)
+
+
+def all_to_all_rows(
+    x: Tensor, comm: Communicator, sent: Sequence[int], received: Sequence[int]
+) -> Tensor:
+    return Mapping(
+        lambda t: comm.all_to_all(t, sent, received), lambda t: comm.all_to_all(t, received, sent)
+    )(x)
 
 
 def gather_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:

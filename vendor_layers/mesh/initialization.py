@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Shard
-from vendor_layers.mesh.collectives import take_shard
+from vendor_layers.layout import Layout, Shard
+from vendor_layers.mesh.collectives import take_shards
 from vendor_layers.mesh.random import weight_stream
-from vendor_layers.mesh.records import declare_shard
+from vendor_layers.mesh.records import Split, declare_shard, declare_splits, local_shape
+from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import parameters
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.operators import kernel_dtypes
@@ -21,24 +23,24 @@ from vendor_layers.resolver import resolve
 class _SliceOfWhole(nn.initializer.Initializer):
     """Draws the whole tensor and keeps a shard, so that one seed serves every degree."""
 
-    def __init__(self, inner: Any, shard: Shard) -> None:
+    def __init__(self, inner: Any, shards: Sequence[Shard]) -> None:
         super().__init__()
         self._inner = inner
-        self._shard = shard
+        self._shards = shards
 
     def forward(self, parameter: Tensor, block: Any = None) -> None:
-        layout = self._shard.layout
+        layout, own_shape = self._shards[0].layout, local_shape(self._shards)
         with paddle.no_grad():
             whole = parameters.Parameter(list(layout.shape), parameter.dtype)
             self._inner(whole, block)
             if tuple(whole.shape) == layout.shape:
-                piece = take_shard(whole.detach(), self._shard, layout.axis or 0)
-            elif tuple(whole.shape) == self._shard.shape:
+                piece = take_shards(whole.detach(), self._shards)
+            elif tuple(whole.shape) == own_shape:
                 piece = whole  # values assigned for this rank alone, as Paddle's layers take them
             else:
                 raise UsageError(
                     f"The initializer gives shape {list(whole.shape)}. Give the whole weight, "
-                    f"{list(layout.shape)}, or this rank's shard, {list(self._shard.shape)}."
+                    f"{list(layout.shape)}, or this rank's shard, {list(own_shape)}."
                 )
         parameters.initialize_from(parameter, piece)
 
@@ -69,20 +71,38 @@ def weight_attributes(attr: Any) -> Any:
     return own
 
 
-def create_sharded_parameter(
-    layer: nn.Layer, shard: Shard, group: Group | None, attr: Any, is_bias: bool
-) -> Tensor:
+def _create(layer: nn.Layer, shards: Sequence[Shard], attr: Any, is_bias: bool) -> Tensor:
     attr = parameters.own_attributes(weight_attributes(attr))
     if not attr:
         raise UsageError("A parallel layer needs its weight: weight_attr cannot be False.")
-    if shard.is_split and not isinstance(attr.initializer, nn.initializer.Constant):
+    is_split = any(shard.is_split for shard in shards)
+    if is_split and not isinstance(attr.initializer, nn.initializer.Constant):
         if not paddle.in_dynamic_mode():
             raise UnsupportedError("Build tensor-parallel layers in dynamic mode.")
         default = parameters.default_weight_initializer()
-        attr.initializer = _SliceOfWhole(attr.initializer or default, shard)
+        attr.initializer = _SliceOfWhole(attr.initializer or default, shards)
     with weight_stream():
-        parameter = layer.create_parameter(
-            list(shard.shape), attr, paddle.get_default_dtype(), is_bias
-        )
+        shape = list(local_shape(shards))
+        return layer.create_parameter(shape, attr, paddle.get_default_dtype(), is_bias)
+
+
+def create_sharded_parameter(
+    layer: nn.Layer, shard: Shard, group: Group | None, attr: Any, is_bias: bool
+) -> Tensor:
+    """One that is split along the tensor axis alone."""
+    parameter = _create(layer, [shard], attr, is_bias)
     declare_shard(parameter, shard, group)
+    return parameter
+
+
+def split_over(axis: str, layout: Layout) -> Split:
+    team = Team(axis=axis)
+    return Split(axis, Shard(layout, team.degree, team.rank), team.group)
+
+
+def create_split_parameter(
+    layer: nn.Layer, splits: Sequence[Split], attr: Any, summed: Sequence[str] = ()
+) -> Tensor:
+    parameter = _create(layer, [split.shard for split in splits], attr, is_bias=False)
+    declare_splits(parameter, splits, summed)
     return parameter

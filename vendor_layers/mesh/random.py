@@ -7,6 +7,7 @@ import json
 import random as python_random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ _PYTHON, _NUMPY, _HOST, _DEVICE, _TRACKED = (
     "fleet ",
 )
 RANK_STREAM_KEY = _TRACKED + RANK_STREAM
+_draws_alike = ContextVar("the default stream is alike on all data ranks", default=False)
 
 
 def get_rng_tracker() -> Any:
@@ -56,6 +58,10 @@ def _add_rank_stream(seed: int) -> None:
     random.tracker().add(RANK_STREAM, seed + 1 + place)  # as fleet numbers them
 
 
+def _mixed(*numbers: int) -> int:
+    return int(np.random.SeedSequence(list(numbers)).generate_state(1)[0] >> 1)
+
+
 def model_parallel_manual_seed(seed: int, *, per_data_rank: bool = False) -> None:
     """Seed the default stream with `seed`, and the forked one differently on each model rank.
 
@@ -65,21 +71,38 @@ def model_parallel_manual_seed(seed: int, *, per_data_rank: bool = False) -> Non
             their weights alike on all. `GradientReducer` copies other layers' from the first.
     """
     seed, mesh = whole_number("seed", seed, 0), current_mesh()
+    mesh.seed = seed
     random.tracker().reset()
     replica = [mesh.rank(axis) for axis in (*BATCH_AXES, CONTEXT)]
     if per_data_rank and any(replica):
         random.tracker().add(_WEIGHT_STREAM, seed)
         # Hashed, or one replica's masks would be those of another under the next seed.
-        seed = int(np.random.SeedSequence([seed, *replica]).generate_state(1)[0] >> 1)
+        seed = _mixed(seed, *replica)
     _add_rank_stream(seed)
     paddle.seed(seed)
 
 
 def weight_stream() -> AbstractContextManager[None]:
     """The stream that is alike on all data ranks, in which to draw initial weights."""
-    if has_stream(_WEIGHT_STREAM):
+    if has_stream(_WEIGHT_STREAM) and not _draws_alike.get():
         return random.tracker().rng_state(_WEIGHT_STREAM)
     return nullcontext()
+
+
+@contextmanager
+def seeded_for_layer(place: int) -> Iterator[None]:
+    """Streams that depend on the job's seed and on `place`, and not on what was drawn before."""
+    mesh, present = current_mesh(), RandomState.with_rank_stream()
+    seed = place if mesh.seed is None else _mixed(mesh.seed, place)
+    paddle.seed(_mixed(seed, 1 + mesh.rank(TENSOR)))
+    random.set_stream(RANK_STREAM, paddle.get_rng_state())  # which Paddle's split layers draw from
+    paddle.seed(seed)
+    token = _draws_alike.set(True)
+    try:
+        yield
+    finally:
+        _draws_alike.reset(token)
+        present.restore()
 
 
 class RandomState:

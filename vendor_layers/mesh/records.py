@@ -6,6 +6,7 @@ Paddle, its libraries and users read and set those attributes, so every reading 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from paddle import Tensor
 
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import Layout, Shard
-from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, TENSOR
+from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, EXPERT, PARTS, TENSOR
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.parameters import Parameter
@@ -36,14 +37,30 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Tie:
+    """The pipeline stages that each hold a copy of a parameter, and their one name for it."""
+
+    name: str
+    group: Group
+
+
+def local_shape(shards: Sequence[Shard]) -> tuple[int, ...]:
+    """What is left of a tensor after several splits."""
+    return tuple(map(min, zip(*[shard.shape for shard in shards], strict=True)))
+
+
+@dataclass(frozen=True)
 class Record:
     """Along an axis that none of these names, every rank has the same values and gradient.
 
     Attributes:
-        splits: Where it is split. A layout is kept at degree 1 too, for checkpoints.
-        summed, averaged: The axes over which its gradient is completed.
+        splits: Where it is split, each along another of its axes. Every layout has the whole
+            shape, and is kept at degree 1 too, for checkpoints.
+        summed, averaged: The axes over which its gradient is completed. An axis stands for those
+            of its parts that the parameter is not split over.
         distinct: The axes along which ranks hold different parameters, as they do experts.
         is_synchronised: Whether its copies are to start out equal.
+        tie: The stages between which its gradient is summed.
         is_first_copy: False if an earlier pipeline stage holds it too.
         is_clipped: Whether it counts in a norm, and is scaled by one.
         declared_by_user: Whether its parts were stated through `mpu`.
@@ -56,6 +73,7 @@ class Record:
     averaged: frozenset[str] = frozenset(BATCH_AXES)
     distinct: frozenset[str] = frozenset()
     is_synchronised: bool = True
+    tie: Tie | None = None
     is_first_copy: bool = True
     is_clipped: bool = True
     declared_by_user: bool = False
@@ -65,6 +83,11 @@ class Record:
     @property
     def real_splits(self) -> list[Split]:
         return [split for split in self.splits if split.shard.is_split]
+
+    @property
+    def axes(self) -> set[str]:
+        """Those that it is split or summed over."""
+        return {split.axis for split in self.real_splits} | self.summed
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Record:
         return self  # a group cannot be copied
@@ -83,7 +106,7 @@ def record_of(tensor: Tensor, group: Group | None = None, usual_axis: int | None
     found: dict[str, Any] = {} if splits is record.splits else {"splits": splits}
     if getattr(tensor, "sequence_parallel", False) and not any(s.shard.is_split for s in splits):
         found["summed"] = record.summed | {TENSOR}
-    if getattr(tensor, "no_sync", False):
+    if getattr(tensor, "no_sync", False) and not _is_split_over(splits, EXPERT):
         found["summed"] = found.get("summed", record.summed) - {CONTEXT}
         found |= {"averaged": frozenset(), "distinct": frozenset({*BATCH_AXES, CONTEXT})}
         found["is_synchronised"] = False
@@ -98,9 +121,14 @@ def record_of(tensor: Tensor, group: Group | None = None, usual_axis: int | None
     return replace(record, **found) if found else record
 
 
+def _is_split_over(splits: Sequence[Split], *axes: str) -> bool:
+    return any(split.axis in axes and split.shard.is_split for split in splits)
+
+
 def _splits(tensor: Tensor, group: Group | None, usual_axis: int | None) -> tuple[Split, ...]:
     stored = _stored(tensor).splits
-    if stored and stored[-1].origin == DECLARED and stored[-1].shard.shape == tuple(tensor.shape):
+    is_declared = stored and stored[-1].origin == DECLARED
+    if is_declared and local_shape([split.shard for split in stored]) == tuple(tensor.shape):
         return stored
     if not getattr(tensor, "is_distributed", False):
         return ()
@@ -121,17 +149,30 @@ def even_shard(tensor: Tensor, axis: int, parts: int, team: Team) -> Shard:
     return Shard(layout, team.degree, team.rank)
 
 
-def shard_of(tensor: Tensor, group: Group | None = None, usual_axis: int | None = None) -> Shard:
-    """How `tensor` is split along the tensor axis."""
-    for split in _splits(tensor, group, usual_axis):
+def splits_of(
+    tensor: Tensor, group: Group | None = None, usual_axis: int | None = None
+) -> tuple[Split, ...]:
+    """Its record's splits, whose layouts must be known."""
+    splits = _splits(tensor, group, usual_axis)
+    for split in splits:
         if split.origin == UNKNOWN:
             raise UsageError(
                 f"Parameter {tensor.name} is marked is_distributed but has no split_axis. Declare "
                 "its split with mpu.set_tensor_model_parallel_attributes."
             )
-        if split.axis == TENSOR:
-            return split.shard
-    return Shard(Layout(tuple(tensor.shape)))
+    return splits
+
+
+def shard_of(tensor: Tensor, group: Group | None = None, usual_axis: int | None = None) -> Shard:
+    """For code that knows only the tensor axis: how `tensor` is split along it."""
+    splits = splits_of(tensor, group, usual_axis)
+    if others := [split.axis for split in splits if split.axis != TENSOR and split.shard.is_split]:
+        raise UsageError(
+            f"Parameter {tensor.name} is split over the {others[0]} axis, and this call takes "
+            "only one that is whole or split over the tensor axis."
+        )
+    along = [split.shard for split in splits if split.axis == TENSOR]
+    return along[0] if along else Shard(Layout(tuple(tensor.shape)))
 
 
 def says_how_it_is_split(tensor: Tensor) -> bool:
@@ -186,6 +227,17 @@ def declare_shard(
     tensor.partition_dim, tensor.partition_stride = stated or derived
 
 
+def declare_splits(tensor: Tensor, splits: Sequence[Split], summed: Sequence[str] = ()) -> None:
+    """Record splits over any axes, and further axes over which its gradient is partial."""
+    record = _stored(tensor)
+    splits = tuple(split for split in splits if split.shard.layout.axis is not None)
+    _store(tensor, replace(record, splits=splits, summed=record.summed.union(summed)))
+    # These keep fleet's wrappers from copying one rank's shard to the others.
+    tensor.is_distributed = _is_split_over(splits, TENSOR, *PARTS[TENSOR])
+    if _is_split_over(splits, EXPERT):
+        tensor.no_sync = True
+
+
 def mark_partial(parameter: Tensor, partial: bool = True) -> None:
     if partial and record_of(parameter).real_splits:
         raise UsageError(
@@ -196,8 +248,9 @@ def mark_partial(parameter: Tensor, partial: bool = True) -> None:
     parameter.sequence_parallel = partial
 
 
-def mark_tied(parameter: Tensor, is_first_copy: bool) -> None:
-    _store(parameter, replace(_stored(parameter), is_first_copy=is_first_copy))
+def mark_tied(parameter: Tensor, is_first_copy: bool, tie: Tie | None = None) -> None:
+    record = _stored(parameter)
+    _store(parameter, replace(record, tie=tie or record.tie, is_first_copy=is_first_copy))
     parameter.is_firstly_shared = is_first_copy
 
 

@@ -40,6 +40,12 @@ class Team:
             )
 
     @classmethod
+    def along(cls, *axes: str) -> Team:
+        """The ranks that differ only along these axes, whose group must have been made."""
+        wide = [axis for axis in axes if current_mesh().size(axis) > 1] or list(axes[:1])
+        return cls(axis=wide[0]) if len(wide) == 1 else cls(current_mesh().group(*wide))
+
+    @classmethod
     def alone(cls) -> Team:
         return cls(group_of_one(paddle.distributed.get_rank()))
 
@@ -90,11 +96,17 @@ class Team:
     def forget_shares(self, kind: str) -> None:
         self._seen(kind).latest = None
 
-    def tell(self, value: int, doing: str) -> tuple[int, ...]:
-        """Every rank's `value`. It does not join the queue of a device's collectives."""
-        if (comm := self.comm).on_host:
+    def tell(self, value: int, doing: str, strict: bool = False) -> tuple[int, ...]:
+        """Every rank's `value`. It does not join the queue of a device's collectives.
+
+        If `strict`, the ranks must agree about `doing` on any transport.
+        """
+        if (comm := self.comm).on_host and not strict:
             return comm.gather_integers(value)
-        call = calls.signed(calls.describe(doing, "integers", (1,), ()))
+        call = calls.describe(doing, "integers", (1,), ())
+        if comm.on_host:
+            return tuple([row[0] for row in comm.share_integers(call, [value])])
+        call = calls.signed(call)
         return tuple(
             [row[0] for row in mailboxes.meet(comm.group, range(comm.size), call, [value])]
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import paddle
 
 from vendor_layers import resolver
@@ -9,15 +11,23 @@ from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
 from vendor_layers.mesh.axes import (
     BATCH_AXES,
+    CONTEXT,
+    DATA,
+    EXPERT,
     PIPELINE,
     TENSOR,
+    TENSOR_X,
+    TENSOR_Y,
     Mesh,
     current_mesh,
     destroy_mesh,
+    require_agreement,
     start_fleet,
 )
-from vendor_layers.paddle_internals.groups import Group
-from vendor_layers.training import guards
+from vendor_layers.mesh.degrees import Degrees
+from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.groups import Group, group_of_one
+from vendor_layers.training import guards, schedules
 
 
 class _Default(int):
@@ -31,40 +41,98 @@ def initialize_model_parallel(
     tensor_model_parallel_size: int = _ONE,
     pipeline_model_parallel_size: int = _ONE,
     virtual_pipeline_model_parallel_size: int | None = None,
+    *,
+    context_parallel_size: int | None = None,
+    expert_parallel_size: int | None = None,
+    tp_x: int | None = None,
+    tp_y: int | None = None,
 ) -> None:
     """Create the groups with `fleet.init`, or adopt those of an earlier `fleet.init`.
 
     The remaining ranks form the data-parallel groups. Every rank must make this call.
+
+    Args:
+        context_parallel_size: How many ranks share each sequence. It is fleet's `sep_degree`.
+        expert_parallel_size: How many of the data-parallel ranks share out the experts.
+        tp_x, tp_y: The tensor group as a grid, for the 2-D layers. Their product is its size.
     """
-    tensor = whole_number("tensor_model_parallel_size", tensor_model_parallel_size)
-    pipeline = whole_number("pipeline_model_parallel_size", pipeline_model_parallel_size)
-    virtual = virtual_pipeline_model_parallel_size
-    mesh = current_mesh()
-    if mesh.hybrid is not None:
-        have = mesh.group(TENSOR).nranks, mesh.group(PIPELINE).nranks
-        tensor = have[0] if tensor_model_parallel_size is _ONE else tensor
-        pipeline = have[1] if pipeline_model_parallel_size is _ONE else pipeline
-        if (tensor, pipeline) != have:
-            raise UsageError(
-                f"Asked for tensor size {tensor} and pipeline size {pipeline}, but fleet is "
-                f"initialised with {have[0]} and {have[1]}. Pass those, or call "
-                "mpu.destroy_model_parallel() first."
-            )
+    given = {
+        "tensor_model_parallel_size": tensor_model_parallel_size,
+        "pipeline_model_parallel_size": pipeline_model_parallel_size,
+        "context_parallel_size": context_parallel_size,
+        "expert_parallel_size": expert_parallel_size,
+        "tp_x": tp_x,
+        "tp_y": tp_y,
+    }
+    sizes = {
+        name: whole_number(name, size)
+        for name, size in given.items()
+        if size is not _ONE and (size is not None or "model" in name)
+    }
+    mesh, virtual = current_mesh(), virtual_pipeline_model_parallel_size
+    degrees, world = _requested(sizes, mesh), paddle.distributed.get_world_size()
     if virtual is not None:
         virtual = whole_number("virtual_pipeline_model_parallel_size", virtual)
-        if virtual > 1 and pipeline == 1:
+        if virtual > 1 and degrees.pipeline == 1:
             raise UsageError("Virtual stages need a pipeline_model_parallel_size of at least 2.")
     resolver.resolve()  # moves Paddle to the requested device before any group exists
+    if not mesh.is_adopted:
+        require_agreement(str(degrees))
+        degrees.require_fit(world)
     if mesh.hybrid is None:
-        start_fleet(tensor, pipeline)
+        start_fleet(degrees)
     if not (mesh := current_mesh()).is_adopted:
-        mesh.sizes, mesh.ranks, mesh.is_adopted = {}, {}, True
-        # Now, while every rank is here: fleet does not make these.
-        mesh.group(PIPELINE, TENSOR)
-        mesh.group(*BATCH_AXES)
-        mesh.ends()
+        _adopt(mesh, degrees)
     mesh.virtual_stages, mesh.virtual_stage = virtual, None if virtual is None else 0
     guards.install()
+    schedules.install()
+
+
+def _requested(sizes: dict[str, int], mesh: Mesh) -> Degrees:
+    """A size that is left out is that of the running mesh."""
+    have, x, y = mesh.degrees, sizes.get("tp_x"), sizes.get("tp_y")
+    usual = (x or 1) * (y or 1) if mesh.hybrid is None else have.tensor
+    tensor = sizes.get("tensor_model_parallel_size", usual)
+    y = y or (max(tensor // x, 1) if x else have.tp_y)
+    if tensor % y or (x or tensor // y) * y != tensor:
+        grids = [f"{n} by {tensor // n}" for n in range(1, tensor + 1) if tensor % n == 0]
+        raise UsageError(
+            f"tp_x times tp_y must be the tensor size, {tensor}. Use {' or '.join(grids)}."
+        )
+    asked = Degrees(
+        tensor,
+        sizes.get("pipeline_model_parallel_size", have.pipeline),
+        sizes.get("context_parallel_size", have.context),
+        sizes.get("expert_parallel_size", have.expert),
+        y,
+    )
+    settled = asked if mesh.is_adopted else replace(asked, expert=1, tp_y=1)
+    if mesh.hybrid is not None and settled != have:
+        raise UsageError(
+            f"Asked for {asked}, but fleet is initialised with {have}. Pass those, or call "
+            "mpu.destroy_model_parallel() first."
+        )
+    return asked
+
+
+def _adopt(mesh: Mesh, degrees: Degrees) -> None:
+    """Make the groups that fleet does not, now, while every rank is here."""
+    data = mesh.group(DATA).nranks
+    if data % degrees.expert:
+        sizes = [str(size) for size in range(1, data + 1) if data % size == 0]
+        raise UsageError(
+            f"Experts are shared out among fleet's dp_degree of {data}, so expert_parallel_size "
+            f"must be {' or '.join(sizes)}."
+        )
+    mesh.sizes, mesh.ranks, mesh.is_adopted = {}, {}, True
+    if degrees.expert > 1:
+        mesh.divide(DATA, data // degrees.expert, degrees.expert)
+    if degrees.tp_y > 1:
+        mesh.divide(TENSOR, degrees.tp_y, degrees.tensor // degrees.tp_y)
+    mesh.group(PIPELINE, TENSOR)
+    mesh.group(*BATCH_AXES)
+    mesh.group(CONTEXT, TENSOR_Y)
+    mesh.ends()
 
 
 def _adopted_mesh() -> Mesh:
@@ -153,6 +221,69 @@ def get_tensor_model_parallel_src_rank() -> int:
     if is_unitialized():
         return paddle.distributed.get_rank()
     return get_tensor_model_parallel_group().ranks[0]
+
+
+def _group_along(*axes: str) -> Group:
+    """This rank alone if there are no groups, so that a model also runs in a plain script."""
+    team = Team.along(*axes)
+    return team.group if team.degree > 1 else group_of_one(paddle.distributed.get_rank())
+
+
+def get_context_parallel_group() -> Group:
+    """The ranks that hold different parts of the same sequences."""
+    return _group_along(CONTEXT)
+
+
+def get_context_parallel_rank() -> int:
+    return current_mesh().rank(CONTEXT)
+
+
+def get_context_parallel_world_size() -> int:
+    return current_mesh().size(CONTEXT)
+
+
+def get_expert_model_parallel_group() -> Group:
+    """The data-parallel ranks that together hold one copy of the experts."""
+    return _group_along(EXPERT)
+
+
+def get_expert_model_parallel_rank() -> int:
+    return current_mesh().rank(EXPERT)
+
+
+def get_expert_model_parallel_world_size() -> int:
+    return current_mesh().size(EXPERT)
+
+
+def get_tp_x_group() -> Group:
+    """The ranks of the tensor group that split heads, and the sequence between blocks."""
+    return _group_along(TENSOR_X)
+
+
+def get_tp_x_rank() -> int:
+    return current_mesh().rank(TENSOR_X)
+
+
+def get_tp_x_world_size() -> int:
+    return current_mesh().size(TENSOR_X)
+
+
+def get_tp_y_group() -> Group:
+    """The ranks of the tensor group that split the hidden size between blocks."""
+    return _group_along(TENSOR_Y)
+
+
+def get_tp_y_rank() -> int:
+    return current_mesh().rank(TENSOR_Y)
+
+
+def get_tp_y_world_size() -> int:
+    return current_mesh().size(TENSOR_Y)
+
+
+def get_attention_group() -> Group:
+    """The ranks that share a sequence after a 2-D column layer: context times `tp_y`."""
+    return _group_along(CONTEXT, TENSOR_Y)
 
 
 def get_pipeline_model_parallel_group() -> Group:

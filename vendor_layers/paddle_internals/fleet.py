@@ -30,7 +30,7 @@ def hybrid_groups() -> Any:
     return topology._HYBRID_PARALLEL_GROUP
 
 
-def initialize(data: int, tensor: int, pipeline: int) -> None:
+def initialize(data: int, tensor: int, pipeline: int, context: int = 1) -> None:
     fleet.set_log_level("WARNING")
     strategy = fleet.DistributedStrategy()
     if not hasattr(strategy, "hybrid_configs"):
@@ -38,7 +38,8 @@ def initialize(data: int, tensor: int, pipeline: int) -> None:
             f"The fleet of Paddle {paddle.__version__} does not work with the installed protobuf. "
             "Run `pip install 'protobuf<7'`."
         )
-    strategy.hybrid_configs = {"dp_degree": data, "mp_degree": tensor, "pp_degree": pipeline}
+    degrees = {"dp": data, "mp": tensor, "pp": pipeline, "sep": context}
+    strategy.hybrid_configs = {f"{axis}_degree": size for axis, size in degrees.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Currently not a parallel execution environment")
         warnings.filterwarnings("ignore", "Current global rank .* is not in group")
@@ -63,9 +64,13 @@ def all_groups(hybrid: Any) -> list[Group]:
     return [value for value in vars(hybrid).values() if isinstance(value, Group)]
 
 
-def rank_lists(hybrid: Any, *axes: str) -> list[list[int]]:
-    """Every set of ranks that differ only along these axes."""
-    return list(map(sorted, hybrid.topology().get_fused_ranks([_AXES[a][0] for a in axes])))
+def dimensions(hybrid: Any) -> dict[str, int]:
+    """The size of each axis. Ranks are numbered with the last counting fastest."""
+    shape, ours = hybrid.topology(), {name: axis for axis, (name, _) in _AXES.items()}
+    return {
+        ours.get(name, f"fleet's {name}"): shape.get_dim(name)
+        for name in shape.get_hybrid_group_names()
+    }
 
 
 def _hybrid_configs() -> dict[str, Any]:

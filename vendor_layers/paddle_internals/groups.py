@@ -26,6 +26,12 @@ def group_of_one(rank: int) -> Group:
     return Group(0, -1, [rank])
 
 
+def all_ranks() -> Group:
+    """The ranks of `world`, for messages through the store before there is any group."""
+    size = paddle.distributed.get_world_size()
+    return Group(paddle.distributed.get_rank(), 0, list(range(size)))
+
+
 def skip_group_id() -> None:
     """Keep count with the ranks that do call `new_group` now."""
     collective._new_ring_id()

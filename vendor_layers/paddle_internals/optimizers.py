@@ -16,6 +16,10 @@ CLIP_FUNCTION = "paddle.nn.utils.clip_grad_norm_"
 CLIP_CALL = "paddle.nn.clip.ClipGradBase.__call__"
 # With which fleet's optimizer averages over its data ranks, and sums over `sep_degree`.
 FLEET_REDUCTION = "paddle.distributed.fleet.utils.hybrid_parallel_util.fused_allreduce_gradients"
+FLEET_CLIP = (
+    "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer"
+    ".HybridParallelClipGrad.__init__"
+)
 
 Pairs = list[tuple[Tensor, Tensor]]
 Clip = Callable[[Pairs], Pairs]

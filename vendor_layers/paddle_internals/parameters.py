@@ -18,8 +18,8 @@ def own_attributes(attr: Any) -> Any:
     return copy.copy(paddle.ParamAttr._to_attr(attr))
 
 
-def default_weight_initializer() -> Any:
-    return initializer._global_weight_initializer() or nn.initializer.XavierUniform()
+def default_weight_initializer(fan_in: int | None = None, fan_out: int | None = None) -> Any:
+    return initializer._global_weight_initializer() or nn.initializer.XavierUniform(fan_in, fan_out)
 
 
 def initialize_from(parameter: Tensor, values: Tensor) -> None:

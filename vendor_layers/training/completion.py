@@ -6,7 +6,8 @@ import functools
 import itertools
 import operator
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import paddle
@@ -15,7 +16,7 @@ from paddle import Tensor, nn
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import Shard
 from vendor_layers.mesh import collectives, records
-from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
+from vendor_layers.mesh.axes import EXPERT, PIPELINE, TENSOR, current_mesh
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.groups import Group
@@ -39,11 +40,10 @@ class Completion:
 
     Attributes:
         finished_at: The `tick` of the latest finish, or 0.
-        deferring: Begin no buckets for now.
     """
 
     def __init__(self, model: nn.Layer, tied: Sequence[Tensor], group: Group | None) -> None:
-        self.is_closed, self.deferring, self.finished_at = True, False, 0
+        self.is_closed, self._is_deferring, self.finished_at = True, False, 0
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
         if any(id(parameter) not in self._names for parameter in tied):
@@ -58,8 +58,9 @@ class Completion:
             id(p): self.duties.of(name, p, found[id(p)]) for name, p in self.parameters.items()
         }
         for parameter in tied:
-            self.duty[id(parameter)].summed += ends
+            self.duty[id(parameter)].summed += ends * (found[id(parameter)].tie is None)
             self.duty[id(parameter)].copies += ends
+        self._ties = self._take_ties()
         self.lanes: list[Lane] = []
         self._early: Lane | None = None
         self._paused: list[SequenceHook] = []
@@ -68,6 +69,26 @@ class Completion:
         self._samples: list[Tensor] = []
         self._witness: int | None = None
         self._passes = 0
+
+    def _take_ties(self) -> dict[Team, list[Tensor]]:
+        """What a `PipelineLayer` shares between stages, in an order that all of them have."""
+        teams: dict[Group, Team] = {}
+        found: dict[Team, list[Tensor]] = {}
+        ties = [(duty.record.tie, p) for p, duty in self.members() if duty.record.tie]
+        for tie, parameter in sorted(ties, key=lambda pair: pair[0].name):
+            team = teams.setdefault(tie.group, Team(tie.group))
+            self.duty[id(parameter)].summed.append(team)
+            found.setdefault(team, []).append(parameter)
+        return found
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Begin no buckets meanwhile."""
+        previous, self._is_deferring = self._is_deferring, True
+        try:
+            yield
+        finally:
+            self._is_deferring = previous
 
     def members(self) -> list[tuple[Tensor, Duty]]:
         return [(parameter, self.duty[id(parameter)]) for parameter in self.parameters.values()]
@@ -94,7 +115,8 @@ class Completion:
         # On the host a collective takes the very cores that it would overlap with.
         if overlap and self.lanes and not is_wrapped and not self.duties.has_own_groups:
             first = self.lanes[0]
-            self._early = None if first.team is self._ends or first.team.comm.on_host else first
+            is_between_stages = first.team is self._ends or first.team in self._ties
+            self._early = None if is_between_stages or first.team.comm.on_host else first
         self.is_closed = False
 
     def _sums(self, key: int) -> bool:
@@ -103,20 +125,24 @@ class Completion:
     def _plan_lanes(self, buckets: Sequence[Sequence[Tensor]]) -> None:
         duties = self.duty.values()
         # The other stage cannot know if such a gradient's bucket has to be done again.
-        tied = {key for key, duty in self.duty.items() if self._ends in duty.summed}
+        tied = {
+            key for key, duty in self.duty.items() if self._ends in duty.summed or duty.record.tie
+        }
         order = [*self.duties.axes.values(), self.duties.tensor]
         order += [team for duty in duties for team in (*duty.averaged, *duty.summed)]
         for average, team in itertools.product((True, False), dict.fromkeys(order)):
             chosen = {
                 k for k, d in self.duty.items() if team in (d.averaged if average else d.summed)
             }
-            if chosen:
+            if chosen and team not in self._ties:
                 runs = ([p for p in bucket if id(p) in chosen] for bucket in buckets)
                 self.lanes.append(Lane(team, average, runs, never_early=tied))
+        self.lanes += [Lane(team, False, [run], tied) for team, run in self._ties.items()]
 
     def _leave_to_data_parallel(self, others: OtherReducers) -> bool:
         """Also refuse the two ways in which `DataParallel` silently spoils a split model."""
         wrapped = [(p, d) for p, d in self.members() if id(p) in others.averaged]
+        wrapped = [(p, d) for p, d in wrapped if EXPERT not in d.record.axes]  # it skips those
         for parameter, duty in wrapped:
             ranks = set(others.averaged[id(parameter)])
             if len(ranks.intersection(self.duties.tensor.ranks)) > 1:
@@ -152,7 +178,7 @@ class Completion:
             raise error
 
     def after_addition(self, parameter: Tensor) -> None:
-        if self.deferring or not self.duty[id(parameter)].needs_others:
+        if self._is_deferring or not self.duty[id(parameter)].needs_others:
             return
         if not self.finished_at or parameter.place.is_cpu_place():  # a device is asked only once
             self._notice_training(parameter)

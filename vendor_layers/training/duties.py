@@ -11,7 +11,7 @@ from paddle import Tensor
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Shard
-from vendor_layers.mesh.axes import AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
+from vendor_layers.mesh.axes import AXES, CONTEXT, PARTS, PIPELINE, TENSOR, current_mesh
 from vendor_layers.mesh.records import Record
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group, world
@@ -47,6 +47,7 @@ class Duties:
 
     Attributes:
         axes: The group along each axis of more than one rank. Together they span the job.
+        parts: Likewise along each part of an axis.
         tensor: The group that sums partial gradients: `group`, or else the mesh's.
         has_own_groups: Whether some parameter is split over a group that is no axis.
     """
@@ -55,6 +56,8 @@ class Duties:
         mesh = current_mesh()
         mesh.require_known_axes("GradientReducer")
         self.axes = {axis: Team(axis=axis) for axis in AXES if self._is_running(axis)}
+        parts = [part for axis in self.axes for part in PARTS.get(axis, ())]
+        self.parts = {part: Team(axis=part) for part in parts if self._is_running(part)}
         own = [
             s.group for r in records for s in r.real_splits if not self._is_axis(s.group, s.axis)
         ]
@@ -80,7 +83,20 @@ class Duties:
         return mesh.size(axis) > 1 and axis in mesh.groups and mesh.groups[axis].nranks > 1
 
     def _is_axis(self, group: Group | None, axis: str) -> bool:
-        return group is None or (axis in self.axes and self.axes[axis].ranks == group.ranks)
+        team = self.axes.get(axis) or self.parts.get(axis)
+        return group is None or (team is not None and team.ranks == group.ranks)
+
+    def _across_a_stage(self, record: Record) -> dict[str, tuple[str, Team]]:
+        """Groups that span it, each with the axis whose rule holds there. An axis is taken part
+        by part if the record names one of its parts."""
+        found: dict[str, tuple[str, Team]] = {}
+        for axis, team in self.axes.items():
+            parts = [part for part in PARTS.get(axis, ()) if part in self.parts]
+            if not record.axes.isdisjoint(parts):
+                found |= {p: (p if p in record.summed else axis, self.parts[p]) for p in parts}
+            elif axis != PIPELINE:
+                found[axis] = axis, team
+        return found
 
     def of(self, name: str, parameter: Tensor, record: Record) -> Duty:
         if self.axes and (record.foreign_rule or parameter.is_dist()):
@@ -90,7 +106,7 @@ class Duties:
                 "Paddle's own optimizer, or mark the parameter no_sync and reduce it yourself."
             )
         duty = Duty(record, _nominal_bytes(parameter, record), is_counted=record.is_first_copy)
-        remaining = {axis: team for axis, team in self.axes.items() if axis != PIPELINE}
+        remaining = self._across_a_stage(record)
         for split in record.real_splits:
             if split.shard.has_replicas:
                 duty.heads = split.shard, Team(split.group)
@@ -101,7 +117,7 @@ class Duties:
                 self._share(duty, self._holders_of(name, split.group), duty.averaged)
             else:
                 remaining = {}
-        for axis, team in remaining.items():
+        for axis, team in remaining.values():
             if axis not in record.distinct:
                 is_summed = axis in record.summed and axis != TENSOR
                 lane = (

@@ -15,7 +15,8 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers import patching
-from vendor_layers.errors import UnsupportedError
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.mesh.axes import EXPERT, TENSOR_X, current_mesh
 from vendor_layers.mesh.records import record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import amp, optimizers
@@ -47,6 +48,7 @@ def _install() -> None:
             optimizers.CLIP_CALL: patch("clip_call_wrapper"),
             optimizers.CLIP_FUNCTION: patch("clip_function_wrapper", copies=True),
             optimizers.FLEET_REDUCTION: patch("fleet_reduction_wrapper", copies=["paddle"]),
+            optimizers.FLEET_CLIP: patch("fleet_clip_wrapper"),
         }
     )
     deferred.attend()
@@ -67,6 +69,19 @@ def refuse_statistics(taker: Any, parameters: Iterable[Tensor]) -> None:
         )
 
 
+def _refuse_without_reducer(parameter: Tensor) -> None:
+    """Fleet would average different experts, and nothing else sums a gradient over x."""
+    mesh = current_mesh()
+    if mesh.size(EXPERT) == mesh.size(TENSOR_X) == 1:
+        return
+    record = record_of(parameter)
+    if EXPERT in record.axes or (TENSOR_X in record.summed and mesh.size(TENSOR_X) > 1):
+        raise UsageError(
+            f"{parameter.name} belongs to experts or to a 2-D norm, whose gradients only "
+            "mpu.GradientReducer completes. Build one, and update with reducer.step(optimizer)."
+        )
+
+
 def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
     deferred.settle()
     for taker in (optimizer, clip):
@@ -74,6 +89,8 @@ def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
     for parameter in parameters:
         if (listener := listener_of(parameter)) is not None:
             listener.before_update(parameter)
+        elif not parameter.stop_gradient:
+            _refuse_without_reducer(parameter)
     return _for_whole_tensors(clip, parameters)
 
 
@@ -151,6 +168,19 @@ def fleet_reduction_wrapper(reduce: Function) -> Function:
     @functools.wraps(reduce)
     def reduce_the_rest(parameter_list: Sequence[Tensor], hcg: Any) -> None:
         if rest := list(filter(is_left, parameter_list)):
+            for parameter in (p for p in rest if not p.stop_gradient):
+                _refuse_without_reducer(parameter)
             reduce(rest, hcg)
 
     return reduce_the_rest
+
+
+def fleet_clip_wrapper(construct: Function) -> Function:
+    """Unless it sums axis by axis, fleet's clip counts each shard once for every context rank."""
+
+    @functools.wraps(construct)
+    def __init__(self: Any, clip: Any, hcg: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, clip, hcg, *args, **kwargs)
+        self.split_norm_comm |= hcg.get_sep_parallel_world_size() > 1
+
+    return __init__

@@ -91,11 +91,8 @@ class GradientReducer:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """For all but the last backward of an accumulation: begin no buckets. Only saves time."""
-        previous, self._completion.deferring = self._completion.deferring, True
-        try:
+        with self._completion.deferred():
             yield
-        finally:
-            self._completion.deferring = previous
 
     def finish(self) -> None:
         """Complete the gradients. One that no rank has stays None."""

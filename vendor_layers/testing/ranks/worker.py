@@ -88,10 +88,12 @@ class Worker:
 def _use_mesh(tensor: int, data: int) -> None:
     """An earlier case may have left another."""
     from vendor_layers import mpu
+    from vendor_layers.mesh.axes import current_mesh
+    from vendor_layers.mesh.degrees import Degrees
 
     if mpu.model_parallel_is_initialized():
-        groups = mpu.get_tensor_model_parallel_group(), mpu.get_data_parallel_group()
-        if [group.nranks for group in groups] == [tensor, data]:
+        is_plain = current_mesh().degrees == Degrees(tensor)
+        if is_plain and mpu.get_data_parallel_group().nranks == data:
             return
         mpu.destroy_model_parallel()
     mpu.initialize_model_parallel(tensor)

@@ -1,0 +1,66 @@
+"""What `paddle_internals.pipeline` relies on in fleet."""
+
+import inspect
+import pkgutil
+
+import paddle
+import pytest
+from paddle.distributed.fleet.meta_parallel import LayerDesc, SharedLayerDesc
+
+from vendor_layers.paddle_internals import optimizers, pipeline
+
+TRANSFER = ["tensor_send_prev", "tensor_recv_prev", "tensor_send_next", "tensor_recv_next", "hcg"]
+
+
+def original(target):
+    return inspect.unwrap(pkgutil.resolve_name(target))
+
+
+@pytest.mark.parametrize(
+    ("target", "parameters"),
+    [
+        (pipeline.SEND_SHAPES, ["self", "tensor", "group", "reverse", "broadcast"]),
+        (pipeline.RECEIVE_SHAPES, ["self", "group", "reverse", "broadcast"]),
+        (pipeline.CONSTRUCT, ["self", "layers", "num_stages", "topology", "loss_fn", "seg_method"]),
+        (pipeline.RECOMPUTE, ["ctx", "function", "args"]),
+        (pipeline.SHARE_LOSS, ["self", "return_micro_batch_loss"]),
+        (optimizers.FLEET_CLIP, ["self", "clip", "hcg", "split_norm_comm"]),
+    ],
+)
+def test_pipeline_functions_that_we_patch_take_these_arguments(target, parameters):
+    assert list(inspect.signature(original(target)).parameters)[: len(parameters)] == parameters
+
+
+def test_every_transfer_goes_through_two_functions_with_one_order_of_arguments():
+    source = " ".join(inspect.getsource(pipeline.p2p).split())
+    assert "p2p_func = _batched_p2p_ops if batch_p2p_comm else _p2p_ops" in source
+    assert f"p2p_func( {', '.join(TRANSFER[:4])}, _hcg," in source
+
+
+def test_the_step_reads_the_optimizer_and_the_scaler_from_the_schedule():
+    for target in pipeline.STEP:
+        source = inspect.getsource(original(target))
+        assert "if self.scaler:" in source and "self.optimizer.step()" in source
+
+
+def test_a_stage_expects_the_shapes_that_fleet_would_have_sent():
+    meta, sent = pipeline.p2p.SendRecvMeta(), (paddle.ones([2, 3]), paddle.ones([], "int64"))
+    known = set(vars(meta))
+    sent[0].stop_gradient = False
+    pipeline.expect_shapes(meta, pipeline.shapes_of(sent))
+    assert set(vars(meta)) == known
+    assert meta.recv_shape_message == ([2, 3], []) and meta.recv_stop_gradient == (False, True)
+    assert list(map(pipeline.p2p.number_2_dtype, meta.recv_dtype_message)) == ["float32", "int64"]
+
+
+def test_each_entry_is_built_under_a_seed_of_its_place(monkeypatch):
+    environment, seeds = paddle.distributed.ParallelEnv, []
+    monkeypatch.setattr(environment, "__init__", pipeline.environment_wrapper(environment.__init__))
+    monkeypatch.setattr(paddle, "seed", seeds.append)
+    shared = SharedLayerDesc("tied", paddle.nn.Tanh)
+    layers = [paddle.tanh, shared, LayerDesc(paddle.nn.Tanh), shared]
+    construct, model = original(pipeline.CONSTRUCT), object.__new__(pipeline.PipelineLayer)
+    construct(model, layers, topology=pipeline.one_stage_topology())
+    assert pipeline.seed_of(model, shared, 0) == 1235 and {1234, 1235, 1236, 1237} <= set(seeds)
+    assert pipeline.seed_of(model, layers[2], 7) == 7
+    assert (pipeline.stage_count(model), pipeline.shared_weights(model)) == (1, [])

@@ -1,0 +1,1 @@
+"""Expert parallelism: choosing experts for tokens, and taking the tokens to them."""

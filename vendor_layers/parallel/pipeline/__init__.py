@@ -1,0 +1,1 @@
+"""Pipeline parallelism: what travels between stages. The schedules are fleet's."""
