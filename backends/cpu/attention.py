@@ -23,6 +23,7 @@ from vendor_layers.tensors import Saved
 
 class Attention(Kernel):
     label = "ops.attention"
+    remembers_strides = True
 
     def __init__(self, kernels: Kernels, causal: bool, scale: float) -> None:
         self.kernels = kernels

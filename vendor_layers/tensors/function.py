@@ -12,6 +12,7 @@ from paddle.autograd import PyLayer
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.autograd import before_gradient
+from vendor_layers.tensors.views import contiguous
 
 Saved = tuple[Tensor | None, ...]
 
@@ -26,12 +27,14 @@ class Function:
         label: What error messages call it.
         twice: Whether `backward` is itself differentiable when Paddle is recording.
         remedy: What to do instead, if it is not.
+        remembers_strides: Whether `backward` reads saved memory by strides noted in `forward`.
         needs: For each input, whether it wants a gradient. Set before `forward` runs.
         before_backward: A check to run first in backward.
     """
 
     label = "This operation"
     twice = False
+    remembers_strides = False
     remedy = "Set VENDOR_LAYERS_BACKEND=native to use create_graph=True."
     needs: tuple[bool, ...]
     before_backward: Callable[[], None] | None = None
@@ -79,7 +82,11 @@ class _Node(PyLayer):
         output, saved = function.forward(*inputs)
         ctx.function = function
         ctx.versions = [None if t is None else t.inplace_version for t in saved]
-        ctx.save_for_backward(*[t for t in saved if t is not None])
+        present = [t for t in saved if t is not None]
+        # Paddle's non-reentrant recompute forgets a saved tensor's strides, so keep a copy too.
+        views = [] if function.remembers_strides else enumerate(saved)
+        ctx.strides = {i: t.strides for i, t in views if t is not None and not t.is_contiguous()}
+        ctx.save_for_backward(*present, *[contiguous(saved[i]) for i in ctx.strides])
         return output
 
     @staticmethod
@@ -102,6 +109,9 @@ class _Node(PyLayer):
                     "gradient, but it was changed in place after forward. Change a clone, or use "
                     "the out-of-place operation."
                 )
+        for (index, strides), copy in zip(ctx.strides.items(), tensors, strict=True):
+            if getattr(saved[index], "strides", None) != strides:
+                saved[index] = copy
         # Like Paddle's own gradients, ours follow the auto_cast of forward and not the caller's.
         with without_autocast():
             results = function.backward(saved, *grads)
