@@ -29,5 +29,5 @@ def changed(snapshot):
         for name, owner, members in snapshot
         for key, value in members.items()
         if _members(owner).get(key, _GONE) is not value
-        and (callable(value) or isinstance(value, ModuleType | dict))
+        and (callable(value) or isinstance(value, ModuleType | dict | classmethod))
     ]

@@ -54,7 +54,7 @@ def test_undo_restores_every_attribute():
     patches = vendor_layers.explain().to_dict()["patches"]
     ours = [patch for patch in patches if not patch["target"].startswith("paddleformers")]
     assert {patch["status"] for patch in ours} == {"applied"}
-    assert len(snapshots.changed(before)) >= len(ours) > 50
+    assert len(snapshots.changed(before)) >= len({p["target"] for p in ours}) > 50
     tiny.step(tiny.build("Llama", lora={}))
     handle.undo()
     assert snapshots.changed(before) == []

@@ -40,14 +40,18 @@ def _require_split_heads(name: str, layer: Any) -> None:
         )
 
 
+def require_sound_splits(model: Any) -> None:
+    for name, layer in model.named_sublayers():
+        _require_even(name, layer, "Loading and saving a pretrained model")
+        _require_split_heads(name, layer)
+
+
 def model_wrapper(init_weights: Function) -> Function:
     """Wraps `PretrainedModel.init_weights`, which runs at the end of a model's constructor."""
 
     @functools.wraps(init_weights)
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        for name, layer in self.named_sublayers():
-            _require_even(name, layer, "Loading and saving a pretrained model")
-            _require_split_heads(name, layer)
+        require_sound_splits(self)
         return init_weights(self, *args, **kwargs)
 
     return checked

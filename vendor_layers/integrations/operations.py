@@ -12,6 +12,7 @@ from vendor_layers import ops
 from vendor_layers.backend import Refusal
 from vendor_layers.integrations.common import (
     Function,
+    attention_layer,
     fall_back,
     in_dynamic_mode,
     only_the_library_fuses,
@@ -21,7 +22,7 @@ from vendor_layers.integrations.guards import warn_if_never_summed
 from vendor_layers.mesh.records import record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.amp import without_autocast
-from vendor_layers.parallel.tensor import functional
+from vendor_layers.parallel.tensor import functional, regions
 from vendor_layers.parallel.tensor.loss import cross_entropy
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.kinds import cast
@@ -74,6 +75,17 @@ def rotary_wrapper(
 
 
 @in_dynamic_mode
+def shared_key_wrapper(
+    original: Function, q: Tensor, k: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    """DeepSeek's heads share one rotary key, so each rank's heads give a part of its gradient."""
+    layer = attention_layer.get()
+    if layer is not None and layer.config.tensor_parallel_degree > 1:
+        k = regions.copy_to_tensor_model_parallel_region(k[:, :, :1]).expand(k.shape)
+    return original(q, k, *args, **kwargs)
+
+
+@in_dynamic_mode
 def swiglu_wrapper(
     original: Function, x: Tensor, y: Tensor | None = None, name: str | None = None
 ) -> Tensor:
@@ -107,6 +119,14 @@ def untied_head_wrapper(
     original: Function, x: Tensor, y: Tensor, tensor_parallel_output: bool = True
 ) -> Tensor:
     return functional.parallel_matmul(x, y, False, tensor_parallel_output)
+
+
+@in_dynamic_mode
+def tied_head_wrapper(
+    original: Function, x: Tensor, y: Tensor, parallel_output: bool = True
+) -> Tensor:
+    """Bloom's and ChatGLM's own take any table for a shard, if fleet has a tensor group."""
+    return functional.parallel_matmul(x, y, True, parallel_output)
 
 
 @in_dynamic_mode
