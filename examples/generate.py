@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import argparse
 import itertools
-from pathlib import Path
 
 import paddle
-from huggingface_hub import snapshot_download
 from llama import Llama
+from published import folder_of
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -26,10 +25,7 @@ def main() -> None:
     )
     parser.add_argument("--tokens", type=int, default=48, help="how many to generate")
     arguments = parser.parse_args()
-    folder = Path(arguments.model)
-    if not folder.is_dir():
-        wanted = ["*.json", "model*.safetensors"]
-        folder = Path(snapshot_download(arguments.model, allow_patterns=wanted))
+    folder = folder_of(arguments.model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode(arguments.prompt).ids
     if not prompt or arguments.tokens < 0:

@@ -19,19 +19,26 @@ __all__ = [
     "ColumnParallelLinear",
     "ColumnParallelLinear2D",
     "ColumnSequenceParallelLinear",
+    "Colwise",
+    "Head",
     "LayerNorm2D",
     "Linear",
     "MixtureOfExperts",
     "ParallelCrossEntropy",
     "RMSNorm2D",
+    "Replicated",
     "RowParallelLinear",
     "RowParallelLinear2D",
     "RowSequenceParallelLinear",
+    "Rowwise",
     "VendorLayersError",
     "VocabParallelEmbedding",
+    "Vocabwise",
     "explain",
     "get_env_device",
     "matmul_precision",
+    "parallelize",
+    "quantize",
     "retrofit",
 ]
 
@@ -53,7 +60,9 @@ if TYPE_CHECKING:
         ColumnSequenceParallelLinear,
         RowSequenceParallelLinear,
     )
+    from vendor_layers.plan import Colwise, Head, Replicated, Rowwise, Vocabwise, parallelize
     from vendor_layers.precision import matmul_precision
+    from vendor_layers.quantization import quantize
     from vendor_layers.report import explain
     from vendor_layers.resolver import get_env_device
 else:
@@ -68,10 +77,13 @@ else:
         "explain": "report",
         "get_env_device": "resolver",
         "matmul_precision": "precision",
+        "quantize": "quantization",
         "retrofit": "integrations",
+        **dict.fromkeys(("Colwise", "Head", "Replicated", "Rowwise", "Vocabwise"), "plan"),
+        "parallelize": "plan",
     }
     _SUBPACKAGES = ("backend", "checkpoint", "comm", "errors", "mpu", "ops", "patching")
-    _SUBPACKAGES += ("tensors", "testing", "toolkit")
+    _SUBPACKAGES += ("lora", "tensors", "testing", "toolkit")
 
     def __getattr__(name: str) -> Any:
         with lazy.showing_the_cause(f"{__name__}.{name}"):

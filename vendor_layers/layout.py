@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -175,6 +175,12 @@ class Layout:
     def _index(self, start: int, stop: int) -> tuple[slice, ...]:
         return (slice(None),) * (self.axis or 0) + (slice(start, stop),)
 
+    @property
+    def transposed(self) -> Layout:
+        """That of a matrix's transpose."""
+        axis = None if self.axis is None else 1 - self.axis
+        return replace(self, shape=self.shape[::-1], axis=axis)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data. Checkpoints store it, so a key never changes its meaning."""
         return {
@@ -216,6 +222,10 @@ class Shard:
     @cached_property
     def has_replicas(self) -> bool:
         return self.layout.has_replicas(self.degree)
+
+    @property
+    def transposed(self) -> Shard:
+        return Shard(self.layout.transposed, self.degree, self.rank)
 
     @property
     def is_split(self) -> bool:

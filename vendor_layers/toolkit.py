@@ -1,6 +1,7 @@
 """What our own backends use besides `backend`, `comm`, `ops`, `tensors` and `errors`."""
 
 from vendor_layers.backend import Backend
+from vendor_layers.codes import NF4_LEVELS
 from vendor_layers.comm.calls import CALL_BYTES, agree, death, readable, stall
 from vendor_layers.comm.rendezvous import exchange
 from vendor_layers.layers import PORTABLE as PORTABLE_LAYERS
@@ -16,6 +17,7 @@ from vendor_layers.settings import flag, timeout, word
 
 __all__ = [
     "CALL_BYTES",
+    "NF4_LEVELS",
     "PORTABLE_LAYERS",
     "active_backend",
     "agree",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Backend, Device, Refusal
-from vendor_layers.backends.cpu import functions, libraries
+from vendor_layers.backends.cpu import functions, libraries, quantized
 from vendor_layers.backends.cpu.attention import Attention
 from vendor_layers.backends.cpu.connections import NoSharedMemory
 from vendor_layers.backends.cpu.grouped import GroupedMatmul
@@ -50,6 +51,8 @@ class CpuBackend(Backend):
             return None
         if operation == "matmul":
             return self._missing.get("matmul", "oneDNN")
+        if operation == "quantized_matmul" and "matmul" in self._missing:
+            return self._missing["matmul"]
         if operation == "grouped_matmul":
             return self._missing.get("matmul") or self._missing.get("kernels", "oneDNN")
         return self._missing.get("kernels") or f"C kernel ({self._kernels.instruction_set})"
@@ -87,6 +90,26 @@ class CpuBackend(Backend):
     ) -> Tensor | Refusal:
         kernel = GroupedMatmul(self._onednn, self._kernels, group_sizes, precision)
         return _in_float32(kernel, x, weight)
+
+    def dequantize(
+        self, codes: Tensor, scales: Tensor, width: int, starts: Tensor | None
+    ) -> Tensor | Refusal:
+        refusal = quantized.refuse_weight(codes, scales, starts)
+        return refusal or quantized.Weight(self._kernels, codes, scales, width, starts).decoded()
+
+    def quantized_matmul(
+        self,
+        x: Tensor,
+        codes: Tensor,
+        scales: Tensor | None,
+        transpose: bool,
+        width: int,
+        starts: Tensor | None,
+    ) -> Tensor | Refusal:
+        if refusal := quantized.refuse_weight(codes, scales, starts):
+            return refusal
+        weight = quantized.Weight(self._kernels, codes, scales, width, starts)
+        return _in_float32(functools.partial(weight.times, self._onednn, transpose), x)
 
     def cross_entropy_terms(
         self, logits: Tensor, target: Tensor, centred: bool = False

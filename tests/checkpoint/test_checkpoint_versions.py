@@ -121,7 +121,7 @@ def test_adapters_and_codes_are_kept_and_never_taken_for_values(tmp_path):
     report = json.loads(succeeds("inspect", tmp_path / "b", "--json"))
     assert (report["adapters"], report["tensors"][0]["encoding"]) == (adapters, encoding)
     assert load_file(tmp_path / "b" / "model.safetensors")["weight"].shape == (2, 4)
-    with pytest.raises(CheckpointError, match="quantised as int8"):
+    with pytest.raises(CheckpointError, match="encoding of weight has no valid layout"):
         checkpoint.load(source, nn.Linear(2, 4, bias_attr=False))
     edit_manifest(source, lambda data: data["tensors"]["model"].pop("scales"))
     assert "weight needs scales" in refusal("inspect", source)

@@ -6,6 +6,7 @@ Importing this package does not import Paddle: the offline commands live on it t
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from vendor_layers.checkpoint.live.background import PendingSave
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
     from paddle.nn import Layer
     from paddle.optimizer import Optimizer
 
-__all__ = ["PendingSave", "exists", "load", "save"]
+    from vendor_layers.checkpoint.formats.naming import Rename, Transpose
+
+__all__ = ["PendingSave", "exists", "export", "load", "save"]
 
 
 def save(
@@ -37,8 +40,9 @@ def save(
         wait: If False, return a `PendingSave` once the state is copied to host memory.
     """
     from vendor_layers.checkpoint.live import saving
+    from vendor_layers.checkpoint.live.model import tensors_of
 
-    return saving.save(path, model, optimizer, scaler, extra, wait)
+    return saving.save(path, lambda: tensors_of(model), optimizer, scaler, extra, wait)
 
 
 def exists(path: str | os.PathLike[str]) -> bool:
@@ -51,23 +55,67 @@ def exists(path: str | os.PathLike[str]) -> bool:
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Mapping[str, Any],
     model: Layer,
     optimizer: Optimizer | None = None,
     *,
     scaler: GradScaler | None = None,
     restore_random: bool = False,
+    rename: Rename = None,
+    transpose: Transpose = None,
+    strict: bool = True,
 ) -> Any:
-    """Fill `model`, and what else is given, from the folder `path`. Returns the saved `extra`.
+    """Fill `model`, and what else is given, from `path`. Returns the saved `extra`.
 
-    Every rank must call this. The folder is one that `save` or `vendor-layers reshard` wrote, at
-    any degrees, or a Hugging Face safetensors folder. Each rank reads only its own slices. If any
-    rank finds a fault, all raise before anything changes.
+    Every rank must call this. Each reads only its own slices. If any rank finds a fault, all raise
+    before anything changes.
 
     Args:
+        path: A folder that `save` or `vendor-layers reshard` wrote, at any degrees; a Hugging Face
+            safetensors folder; or a state dict of whole tensors.
         restore_random: Put back the random streams. A warning names any that has no meaning on
             this mesh or device, which then stays as it is.
+        rename: From stored names to the model's: a function, or a dict whose keys are whole names
+            or regular expressions to substitute.
+        transpose: Whether linear weights are stored as `[out, in]`; or shell patterns of the
+            tensors that are stored transposed; or a dict from such patterns to True or False.
+        strict: If False, a tensor that is not stored keeps its value, with a warning.
     """
     from vendor_layers.checkpoint.live import loading
+    from vendor_layers.checkpoint.live.model import tensors_of
 
-    return loading.load(path, model, optimizer, scaler, restore_random)
+    options = optimizer, scaler, restore_random, rename, transpose, strict
+    return loading.load(path, loading.Request(lambda: tensors_of(model), *options))
+
+
+def export(
+    path: str | os.PathLike[str],
+    model: Layer,
+    like: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    rename: Rename = None,
+    transpose: Transpose = None,
+    strict: bool = True,
+    progress: bool = True,
+) -> None:
+    """Write `model` to the folder `path`, for transformers. Every rank must call this.
+
+    Adapters are merged and quantised weights are decoded in the result, and the model stays as it
+    is. The folder appears whole or not at all. It replaces only an earlier export.
+
+    Args:
+        like: The published folder whose names, orientation, shards and other files to take. Its
+            tensors that the model lacks are copied.
+        dtype: Of floating-point tensors; by default, the model's own.
+        rename, transpose: As for a `load` from `like`.
+        strict: If False, leave out the model's tensors that `like` has no place for.
+        progress: Show a progress bar on the first rank.
+    """
+    from vendor_layers.checkpoint.formats.files import as_path
+    from vendor_layers.checkpoint.live import exporting
+    from vendor_layers.checkpoint.offline.exporting import Options
+
+    exporting.export(
+        path, model, Options(as_path(like), dtype, rename, transpose, strict), progress
+    )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,11 @@ def _strict(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
+def warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        print(f"vendor-layers: warning: {message}", file=sys.stderr)
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.95:
@@ -95,6 +102,7 @@ def _text(report: dict[str, Any]) -> str:
         *([("Loss scale", f"{report['scaler']['scale']:g}")] if report["scaler"] else []),
         *(("Adapter", name) for name in report["adapters"]),
         *(("Tied", f"{alias} is {name}") for alias, name in report["aliases"].items()),
+        *(("Warning", doubt) for doubt in report["warnings"]),
         ("Integrity", f"ok: {checked}" if integrity["ok"] else "DAMAGED"),
         *(("", problem) for problem in integrity["problems"]),
     ]

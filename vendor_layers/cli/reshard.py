@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from vendor_layers.cli.inspect import add_layout_argument, size
+from vendor_layers.cli.inspect import add_layout_argument, size, warn
 from vendor_layers.errors import UsageError
 
 HELP = "Rewrite a checkpoint at another tensor degree, without a device or the model's code."
@@ -47,9 +47,11 @@ def _reshard(source: Path, named: Path, arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from vendor_layers.checkpoint.offline import commands, resharding
+    from vendor_layers.checkpoint.offline.destination import check_destination
 
-    destination = resharding.check_destination(source, named, arguments.force)
+    destination = check_destination(source, named, arguments.force)
     work = commands.plan_resharding(source, arguments.degree, arguments.layout)
+    warn(work.contents.doubts)
     total = sum(work.sizes.values())
     if arguments.dry_run:
         for name, count in sorted(work.sizes.items()):

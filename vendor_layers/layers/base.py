@@ -21,6 +21,7 @@ from vendor_layers.mesh.records import shard_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.layers import describe_shard
+from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.training import guards
 
 _BUILT_EARLY = Refusal(
@@ -67,6 +68,10 @@ class ParallelLayer(nn.Layer):
         for name, tensor in self.state_dict().items():
             shard = shard_of(tensor, self.model_parallel_group)
             key = structured_name_prefix + name
+            if encoding_of(tensor) is not None:
+                raise UnsupportedError(
+                    f"{key} is quantised. Save with vendor_layers.checkpoint.save."
+                )
             offset = [0] * tensor.ndim
             if shard.is_split:
                 if len(shard.ranges) > 1:

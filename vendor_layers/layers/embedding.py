@@ -5,22 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from vendor_layers.layers.base import ParallelLayer
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
-from vendor_layers.ops.arguments import zeros_from
 from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
+from vendor_layers.parallel.tensor.lookup import own_rows, rows_of
 from vendor_layers.tensors import deferred
-from vendor_layers.tensors.kinds import cast, require_local, widened
+from vendor_layers.tensors.kinds import cast, require_local
 
 
 class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding):
     """Replicated ids in, replicated vectors out. Any vocabulary size works, unpadded."""
+
+    padding_idx: int | None = None  # as in the `nn.Embedding` that it was made from
 
     def __init__(
         self,
@@ -58,17 +60,8 @@ class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding
     def _look_up(self, x: Tensor) -> Tensor:
         if not self.is_mp:
             self._check_alone()
-            return nn.functional.embedding(x, self.weight)
-        comm = self._team.comm
-        rows, width = self._size
-        if rows == 0 or 0 in x.shape:
-            # Nothing to look up, but the weight stays in the graph, as on the other ranks.
-            vectors = zeros_from([*x.shape, width], self.weight)
-        else:
-            local = x - self.vocab_start_index
-            mine = (local >= 0) & (local < rows)
-            vectors = nn.functional.embedding(local * mine.astype(local.dtype), self.weight)
-            wide = widened(vectors)  # not every device has a 16-bit `where`
-            wide = paddle.where(mine.unsqueeze(-1), wide, paddle.zeros_like(wide))
-            vectors = cast(wide, vectors.dtype)
-        return collectives.reduce_from(vectors, comm)
+            if self.padding_idx is None:
+                return rows_of(self.weight, x)
+        span = self.vocab_start_index, self.vocab_end_index
+        vectors = own_rows(self.weight, x, span, self.padding_idx)
+        return collectives.reduce_from(vectors, self._team.comm) if self.is_mp else vectors

@@ -19,8 +19,9 @@ from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import TENSOR, current_mesh
 from vendor_layers.mesh.random import get_rng_tracker
 from vendor_layers.mesh.records import copy_marks, has_partial_gradient, mark_partial
-from vendor_layers.paddle_internals import parameters
-from vendor_layers.parallel.tensor.functional import is_even, sequence_length_of
+from vendor_layers.paddle_internals import lazy, parameters
+from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.parallel.tensor.functional import QUANTISED, is_even, sequence_length_of
 from vendor_layers.resolver import resolve
 
 # An even split of one part is the same whatever these say; any other is refused.
@@ -89,8 +90,11 @@ class _Request:
                     f"The vendor's {vendor.__name__} has no {name} of shape {list(ours.shape)}, "
                     "as Paddle's layer has. Set VENDOR_LAYERS_BACKEND=native."
                 )
-            with paddle.no_grad():
-                theirs.copy_(ours, False)
+            if lazy.is_lazy(ours):
+                lazy.initialize_later(theirs, lazy.initializer_of(ours))
+            else:
+                with paddle.no_grad():
+                    theirs.copy_(ours, False)
             copy_marks(theirs, ours)
         for name, value in vars(twin).items():
             vars(layer).setdefault(name, value)
@@ -103,6 +107,8 @@ class _Request:
 
 def _refuse_input(twin: Any, name: str, x: Tensor, length: int | None) -> Refusal | None:
     team = twin._team
+    if encoding_of(twin.weight) is not None:
+        return QUANTISED
     if name.startswith("ColumnSequence"):
         shares = team.shares("sequence", sequence_length_of(x), length)
     elif name.startswith("RowSequence"):

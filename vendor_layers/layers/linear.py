@@ -19,6 +19,7 @@ from vendor_layers.paddle_internals.fleet import tensor_option
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import building_graph, untraced
 from vendor_layers.parallel.tensor import functional
+from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.kinds import require_local
 
@@ -41,7 +42,7 @@ class Linear(nn.Linear):
         self._selection = selection
 
     def forward(self, input: Tensor) -> Tensor:
-        if building_graph():
+        if building_graph() and encoding_of(self.weight) is None:
             return nn.functional.linear(input, self.weight, self.bias)
         return functional.local_linear(self._selection, input, self.weight, self.bias, layer=self)
 
@@ -76,7 +77,7 @@ class _SplitLinear(ParallelLayer):
         )
 
     def _dense(self, x: Tensor) -> Tensor:
-        if building_graph():
+        if building_graph() and encoding_of(self.weight) is None:
             return nn.functional.linear(x, self.weight, self.bias)
         self._check_alone()
         return functional.local_linear(
@@ -148,7 +149,7 @@ class ColumnLayer(_SplitLinear):
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
-        if parameter is None or has_reducer(parameter):
+        if parameter is None or parameter.stop_gradient or has_reducer(parameter):
             return parameter
         return collectives.copy_to_replicas(parameter, self._team.comm, shard_of(parameter))
 

@@ -11,11 +11,13 @@ from paddle import Tensor, nn
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh.collectives import take_shards
+from vendor_layers.mesh.drawing import drawn_in_runs
 from vendor_layers.mesh.random import weight_stream
 from vendor_layers.mesh.records import Split, declare_shard, declare_splits, local_shape
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import parameters
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.lazy import lazily
 from vendor_layers.paddle_internals.operators import kernel_dtypes
 from vendor_layers.resolver import resolve
 
@@ -30,7 +32,10 @@ class _SliceOfWhole(nn.initializer.Initializer):
 
     def forward(self, parameter: Tensor, block: Any = None) -> None:
         layout, own_shape = self._shards[0].layout, local_shape(self._shards)
-        with paddle.no_grad():
+        with paddle.no_grad(), lazily(False):
+            if (piece := drawn_in_runs(self._inner, self._shards, parameter.dtype)) is not None:
+                parameters.initialize_from(parameter, piece)
+                return
             whole = parameters.Parameter(list(layout.shape), parameter.dtype)
             self._inner(whole, block)
             if tuple(whole.shape) == layout.shape:
@@ -43,6 +48,11 @@ class _SliceOfWhole(nn.initializer.Initializer):
                     f"{list(layout.shape)}, or this rank's shard, {list(own_shape)}."
                 )
         parameters.initialize_from(parameter, piece)
+
+
+def slice_of_whole(initializer: Any, shard: Shard) -> Any:
+    is_constant = isinstance(initializer, nn.initializer.Constant)
+    return initializer if is_constant else _SliceOfWhole(initializer, [shard])
 
 
 class _DrawnInFloat32(nn.initializer.Initializer):

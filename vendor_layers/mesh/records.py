@@ -5,6 +5,7 @@ Paddle, its libraries and users read and set those attributes, so every reading 
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,9 @@ from vendor_layers.paddle_internals.parameters import Parameter
 _RECORD = "vendor_record"
 _MEGATRON_DEFAULTS = {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}
 _PADDLE_MARKS = ("is_distributed", "split_axis", "is_firstly_shared", "no_sync", "expert")
+# Attributes of a weight: how it is quantised, whether its linear layer has an adapter, and whether
+# `parallel_matmul` has used it.
+ENCODING, ADAPTED, USED_AS_HEAD = "vendor_encoding", "vendor_adapted", "vendor_used_as_head"
 # How much a split's layout can be trusted.
 DECLARED, TAKEN_AS_EVEN, UNKNOWN = "declared", "taken as even", "unknown"
 
@@ -125,10 +129,15 @@ def _is_split_over(splits: Sequence[Split], *axes: str) -> bool:
     return any(split.axis in axes and split.shard.is_split for split in splits)
 
 
+def _shape_of_values(tensor: Tensor) -> tuple[int, ...]:
+    encoding = getattr(tensor, ENCODING, None)
+    return tuple(tensor.shape) if encoding is None else encoding.shard.shape
+
+
 def _splits(tensor: Tensor, group: Group | None, usual_axis: int | None) -> tuple[Split, ...]:
     stored = _stored(tensor).splits
     is_declared = stored and stored[-1].origin == DECLARED
-    if is_declared and local_shape([split.shard for split in stored]) == tuple(tensor.shape):
+    if is_declared and local_shape([split.shard for split in stored]) == _shape_of_values(tensor):
         return stored
     if not getattr(tensor, "is_distributed", False):
         return ()
@@ -172,7 +181,7 @@ def shard_of(tensor: Tensor, group: Group | None = None, usual_axis: int | None 
             "only one that is whole or split over the tensor axis."
         )
     along = [split.shard for split in splits if split.axis == TENSOR]
-    return along[0] if along else Shard(Layout(tuple(tensor.shape)))
+    return along[0] if along else Shard(Layout(_shape_of_values(tensor)))
 
 
 def says_how_it_is_split(tensor: Tensor) -> bool:
@@ -198,6 +207,8 @@ class _CopyWithMarks:
         original: Any = self._parameter()
         twin = type(original).__deepcopy__(original, memo)
         copy_marks(twin, original)
+        for name in {ENCODING, ADAPTED, USED_AS_HEAD} & set(vars(original)):
+            setattr(twin, name, copy.deepcopy(getattr(original, name), memo))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -208,6 +219,20 @@ def _store(tensor: Tensor, record: Record) -> None:
     setattr(tensor, _RECORD, record)
     if isinstance(tensor, Parameter):
         tensor.__deepcopy__ = _CopyWithMarks(tensor)
+
+
+def set_mark(parameter: Tensor, name: str, value: object) -> None:
+    """One of the three attributes of a weight, which its copies then have too."""
+    _store(parameter, _stored(parameter))
+    setattr(parameter, name, value)
+
+
+def share_gradient_rules(parameter: Tensor, weight: Tensor) -> None:
+    """For one that sees the same data as a weight does, such as a factor of its adapter."""
+    if has_partial_gradient(weight) and not record_of(parameter).real_splits:
+        mark_partial(parameter)
+    for name in {"no_sync", "expert"} & set(vars(weight)):
+        setattr(parameter, name, getattr(weight, name))
 
 
 def declare_shard(

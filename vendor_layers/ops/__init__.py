@@ -40,6 +40,8 @@ if TYPE_CHECKING:  # for editors only: an operation that is not listed here is u
     from vendor_layers.ops.moe import moe_token_unpermute as moe_token_unpermute
     from vendor_layers.ops.norm import add_rms_norm as add_rms_norm
     from vendor_layers.ops.norm import rms_norm as rms_norm
+    from vendor_layers.ops.quantized import dequantize as dequantize
+    from vendor_layers.ops.quantized import quantized_matmul as quantized_matmul
     from vendor_layers.ops.rotary import rotary_mul as rotary_mul
 
     def __getattr__(name: str) -> Any: ...

@@ -42,6 +42,7 @@ class Sample:
         arguments: By name, in the order of the function's signature.
         constant: The arguments that get no gradient.
         wide: Those that stay in float32 when the dtype under test is narrower.
+        bfloat16: Those that are bfloat16 whatever the dtype under test, if they are floating.
         by_row: Judge each row of a result against its own largest value, so that a small row
             counts as much as a large one. Its rows must be too wide to cancel by chance.
     """
@@ -50,6 +51,7 @@ class Sample:
     constant: Collection[str] = ()
     wide: Collection[str] = ()
     by_row: bool = False
+    bfloat16: Collection[str] = ()
 
 
 @dataclass(frozen=True)

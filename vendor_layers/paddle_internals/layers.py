@@ -56,3 +56,13 @@ def named_tensors(model: nn.Layer) -> dict[str, Tensor]:
         for name, tensor in state.items()
         if id(tensor) not in shared or not name[0].isdigit()
     }
+
+
+def padding_id(embedding: nn.Embedding) -> int | None:
+    padding = embedding._padding_idx
+    return None if padding is None else padding % embedding._num_embeddings
+
+
+def is_plain_lookup(embedding: nn.Embedding) -> bool:
+    """Whether it has none of the options that change its weight or its gradient."""
+    return not (embedding._sparse or embedding._max_norm or embedding._scale_grad_by_freq)

@@ -41,11 +41,15 @@ def set_value_wrapper(set_value: Callable[[Tensor, Any], None]) -> Callable[[Ten
     return set_whole_value
 
 
-def host_array(x: Tensor, dtype: np.dtype) -> np.ndarray:
+def host_array(x: Tensor, dtype: np.dtype, writable: bool = False) -> np.ndarray:
     """A contiguous tensor's values, without a copy if it is on the host. `dtype` has its size."""
     if not x.place.is_cpu_place():
         return x.numpy()
-    interface = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "typestr": dtype.str}
+    interface = {
+        "data": (x.data_ptr(), not writable),
+        "shape": tuple(x.shape),
+        "typestr": dtype.str,
+    }
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=x))
 
 

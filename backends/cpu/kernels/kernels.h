@@ -6,4 +6,5 @@
 #include "loss.h"
 #include "matmul.h"
 #include "norm.h"
+#include "quantized.h"
 #include "routing.h"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from vendor_layers.checkpoint.formats import limits, manifest, plain
+from vendor_layers.checkpoint.formats import limits, manifest, plain, weight_sets
 from vendor_layers.checkpoint.formats.files import os_errors, read_json
 from vendor_layers.checkpoint.formats.stored import Contents, some
 from vendor_layers.errors import CheckpointError
@@ -32,7 +32,15 @@ def format_of(path: Path) -> str | None:
     if any(path.glob("model_state*.pdparams")):
         return TRAINER
     # Not `exists`: a broken link is a missing file, and should be reported as one.
-    return PLAIN if {plain.SINGLE, plain.INDEX} & {p.name for p in path.glob("*")} else None
+    names = {entry.name for entry in path.glob("*")}
+    if {plain.SINGLE, plain.INDEX} & names:
+        return PLAIN
+    may_name_its_own = plain.CONFIG in names and any(n.endswith(".safetensors") for n in names)
+    return (
+        PLAIN
+        if may_name_its_own and plain.NAMED_WEIGHTS in read_json(path / plain.CONFIG)
+        else None
+    )
 
 
 def detect(path: Path) -> str:
@@ -43,6 +51,13 @@ def detect(path: Path) -> str:
             raise CheckpointError(f"{path} does not exist. Give the folder of a checkpoint.")
         if not path.is_dir():
             raise CheckpointError(f"{path} is a file. Give the folder of a checkpoint.")
+        if (path / weight_sets.ADAPTER_CONFIG).exists():
+            raise CheckpointError(f"{path} holds only an adapter. Load it with lora.load.")
+        if pickled := sorted(path.glob("pytorch_model*.bin")):
+            raise CheckpointError(
+                f"{pickled[0]} is a pickle of PyTorch's. Write the model again with transformers' "
+                "save_pretrained, which gives safetensors."
+            )
         within = sorted(p.name for p in path.iterdir() if p.is_dir() and format_of(p))
     raise CheckpointError(
         f"{path} is not a checkpoint: it has no {manifest.NAME}, {plain.SINGLE} or "
@@ -58,4 +73,10 @@ def open_for_load(path: Path) -> Contents:
             f"{path} is a checkpoint of PaddleNLP's Trainer. Resume it in Trainer, or load its "
             f"weights after `vendor-layers reshard {path} DST --degree 1`."
         )
-    return manifest.read(path) if found == OURS else plain.read(path)
+    return read_ours(path) if found == OURS else plain.read(path)
+
+
+def read_ours(folder: Path) -> Contents:
+    contents = manifest.read(folder)
+    contents.doubts = weight_sets.doubts(folder, [manifest.NAME, *contents.files])
+    return contents

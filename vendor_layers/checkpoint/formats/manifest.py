@@ -58,6 +58,7 @@ def describe(stored: Stored) -> dict[str, Any]:
         "degree": stored.degree,
         "stages": list(stored.stages),
         **{key: value for key, value in optional.items() if value},
+        **({} if stored.is_linear is None else {"linear": stored.is_linear}),
     }
 
 
@@ -222,7 +223,7 @@ def _parse_tensor(contents: Contents, name: str, entry: dict[str, Any]) -> Store
         entry["encoding"], kind=str(entry["encoding"]["kind"])
     )
     described = first.layout, first.degree, pieces, tuple(entry["stages"]), first.over, further
-    return Stored(name, entry["dtype"], *described, encoding or None)
+    return Stored(name, entry["dtype"], *described, encoding or None, entry.get("linear"))
 
 
 def pieces_of(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.checkpoint.formats import limits
+from vendor_layers.checkpoint.formats import limits, weight_sets
 from vendor_layers.checkpoint.formats.dtypes import CODES
 from vendor_layers.checkpoint.formats.files import inside, read_json
 from vendor_layers.checkpoint.formats.safetensors import read_header
@@ -17,60 +18,79 @@ from vendor_layers.layout import Layout
 
 FORMAT = "safetensors"
 SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+_INDEX_ENDING = ".index.json"
+INDEX = SINGLE + _INDEX_ENDING
+CONFIG = "config.json"
+NAMED_WEIGHTS = "transformers_weights"  # the key by which a configuration chooses its files
 # The layers that a fused layer's parts come from, in order.
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _DTYPES = {code: name for name, code in CODES.items()}
 
 
 def read(path: Path) -> Contents:
-    """A folder, or one safetensors file."""
+    """A folder, or one safetensors file. Of several sets, it takes the one transformers does."""
     folder = path if path.is_dir() else path.parent
-    listed: Any = {}
-    files = [SINGLE if path.is_dir() else path.name]
-    if (path / INDEX).is_file():
-        listed = read_json(path / INDEX).get("weight_map")
-        if not isinstance(listed, dict) or not listed:
-            raise CheckpointError(f"{path / INDEX} has no weight_map. Download or copy it again.")
-        # The Hub's cache keeps every file as a link to a store of blobs.
-        files = sorted({inside(path / INDEX, f, links_may_leave=True) for f in listed.values()})
     contents = Contents(folder, FORMAT)
+    if (folder / CONFIG).is_file():
+        contents.config = read_json(folder / CONFIG)
+    first = _chosen(folder, contents.config) if path.is_dir() else path.name
+    listed: Any = {}
+    files = [first]
+    if first.endswith(_INDEX_ENDING):
+        listed = read_json(folder / first).get("weight_map")
+        if not isinstance(listed, dict) or not listed:
+            raise CheckpointError(f"{folder / first} has no weight_map. Download or copy it again.")
+        # The Hub's cache keeps every file as a link to a store of blobs.
+        files = sorted({inside(folder / first, f, links_may_leave=True) for f in listed.values()})
+        contents.index = first
     tensors, origins = contents.tensors["model"], set()
     for file in files:
         header, start = read_header(folder / file)
         origins.add((header.pop("__metadata__", None) or {}).get("format"))
         for name, entry in header.items():
-            if entry["dtype"] not in _DTYPES:
-                raise CheckpointError(
-                    f"{name} in {folder / file} has dtype {entry['dtype']}, which Paddle lacks."
-                )
             if listed.get(name, file) == file:
-                limits.require(f"the number of axes of {name}", len(entry["shape"]), limits.AXES)
-                layout = Layout(tuple(entry["shape"]))
-                piece = Piece.of(layout, 1, 0, file, start + entry["data_offsets"][0])
-                tensors[name] = Stored(name, _DTYPES[entry["dtype"]], layout, 1, (piece,))
+                tensors[name] = _stored(name, entry, file, start)
     for name, file in listed.items():
         if name not in tensors:
-            raise CheckpointError(f"{path / INDEX} places {name} in {file}, which lacks it.")
-    contents.from_torch = _from_torch(folder, origins)
+            raise CheckpointError(f"{folder / first} places {name} in {file}, which lacks it.")
+    contents.from_torch = _from_torch(contents.config, origins)
+    if path.is_dir():
+        contents.doubts = weight_sets.doubts(folder, [first, *files])
     return contents
 
 
-def _from_torch(folder: Path, origins: set[str | None]) -> bool | None:
+def _chosen(folder: Path, config: dict[str, Any]) -> str:
+    if named := config.get(NAMED_WEIGHTS):
+        return inside(folder / CONFIG, named, links_may_leave=True)
+    return INDEX if (folder / INDEX).is_file() and not os.path.lexists(folder / SINGLE) else SINGLE
+
+
+def _stored(name: str, entry: dict[str, Any], file: str, start: int) -> Stored:
+    limits.require(f"the number of axes of {name}", len(entry["shape"]), limits.AXES)
+    first, end = entry["data_offsets"]
+    dtype, layout, encoding = _DTYPES.get(entry["dtype"]), Layout(tuple(entry["shape"])), None
+    if dtype is None:  # one that Paddle lacks: its bytes, which only a model that needs it minds
+        encoding = {"kind": entry["dtype"], "shape": entry["shape"], "tensors": {}}
+        dtype, layout = "uint8", Layout((end - first,))
+    piece = Piece.of(layout, 1, 0, file, start + first)
+    return Stored(name, dtype, layout, 1, (piece,), encoding=encoding)
+
+
+def _from_torch(config: dict[str, Any], origins: set[str | None]) -> bool | None:
     if origins == {"pt"}:
         return True
     if origins <= {"np", "pd", "paddle"}:
         return False
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    if {"paddlenlp_version", "paddleformers_version"} & set(config):
+    if "paddlenlp_version" in config and "paddleformers_version" not in config:
         return False
-    return True if origins <= {"pt", None} and "transformers_version" in config else None
+    is_torchs = {"transformers_version", "paddleformers_version"} & set(config)
+    return True if origins <= {"pt", None} and is_torchs else None
 
 
 def parts_of(name: str) -> list[str]:
     """The separate tensors that a fused one is made of, if its name is a known one."""
     *path, layer, leaf = ["", *name.split(".")]
-    return [".".join([*path[1:], part, leaf]) for part in _FUSED.get(layer, ())]
+    return [".".join([*path[1:], part, leaf]) for part in FUSED.get(layer, ())]
 
 
 def fuse(name: str, parts: Sequence[Stored], axis: int) -> Stored:

@@ -37,18 +37,28 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 class Writer:
-    """A new file whose tensors, given as (name, dtype, shape), are then written in any order."""
+    """A new file whose tensors, given as (name, dtype, shape), are then written in any order.
+
+    Args:
+        headings: By name, the header's `dtype` and `shape` for a tensor that is given as bytes.
+    """
 
     def __init__(
-        self, path: Path, section: str, tensors: Iterable[tuple[str, str, tuple[int, ...]]]
+        self,
+        path: Path,
+        section: str,
+        tensors: Iterable[tuple[str, str, tuple[int, ...]]],
+        metadata: dict[str, str] | None = None,
+        headings: dict[str, dict[str, Any]] | None = None,
     ) -> None:
-        header: dict[str, Any] = {"__metadata__": {"format": "np"}}
+        header: dict[str, Any] = {"__metadata__": metadata or {"format": "np"}}
         starts, end = {}, 0
         # Widest first, so that every tensor is aligned.
         for name, dtype, shape in sorted(tensors, key=lambda t: -STORAGE[t[1]].itemsize):
             starts[name], end = end, end + math.prod(shape) * STORAGE[dtype].itemsize
             offsets = [starts[name], end]
             header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": offsets}
+            header[name] |= (headings or {}).get(name, {})
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         self._header = len(text).to_bytes(8, "little") + text

@@ -87,6 +87,7 @@ class Stored:
         over: The mesh's axis that `layout` and `degree` are about.
         further: Splits of its other axes, over other axes of the mesh.
         encoding: If it holds a weight's codes and not its values, how to decode them.
+        is_linear: Whether it is a linear layer's weight. None if the checkpoint does not say.
     """
 
     name: str
@@ -97,7 +98,8 @@ class Stored:
     stages: tuple[int, ...] = (0,)
     over: str = TENSOR
     further: tuple[Split, ...] = ()
-    encoding: dict[str, Any] | None = None
+    encoding: dict[str, Any] | None = field(default=None, hash=False)
+    is_linear: bool | None = None
 
     @property
     def splits(self) -> tuple[Split, ...]:
@@ -140,6 +142,9 @@ class Contents:
         scaler: A loss scaler's state.
         job: The ranks that saved it: `axes`, and for each of `ranks` its place and its file.
         from_torch: Whether linear weights are `[out, in]`. None if the files do not say.
+        config: A published folder's config.json.
+        index: The file that lists a published folder's shards, if it has any.
+        doubts: Warnings about other weights in the folder.
     """
 
     folder: Path
@@ -154,6 +159,9 @@ class Contents:
     adapters: dict[str, dict[str, Any]] = field(default_factory=dict)
     scaler: dict[str, Any] | None = None
     job: dict[str, Any] | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    index: str | None = None
+    doubts: list[str] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[tuple[str, Stored]]:
         for section in SECTIONS:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import detection, limits, pickles
+from vendor_layers.checkpoint.formats import detection, limits, pickles, plain, weight_sets
 from vendor_layers.checkpoint.formats.dtypes import are_replicas, of_paddle_array, raw
 from vendor_layers.checkpoint.formats.files import os_errors, read_json
 from vendor_layers.checkpoint.formats.rules import Family, LayoutFile, Rule
@@ -75,6 +75,8 @@ class TrainerCheckpoint:
         self.contents = Contents(folder, detection.TRAINER)
         self.degree, sections = self._find_files(folder)
         self.contents.mesh["tensor"] = self.degree
+        own = [file_name("model", self.degree, 0), *[plain.SINGLE] * (self.degree == 1)]
+        self.contents.doubts = weight_sets.doubts(folder, own)
         self.states: dict[str, dict[str, Any]] = {}
         self.held: dict[str, dict[tuple[str, ...], Held]] = {}
         self._read_model(self._load("model"))

@@ -13,11 +13,15 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
+from vendor_layers.checkpoint.formats.naming import Need
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Range, Shard
 from vendor_layers.mesh.records import record_of, shard_of
 from vendor_layers.paddle_internals import layers
+from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy
 from vendor_layers.paddle_internals.storage import has_value, host_array
+from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of
+from vendor_layers.parallel.tensor.encoded import Encoding, encoding_of
 from vendor_layers.tensors.kinds import dtype_name
 from vendor_layers.tensors.views import contiguous
 
@@ -48,6 +52,8 @@ class Live:
     Attributes:
         window: If `tensor` is only a run of the flattened shard, and then padding: that run.
         has_unknown_parts: It is a library's fused layer, and fits only the saved degree.
+        encoding: If it holds int8 or NF4 codes, how. `shard` is that of their values.
+        adapter: The adapter whose first factor it is.
     """
 
     names: list[str]
@@ -56,6 +62,12 @@ class Live:
     is_linear_weight: bool = False
     window: Range | None = None
     has_unknown_parts: bool = False
+    encoding: Encoding | None = None
+    adapter: Adapter | None = None
+
+    @property
+    def need(self) -> Need:
+        return Need(self.names, self.shard.layout, self.is_linear_weight)
 
     @property
     def place(self) -> tuple[int, int, int]:
@@ -97,6 +109,8 @@ class Live:
         return np.pad(run, (0, self.tensor.shape[0] - run.size))
 
     def set(self, array: np.ndarray) -> None:
+        if is_lazy(self.tensor):  # and so a later `initialize` leaves these values alone
+            initialize_later(self.tensor, lambda *_: None)
         if not array.size:
             return
         if self.dtype.startswith("float8"):  # NumPy holds only its bits
@@ -163,4 +177,9 @@ def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
         shard = Shard(layout)
     # PaddleNLP's heads are not linear layers, but hold [in, out] like one.
     is_head = type(layer).__name__.endswith("LMHead") and not getattr(layer, "transpose_y", False)
-    return Live([name], tensor, shard, tensor.ndim == 2 and (is_weight or is_head))
+    is_head &= not type(layer).__module__.startswith("paddleformers.")
+    live = Live([name], tensor, shard, tensor.ndim == 2 and (is_weight or is_head))
+    if (encoding := encoding_of(tensor)) is not None and encoding.scales is not None:
+        live.encoding = encoding
+    live.adapter = next((a for a in adapters_of(layer) if getattr(layer, a.down) is tensor), None)
+    return live

@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from vendor_layers.checkpoint.formats import manifest, rank_files
+from vendor_layers.checkpoint.formats import manifest, plain, rank_files
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert, raw
 from vendor_layers.checkpoint.formats.files import as_path, os_errors
 from vendor_layers.checkpoint.formats.folder import UNCHANGED, Transaction
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import Contents, File, Stored
-from vendor_layers.checkpoint.live import streams
+from vendor_layers.checkpoint.live import changes, streams
 from vendor_layers.checkpoint.live.background import PendingSave, finish_earlier
 from vendor_layers.checkpoint.live.inventory import combine
 from vendor_layers.checkpoint.live.job import Job
-from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live, tensors_of
+from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live
 from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, require_scaler
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mesh import random
@@ -36,13 +36,19 @@ _SAMPLE = 8
 
 
 def save(
-    path: object, model: Any, optimizer: Any, scaler: Any, extra: Any, wait: bool
+    path: object,
+    describe: Callable[[], list[Live]],
+    optimizer: Any = None,
+    scaler: Any = None,
+    extra: Any = None,
+    wait: bool = True,
 ) -> PendingSave | None:
+    """`describe` gives the model's tensors. It runs where every rank hears of its faults."""
     finish_earlier()
     job = Job()
     saving = _Saving(job)
     with ExitStack() as stack:
-        survey = functools.partial(saving.survey, path, model, optimizer, scaler, extra)
+        survey = functools.partial(saving.survey, path, describe, optimizer, scaler, extra)
         reports = job.together("checkpoint.save", survey)
         label = f"checkpoint.save ({reports[0]['shards']})"
         job.together(f"the start of {label}", lambda: saving.begin(reports, stack, not wait))
@@ -102,20 +108,26 @@ class _Saving:
         self._job = job
 
     def survey(
-        self, path: object, model: Any, optimizer: Any, scaler: Any, extra: Any
+        self,
+        path: object,
+        describe: Callable[[], list[Live]],
+        optimizer: Any,
+        scaler: Any,
+        extra: Any,
     ) -> dict[str, Any]:
         deferred.settle()  # or an update by hand could have put a wrong id's NaN in the weights
         self._folder: Path = as_path(path).absolute()  # the script may move while we write
         self._transaction = Transaction(self._folder)
-        tensors = tensors_of(model)
+        tensors = describe()
         if fused := [
             live.name for live in tensors if live.has_unknown_parts and live.shard.is_split
         ]:
             message = f"{fused[0]} is a fused layer, and is right only at this tensor degree."
             warnings.warn(f"{message} {DECLARE_PARTS}", stacklevel=2)
         live_optimizer = None if optimizer is None else LiveOptimizer(optimizer, tensors)
+        stored, encodings = changes.as_stored(tensors)
         self._mine = {
-            "model": tensors,
+            "model": stored,
             "optimizer": live_optimizer.state() if live_optimizer else [],
         }
         self._own_file = rank_files.encode(random.exported_streams(), extra)
@@ -129,6 +141,9 @@ class _Saving:
             "place": self._job.place,
             "digests": streams.digests(own["streams"] | {streams.EXTRA: own["extra"]}),
             "scaler": _scaler_state(scaler),
+            "encodings": encodings,
+            "adapted": changes.adapted_layers(tensors),
+            "linear": [live.name for live in tensors if live.is_linear_weight],
             "shards": self._transaction.shards,
             "stage": mesh.rank(PIPELINE),
             "optimizer": live_optimizer.settings() if live_optimizer else None,
@@ -149,7 +164,7 @@ class _Saving:
             raise UsageError(
                 "The ranks pass different optimizers. Pass one on every rank, or none."
             )
-        self._first = reports[0]
+        self._first, self._reports = reports[0], reports
         self._entries, self._aliases = combine(reports)
         self._ranks = [(report["place"], report["digests"]) for report in reports]
         if self._job.rank == 0:
@@ -215,12 +230,29 @@ class _Saving:
             contents.files.update({name: File(**file) for name, file in report["files"].items()})
             for section, name, *place in report["pieces"]:
                 places[section, name].append(place)
+        encodings = {name: e for r in self._reports for name, e in r["encodings"].items()}
+        linear = {name for report in self._reports for name in report["linear"]}
         for (section, name), entry in self._entries.items():
             layout, degree = entry.layout, entry.degree
             in_order = [piece for _, piece in sorted(places[section, name])]
             pieces = manifest.pieces_of(name, layout, degree, in_order)
             stages = tuple(sorted(entry.stages))
             contents.tensors[section][name] = Stored(
-                name, entry.dtype, layout, degree, pieces, stages
+                name,
+                entry.dtype,
+                layout,
+                degree,
+                pieces,
+                stages,
+                encoding=encodings.get(name),
+                is_linear=name in linear if (section, len(layout.shape)) == ("model", 2) else None,
             )
+        adapted = [layer for report in self._reports for layer in report["adapted"]]
+        contents.adapters = changes.adapters_entry(adapted, list(contents.tensors["model"]))
         self._transaction.commit(contents)
+        if published := [n for n in (plain.SINGLE, plain.INDEX) if (self._folder / n).exists()]:
+            warnings.warn(
+                f"{self._folder} also holds {published[0]}, with older weights that transformers "
+                "would load. Save to a folder of its own, and serve what checkpoint.export writes.",
+                stacklevel=2,
+            )

@@ -33,7 +33,7 @@ def plan_resharding(path: Path, degree: int, layout_file: Path | None = None) ->
             f"{path} holds whole tensors, and no layouts to split them by. It needs no "
             "resharding: checkpoint.load slices it at any degree."
         )
-    return SafetensorsResharding(manifest.read(path), degree)
+    return SafetensorsResharding(detection.read_ours(path), degree)
 
 
 def inspect(path: Path, layout_file: Path | None = None) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def _inspect(path: Path, layout_file: Path | None) -> dict[str, Any]:
     if found == detection.TRAINER:
         contents = TrainerCheckpoint(path, layout_file).contents
     else:
-        contents = manifest.read(path) if found == detection.OURS else plain.read(path)
+        contents = detection.read_ours(path) if found == detection.OURS else plain.read(path)
     problems = _problems(contents)
     if problems and folder.has_changed(path, earlier):
         raise CheckpointError(problems[0])  # and so it is read again
@@ -62,6 +62,7 @@ def _inspect(path: Path, layout_file: Path | None) -> dict[str, Any]:
         "axes": contents.job and contents.job["axes"],
         "scaler": contents.scaler,
         "adapters": contents.adapters,
+        "warnings": contents.doubts,
         "tensors": [
             {"name": stored.name, "section": section, "bytes": stored.nbytes}
             | manifest.describe(stored)

@@ -1,14 +1,12 @@
-"""Offline resharding: one tensor at a time, into a folder that is renamed into place when whole."""
+"""Offline resharding, one tensor at a time."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,13 +14,14 @@ import numpy as np
 
 from vendor_layers.checkpoint.formats import detection, manifest
 from vendor_layers.checkpoint.formats.dtypes import STORAGE, raw
-from vendor_layers.checkpoint.formats.files import os_errors, sync
-from vendor_layers.checkpoint.formats.folder import is_shard_folder, locked
+from vendor_layers.checkpoint.formats.files import os_errors
+from vendor_layers.checkpoint.formats.folder import is_shard_folder
 from vendor_layers.checkpoint.formats.plan import plan
 from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import RANK, TENSOR, Contents, Piece, Stored
-from vendor_layers.errors import CheckpointError, UsageError
+from vendor_layers.checkpoint.formats.weight_sets import is_a_models
+from vendor_layers.checkpoint.offline.destination import copy_into, staged
 from vendor_layers.layout import Layout, Shard
 
 Progress = Callable[[int], object]
@@ -39,10 +38,14 @@ class Resharding(Protocol):
 
 
 def other_entries(folder: Path, is_replaced: Callable[[str], object]) -> list[Path]:
-    """What to copy. Checkpoints in subfolders stay behind: they would keep the old degree."""
+    """What to copy. Other weights stay behind: they could be loaded in place of the new ones."""
     with os_errors(f"read {folder}"):
         entries = sorted(entry for entry in folder.iterdir() if not is_replaced(entry.name))
-        return [entry for entry in entries if not (entry.is_dir() and detection.format_of(entry))]
+        return [
+            entry
+            for entry in entries
+            if not (detection.format_of(entry) if entry.is_dir() else is_a_models(entry.name))
+        ]
 
 
 class SafetensorsResharding:
@@ -153,68 +156,7 @@ def chunks(stored: Stored, arrays: dict[int, np.ndarray], wanted: Shard) -> Iter
         yield raw(out)
 
 
-def check_destination(source: Path, destination: Path, force: bool) -> Path:
-    """The destination's real path, if it may be written."""
-    real, origin = Path(os.path.realpath(destination)), Path(os.path.realpath(source))
-    if real.is_relative_to(origin) or origin.is_relative_to(real):
-        raise UsageError(
-            f"{destination} overlaps the source, {source}, which is never changed. Choose a "
-            "folder that is neither inside it nor around it."
-        )
-    with os_errors(f"read {destination}"):
-        if real.exists() and not real.is_dir():
-            raise UsageError(f"{destination} is a file. Give the name of a new folder.")
-        if os.path.ismount(real):
-            raise UsageError(f"{destination} is a mount point. Name a new folder inside it.")
-        if not real.exists() or not any(real.iterdir()):
-            return real
-        if detection.format_of(real) is None:
-            raise UsageError(
-                f"{destination} is not empty, and is not a checkpoint, so not even --force "
-                "replaces it. Give the name of a new folder."
-            )
-    if not force:
-        raise UsageError(
-            f"{destination} already holds a checkpoint. Add --force to replace it, which deletes "
-            "everything else in that folder too."
-        )
-    return real
-
-
 def carry_out(resharding: Resharding, destination: Path, progress: Progress) -> None:
-    with os_errors(f"write {destination}", "Nothing was changed."), _staged(destination) as folder:
+    with os_errors(f"write {destination}", "Nothing was changed."), staged(destination) as folder:
         resharding.write(folder, progress)
-        for entry in resharding.extras:
-            if entry.is_dir():
-                shutil.copytree(entry, folder / entry.name, copy_function=shutil.copyfile)
-            else:
-                shutil.copyfile(entry, folder / entry.name)
-
-
-@contextmanager
-def _staged(destination: Path) -> Iterator[Path]:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    token = secrets.token_hex(4)
-    folder = destination.with_name(f"{destination.name}.partial-{token}")
-    replaced = destination.with_name(f"{destination.name}.replaced-{token}")
-    replacing = destination.exists() and any(destination.iterdir())
-    folder.mkdir()
-    try:
-        yield folder
-        for path in (*folder.rglob("*"), folder):
-            sync(path)
-        if replacing:
-            with locked(destination):
-                destination.rename(replaced)
-        folder.rename(destination)  # fails if something has filled the destination meanwhile
-    except BaseException:
-        if replaced.exists() and not destination.exists():
-            replaced.rename(destination)
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    try:
-        sync(destination.parent)
-        if replacing:
-            shutil.rmtree(replaced)
-    except OSError as error:
-        raise CheckpointError(f"Wrote {destination}, but could not tidy up: {error}.") from error
+        copy_into(folder, resharding.extras)

@@ -9,14 +9,15 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from vendor_layers.backend import Refusal
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Shard
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.records import says_how_it_is_split, shard_of
+from vendor_layers.mesh.records import ADAPTED, USED_AS_HEAD, says_how_it_is_split, shard_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import linear, regions
+from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.parallel.tensor.products import Products
 from vendor_layers.precision import current_precision
 from vendor_layers.resolver.selection import Selection
@@ -26,6 +27,7 @@ _NOT_PLAIN = Refusal(
     "the vendor's version takes only an even split over fleet's group, without sequence parallel",
     "Choose a vocabulary size that the degree divides.",
 )
+QUANTISED = Refusal("the vendor's version takes no quantised weight", "Leave it out of quantize.")
 
 
 def local_linear(
@@ -51,6 +53,7 @@ def local_linear(
         and current_precision() == "float32"
         and (selection.device != "cpu" or weight.element_size() > 2)
         and 0 not in x.shape
+        and encoding_of(weight) is None
     ):
         return _paddle_linear(x, weight, bias, transposed)
     products = Products(selection, None, 0 not in x.shape and 0 not in weight.shape, fuse_bias)
@@ -58,6 +61,10 @@ def local_linear(
 
 
 def _paddle_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    if encoding_of(weight) is not None:
+        raise UnsupportedError(
+            "A quantised layer runs only in dynamic mode, on local tensors. Do not quantize it."
+        )
     if not transposed:
         return functional.linear(x, weight, bias)
     out = paddle.matmul(x, weight, transpose_y=True)
@@ -137,6 +144,19 @@ def is_even(shard: Shard) -> bool:
     return len(set(shard.sizes)) == 1
 
 
+def note_use_as_head(weight: Tensor) -> None:
+    """This product passes the weight's layer by, and so any adapter on it."""
+    if not paddle.in_dynamic_mode():
+        return
+    marks = vars(weight)
+    if marks.get(ADAPTED):
+        raise UnsupportedError(
+            "parallel_matmul would leave out the adapter of this weight's layer. Call the layer "
+            "itself, or leave it out of LoRA's targets."
+        )
+    marks[USED_AS_HEAD] = True
+
+
 @untraced
 def parallel_matmul(
     x: Tensor,
@@ -160,6 +180,7 @@ def parallel_matmul(
             False gathers them all.
     """
     team = Team(group)
+    note_use_as_head(weight)
     if transpose_y is None:
         transpose_y = shard_of(weight, group).layout.axis == 0
     vocabulary_axis = 0 if transpose_y else 1
@@ -184,6 +205,8 @@ def parallel_matmul(
             )
     if shard is not None and (sequence_parallel or group is not None or not is_even(shard)):
         team.selection.decline("parallel_matmul", _NOT_PLAIN)
+    elif encoding_of(weight) is not None:
+        team.selection.decline("parallel_matmul", QUANTISED)
     elif team.selection.implementations["parallel_matmul"] is not None:
         gather = not tensor_parallel_output
         out = team.selection.attempt("parallel_matmul", x, weight, bias, transpose_y, gather)

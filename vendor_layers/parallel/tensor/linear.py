@@ -13,11 +13,13 @@ from vendor_layers.errors import UsageError
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import CONTEXT, current_mesh
 from vendor_layers.mesh.records import has_partial_gradient, has_reducer
+from vendor_layers.ops.arguments import require_floats
 from vendor_layers.paddle_internals.amp import autocast_dtype
+from vendor_layers.parallel.tensor.encoded import EncodedProducts, encoding_of
 from vendor_layers.parallel.tensor.products import Products
 from vendor_layers.resolver import origins
 from vendor_layers.tensors.function import Function, Saved
-from vendor_layers.tensors.kinds import cast, dtype_name, require_local
+from vendor_layers.tensors.kinds import cast, dtype_name, require_local, widened
 from vendor_layers.tensors.views import as_matrix, reshape
 
 _SUMMED_LATER = Refusal(
@@ -57,7 +59,8 @@ class LocalLinear(Function):
             self.layer_name = origins.name_of(layer)
         if not (x.is_dense() and weight.is_dense()):
             require_local("A linear layer", x, weight)
-        features = weight.shape[self.transposed]
+        self.encoding = encoding = encoding_of(weight)
+        features = (weight if encoding is None else encoding.shard).shape[self.transposed]
         self.input_shape = x.shape
         if not self.input_shape or self.input_shape[-1] != features:
             raise UsageError(
@@ -68,7 +71,15 @@ class LocalLinear(Function):
         dtype = weight.dtype
         on_host = self.products.selection.device == "cpu"
         amp_dtype = None if on_host else autocast_dtype()
-        if amp_dtype is not None and dtype != paddle.float64:
+        if encoding is not None:
+            require_floats("A linear layer", x=x)
+            if not weight.stop_gradient:
+                raise UsageError("A quantised weight cannot be trained. Use lora.attach on it.")
+            self.products = EncodedProducts(self.products, encoding)
+            if on_host and x.element_size() == 2:
+                return self(widened(x), weight, cast(bias, paddle.float32)).astype(x.dtype)
+            x = cast(x, amp_dtype or x.dtype)
+        elif amp_dtype is not None and dtype != paddle.float64:
             x, weight = cast(x, amp_dtype), cast(weight, amp_dtype)
         elif x.dtype is not dtype and x.dtype != dtype:  # the first is far quicker
             raise UsageError(
@@ -84,7 +95,7 @@ class LocalLinear(Function):
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         x, weight, bias = inputs
-        self.bias = bias
+        self.bias, self.dtype = bias, x.dtype
         self.flattens = len(self.input_shape) != 2 and self.products.needs_matrices
         out, kept = self.product(self._operand(x), weight, bias)
         if self.flattens:
@@ -96,8 +107,9 @@ class LocalLinear(Function):
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         x, weight, kept = saved
-        grad = cast(grads[0], weight.dtype)
+        grad = cast(grads[0], self.dtype)
         if paddle.is_grad_enabled():
+            weight = weight if self.encoding is None else self.encoding.values(weight, self.dtype)
             dx, dw, db = self.recorded_gradients(x, weight, grad)
         else:
             outer = origins.in_backward_of.set(self.layer_name)

@@ -44,6 +44,7 @@ class Expectation:
         self.dtypes: dict[str, str] = {}
         for name, values in arrays_of(sample, trial.rank).items():
             floating = at_least_float32(trial.dtype) if name in sample.wide else trial.dtype
+            floating = "bfloat16" if name in sample.bfloat16 else floating
             self.dtypes[name] = floating if is_floating(values) else values.dtype.name
         self.floats = [name for name, dtype in self.dtypes.items() if "float" in dtype]
         for name in self.floats:

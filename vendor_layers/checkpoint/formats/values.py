@@ -1,0 +1,114 @@
+"""A stored tensor's values, whether it holds them or their codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from vendor_layers import codes
+from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert
+from vendor_layers.checkpoint.formats.reader import Reader
+from vendor_layers.checkpoint.formats.stored import Stored
+from vendor_layers.errors import CheckpointError, UsageError
+from vendor_layers.layout import Layout, Range, Shard
+
+
+@dataclass(frozen=True)
+class _Window(Shard):
+    """One span of the layout's axis, in place of a rank's share."""
+
+    span: Range = (0, 0)
+
+    @cached_property
+    def ranges(self) -> tuple[Range, ...]:
+        return (self.span,)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        whole, axis = self.layout.shape, self.layout.axis or 0
+        return (*whole[:axis], self.span[1] - self.span[0], *whole[axis + 1 :])
+
+
+def layout_of(stored: Stored) -> Layout:
+    """That of its values."""
+    if stored.encoding is None:
+        return stored.layout
+    if stored.encoding["kind"] not in (codes.INT8, codes.NF4):
+        raise CheckpointError(
+            f"{stored.name} is stored as {stored.encoding['kind']}, which this release cannot "
+            "decode. Convert it to float32 or bfloat16 with the library that wrote it."
+        )
+    try:
+        return Layout.from_dict(stored.encoding["layout"])
+    except (KeyError, UsageError) as error:
+        raise CheckpointError(f"The encoding of {stored.name} has no valid layout.") from error
+
+
+def dtype_of(stored: Stored) -> str:
+    return stored.dtype if stored.encoding is None else "float32"
+
+
+class Values:
+    def __init__(self, reader: Reader, stored: Stored) -> None:
+        self._reader, self._stored = reader, stored
+        self.layout, self.dtype = layout_of(stored), dtype_of(stored)
+        encoding = stored.encoding or {}
+        self._row_axis = int(bool(encoding.get("transposed")))
+        self._packed_axis = encoding.get("packed_axis")
+        if encoding:
+            self._scales = reader.contents.tensors["model"].get(encoding["tensors"].get("scales"))
+            self._check_codes(encoding["kind"])
+
+    def _check_codes(self, kind: str) -> None:
+        shape = list((self.layout.shape)[:: -1 if self._row_axis else 1])
+        if len(shape) == 2 and self._packed_axis in ((0, 1) if kind == codes.NF4 else (None,)):
+            scales = "float32", (shape[0], codes.scales_in_a_row(kind, shape[1]))
+            if self._packed_axis is not None:
+                shape[self._packed_axis] = (shape[self._packed_axis] + 1) // 2
+            found = [s and (s.dtype, s.layout.shape) for s in (self._stored, self._scales)]
+            if found == [(codes.DTYPES[kind], tuple(shape)), scales]:
+                return
+        raise CheckpointError(
+            f"The codes and scales of {self._stored.name} do not fit its encoding. Restore the "
+            "checkpoint from a copy."
+        )
+
+    def whole(self) -> np.ndarray:
+        return self.shard(Shard(Layout(self.layout.shape)))
+
+    def shard(self, wanted: Shard) -> np.ndarray:
+        if self._stored.encoding is None:
+            return self._reader.read(self._stored, wanted)
+        rows, width = self.layout.shape[:: -1 if self._row_axis else 1]
+        whole = np.empty((rows, width), np.float32)
+        for start, stop in codes.runs(self._stored.encoding["kind"], 0, rows, rows, width):
+            whole[start:stop] = self._decoded(start, stop)
+        return wanted.layout.take(whole.T if self._row_axis else whole, wanted.degree, wanted.rank)
+
+    def lines(self, axis: int, start: int, stop: int) -> np.ndarray:
+        """A span of a matrix's rows, or of its columns as rows, in float32."""
+        assert self.dtype in FLOATS
+        if self._stored.encoding is None:
+            found = convert(self._span(self._stored, axis, start, stop), self.dtype, "float32")
+            return found.T if axis else found
+        if axis == self._row_axis:
+            return self._decoded(start, stop)
+        return (self.whole().T if axis else self.whole())[start:stop]
+
+    def _span(self, stored: Stored, axis: int, start: int, stop: int) -> np.ndarray:
+        window = _Window(Layout(stored.layout.shape, axis), span=(start, stop))
+        return self._reader.read(stored, window)
+
+    def _decoded(self, start: int, stop: int) -> np.ndarray:
+        assert self._stored.encoding is not None and self._scales is not None
+        if self._packed_axis == 0:
+            packed = self._span(self._stored, 0, start // 2, (stop + 1) // 2)
+            found = codes.unpack(packed, 0, stop - start + start % 2)[start % 2 :]
+        else:
+            found = self._span(self._stored, 0, start, stop)
+            if self._packed_axis == 1:
+                found = codes.unpack(found, 1, self.layout.shape[1 - self._row_axis])
+        scales = self._span(self._scales, 0, start, stop)
+        return codes.decode(self._stored.encoding["kind"], found, scales, start)

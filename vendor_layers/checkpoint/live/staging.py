@@ -1,0 +1,65 @@
+"""Values that have been read for a tensor of the model, and not yet assigned."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert, raw
+from vendor_layers.checkpoint.formats.naming import Source
+from vendor_layers.checkpoint.formats.reader import Reader
+from vendor_layers.checkpoint.formats.values import Values
+from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live
+from vendor_layers.errors import CheckpointError
+
+
+@dataclass
+class Staged:
+    """`arrays` has the shard in `dtype`, or a quantised weight's codes and scales."""
+
+    live: Live
+    arrays: tuple[np.ndarray, ...]
+    dtype: str
+
+    @classmethod
+    def read(cls, reader: Reader, live: Live, source: Source) -> Staged:
+        stored, values = source.stored, Values(reader, source.stored)
+        where = f"{stored.name} in {reader.contents.folder}"
+        dtype = live.dtype if live.encoding is None else "float32"
+        if values.dtype != dtype and not {values.dtype, dtype} <= set(FLOATS):
+            raise CheckpointError(
+                f"{where} is {values.dtype}, but the model needs {dtype}. Only "
+                f"{', '.join(FLOATS)} convert to one another."
+            )
+        if live.has_unknown_parts and stored.degree != live.shard.degree:
+            raise CheckpointError(
+                f"{where} is a fused layer, stored at degree {stored.degree}, and its library does "
+                f"not say how to split it at degree {live.shard.degree}. {DECLARE_PARTS}"
+            )
+        if live.encoding is not None:  # codes that are decoded and encoded again stay the same
+            axis = int(live.encoding.is_transposed != source.is_transposed)
+            lines: Callable[[int, int], np.ndarray] = functools.partial(values.lines, axis)
+            return cls(live, live.encoding.encode(lines), live.dtype)
+        if source.is_transposed:
+            array = values.shard(live.shard.transposed).T
+        else:
+            array = values.shard(live.shard)
+        staged = cls(live, (live.cut(array),), values.dtype)
+        return staged.converted() if live.tensor.element_size() < array.itemsize else staged
+
+    def converted(self, dtype: str | None = None) -> Staged:
+        dtype = dtype or self.live.dtype
+        return Staged(self.live, tuple(convert(a, self.dtype, dtype) for a in self.arrays), dtype)
+
+    def equals(self, other: Staged) -> bool:
+        pairs = zip(self.arrays, other.converted(self.dtype).arrays, strict=True)
+        return all(raw(mine) == raw(theirs) for mine, theirs in pairs)
+
+    def assign(self) -> None:
+        if self.live.encoding is None:
+            self.live.set(np.asarray(self.converted().arrays[0], order="C"))
+        else:
+            self.live.encoding.assign(self.live.tensor, *self.arrays)

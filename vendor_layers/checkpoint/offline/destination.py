@@ -1,0 +1,81 @@
+"""A new folder is filled under another name, and renamed into place when it is whole."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vendor_layers.checkpoint.formats import detection
+from vendor_layers.checkpoint.formats.files import os_errors, sync
+from vendor_layers.checkpoint.formats.folder import locked
+from vendor_layers.errors import CheckpointError, UsageError
+
+
+def check_destination(source: Path, destination: Path, force: bool) -> Path:
+    """The destination's real path, if it may be written."""
+    real, origin = Path(os.path.realpath(destination)), Path(os.path.realpath(source))
+    if real.is_relative_to(origin) or origin.is_relative_to(real):
+        raise UsageError(
+            f"{destination} overlaps the source, {source}, which is never changed. Choose a "
+            "folder that is neither inside it nor around it."
+        )
+    with os_errors(f"read {destination}"):
+        if real.exists() and not real.is_dir():
+            raise UsageError(f"{destination} is a file. Give the name of a new folder.")
+        if os.path.ismount(real):
+            raise UsageError(f"{destination} is a mount point. Name a new folder inside it.")
+        if not real.exists() or not any(real.iterdir()):
+            return real
+        if detection.format_of(real) is None:
+            raise UsageError(
+                f"{destination} is not empty, and is not a checkpoint, so not even --force "
+                "replaces it. Give the name of a new folder."
+            )
+    if not force:
+        raise UsageError(
+            f"{destination} already holds a checkpoint. Add --force to replace it, which deletes "
+            "everything else in that folder too."
+        )
+    return real
+
+
+def copy_into(folder: Path, entries: Iterable[Path]) -> None:
+    """Without their modes: the Hub's cache keeps its files read-only."""
+    for entry in entries:
+        if entry.is_dir():
+            shutil.copytree(entry, folder / entry.name, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(entry, folder / entry.name)
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    token = secrets.token_hex(4)
+    folder = destination.with_name(f"{destination.name}.partial-{token}")
+    replaced = destination.with_name(f"{destination.name}.replaced-{token}")
+    replacing = destination.exists() and any(destination.iterdir())
+    folder.mkdir()
+    try:
+        yield folder
+        for path in (*folder.rglob("*"), folder):
+            sync(path)
+        if replacing:
+            with locked(destination):
+                destination.rename(replaced)
+        folder.rename(destination)  # fails if something has filled the destination meanwhile
+    except BaseException:
+        if replaced.exists() and not destination.exists():
+            replaced.rename(destination)
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    try:
+        sync(destination.parent)
+        if replacing:
+            shutil.rmtree(replaced)
+    except OSError as error:
+        raise CheckpointError(f"Wrote {destination}, but could not tidy up: {error}.") from error

@@ -1,0 +1,255 @@
+"""Export: a checkpoint of ours, rewritten one tensor at a time as a published folder has them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vendor_layers.checkpoint.formats import detection, manifest, plain, weight_sets
+from vendor_layers.checkpoint.formats.dtypes import FLOATS, STORAGE, convert, raw
+from vendor_layers.checkpoint.formats.files import os_errors
+from vendor_layers.checkpoint.formats.naming import (
+    Naming,
+    Rename,
+    Transpose,
+    is_computed,
+    is_head,
+    require_ruled,
+)
+from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
+from vendor_layers.checkpoint.formats.safetensors import Writer, read_header
+from vendor_layers.checkpoint.formats.stored import Contents, Stored, some
+from vendor_layers.checkpoint.offline.destination import copy_into
+from vendor_layers.checkpoint.offline.merged import Weight, weights_of
+from vendor_layers.errors import CheckpointError, UsageError
+from vendor_layers.layout import Layout, Range, Shard
+
+_WRITER = {"exported_by": "vendor_layers"}
+_HEAD = "lm_head.weight"
+_TRAINING_FILES = (manifest.NAME, weight_sets.ADAPTER_CONFIG, "trainer_state.json")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `checkpoint.export`."""
+
+    like: Path
+    dtype: str | None = None
+    rename: Rename = None
+    transpose: Transpose = None
+    strict: bool = True
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """`span` is that of a fused weight's part, along its last axis."""
+
+    weight: Weight
+    is_transposed: bool
+    span: Range | None = None
+
+    def cut(self, whole: np.ndarray) -> np.ndarray:
+        part = whole if self.span is None else whole[..., slice(*self.span)]
+        return part.T if self.is_transposed else part
+
+
+def read_template(like: Path) -> Contents:
+    if not like.is_dir() or detection.detect(like) != detection.PLAIN:
+        raise UsageError(
+            f"{like} is not a published folder, with model.safetensors or its index. Give the "
+            "folder that the model was loaded from, such as huggingface_hub.snapshot_download's."
+        )
+    return plain.read(like)
+
+
+class Export:
+    """A plan. Making one checks everything that can be checked without writing.
+
+    Attributes:
+        size: The bytes of all the tensors that it writes.
+        warnings: What the user should know about the result.
+    """
+
+    def __init__(self, source: Contents, options: Options) -> None:
+        if options.dtype not in (None, *FLOATS):
+            raise UsageError(f"dtype must be one of {', '.join(FLOATS)}, not {options.dtype!r}.")
+        self._options, self._like = options, read_template(options.like)
+        self._ours, self._theirs = Reader(source), Reader(self._like)
+        for name, file in source.files.items():
+            if file.section == "model":
+                self._ours.check_file(name)
+        self._tensors, self._config = dict(self._like.tensors["model"]), dict(self._like.config)
+        self._origins: dict[str, _Origin] = {}
+        self._by_tie: dict[str, _Origin] = {}
+        self.warnings = list(source.doubts)
+        self._match(weights_of(source))
+        self._settle_ties()
+        if kept := [n for n in self._tensors if n not in self._origins and not is_computed(n)]:
+            self.warnings.append(
+                f"The model has no tensor for {some(kept)}, so those of {options.like} are kept."
+            )
+        self._state_dtype()
+        self.extras = _companions(options.like, self._like.index)
+        self.size = sum(map(self._size, self._tensors))
+
+    def _match(self, weights: dict[str, Weight]) -> None:
+        options, needs = self._options, {name: w.need(name) for name, w in weights.items()}
+        self._naming = Naming(self._like, [*needs.values()], options.rename, options.transpose)
+        placed = set()
+        for name, weight in weights.items():
+            for source in self._naming.sources(needs[name]):
+                self._naming.require_fit(needs[name], source)
+                placed.add(weight)
+                if source.is_by_tie:
+                    self._by_tie[name] = _Origin(weight, source.is_transposed)
+                elif len(source.parts) == 1:
+                    self._origins[source.stored.name] = _Origin(weight, source.is_transposed)
+                else:
+                    for part, piece in zip(source.parts, source.stored.pieces, strict=True):
+                        origin = _Origin(weight, source.is_transposed, piece.ranges[0])
+                        self._origins[part.name] = origin
+        require_ruled(self._naming.rules, self._naming.ruled)
+        if lost := [name for name, weight in weights.items() if weight not in placed]:
+            message = f"{options.like} has no place for {some(lost)}"
+            if options.strict or not placed:
+                spare = sorted(set(self._tensors) - self._naming.used)
+                raise CheckpointError(
+                    f"{message}. Give the folder of this architecture, or use rename, or turn "
+                    "strict off." + (f" Unmatched there: {some(spare)}." if spare else "")
+                )
+            self.warnings.append(f"{message}, which are left out.")
+
+    def _settle_ties(self) -> None:
+        """No copy of the embedding keeps its old values, and a head that differs is not lost."""
+        tables = self._naming.tables
+        claims = {s.name: self._origins[s.name] for s in tables if s.name in self._origins}
+        claims |= self._by_tie
+        if not claims:
+            return
+        table = claims[min(claims, key=is_head)]
+        # An adapter of the embedding does not reach a head that multiplies by its weight.
+        unadapted = dataclasses.replace(table, weight=Weight(table.weight.stored))
+        heads = [name for name in claims if is_head(name)]
+        head = claims[heads[0]] if heads else unadapted
+        for stored in tables:
+            if stored.layout.shape == tables[0].layout.shape:
+                self._origins.setdefault(stored.name, head if is_head(stored.name) else table)
+        classes = self._config.get("architectures") or ["ForCausalLM"]
+        has_head = heads or any(word in str(classes) for word in ("LM", "Generation", "Training"))
+        if not (self._naming.is_tied and has_head) or self._are_equal(table, head):
+            return
+        if is_head(tables[0].name) or not str(classes[0]).endswith(("CausalLM", "LMHeadModel")):
+            raise CheckpointError(
+                f"{self._like.folder} ties the head to the embedding, but the model's differ, and "
+                "only a causal language model can be untied. Give a folder that stores both."
+            )
+        self._config["tie_word_embeddings"] = False
+        if not any(is_head(stored.name) for stored in tables):
+            self._tensors[_HEAD], self._origins[_HEAD] = tables[0], head
+
+    def _are_equal(self, first: _Origin, second: _Origin) -> bool:
+        def values(origin: _Origin) -> np.ndarray:
+            weight = origin.weight
+            return convert(origin.cut(weight.read(self._ours)), weight.dtype, "float32")
+
+        return first == second or np.array_equal(values(first), values(second))
+
+    def _dtype(self, name: str) -> str:
+        if name not in self._origins:
+            return self._tensors[name].dtype
+        dtype = self._origins[name].weight.dtype
+        return (dtype in FLOATS and self._options.dtype) or dtype
+
+    def _state_dtype(self) -> None:
+        """Loaders take the configuration's, and would round wider tensors to it."""
+        dtypes = {self._dtype(name) for name in self._origins} & set(FLOATS)
+        widest = "float64" if "float64" in dtypes else "float32"
+        for key in {"dtype", "torch_dtype"} & set(self._config) if dtypes else ():
+            self._config[key] = next(iter(dtypes)) if len(dtypes) == 1 else widest
+
+    def _size(self, name: str) -> int:
+        return math.prod(self._tensors[name].layout.shape) * STORAGE[self._dtype(name)].itemsize
+
+    def write(self, folder: Path) -> Iterator[int]:
+        """Yields the size of each tensor once it is written."""
+        files = {name: stored.pieces[0].file for name, stored in self._tensors.items()}
+        by_file: dict[str, dict[str, Stored]] = defaultdict(dict)
+        for name, file in files.items():
+            by_file[file][name] = self._tensors[name]
+        copy_into(folder, self.extras)
+        for file, tensors in by_file.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            yield from self._write_file(folder / file, tensors)
+        if self._like.index:
+            index = {"metadata": {"total_size": self.size}, "weight_map": files}
+            _write_json(folder / self._like.index, index)
+        if self._config != self._like.config:
+            _write_json(folder / plain.CONFIG, self._config)
+
+    def _write_file(self, path: Path, tensors: dict[str, Stored]) -> Iterator[int]:
+        listing = [(name, self._dtype(name), s.layout.shape) for name, s in tensors.items()]
+        said = self._like.from_torch
+        metadata = _WRITER | ({} if said is None else {"format": "pt" if said else "np"})
+        foreign = {
+            name: {"dtype": stored.encoding["kind"], "shape": stored.encoding["shape"]}
+            for name, stored in tensors.items()
+            if stored.encoding
+        }
+        with Writer(path, "model", listing, metadata, foreign) as writer:
+            for name, stored in tensors.items():
+                if origin := self._origins.get(name):
+                    values, dtype = origin.cut(origin.weight.read(self._ours)), origin.weight.dtype
+                else:
+                    values = self._theirs.read(stored, Shard(Layout(stored.layout.shape)))
+                    dtype = stored.dtype
+                writer.write(name, _chunks(name, values, dtype, self._dtype(name)))
+                del values  # before the next is read
+                yield self._size(name)
+
+    def may_replace(self, destination: Path) -> bool:
+        """Whether it holds an earlier export, and nothing that this one does not write again."""
+        files = {stored.pieces[0].file for stored in self._tensors.values()}
+        names = {*files, self._like.index, *(entry.name for entry in self.extras)}
+        with os_errors(f"read {destination}"):
+            if not (destination / min(files)).is_file():
+                return False
+            metadata = read_header(destination / min(files))[0].get("__metadata__") or {}
+            is_ours = _WRITER.items() <= metadata.items()
+            return is_ours and all(entry.name in names for entry in destination.iterdir())
+
+
+def _chunks(name: str, values: np.ndarray, source: str, target: str) -> Iterator[memoryview]:
+    rows = np.atleast_1d(values)
+    step = max(1, CHUNK // max(1, rows[:1].nbytes))
+    for start in range(0, len(rows), step):
+        try:
+            with np.errstate(over="raise"):
+                chunk = convert(rows[start : start + step], source, target)
+        except FloatingPointError as error:
+            raise CheckpointError(f"{name} overflows {target}. Choose a wider dtype.") from error
+        yield raw(chunk)
+
+
+def _companions(like: Path, index: str | None) -> list[Path]:
+    """The configuration, the tokenizer and so on. Every other set of weights stays behind."""
+
+    def is_weights(entry: Path) -> bool:
+        within = [entry, *(entry.rglob("*") if entry.is_dir() else ())]
+        return any(weight_sets.holds_tensors(path.name) for path in within)
+
+    with os_errors(f"read {like}"):
+        left = (*_TRAINING_FILES, index)
+        entries = [e for e in sorted(like.iterdir()) if e.name not in left and e.name[0] != "."]
+        return [entry for entry in entries if not is_weights(entry)]
+
+
+def _write_json(path: Path, data: dict[str, Any]) -> None:
+    path.write_text(json.dumps(data, indent=2) + "\n", "utf-8")

@@ -1,0 +1,88 @@
+"""A checkpoint's tensors as its model computes with them: whole, decoded, with adapters added."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from vendor_layers.checkpoint.formats.dtypes import convert
+from vendor_layers.checkpoint.formats.naming import Need
+from vendor_layers.checkpoint.formats.reader import Reader
+from vendor_layers.checkpoint.formats.stored import Contents, Stored
+from vendor_layers.checkpoint.formats.values import Values, dtype_of, layout_of
+from vendor_layers.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Update:
+    """`scale * down @ up`, added to the columns from `start` on."""
+
+    down: Stored
+    up: Stored
+    scale: float
+    start: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Tied weights share `stored`, but each layer has its own adapters."""
+
+    stored: Stored
+    updates: tuple[Update, ...] = ()
+
+    @property
+    def dtype(self) -> str:
+        dtype = dtype_of(self.stored)
+        return "float32" if self.updates and dtype != "float64" else dtype
+
+    def need(self, name: str) -> Need:
+        stored, layout = self.stored, layout_of(self.stored)
+        is_linear = stored.is_linear
+        # Version 1 does not record it. An embedding is neither split nor named like this.
+        if is_linear is None and (layout.axis == 1 or name.endswith("_proj.weight")):
+            is_linear = True
+        return Need([name], layout, is_linear)
+
+    def read(self, reader: Reader) -> np.ndarray:
+        def whole(stored: Stored) -> np.ndarray:
+            return convert(Values(reader, stored).whole(), dtype_of(stored), self.dtype)
+
+        values = whole(self.stored)
+        for update in self.updates:
+            product = whole(update.down) @ (whole(update.up) * update.scale)
+            values[:, update.start : update.start + product.shape[1]] += product
+        return values
+
+
+def weights_of(contents: Contents) -> dict[str, Weight]:
+    """By each of their names. Scales and the adapters' factors are not among them."""
+    tensors = contents.tensors["model"]
+    named = tensors | {a: tensors[name] for a, name in contents.aliases.items() if name in tensors}
+    helpers = {n for s in tensors.values() if s.encoding for n in s.encoding["tensors"].values()}
+    updates: dict[str, list[Update]] = defaultdict(list)
+    for name, adapter in contents.adapters.items():
+        helpers.update(adapter["tensors"])
+        try:
+            for layer in adapter["layers"]:
+                factors = named[layer["down"]], named[layer["up"]]
+                update = Update(*factors, float(layer["scale"]), int(layer["start"]))
+                _require_fit(layout_of(named[layer["weight"]]).shape, update)
+                updates[layer["weight"]].append(update)
+        except (KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"The adapter {name} in {contents.folder} cannot be merged: {error!r}. Load the "
+                "checkpoint into its model, and export that."
+            ) from error
+    return {
+        name: Weight(stored, tuple(updates[name]))
+        for name, stored in named.items()
+        if stored.name not in helpers
+    }
+
+
+def _require_fit(shape: tuple[int, ...], update: Update) -> None:
+    (rows, rank), (inner, columns) = update.down.layout.shape, update.up.layout.shape
+    if (rows, rank) != (shape[0], inner) or not 0 <= update.start <= shape[-1] - columns:
+        raise ValueError(f"{update.down.name} does not fit its weight")

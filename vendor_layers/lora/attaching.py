@@ -1,0 +1,214 @@
+"""Finds the layers that targets name, and gives them their factors."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor, nn
+
+from vendor_layers.checkpoint.formats.naming import is_head
+from vendor_layers.checkpoint.formats.plain import FUSED
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.layers import conversion
+from vendor_layers.layout import Layout, Shard, whole_number
+from vendor_layers.mesh import records
+from vendor_layers.mesh.initialization import create_sharded_parameter
+from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals.lazy import lazily
+from vendor_layers.parallel.tensor.adapters import (
+    EMBEDDINGS,
+    Adapter,
+    adapters_of,
+    set_adapters,
+    weight_shard,
+)
+
+_ALL_LINEAR = "all-linear"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer, or one part of a fused layer, under the name that it has in published models."""
+
+    name: str
+    layer: nn.Layer
+    part: str = ""
+    index: int = 0
+
+    @property
+    def is_embedding(self) -> bool:
+        return isinstance(self.layer, EMBEDDINGS)
+
+    @property
+    def layout(self) -> Layout:
+        layout = weight_shard(self.layer).layout
+        if not self.part:
+            return layout
+        size = layout.parts[self.index]
+        return dataclasses.replace(layout, shape=(layout.shape[0], size), parts=(size,))
+
+    @property
+    def parts(self) -> list[Site]:
+        path, dot, leaf = self.name.rpartition(".")
+        names, layout = FUSED.get(leaf, ()), self.layout
+        if layout.axis != 1 or len(layout.parts) != len(names):
+            return []
+        return [Site(path + dot + part, self.layer, part, n) for n, part in enumerate(names)]
+
+    def adapter(self, rank: int, scale: float, dropout: float) -> Adapter:
+        start = sum(weight_shard(self.layer).layout.parts[: self.index])
+        return Adapter(rank, scale, dropout, self.part, self.index, start)
+
+
+def sites_of(model: nn.Layer) -> list[Site]:
+    """Every layer that can be adapted."""
+    kinds = conversion.LINEARS + EMBEDDINGS
+    named = conversion.named_layers(model)
+    return [Site(name, layer) for name, layer in named if isinstance(layer, kinds)]
+
+
+def attach(
+    model: nn.Layer,
+    targets: str | Iterable[str],
+    rank: int = 8,
+    alpha: float = 8,
+    *,
+    dropout: float = 0.0,
+) -> nn.Layer:
+    """Add a trainable `alpha / rank * B @ A` to each target's weight, and freeze all else.
+
+    It works in place, and every rank must call it. Build the optimizer and the reducer afterwards.
+
+    Args:
+        targets: As in peft: a list of layer names or of their endings, one regular expression for
+            whole names, or "all-linear". `q_proj` also names that part of a fused `qkv_proj`, and
+            likewise `k_proj`, `v_proj`, `gate_proj` and `up_proj`.
+        dropout: On the input of a linear layer's adapter, in training.
+
+    Returns:
+        `model`.
+    """
+    rank = whole_number("rank", rank)
+    if not (isinstance(alpha, numbers.Real) and math.isfinite(alpha) and 0 <= dropout < 1):
+        raise UsageError(f"alpha must be a number and dropout in [0, 1), not {alpha!r}, {dropout}.")
+    chosen = _chosen(model, targets if isinstance(targets, str) else list(targets))
+    add(model, [(site, site.adapter(rank, float(alpha) / rank, dropout)) for site in chosen])
+    return model
+
+
+def _matches(target: str, name: str, is_pattern: bool) -> bool:
+    if not is_pattern:
+        return name == target or name.endswith(f".{target}")
+    try:
+        return re.fullmatch(target, name) is not None
+    except re.error as error:
+        raise UsageError(
+            f"One string is a regular expression, and {target!r} is not: {error}. Or give a list."
+        ) from error
+
+
+def _chosen(model: nn.Layer, targets: str | list[str]) -> list[Site]:
+    sites, is_pattern = sites_of(model), isinstance(targets, str)
+    listed = [targets] if isinstance(targets, str) else targets
+    if targets == _ALL_LINEAR:
+        linear = [s for s in sites if not (s.is_embedding or is_head(f"{s.name}.weight"))]
+        chosen = [part for site in linear for part in site.parts or [site]]
+    else:
+
+        def is_target(name: str) -> bool:
+            return any(_matches(target, name, is_pattern) for target in listed)
+
+        known = {id(site.layer) for site in sites}
+        for name, layer in conversion.named_layers(model):
+            if id(layer) not in known and is_target(name):
+                raise UnsupportedError(
+                    f"The target {name} is a {type(layer).__name__}. LoRA adapts linear layers and "
+                    "embeddings: name only those."
+                )
+        chosen = []
+        for site in sites:
+            chosen += (
+                [site] if is_target(site.name) else [p for p in site.parts if is_target(p.name)]
+            )
+    names = [found.name for site in sites for found in (site, *site.parts)]
+    if not chosen:
+        raise conversion.no_match("targets", str(listed[0]) if listed else "", names)
+    for target in () if is_pattern else listed:
+        if not any(_matches(target, name, False) for name in names):  # peft allows it
+            warnings.warn(str(conversion.no_match("targets", target, names)), stacklevel=3)
+    return list({(id(site.layer), site.part): site for site in chosen}.values())
+
+
+def require_room(site: Site) -> None:
+    if any(not (a.part and site.part) or a.part == site.part for a in adapters_of(site.layer)):
+        raise UsageError(f"{site.name} has an adapter already. Call lora.merge first.")
+    if "forward" in vars(site.layer) and not adapters_of(site.layer):
+        raise UnsupportedError(
+            f"The forward of {site.name} has been replaced, as by to_static. Attach adapters first."
+        )
+
+
+def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
+    for site, _ in adapters:
+        require_room(site)
+    trained = set(map(id, factors_in(model)))
+    for parameter in model.parameters():
+        if id(parameter) not in trained:
+            parameter.stop_gradient = True
+    for site, adapter in adapters:
+        layer = site.layer
+        for name, factor in zip((adapter.down, adapter.up), _factors(site, adapter), strict=True):
+            layer.add_parameter(name, factor)
+        set_adapters(layer, [*adapters_of(layer), adapter])
+        if not site.is_embedding:
+            records.set_mark(layer.weight, records.ADAPTED, True)
+
+
+def factors_in(model: nn.Layer) -> list[Tensor]:
+    return [
+        getattr(layer, name)
+        for _, layer in conversion.named_layers(model)
+        for adapter in adapters_of(layer)
+        for name in (adapter.down, adapter.up)
+    ]
+
+
+def _factors(site: Site, adapter: Adapter) -> list[Tensor]:
+    """They start as peft's do, with a product of zero, and are at least float32."""
+    layout, weight = site.layout, site.layer.weight
+    shard, (features, outputs) = weight_shard(site.layer), layout.shape
+    zeros, bound = nn.initializer.Constant(0.0), features**-0.5
+    starts = nn.initializer.Uniform(-bound, bound), zeros
+    if site.is_embedding:
+        starts = zeros, nn.initializer.Normal()
+    group, found = getattr(site.layer, "model_parallel_group", None), []
+    before = paddle.get_default_dtype()
+    paddle.set_default_dtype("float64" if weight.dtype == paddle.float64 else "float32")
+    try:
+        for axis, shape in enumerate([(features, adapter.rank), (adapter.rank, outputs)]):
+            own = Shard(Layout(shape))
+            if layout.axis == axis:
+                own = Shard(dataclasses.replace(layout, shape=shape), shard.degree, shard.rank)
+            with lazily(False):
+                factor = create_sharded_parameter(site.layer, own, group, starts[axis], False)
+            records.share_gradient_rules(factor, weight)
+            if not own.is_split and starts[axis] is not zeros:
+                _make_alike(factor, Team(group))
+            found.append(factor)
+    finally:
+        paddle.set_default_dtype(before)
+    return found
+
+
+def _make_alike(factor: Tensor, team: Team) -> None:
+    """A script that loads all its weights has had no reason to give its ranks one seed."""
+    if team.group is not None and team.group.nranks == team.degree > 1:
+        with paddle.no_grad():
+            factor.copy_(team.comm.broadcast(factor.detach(), 0), False)

@@ -1,0 +1,87 @@
+"""Adds adapters into their weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.layers import conversion
+from vendor_layers.mesh import records
+from vendor_layers.mesh.axes import PIPELINE, current_mesh
+from vendor_layers.paddle_internals import lazy
+from vendor_layers.paddle_internals.amp import without_autocast
+from vendor_layers.paddle_internals.parameters import Parameter, parameter_table
+from vendor_layers.parallel.tensor.adapters import (
+    EMBEDDINGS,
+    adapters_of,
+    factors,
+    set_adapters,
+    weight_shard,
+)
+from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.tensors.kinds import cast
+from vendor_layers.tensors.views import contiguous
+
+
+def merge(model: nn.Layer) -> nn.Layer:
+    """Add each adapter into its layer's weight and remove it, in place. The outputs stay the same.
+
+    So a quantised weight is decoded for good, and one that another layer shares is untied. The
+    weights stay frozen.
+
+    Returns:
+        `model`.
+    """
+    layers = {layer: name for name, layer in conversion.named_layers(model)}
+    adapted = [layer for layer in layers if adapters_of(layer)]
+    if not adapted and current_mesh().size(PIPELINE) == 1:
+        raise UsageError("The model has no adapter to merge. Call lora.attach or lora.load first.")
+    holders = Counter(id(p) for layer in layers for p in parameter_table(layer).values())
+    for layer in adapted:
+        if holders[id(layer.weight)] == 1 and _is_also_the_head(model, layer):
+            raise UnsupportedError(
+                f"The table of {layers[layer]} is also the output head, which merging its adapter "
+                "would change. Keep the adapter, or use checkpoint.export, which unties the two."
+            )
+    for layer in adapted:
+        holders[id(layer.weight)] -= 1
+        _merge(layer, is_shared=holders[id(layer.weight)] > 0)
+    return model
+
+
+def _is_also_the_head(model: nn.Layer, layer: nn.Layer) -> bool:
+    if not isinstance(layer, EMBEDDINGS):
+        return False
+    config = getattr(model, "config", None)
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    is_tied = is_tied and weight_shard(layer).layout.shape[0] == getattr(config, "vocab_size", None)
+    return is_tied or getattr(layer.weight, records.USED_AS_HEAD, False)
+
+
+@paddle.no_grad()
+def _merge(layer: Any, is_shared: bool) -> None:
+    weight, shard, encoding = layer.weight, weight_shard(layer), encoding_of(layer.weight)
+    dtype = weight.dtype if encoding is None else encoding.dtype
+    values: Tensor = paddle.zeros(shard.shape, dtype)
+    if 0 not in shard.shape:
+        down, up = factors(layer, shard)
+        old = cast(weight, up.dtype) if encoding is None else encoding.values(weight, up.dtype)
+        with without_autocast():
+            values = contiguous(cast(paddle.matmul(down, up) + old, dtype))
+    table = parameter_table(layer)
+    if is_shared:
+        table["weight"] = Parameter(list(shard.shape), dtype, trainable=not weight.stop_gradient)
+        records.copy_marks(layer.weight, weight)
+    elif encoding is not None:
+        records.set_mark(weight, records.ENCODING, None)
+        for name in [name for name, found in table.items() if found is encoding.scales is not None]:
+            del table[name]
+    records.set_mark(weight, records.ADAPTED, False)
+    lazy.replace_values(layer.weight, values)
+    for adapter in adapters_of(layer):
+        del table[adapter.down], table[adapter.up]
+    set_adapters(layer, ())

@@ -1,0 +1,174 @@
+"""An adapter's folder as peft has it. It needs no model."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vendor_layers.checkpoint.formats import plain
+from vendor_layers.checkpoint.formats.dtypes import convert, raw
+from vendor_layers.checkpoint.formats.files import os_errors, read_json, sync
+from vendor_layers.checkpoint.formats.reader import Reader
+from vendor_layers.checkpoint.formats.safetensors import Writer
+from vendor_layers.checkpoint.formats.stored import Stored
+from vendor_layers.checkpoint.formats.values import Values
+from vendor_layers.checkpoint.formats.weight_sets import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from vendor_layers.errors import CheckpointError
+
+_PREFIX = "base_model.model."
+_ENDINGS = {
+    False: (".lora_A.weight", ".lora_B.weight"),
+    True: (".lora_embedding_A", ".lora_embedding_B"),
+}
+# With any of these, the change of a weight is not `scale * B @ A`.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "arrow_config"),
+    *("alora_invocation_tokens", "trainable_token_indices", "target_parameters", "kasa_config"),
+    "monteclora_config",
+)
+_CHANGING_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
+
+
+@dataclass
+class Module:
+    """One layer's adapter. `down` is `[in, rank]` and `up` is `[rank, out]`, as Paddle has them."""
+
+    name: str
+    is_embedding: bool
+    down: np.ndarray
+    up: np.ndarray
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[1]
+
+    @property
+    def alpha(self) -> float:
+        alpha = self.scale * self.rank
+        return round(alpha) if round(alpha) / self.rank == self.scale else alpha
+
+
+@dataclass
+class Folder:
+    """`others` are the model's own tensors that peft stores too, such as `modules_to_save`."""
+
+    modules: list[Module]
+    others: dict[str, np.ndarray]
+    dropout: float
+    are_upright: bool
+
+
+def read(path: Path) -> Folder:
+    if not (path / ADAPTER_CONFIG).is_file():
+        raise CheckpointError(
+            f"{path} has no {ADAPTER_CONFIG}. Give a folder that lora.save or peft wrote."
+        )
+    config = read_json(path / ADAPTER_CONFIG)
+    _require_plain_lora(path / ADAPTER_CONFIG, config)
+    if not (path / ADAPTER_WEIGHTS).exists() and (path / "adapter_model.bin").exists():
+        raise CheckpointError(f"{path} holds a pickle. Save it again with peft, as safetensors.")
+    reader = Reader(plain.read(path / ADAPTER_WEIGHTS))
+    arrays = {
+        name.removeprefix(_PREFIX): array_of(reader, stored)
+        for name, stored in reader.contents.tensors["model"].items()
+    }
+    modules = []
+    try:
+        for is_embedding, (first, second) in _ENDINGS.items():
+            for name in [key.removesuffix(first) for key in arrays if key.endswith(first)]:
+                down, up = arrays.pop(name + first).T, arrays.pop(name + second).T
+                modules.append(Module(name, is_embedding, down, up, _scale(config, name, down, up)))
+        dropout = float(config.get("lora_dropout") or 0)
+        if not 0 <= dropout < 1:
+            raise ValueError(f"lora_dropout is {dropout}")
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+        detail = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"The adapter in {path} is malformed: {detail}.") from error
+    if not modules:
+        raise CheckpointError(f"{path / ADAPTER_WEIGHTS} holds no LoRA factors. Save it again.")
+    others = {name.replace(".base_layer.", "."): array for name, array in arrays.items()}
+    return Folder(modules, others, dropout, bool(config.get("fan_in_fan_out")))
+
+
+def array_of(reader: Reader, stored: Stored) -> np.ndarray:
+    whole = Values(reader, stored).whole()
+    is_half = stored.dtype in ("float16", "bfloat16")
+    return convert(whole, stored.dtype, "float32") if is_half else whole
+
+
+def _require_plain_lora(path: Path, config: dict[str, Any]) -> None:
+    found = [key for key in _VARIANTS if config.get(key)]
+    if _CHANGING_THE_BASE.match(str(config.get("init_lora_weights"))):
+        found.append("init_lora_weights")
+    if config.get("peft_type") != "LORA":
+        found = ["peft_type"]
+    if found:
+        raise CheckpointError(
+            f"{path} has {found[0]}={config.get(found[0])!r}, and only plain LoRA is supported. "
+            "Merge the adapter with peft, and load that model with checkpoint.load."
+        )
+
+
+def _setting(config: dict[str, Any], patterns: str, key: str, name: str) -> float:
+    for pattern, value in (config.get(patterns) or {}).items():
+        if re.match(rf"(.*\.)?({pattern})$", name):
+            return float(value)
+    return float(config.get(key, 8))
+
+
+def _scale(config: dict[str, Any], name: str, down: np.ndarray, up: np.ndarray) -> float:
+    rank = _setting(config, "rank_pattern", "r", name)
+    if not (down.ndim == up.ndim == 2 and down.shape[1] == up.shape[0] == rank > 0):
+        shapes = f"{list(down.T.shape)} and {list(up.T.shape)}"
+        raise ValueError(f"{name} should have rank {rank:g}, but its factors are {shapes}")
+    alpha = _setting(config, "alpha_pattern", "lora_alpha", name)
+    if not math.isfinite(alpha):
+        raise ValueError(f"the alpha of {name} is {alpha}")
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def write(path: Path, modules: Sequence[Module], settings: dict[str, Any]) -> None:
+    """Each file is replaced whole. Other files in the folder stay."""
+    (rank, alpha), _ = Counter((m.rank, m.alpha) for m in modules).most_common(1)[0]
+    config = settings | {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {f"^{re.escape(m.name)}": m.rank for m in modules if m.rank != rank},
+        "alpha_pattern": {f"^{re.escape(m.name)}": m.alpha for m in modules if m.alpha != alpha},
+    }
+    arrays = {
+        _PREFIX + module.name + ending: factor.T
+        for module in modules
+        for ending, factor in zip(
+            _ENDINGS[module.is_embedding], (module.down, module.up), strict=True
+        )
+    }
+    listing = [(name, array.dtype.name, array.shape) for name, array in arrays.items()]
+    token = secrets.token_hex(4)
+    staged = {name: path / f"{name}.partial-{token}" for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG)}
+    with os_errors(f"write {path}"):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            with Writer(staged[ADAPTER_WEIGHTS], "model", listing, {"format": "pt"}) as writer:
+                for name, array in arrays.items():
+                    writer.write(name, [raw(array)])
+            staged[ADAPTER_CONFIG].write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+            sync(staged[ADAPTER_CONFIG])
+            for name, file in staged.items():
+                os.replace(file, path / name)
+            sync(path)
+        finally:
+            for file in staged.values():
+                file.unlink(missing_ok=True)

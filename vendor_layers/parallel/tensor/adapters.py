@@ -1,0 +1,169 @@
+"""What LoRA adds to a layer's output: `scale * x @ down @ up`.
+
+The layer's own `forward` runs as it is, on whatever fused path it has. The factor on the split side
+is split as the weight is, and only products as narrow as the adapter's rank are communicated. Every
+gradient is complete after backward.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from vendor_layers.layout import Shard
+from vendor_layers.mesh import collectives
+from vendor_layers.mesh.random import get_rng_tracker
+from vendor_layers.mesh.records import has_reducer, shard_of
+from vendor_layers.mesh.team import Team
+from vendor_layers.paddle_internals import layers
+from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.parallel.tensor import functional
+from vendor_layers.parallel.tensor.lookup import own_rows
+from vendor_layers.resolver import resolve
+from vendor_layers.tensors.function import Mapping
+from vendor_layers.tensors.kinds import cast
+from vendor_layers.tensors.views import join, view
+
+EMBEDDINGS = nn.Embedding, layers.VocabParallelEmbedding
+_SEQUENCE_LAYERS = layers.ColumnSequenceParallelLinear, layers.RowSequenceParallelLinear
+_ADAPTERS = "_vendor_adapters"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Its factors are the layer's parameters named `down`, `[in, rank]`, and `up`, `[rank, out]`.
+
+    Attributes:
+        part, index, start: If it adapts one part of a fused layer: that part's name in published
+            models, its place among the parts, and its first output feature.
+    """
+
+    rank: int
+    scale: float
+    dropout: float = 0.0
+    part: str = ""
+    index: int = 0
+    start: int = 0
+
+    @property
+    def down(self) -> str:
+        return f"lora_A_{self.part}" if self.part else "lora_A"
+
+    @property
+    def up(self) -> str:
+        return f"lora_B_{self.part}" if self.part else "lora_B"
+
+
+def adapters_of(layer: nn.Layer | None) -> Sequence[Adapter]:
+    return getattr(layer, _ADAPTERS, ())
+
+
+def set_adapters(layer: nn.Layer, adapters: Sequence[Adapter]) -> None:
+    """On the instance, since any class may be adapted, and callers of `forward` skip hooks."""
+    if adapters:
+        forward = functools.partial(adapted_forward, layer)
+        vars(layer).update({_ADAPTERS: tuple(adapters), "forward": forward})
+    else:
+        del vars(layer)[_ADAPTERS], vars(layer)["forward"]
+
+
+def weight_shard(layer: nn.Layer) -> Shard:
+    """Some of Paddle's own layers leave their split axis unsaid."""
+    is_column = isinstance(layer, layers.ColumnParallelLinear | layers.ColumnSequenceParallelLinear)
+    return shard_of(layer.weight, getattr(layer, "model_parallel_group", None), int(is_column))
+
+
+def padding_of(layer: nn.Layer) -> int | None:
+    if isinstance(layer, nn.Embedding):
+        return layers.padding_id(layer)
+    return getattr(layer, "padding_idx", None)
+
+
+def factors(layer: nn.Layer, shard: Shard) -> tuple[Tensor, Tensor]:
+    """All the layer's adapters as one pair, whose product is the change of this rank's shard."""
+    downs, ups = [], []
+    widths = [stop - start for start, stop in shard.ranges]
+    for adapter in adapters_of(layer):
+        downs.append(getattr(layer, adapter.down))
+        up = getattr(layer, adapter.up)
+        if shard.has_replicas and not has_reducer(up) and (own := shard_of(up)).has_replicas:
+            up = collectives.copy_to_replicas(up, Team(layer.model_parallel_group).comm, own)
+        up = up * adapter.scale
+        if adapter.part:
+            pieces = [paddle.zeros([adapter.rank, width], up.dtype) for width in widths]
+            up = join([*pieces[: adapter.index], up, *pieces[adapter.index + 1 :]], 1)
+        ups.append(up)
+    return (downs[0], ups[0]) if len(ups) == 1 else (paddle.concat(downs, 1), paddle.concat(ups))
+
+
+@untraced
+def adapted_forward(layer: nn.Layer, *args: Any, **kwargs: Any) -> Tensor:
+    out = type(layer).forward(layer, *args, **kwargs)
+    x = args[0] if args else kwargs.get("x", kwargs.get("input"))
+    shard = weight_shard(layer)
+    down, up = factors(layer, shard)
+    if isinstance(layer, EMBEDDINGS):
+        span = shard.ranges[0] if shard.is_split else (0, down.shape[0])
+        narrow = own_rows(down, x, span, padding_of(layer))
+        if shard.is_split:
+            narrow = collectives.reduce_from(narrow, Team(layer.model_parallel_group).comm)
+        change = _product(narrow, up)
+    elif not shard.is_split:
+        change = _product(_product(_dropped(layer, x, is_split=False), down), up)
+    elif shard.layout.axis == 1:
+        change = _column(layer, shard, x, down, up, kwargs.get("sequence_length"))
+    else:
+        change = _row(layer, shard, x, down, up)
+    return out + cast(change, out.dtype)
+
+
+def _product(x: Tensor, factor: Tensor) -> Tensor:
+    return functional.local_linear(resolve(), cast(x, factor.dtype), factor, None)
+
+
+def _dropped(layer: nn.Layer, x: Tensor, is_split: bool) -> Tensor:
+    chance = adapters_of(layer)[0].dropout
+    if not (chance and layer.training) or 0 in x.shape:
+        return x
+    with get_rng_tracker().fork() if is_split else nullcontext():
+        return nn.functional.dropout(x, chance)
+
+
+def _on_shares(factor: Tensor, team: Team, lengths: Sequence[int]) -> Tensor:
+    """A whole factor that each rank uses on its own tokens."""
+    summing = Mapping(view, team.comm.all_reduce)
+    if 0 in lengths:
+        collectives.check_order(summing, team.comm)
+    return summing(factor)
+
+
+def _column(
+    layer: nn.Layer, shard: Shard, x: Tensor, down: Tensor, up: Tensor, length: int | None
+) -> Tensor:
+    team = Team(layer.model_parallel_group)
+    if isinstance(layer, _SEQUENCE_LAYERS):
+        lengths = team.shares("sequence", x.shape[0], length)
+        narrow = _product(_dropped(layer, x, is_split=True), _on_shares(down, team, lengths))
+        narrow = collectives.all_gather_rows(narrow, team.comm, lengths)
+    else:
+        narrow = collectives.copy_to(_product(_dropped(layer, x, is_split=False), down), team.comm)
+    change = _product(narrow, up)
+    return collectives.gather_features(change, team.comm, shard) if layer.gather_output else change
+
+
+def _row(layer: nn.Layer, shard: Shard, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    team = Team(layer.model_parallel_group)
+    if not layer.input_is_parallel:
+        x = collectives.scatter_features(x, team.comm, shard)
+    narrow = _product(_dropped(layer, x, is_split=True), down)
+    if not isinstance(layer, _SEQUENCE_LAYERS):
+        return _product(collectives.reduce_from(narrow, team.comm), up)
+    lengths = team.split("sequence", x.shape[0])
+    narrow = collectives.reduce_scatter_rows(narrow, team.comm, lengths)
+    return _product(narrow, _on_shares(up, team, lengths))

@@ -1,0 +1,6 @@
+"""`parallelize`: a plain Paddle model becomes a tensor-parallel one. See docs/plans.md."""
+
+from vendor_layers.plan.applying import parallelize
+from vendor_layers.plan.styles import Colwise, Head, Replicated, Rowwise, Vocabwise
+
+__all__ = ["Colwise", "Head", "Replicated", "Rowwise", "Vocabwise", "parallelize"]
