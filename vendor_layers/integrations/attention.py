@@ -37,8 +37,8 @@ def _refuse(call: dict[str, Any]) -> Refusal | None:
         return _own_code("the attention weights are wanted", "Pass output_attentions=False.")
     if call.get("alibi") is not None:
         return _own_code("the model uses ALiBi")
-    if call.get("reshard_layer") is not None or config.context_parallel_degree > 1:
-        return _own_code("the sequence is split by segment or context parallel")
+    if config.context_parallel_degree > 1:
+        return _own_code("the sequence is split for ring attention", "Use sep_parallel_degree.")
     if config.use_flash_attention:
         if call["skip_recompute"]:
             return _own_code("refined_recompute keeps flash_attn", "Leave that key out.")
@@ -123,7 +123,10 @@ def attention_wrapper(original: Function) -> Function:
         if flash and only_the_library_fuses("attention"):
             return fallback(bound)
         read = _flash_masking if flash else _plain_masking
-        masking = _refuse(call) or read(call, [batch, 1, queries, key.shape[1]])
+        # Under sep_parallel_degree PaddleNLP drops the mask, which is that of a rank's own tokens.
+        reshard = call.get("reshard_layer")
+        seen = call if reshard is None or flash else call | {"attention_mask": None}
+        masking = _refuse(call) or read(seen, [batch, 1, queries, key.shape[1]])
         if isinstance(masking, Refusal):
             fall_back("attention", masking)
             return fallback(bound)
@@ -132,6 +135,9 @@ def attention_wrapper(original: Function) -> Function:
         query, key, value = (cast(x, dtype) for x in (query, key, value))
         with without_autocast(dtype == paddle.float16):  # scores can overflow it
             out = ops.attention(query, key, value, causal=masking[0], mask=masking[1])
+        if reshard is not None:
+            out = reshard(out, split_axis=1, concat_axis=2)
+            _, queries, heads, _ = out.shape
         leading = [batch * queries] if call["sequence_parallel"] else [batch, queries]
         return out.reshape([*leading, heads * value.shape[3]])
 

@@ -84,6 +84,19 @@ def reduce_scatter(input: Tensor) -> Tensor:
 
 
 @paddle.no_grad()
+def reshard(x: Tensor, group: Any, split_axis: int = 2, concat_axis: int = 0) -> Tensor:
+    """The exchange of `sep_degree`. PaddleNLP's own swaps its input and output, and gloo has none."""
+    comm = Team(or_world(group)).comm
+    if x.shape[split_axis] % comm.size:
+        raise UsageError(
+            f"PaddleNLP's sep_parallel_degree needs equal shares, but {x.shape[split_axis]} does "
+            f"not divide among {comm.size} ranks. Pad the sequence to a multiple of {comm.size}."
+        )
+    arrived = comm.all_to_all(paddle.stack(paddle.split(x, comm.size, split_axis)))
+    return paddle.concat(paddle.unstack(arrived), concat_axis)
+
+
+@paddle.no_grad()
 def _sum_now(team: Team, parameter: Tensor) -> None:
     if gradient_of(parameter) is not None:
         for _, total in FusedReduction([parameter], team.comm, average=False).wait():

@@ -31,6 +31,7 @@ TRANSFERS = f"{p2p.__name__}._batched_p2p_ops", f"{p2p.__name__}._p2p_ops"
 SEND_SHAPES = f"{p2p.__name__}.SendRecvMeta.send_meta"
 RECEIVE_SHAPES = f"{p2p.__name__}.SendRecvMeta.recv_meta"
 SHARE_LOSS, BACKWARD = f"{_SCHEDULE}._broadcast_final_loss", f"{_SCHEDULE}._backward_step"
+START, FORWARD_STEP = f"{_SCHEDULE}.__init__", f"{_SCHEDULE}._forward_step"
 _TRAINERS = [_SCHEDULE, f"{_SCHEDULE}WithInterleave"]
 EVALUATE = [f"{name}.eval_batch" for name in _TRAINERS]
 TRAIN = [f"{name}.train_batch" for name in (*_TRAINERS, *_SINGLE)]
@@ -55,6 +56,10 @@ def one_stage_topology() -> Any:
 
 def stage_count(model: Any) -> int:
     return model._num_stages
+
+
+def copy_shared_weights(model: Any) -> None:
+    model._synchronize_shared_weights()
 
 
 def seed_of(model: Any, description: Any, present_seed: int) -> int:
@@ -127,8 +132,32 @@ def forgetting_shapes(schedule: Any) -> Iterator[None]:
         schedule._p2p_helper.clear_meta_cache()
 
 
+@contextmanager
+def multiplying_losses(schedule: Any) -> Iterator[None]:
+    """Take each micro-batch's share of the loss with a product. Ascend divides by no number."""
+    model, share = schedule._layers, 1 / schedule.accumulate_steps
+    if schedule._delay_scale_loss or getattr(schedule, "overlap_schedule_mode", False):
+        yield
+        return
+
+    def scaled(function: Any, *arguments: Any) -> Tensor:
+        return function(*arguments) * share
+
+    functions = model._loss_fn
+    model._loss_fn = [None if f is None else functools.partial(scaled, f) for f in functions]
+    schedule._delay_scale_loss = True
+    try:
+        yield
+    finally:
+        model._loss_fn, schedule._delay_scale_loss = functions, False
+
+
 def model_of(schedule: Any) -> nn.Layer:
     return schedule._layers
+
+
+def loss_function(model: Any) -> Callable[..., Tensor] | None:
+    return model._loss_fn[0]
 
 
 def loss_count(schedule: Any) -> int:

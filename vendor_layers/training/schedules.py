@@ -46,6 +46,8 @@ def install() -> None:
         pipeline.SEND_SHAPES: send_shapes_wrapper,
         pipeline.RECEIVE_SHAPES: receive_shapes_wrapper,
         pipeline.SHARE_LOSS: share_loss,
+        pipeline.START: start_wrapper,
+        pipeline.FORWARD_STEP: forward_step_wrapper,
         pipeline.BACKWARD: backward_wrapper,
         **dict.fromkeys(pipeline.EVALUATE, evaluate_wrapper),
         **dict.fromkeys(pipeline.TRAIN, train_wrapper),
@@ -76,6 +78,17 @@ def pipeline_schedule(model: nn.Layer, micro_batches: int, micro_batch_size: int
         )
     size = whole_number("micro_batch_size", micro_batch_size)
     return pipeline.build_schedule(model, mesh.hybrid, count, size)
+
+
+def start_wrapper(start: Function) -> Function:
+    """PaddleNLP draws each stage's weights again after fleet has made the tied ones equal."""
+
+    @functools.wraps(start)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        pipeline.copy_shared_weights(pipeline.model_of(self))
+
+    return __init__
 
 
 @untraced
@@ -137,6 +150,15 @@ def share_loss(self: Any, return_micro_batch_loss: bool = False) -> Tensor | lis
 def _completion_of(schedule: Any) -> Completion | None:
     listeners = (listener_of(p) for _, p in pipeline.model_of(schedule).named_parameters())
     return next((listener for listener in listeners if isinstance(listener, Completion)), None)
+
+
+def forward_step_wrapper(forward: Function) -> Function:
+    @functools.wraps(forward)
+    def on_the_device(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with pipeline.multiplying_losses(self):
+            return forward(self, *args, **kwargs)
+
+    return on_the_device
 
 
 def backward_wrapper(backward: Function) -> Function:

@@ -69,7 +69,8 @@ def grid_normalised(team: Team, x: Tensor, width: int, epsilon: float, centre: b
     """Rows of `width` features, which `team` splits, at a root mean square of 1."""
 
     def mean(values: Tensor) -> Tensor:
-        return collectives.sum_among(values.sum(axis=-1, keepdim=True), team.comm) / width
+        total = collectives.sum_among(values.sum(axis=-1, keepdim=True), team.comm)
+        return total * (1 / width)  # Ascend divides by no number
 
     if centre:  # first, since the variance would cancel if both came from one sum
         x = x - mean(x)
