@@ -10,8 +10,10 @@ Sums run in rank order on every rank, so the results are bit-equal between ranks
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import struct
 from collections.abc import Sequence
 from ctypes import memmove
 from typing import Any
@@ -29,6 +31,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.tensors import contiguous, dtype_name
 from vendor_layers.toolkit import even_sizes
 
+Spans = Sequence[tuple[int, int]]  # the offset and the bytes of each run of rows
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 _NUMPY_TYPES: dict[Any, np.dtype] = {
     getattr(paddle, name): np.dtype(name)
@@ -54,6 +57,16 @@ class SharedMemoryCommunicator(Communicator):
         self._addresses = [[slot.ctypes.data for slot in turn] for turn in memory]
         self._slots = {dtype: memory.view(dtype) for dtype in _NUMPY_TYPES.values()}
         self._shared_sum_bytes = _SHARED_SUM_BYTES if self.size > 2 else _SHARED_SUM_BYTES_OF_TWO
+        self._plan_format = struct.Struct(f"{2 * self.size}q")
+        self._cell_bytes = (self._slot_bytes - self._plan_format.size) // self.size // 64 * 64
+        self._plan_places = [
+            [
+                (turn * self.size + r + 1) * self._slot_bytes - self._plan_format.size
+                for r in range(self.size)
+            ]
+            for turn in range(2)
+        ]
+        self._latest_plans: Sequence[Sequence[int]] = ()
         self._turn = 0
 
     def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
@@ -100,26 +113,57 @@ class SharedMemoryCommunicator(Communicator):
         self._barrier(call)
         return shared.tolist()
 
-    def run_all_to_all(self, call: bytes, x: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
-        """Each round, a slot holds one cell for every rank."""
-        x, received = self._readable(x), [row[self.rank] for row in counts]
-        out = empty([sum(received), *x.shape[1:]], x.dtype)
-        row, cell = math.prod(x.shape[1:]) * x.element_size(), self._cell_bytes
-        outgoing = _spans(x.data_ptr(), counts[self.rank], row)
-        incoming = _spans(out.data_ptr(), received, row)
-        if length := incoming[self.rank][1]:
-            memmove(incoming[self.rank][0], outgoing[self.rank][0], length)
-        pairs = itertools.permutations(range(self.size), 2)
-        for done in range(0, row * max(counts[i][j] for i, j in pairs), cell):
-            slots = self._addresses[self._turn]
+    def run_planned_all_to_all(self, call: bytes, x: Tensor, plan: Sequence[int]) -> Tensor:
+        """Each round, a slot holds one cell for every other rank. In the first, a rank's plan
+        travels at its end, so a small exchange needs one barrier."""
+        x, me, cell, memory = (
+            self._readable(x),
+            self.rank,
+            self._cell_bytes,
+            self._connections.memory,
+        )
+        shape, start = x.shape, x.data_ptr()
+        row = math.prod(shape[1:]) * x.element_size()
+        outgoing, places = _spans(plan[: self.size], row), self._plan_places[self._turn]
+        self._plan_format.pack_into(memory, places[me], *plan)
+        slots = self._post_cells(call, start, outgoing, 0)
+        received, longest = self._arrivals(
+            tuple([self._plan_format.unpack_from(memory, place) for place in places])
+        )
+        shape[0] = sum(received)
+        out, incoming = empty(shape, x.dtype), _spans(received, row)
+        target = out.data_ptr()
+        if length := incoming[me][1]:
+            memmove(target + incoming[me][0], start + outgoing[me][0], length)
+        for done in range(0, row * longest, cell):
+            if done:
+                slots = self._post_cells(call, start, outgoing, done)
             for rank in self._others:
-                if (length := min(cell, outgoing[rank][1] - done)) > 0:
-                    memmove(slots[self.rank] + rank * cell, outgoing[rank][0] + done, length)
-            self._barrier(call)
-            for rank in self._others:
-                if (length := min(cell, incoming[rank][1] - done)) > 0:
-                    memmove(incoming[rank][0] + done, slots[rank] + self.rank * cell, length)
+                offset, size = incoming[rank]
+                if size > done:
+                    memmove(target + offset + done, slots[rank] + me * cell, min(cell, size - done))
         return out
+
+    def _post_cells(self, call: bytes, start: int, spans: Spans, done: int) -> list[int]:
+        """One round of an all-to-all, up to its barrier. Returns the slots to read."""
+        slots, cell = self._addresses[self._turn], self._cell_bytes
+        for rank in self._others:
+            offset, size = spans[rank]
+            if size > done:
+                memmove(
+                    slots[self.rank] + rank * cell, start + offset + done, min(cell, size - done)
+                )
+        self._barrier(call)
+        return slots
+
+    def _arrivals(self, plans: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], int]:
+        """The rows that come from each rank, and the most that any rank sends to another."""
+        if plans != self._latest_plans:  # a model repeats its exchanges
+            counts, pairs = self.agreed_counts(plans), itertools.permutations(range(self.size), 2)
+            received = tuple([row[self.rank] for row in counts])
+            self._latest_arrivals = received, max([counts[i][j] for i, j in pairs])
+            self._latest_plans = plans
+        return self._latest_arrivals
 
     def run_transfer(self, call: bytes, x: Tensor, source: int, destination: int) -> None:
         """Through the slot that the source will write next, which no third rank is reading."""
@@ -142,10 +186,6 @@ class SharedMemoryCommunicator(Communicator):
     def close(self) -> None:
         self.closed = True
         self._connections.close()
-
-    @property
-    def _cell_bytes(self) -> int:
-        return self._slot_bytes // self.size // 64 * 64
 
     @staticmethod
     def _readable(x: Tensor) -> Tensor:
@@ -213,10 +253,10 @@ class SharedMemoryCommunicator(Communicator):
                 _combine(op, terms, array_at(out + done, length, item))
 
 
-def _spans(address: int, counts: Sequence[int], row: int) -> list[tuple[int, int]]:
-    """The address and the bytes of each run of rows."""
+@functools.lru_cache(maxsize=64)
+def _spans(counts: tuple[int, ...], row: int) -> Spans:
     starts = itertools.accumulate(counts, initial=0)
-    return [(address + row * start, row * n) for start, n in zip(starts, counts, strict=False)]
+    return [(row * start, row * count) for start, count in zip(starts, counts, strict=False)]
 
 
 @np.errstate(all="ignore")  # an overflow is the training loop's to find, as on any device

@@ -114,18 +114,15 @@ class Communicator:
 
         The ranks tell each other their counts, so `receive_sizes` is only checked.
         """
-        given = None if send_sizes is None else checks.counts("send_sizes", send_sizes, self.size)
-        plan = list(checks.scatter_sizes(x, given, self.size))
+        if send_sizes is not None:
+            send_sizes = checks.counts("send_sizes", send_sizes, self.size)
+        plan = checks.scatter_sizes(x, send_sizes, self.size)
         if receive_sizes is None:
-            plan += [checks.UNSTATED] * self.size
+            plan += (checks.UNSTATED,) * self.size
         else:
             plan += checks.counts("receive_sizes", receive_sizes, self.size)
-
-        def run(call: bytes) -> Tensor:
-            counts = checks.matching_counts(self.group.ranks, self.run_share_integers(call, plan))
-            return self.run_all_to_all(call, x, counts)
-
-        return self._perform(run, self._describe("all_to_all in rows", x, x.shape[1:]))
+        call = self._describe("all_to_all in rows", x, x.shape[1:])
+        return self._perform(self.run_planned_all_to_all, call, x, plan)
 
     def send(self, x: Tensor, destination: int) -> None:
         """It waits until `destination` is in `receive`, so two ranks must not both send first.
@@ -218,6 +215,17 @@ class Communicator:
     def run_share_integers(self, call: bytes, values: Sizes) -> Sequence[Sizes]:
         """Compare `call`, and return every rank's `values`, with no wait for a device."""
         return self._meet(range(self.size), call, values)
+
+    def run_planned_all_to_all(self, call: bytes, x: Tensor, plan: Sizes) -> Tensor:
+        """Share the plans, and then move the rows. A transport may do both at once.
+
+        A plan is the rows for each rank, and then those expected from each.
+        """
+        return self.run_all_to_all(call, x, self.agreed_counts(self.run_share_integers(call, plan)))
+
+    def agreed_counts(self, plans: Sequence[Sizes]) -> Sequence[Sizes]:
+        """The rows that each rank sends to each, unless some rank expects others."""
+        return checks.matching_counts(self.group.ranks, plans)
 
     def run_all_to_all(self, call: bytes, x: Tensor, counts: Sequence[Sizes]) -> Tensor:
         """`counts[i][j]` rows go from rank i to rank j."""

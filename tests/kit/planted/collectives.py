@@ -105,7 +105,7 @@ def broadcast_fills_its_input(right, state, call, x, source):
     return out
 
 
-@fault("run_all_to_all", "all_to_all-sizes_of_width")
+@fault("run_planned_all_to_all", "all_to_all-sizes_of_width")
 def all_to_all_loses_the_end_of_a_long_row(right, state, *arguments):
     out = right(*arguments)
     if out.shape[0] and out.shape[1] > 32767:
