@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +14,13 @@ from vendor_layers import __version__, patching, settings
 from vendor_layers.backend import OPERATIONS, Refusal
 from vendor_layers.columns import aligned
 from vendor_layers.layers import PORTABLE
+from vendor_layers.mesh.axes import DATA, EXPERT_DATA, TENSOR, TENSOR_X, current_mesh
 from vendor_layers.paddle_internals.layers import MISSING_SEQUENCE_LAYERS
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import Selection
 
 _ORIGINS_SHOWN = 4
+_MESH_ROWS_SHOWN = 17
 
 
 class Report:
@@ -37,6 +40,7 @@ class Report:
         sections = [
             f"vendor_layers {data['version']} on Paddle {data['paddle']}\n"
             f"device   {data['device']}{emulated}\nbackend  {data['backend']}",
+            _table("Mesh", _mesh_rows(data.get("mesh"))),
             _table("Backends", [(b["name"], b["status"], _why(b)) for b in data["backends"]]),
             _table("Layers", [_row(*item) for item in data["layers"].items()]),
             _table("Operations", [_row(*item) for item in data["operations"].items()]),
@@ -48,6 +52,29 @@ class Report:
         return "\n\n".join(filter(None, sections))
 
     __repr__ = __str__
+
+
+def _mesh_rows(mesh: dict[str, Any] | None) -> list[tuple[str, ...]]:
+    """The ranks as a table: across, the axis along which they are neighbours; down, the others."""
+    if not mesh or not mesh["axes"]:
+        return []
+    *down, (across, width) = mesh["axes"].items()
+    rows = [("", *(f"{across} {place}" for place in range(width)))]
+    for row, places in enumerate(itertools.product(*[range(size) for _, size in down])):
+        label = ", ".join(f"{axis} {place}" for (axis, _), place in zip(down, places, strict=True))
+        ranks = range(row * width, (row + 1) * width)
+        rows.append((label, *(f"rank {n}" + " (this)" * (n == mesh["rank"]) for n in ranks)))
+    if (hidden := len(rows) - _MESH_ROWS_SHOWN) > 1:
+        rows[_MESH_ROWS_SHOWN:] = [(f"and {hidden} more rows", *[""] * width)]
+    return rows
+
+
+def _mesh() -> dict[str, Any]:
+    """Only axes of several ranks. One that is not divided keeps its own name."""
+    mesh = current_mesh()
+    whole = {EXPERT_DATA: DATA} | ({TENSOR_X: TENSOR} if mesh.degrees.tp_y == 1 else {})
+    axes = {whole.get(axis, axis): size for axis, size in mesh.dimensions().items() if size > 1}
+    return {"axes": axes, "rank": paddle.distributed.get_rank()}
 
 
 def _why(entry: dict[str, Any]) -> str:
@@ -94,7 +121,7 @@ def _layer(selection: Selection, name: str) -> dict[str, str]:
 
 
 def explain() -> Report:
-    """The device, each backend's verdict, what runs each layer and operation, and every fallback.
+    """The device, the mesh, each backend's verdict, what runs each operation, and every fallback.
 
     Call it after a training step to see the fallbacks of that step's own calls too.
     """
@@ -113,6 +140,7 @@ def explain() -> Report:
             "device_index": selection.device_index,
             "emulated": settings.emulated() is not None,
             "backend": selection.backend.name,
+            "mesh": _mesh(),
             "backends": [
                 {"name": verdict.name, "status": verdict.status, **_refusal(verdict.refusal)}
                 for verdict in selection.verdicts

@@ -1,26 +1,45 @@
-"""Compares a user's tensor-parallel model with the same model at degree 1."""
+"""Compares a user's parallel model with the same model on one rank."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers.comm import rendezvous
 from vendor_layers.errors import UsageError
-from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, at_degree_one
+from vendor_layers.mesh.axes import (
+    BATCH_AXES,
+    CONTEXT,
+    EXPERT,
+    PIPELINE,
+    TENSOR,
+    TENSOR_X,
+    TENSOR_Y,
+    at_degree_one,
+    current_mesh,
+)
+from vendor_layers.mesh.degrees import Degrees
 from vendor_layers.mesh.random import RandomState
-from vendor_layers.mesh.records import has_partial_gradient, record_of, shard_of
+from vendor_layers.mesh.records import has_partial_gradient, record_of, splits_of
 from vendor_layers.mesh.team import Team
-from vendor_layers.testing.dense import diagnosis
+from vendor_layers.paddle_internals import pipeline
+from vendor_layers.paddle_internals.groups import all_ranks
+from vendor_layers.testing.dense import diagnosis, weights
 from vendor_layers.testing.dense.diagnosis import Comparison
 from vendor_layers.testing.dense.trace import Point, Trace, floating, to_array
 from vendor_layers.training.completion import Completion
 from vendor_layers.training.gradients import gradient_or_zeros
 from vendor_layers.training.reducer import GradientReducer
+from vendor_layers.training.schedules import pipeline_schedule
 from vendor_layers.training.watch import listener_of
 
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 5e-2}  # by the bytes of the narrowest parameter
@@ -45,8 +64,9 @@ def assert_matches_dense(
     dropout layers are turned off.
 
     Args:
-        batch: Whole, and alike across the tensor group: a tensor, a tuple of arguments or a dict
-            of keywords.
+        batch: A tensor, a tuple of arguments or a dict of keywords; for fleet's `PipelineLayer`,
+            the inputs and the labels. It is whole, and differs only between data ranks. Under
+            context parallel the model, or `run`, takes its share.
         run: `run(model, batch)` returns the loss or outputs, in place of calling the model.
         reducer: Complete the gradients with a `GradientReducer`, if `build_model` makes none.
             Pass False if your training loop has none.
@@ -54,41 +74,64 @@ def assert_matches_dense(
             for float32, 1e-9 for float64 and 5e-2 for 16 bits.
 
     Raises:
-        AssertionError: On every rank of the tensor group. It names the first layer or parameter
+        AssertionError: On every rank. It names the first layer or parameter
             that differs, and the likely cause.
     """
-    if Team().degree == 1:
+    mesh = current_mesh()
+    if mesh.size(TENSOR, CONTEXT, PIPELINE, EXPERT) == 1:
         raise UsageError(
             "At tensor degree 1 there is nothing to compare. Start the script with `vendor-layers "
             "run --ranks 2`, and call mpu.initialize_model_parallel(2) first."
         )
     random_state = RandomState()
     try:
-        pair = _Pair(build_model, tolerance)
+        pair = _Pair(build_model, tolerance, _is_alike_along_context(batch))
         pair.share_weights()
-        pair.compare(run or _call, batch, reducer)
+        pair.compare(run, batch, reducer)
     finally:
         random_state.restore()
 
 
 def _call(model: nn.Layer, batch: Any) -> Any:
+    if isinstance(model, pipeline.PipelineLayer) and (loss := pipeline.loss_function(model)):
+        return loss(model(batch[0]), batch[1])
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
-def _fresh(leaf: Any) -> Any:
+def _fresh(leaf: Any, trained: bool = True) -> Any:
     """A copy that collects a gradient of its own."""
     if isinstance(leaf, np.ndarray):
         leaf = paddle.to_tensor(leaf)
     if isinstance(leaf, Tensor):
         leaf = leaf.detach().clone()
-        leaf.stop_gradient = not leaf.is_floating_point()
+        leaf.stop_gradient = not (trained and leaf.is_floating_point())
     return leaf
 
 
-def _like(values: np.ndarray, tensor: Tensor) -> Tensor:
-    return paddle.to_tensor(values).astype(tensor.dtype)
+def _is_alike_along_context(batch: Any) -> bool:
+    """If not, the caller has cut the batch already, and the ranks' gradients just add up."""
+    leaves = [leaf for leaf in map(_fresh, paddle.utils.flatten(batch)) if isinstance(leaf, Tensor)]
+    digest = zlib.crc32(b"".join(to_array(leaf).tobytes() for leaf in leaves))
+    team = Team(axis=CONTEXT)
+    return team.degree == 1 or len(set(team.tell(digest, "a comparison of batches"))) == 1
+
+
+def _of_every_rank(value: Any) -> list[Any]:
+    return rendezvous.exchange(all_ranks(), "assert_matches_dense", value)
+
+
+@contextmanager
+def _one_verdict() -> Iterator[None]:
+    """Every rank raises the failure of the earliest stage that has one."""
+    failure = None
+    try:
+        yield
+    except AssertionError as error:
+        failure = current_mesh().rank(PIPELINE), str(error)
+    if failures := list(filter(None, _of_every_rank(failure))):
+        raise AssertionError(min(failures, key=lambda found: found[0])[1])
 
 
 def _finish(model: nn.Layer) -> None:
@@ -100,18 +143,28 @@ def _finish(model: nn.Layer) -> None:
 class _Pair:
     """The two models. Every rank gathers all the ranks' tensors, so all reach one verdict."""
 
-    def __init__(self, build_model: Callable[[], nn.Layer], tolerance: float | None) -> None:
-        self.team = Team()
+    def __init__(
+        self, build_model: Callable[[], nn.Layer], tolerance: float | None, spans_context: bool
+    ) -> None:
+        mesh, self.spans_context = current_mesh(), spans_context
+        self.team = Team.along(TENSOR, *[CONTEXT] * spans_context)
         self.parallel = self._build(build_model)
-        with at_degree_one():
+        is_staged = isinstance(self.parallel, pipeline.PipelineLayer)
+        self.stages = Team(axis=PIPELINE) if is_staged else Team.alone()
+        # The data ranks stay, since the loss that balances experts spans them.
+        kept = (*BATCH_AXES, *[PIPELINE] * (not is_staged))
+        self.on_one_rank = functools.partial(at_degree_one, kept)
+        with self.on_one_rank():
             self.dense = self._build(build_model)
-        self.shards = dict(self.parallel.named_parameters())
-        self.wholes = dict(self.dense.named_parameters())
-        if self.shards.keys() != self.wholes.keys():
-            odd = sorted(self.shards.keys() ^ self.wholes.keys())
+        self.shards, self.wholes = map(weights.parameters_of, (self.parallel, self.dense))
+        held = (
+            set(itertools.chain(*_of_every_rank(list(self.shards)))) if is_staged else self.shards
+        )
+        if odd := sorted(self.wholes.keys() ^ held):
             raise UsageError(f"Build the same parameters at every degree: {odd} are at one only.")
-        self.layouts = {name: shard_of(shard).layout for name, shard in self.shards.items()}
-        self.split_layouts = [x for x in dict.fromkeys(self.layouts.values()) if x.axis is not None]
+        layouts = (split.shard.layout for p in self.shards.values() for split in splits_of(p))
+        grid = mesh.size(CONTEXT) if spans_context else 1, mesh.size(TENSOR_Y), mesh.size(TENSOR_X)
+        self.cuts = diagnosis.Cuts(tuple(dict.fromkeys(layouts)), grid)
         narrowest = min((p.element_size() for p in floating(self.wholes)), default=4)
         self.tolerance = _TOLERANCES[narrowest] if tolerance is None else tolerance
 
@@ -127,13 +180,16 @@ class _Pair:
 
     def _fail(self, what: object, cause: str, found: Comparison | None = None) -> NoReturn:
         amount = f" by {found.error:.2g} (allowed: {self.tolerance:g})" if found else ""
+        degrees = current_mesh().degrees
+        mesh = f"tensor degree {degrees.tensor}" if degrees == Degrees(degrees.tensor) else degrees
         raise AssertionError(
-            f"At tensor degree {self.team.degree}, {what} differs from dense{amount}.\n"
-            f"Likely cause: {cause}"
+            f"At {mesh}, {what} differs from dense{amount}.\nLikely cause: {cause}"
         )
 
     def _gather(self, mine: np.ndarray | None) -> list[np.ndarray] | None:
         """Every rank's array, or None if some rank has none."""
+        if self.team.degree == 1:
+            return None if mine is None else [mine]
         comm = self.team.comm
         counts = comm.gather_integers(-1 if mine is None else mine.ndim)
         if mine is None or len(set(counts)) > 1:
@@ -149,50 +205,80 @@ class _Pair:
         pieces = self._gather(mine)
         if pieces is None:
             return None
-        return Comparison.closest(dense, pieces, self.split_layouts, self.tolerance)
+        return Comparison.closest(dense, pieces, self.cuts, self.tolerance)
 
-    @paddle.no_grad()
+    def _inside(self, dense: np.ndarray, mine: np.ndarray | None) -> Comparison | None:
+        """For an activation. Runs of several sequences, end to end, are no run of the whole."""
+        found = self._against(dense, mine)
+        is_cut = self.cuts.grid[0] > 1 and found and not found.matches and found.is_reordered
+        return None if is_cut else found
+
     def share_weights(self) -> None:
-        noise = np.random.default_rng(0)
-        for name, shard in self.shards.items():
-            layout, dense = self.layouts[name], self.wholes[name]
-            if layout.shape != tuple(dense.shape):
-                self._fail(
-                    f"parameter {name}, of whole shape {list(layout.shape)} and not {dense.shape},",
-                    "it is split by hand. Say how with mpu.set_tensor_model_parallel_attributes.",
-                )
-            # The first rank's replica wins, as in GradientReducer's broadcast.
-            whole = layout.merge(self._gather(to_array(shard)) or [])
-            if shard.is_floating_point() and whole.size and (whole == whole.flat[0]).all():
-                whole = whole + noise.normal(0, 0.1, whole.shape).astype(whole.dtype)
-            dense.copy_(_like(whole, dense), False)
-            if 0 not in shard.shape:
-                shard.copy_(
-                    _like(layout.take(whole, self.team.degree, self.team.rank), shard), False
-                )
+        with _one_verdict():
+            for name, shard in self.shards.items():
+                if (shape := weights.whole_shape(shard)) != (dense := self.wholes[name].shape):
+                    self._fail(
+                        f"parameter {name}, of whole shape {shape} and not {dense},",
+                        "it is split by hand. Say how with "
+                        "mpu.set_tensor_model_parallel_attributes.",
+                    )
+        weights.share(self.shards, self.wholes, self.team, self.stages)
 
-    def compare(self, run: Run, batch: Any, add_reducer: bool) -> None:
+    def compare(self, run: Run | None, batch: Any, add_reducer: bool) -> None:
         if add_reducer and not any(map(listener_of, self.shards.values())):
             GradientReducer(self.parallel, broadcast=False)
         self.dense_trace, self.trace = Trace(self.dense), Trace(self.parallel)
+        if self.stages.degree > 1:
+            return self._compare_stages(run, batch)
+        run = run or _call
         dense_batch, own_batch = (paddle.utils.map_structure(_fresh, batch) for _ in range(2))
-        with at_degree_one():
+        with self.on_one_rank():
             wanted = floating(run(self.dense, dense_batch))
         outputs = floating(run(self.parallel, own_batch))
         if not any(not output.stop_gradient for output in wanted) or len(outputs) != len(wanted):
             raise UsageError("The model, or `run`, must return a loss or outputs that can train.")
-        results = list(map(self._compare_output, wanted, outputs))
-        if not all(found.matches for found in results):
-            with at_degree_one():
-                again = floating(run(self.dense, paddle.utils.map_structure(_fresh, batch)))
-            if not all(map(np.array_equal, map(to_array, again), map(to_array, wanted))):
-                raise UsageError(
-                    "The dense model gives different results on one batch, so it is random or "
-                    "gives NaN. Turn its dropout off, for example with model.eval()."
-                )
-            self._blame_forward(next(found for found in results if not found.matches))
-        self._backward(wanted, outputs, results)
-        self._compare_gradients(floating(dense_batch), floating(own_batch))
+        self._backward(wanted, outputs, self._compare_outputs(run, batch, wanted, outputs))
+        with _one_verdict():
+            return self._compare_gradients(floating(dense_batch), floating(own_batch))
+
+    def _compare_stages(self, run: Run | None, batch: Any) -> None:
+        """A schedule runs backward too, so there is one loss, and no gradient for the batch."""
+        if run is not None or not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise UsageError("For a pipeline, pass (inputs, labels) as the batch, and no `run`.")
+        own = paddle.utils.map_structure(lambda x: _fresh(x, trained=False), tuple(batch))
+        count = self.stages.degree if self.parallel.get_num_virtual_stages() > 1 else 1
+        loss = pipeline_schedule(self.parallel, count).forward_backward_pipeline(
+            iter([own] * count)
+        )
+        _finish(self.parallel)
+        with self.on_one_rank():
+            wanted = _call(self.dense, own)
+        self._compare_outputs(_call, own, [wanted.reshape([])], [loss])
+        with self.on_one_rank():
+            wanted.backward()
+            _finish(self.dense)
+        with _one_verdict():
+            self._compare_gradients([], [])
+
+    def _compare_outputs(
+        self, run: Run, batch: Any, wanted: list[Tensor], outputs: list[Tensor]
+    ) -> list[Comparison]:
+        with _one_verdict():
+            results = list(map(self._compare_output, wanted, outputs))
+        wrong = [found for found in results if not found.matches]
+        if not any(_of_every_rank(bool(wrong))):
+            return results
+        with self.on_one_rank():
+            again = floating(run(self.dense, paddle.utils.map_structure(_fresh, batch)))
+        if not all(map(np.array_equiv, map(to_array, again), map(to_array, wanted))):
+            raise UsageError(
+                "The dense model gives different results on one batch, so it is random or "
+                "gives NaN. Turn its dropout off, for example with model.eval()."
+            )
+        with _one_verdict():
+            if wrong:
+                self._blame_forward(wrong[0])
+        return results
 
     def _compare_output(self, dense: Tensor, output: Tensor) -> Comparison:
         found = self._against(to_array(dense), to_array(output))
@@ -205,7 +291,7 @@ class _Pair:
 
     def _blame_forward(self, result: Comparison) -> None:
         compared = {
-            point: self._against(values, self.trace.values.get(point))
+            point: self._inside(values, self.trace.values.get(point))
             for point, values in self.dense_trace.values.items()
         }
         # Inside a layer whose output is right, a partial sum or a new order is by design.
@@ -217,7 +303,8 @@ class _Pair:
                     self._fail("the batch", "the ranks were given different data.", found)
                 where = ", which the code just before it computes," * (point.side == "input")
                 self._fail(f"{point}{where}", diagnosis.activation_cause(found), found)
-        self._fail("the result", diagnosis.activation_cause(result), result)
+        if self.stages.rank == self.stages.degree - 1:
+            self._fail("the result", diagnosis.activation_cause(result), result)
 
     def _backward(
         self, wanted: list[Tensor], outputs: list[Tensor], found: list[Comparison]
@@ -227,44 +314,47 @@ class _Pair:
         dense_loss = loss = paddle.zeros([], "float32")
         for dense, output, result in zip(wanted, outputs, found, strict=True):
             values = to_array(dense)
-            weights = random.uniform(-1, 1, values.shape) if values.size > 1 else values * 0 + 1
-            weights = np.asarray(weights, values.dtype)
-            cuts = diagnosis.splits(values, result.actual, self.split_layouts)
+            factors = random.uniform(-1, 1, values.shape) if values.size > 1 else values * 0 + 1
+            factors = np.asarray(factors, values.dtype)
+            cuts = self.cuts.of(values, result.actual)
             way = [all(map(np.array_equal, cut, result.expected)) for cut in cuts].index(True)
-            mine = diagnosis.splits(weights, result.actual, self.split_layouts)[way]
-            dense_loss = dense_loss + _weighted_sum(dense, weights)
+            mine = self.cuts.of(factors, result.actual)[way]
+            dense_loss = dense_loss + _weighted_sum(dense, factors)
             loss = loss + _weighted_sum(output, mine[self.team.rank])
-        with at_degree_one():
+        with self.on_one_rank():
             dense_loss.backward()
             _finish(self.dense)
         loss.backward()
         _finish(self.parallel)
 
     def _parameter_gradients(self) -> Iterator[tuple[str, Comparison]]:
-        dense = {}
-        for name, parameter in self.wholes.items():
-            if not parameter.stop_gradient:
-                grad = gradient_or_zeros(parameter)
-                record = record_of(self.shards[name])
-                for axis in (*BATCH_AXES, CONTEXT) if listener_of(self.shards[name]) else ():
+        dense, apart = {}, (*BATCH_AXES, *[CONTEXT] * (not self.spans_context))
+        for name, shard in self.shards.items():
+            if not shard.stop_gradient:
+                grad, record = gradient_or_zeros(self.wholes[name]), record_of(shard)
+                for axis in apart if listener_of(shard) else ():
                     if (team := Team(axis=axis)).degree > 1 and axis not in record.distinct:
                         grad = team.comm.all_reduce(grad)
                         grad = grad / team.degree if axis in record.averaged else grad
-                dense[name] = to_array(grad)
-        largest = max((float(np.abs(grad).max(initial=0)) for grad in dense.values()), default=0)
+                dense[name] = grad
+        peaks = {name: diagnosis.peak(to_array(grad)) for name, grad in dense.items()}
+        least = max(peaks.values(), default=0) * _NEGLIGIBLE_GRADIENT
         for name, grad in dense.items():
-            pieces = self._gather(to_array(gradient_or_zeros(self.shards[name]))) or []
-            layouts, least = [self.layouts[name]], largest * _NEGLIGIBLE_GRADIENT
-            if found := Comparison.closest(grad, pieces, layouts, self.tolerance, least):
-                yield name, found
+            shard = self.shards[name]
+            actual = self._gather(to_array(gradient_or_zeros(shard))) or []
+            expected = self._gather(to_array(weights.own_shard(grad, shard))) or []
+            is_shared = len({(piece.shape, piece.tobytes()) for piece in expected}) == 1
+            scale = max(peaks[name], least) or 1.0
+            yield name, Comparison(actual, expected, is_shared, scale, self.tolerance)
 
     def _compare_gradients(self, dense_inputs: list[Tensor], inputs: list[Tensor]) -> None:
         wrong = {name: found for name, found in self._parameter_gradients() if not found.matches}
         wrong_inputs = []
         for dense, x in zip(dense_inputs, inputs, strict=True):
-            found = self._against(
-                to_array(gradient_or_zeros(dense)), to_array(gradient_or_zeros(x))
-            )
+            grad = gradient_or_zeros(x)
+            if self.cuts.grid[0] > 1:  # each rank has that of its own tokens
+                grad = Team(axis=CONTEXT).comm.all_reduce(grad)
+            found = self._against(to_array(gradient_or_zeros(dense)), to_array(grad))
             wrong_inputs += [found] if found and not found.matches else []
         if not wrong and not wrong_inputs:
             return
@@ -272,7 +362,7 @@ class _Pair:
         origin: tuple[Point, Comparison] | None = None
         for point, values in [*self.dense_trace.gradients.items(), *((n, None) for n in wrong)]:
             if isinstance(point, Point) and values is not None:
-                if found := self._against(values, self.trace.gradients.get(point)):
+                if found := self._inside(values, self.trace.gradients.get(point)):
                     origin = None if found.matches else origin or (point, found)
             elif isinstance(point, str) and point in wrong:
                 if origin is None:
@@ -280,6 +370,12 @@ class _Pair:
                     cause = diagnosis.parameter_gradient_cause(wrong[point], marked)
                     self._fail(f"the gradient of parameter {point}", cause, wrong[point])
                 break
+        if origin is None and not wrong_inputs:  # its turn came on another stage, or never
+            name, found = next(iter(wrong.items()))
+            cause = diagnosis.parameter_gradient_cause(
+                found, has_partial_gradient(self.shards[name])
+            )
+            self._fail(f"the gradient of parameter {name}", cause, found)
         if origin is not None:
             cause = diagnosis.activation_gradient_cause(origin[1])
             first = next(iter(wrong), None)
@@ -289,6 +385,6 @@ class _Pair:
         self._fail("the gradient of the model's input", cause, wrong_inputs[0])
 
 
-def _weighted_sum(x: Tensor, weights: np.ndarray) -> Tensor:
-    factors = paddle.to_tensor(weights)
+def _weighted_sum(x: Tensor, values: np.ndarray) -> Tensor:
+    factors = paddle.to_tensor(values)
     return (x.astype(factors.dtype) * factors).sum().astype("float32")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,8 +14,55 @@ from vendor_layers.layout import Layout
 Pieces = Sequence[np.ndarray]
 
 
-def splits(dense: np.ndarray, pieces: Pieces, layouts: Sequence[Layout]) -> list[Pieces]:
-    """Each way to cut `dense` into pieces of these shapes. Activations declare no layout."""
+def peak(values: np.ndarray) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Activations declare no layout, so we try those that they may have.
+
+    Attributes:
+        layouts: Those of the parameters.
+        grid: The ranks' numbers along context, y and x.
+    """
+
+    layouts: Sequence[Layout]
+    grid: tuple[int, int, int]
+
+    def of(self, dense: np.ndarray, pieces: Pieces) -> list[Pieces]:
+        """Each way to cut `dense` into pieces of these shapes."""
+        found, shapes = _along_one_axis(dense, pieces, self.layouts), [p.shape for p in pieces]
+        if max(self.grid) == len(pieces) or set(shapes) == {dense.shape}:
+            return found
+        context, y, x = self.grid
+        places = list(np.ndindex(self.grid))
+        # Each a degree and every rank's place: the tensor group as a whole, or its parts in turn.
+        by_context, whole = (context, [c for c, _, _ in places]), (y * x, [*range(y * x)] * context)
+        by_y, by_x = (y, [j for _, j, _ in places]), (x, [i for _, _, i in places])
+        for order in ((by_context, whole), (by_context, by_y, by_x), (by_context, by_x, by_y)):
+            ways: list[Pieces] = [[dense] * len(pieces)]
+            for degree, ranks in (step for step in order if step[0] > 1):
+                ways += [cut for way in ways for cut in self._further(way, shapes, degree, ranks)]
+            found += [way for way in ways if [piece.shape for piece in way] == shapes]
+        return found
+
+    def _further(
+        self, way: Pieces, shapes: list[tuple[int, ...]], degree: int, ranks: list[int]
+    ) -> Iterator[Pieces]:
+        for axis, (size, wanted) in enumerate(zip(way[0].shape, shapes[0], strict=False)):
+            if size == wanted and [p.shape[axis] for p in way] == [s[axis] for s in shapes]:
+                continue
+            yield [np.array_split(p, degree, axis)[r] for p, r in zip(way, ranks, strict=True)]
+            for layout in self.layouts:
+                if all(piece.shape[axis] == sum(layout.parts) for piece in way):
+                    yield [
+                        replace(layout, shape=piece.shape, axis=axis).take(piece, degree, rank)
+                        for piece, rank in zip(way, ranks, strict=True)
+                    ]
+
+
+def _along_one_axis(dense: np.ndarray, pieces: Pieces, layouts: Sequence[Layout]) -> list[Pieces]:
     shapes = [piece.shape for piece in pieces]
     if all(shape == dense.shape for shape in shapes):
         return [[dense] * len(pieces)]
@@ -48,18 +95,11 @@ class Comparison:
 
     @classmethod
     def closest(
-        cls,
-        dense: np.ndarray,
-        pieces: Pieces,
-        layouts: Sequence[Layout],
-        tolerance: float,
-        least_scale: float = 0.0,
+        cls, dense: np.ndarray, pieces: Pieces, cuts: Cuts, tolerance: float
     ) -> Comparison | None:
         """None if the pieces' shapes are no split of the dense one's."""
-        finite = np.abs(dense[np.isfinite(dense)])
-        scale = max(float(finite.max(initial=0)), least_scale) or 1.0
-        is_whole = all(piece.shape == dense.shape for piece in pieces)
-        ways = [cls(pieces, w, is_whole, scale, tolerance) for w in splits(dense, pieces, layouts)]
+        scale, is_whole = peak(dense) or 1.0, all(piece.shape == dense.shape for piece in pieces)
+        ways = [cls(pieces, way, is_whole, scale, tolerance) for way in cuts.of(dense, pieces)]
         return min(ways, key=lambda way: way.error, default=None)
 
     @np.errstate(invalid="ignore")
@@ -125,7 +165,8 @@ def activation_cause(found: Comparison) -> str:
         )
     return (
         "this code takes a shard for the whole. Look for a fused weight without output_sizes, a "
-        "head cut in two for want of granularity, or a norm, softmax or mean over a split axis."
+        "head cut in two for want of granularity, or a norm, softmax or mean over a split axis. "
+        "Attention over a shared sequence needs its group, and each rank's own positions."
     )
 
 
