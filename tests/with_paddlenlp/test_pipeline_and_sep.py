@@ -37,7 +37,8 @@ def trained_alone(**options):
 
 
 def assert_weights(model, wanted):
-    assert (found := weights(model))
+    found = weights(model)
+    assert found
     for name, values in found.items():
         np.testing.assert_allclose(values, wanted[name], rtol=0, atol=1e-5, err_msg=name)
 

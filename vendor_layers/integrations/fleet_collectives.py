@@ -85,7 +85,7 @@ def reduce_scatter(input: Tensor) -> Tensor:
 
 @paddle.no_grad()
 def reshard(x: Tensor, group: Any, split_axis: int = 2, concat_axis: int = 0) -> Tensor:
-    """The exchange of `sep_degree`. PaddleNLP's own swaps its input and output, and gloo has none."""
+    """The exchange of `sep_degree`. PaddleNLP's own swaps its input and its output."""
     comm = Team(or_world(group)).comm
     if x.shape[split_axis] % comm.size:
         raise UsageError(

@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # for editors only: an operation that is not listed here is u
     from vendor_layers.ops.activation import swiglu as swiglu
     from vendor_layers.ops.attend import attention as attention
     from vendor_layers.ops.gelu import gelu as gelu
+    from vendor_layers.ops.grouped import grouped_matmul as grouped_matmul
     from vendor_layers.ops.layer_norm import layer_norm as layer_norm
     from vendor_layers.ops.moe import moe_token_permute as moe_token_permute
     from vendor_layers.ops.moe import moe_token_unpermute as moe_token_unpermute

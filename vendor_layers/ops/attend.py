@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from paddle.distributed import Replicate, Shard
 
 import vendor_layers.ops.attention_samples as samples
 import vendor_layers.ops.masks as masks
+import vendor_layers.ops.ulysses as ulysses
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
+from vendor_layers.mesh.team import Team
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.declaration import Operation, Reference, sum_to
 from vendor_layers.ops.sharding import Strategy
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.kinds import cast, widened
 
@@ -190,6 +194,7 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    group: Group | None = None,
 ) -> Any:
     """`softmax(query · key * scale + mask) · value`, on `[batch, sequence, heads, width]`.
 
@@ -206,10 +211,17 @@ def attention(
             the heads are split, call it under `mpu.get_rng_tracker().fork()`.
         return_lse: Also return the log-sum-exp of each query's scores, before dropout:
             `[batch, heads, queries]`, at least float32, differentiable, and -inf with no key.
+        group: The ranks that share the sequence, for Ulysses attention. The inputs and results are
+            this rank's run of it, of any length. A mask is still the whole sequence's.
     """
-    _check(query, key, value, mask)
+    team = None if group is None else Team(group)
+    is_shared = team is not None and team.degree > 1
+    _check(query, key, value, None if is_shared else mask)
     if not isinstance(dropout, numbers.Real) or not 0 <= dropout < 1:
         raise UsageError(f"dropout must be at least 0 and less than 1, not {dropout!r}.")
+    if team is not None and is_shared:
+        options = {"causal": causal, "scale": scale, "dropout": dropout, "return_lse": return_lse}
+        return ulysses.attend(partial(attention, **options), team, query, key, value, mask)
     batch, queries, heads, width = query.shape
     if 0 in query.shape or 0 in value.shape:
         out = zeros_from([batch, queries, heads, value.shape[3]], query, key, value, mask)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -118,14 +119,14 @@ def _own_mask(mask: Tensor, scores: Sequence[int], heads: Range) -> Tensor:
 
 
 def attend(
-    local: Callable[..., Tensor],
+    local: Callable[..., Any],
     team: Team,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-) -> Tensor:
-    """`local(query, key, value, mask=)` is attention on one rank."""
+) -> Any:
+    """`local(query, key, value, mask=)` is attention on one rank, perhaps with its log-sum-exp."""
     require_local("attention over a group", query, key, value, mask)
     (batch, queries, heads, _), (_, keys, key_heads, _) = query.shape, key.shape
     if heads == 0:
@@ -140,4 +141,9 @@ def attend(
         mask = _own_mask(mask, scores, own_queries[team.rank])
     of_queries, of_keys = (query_lengths, own_queries), (key_lengths, own_keys)
     whole = _Trade(team.comm, [of_queries, of_keys, of_keys], for_heads=True)(query, key, value)
-    return _Trade(team.comm, [of_queries], for_heads=False)(local(*whole, mask=mask))
+    back = functools.partial(_Trade, team.comm, [of_queries], for_heads=False)
+    out = local(*whole, mask=mask)
+    if isinstance(out, Tensor):
+        return back()(out)
+    lse = out[1].transpose([0, 2, 1]).unsqueeze(-1)
+    return back()(out[0]), back()(lse).squeeze(-1).transpose([0, 2, 1])
