@@ -99,6 +99,10 @@ MAPPINGS: Variants = {
     "gather_from_sequence_parallel_region": ("plain", "uneven"),
     "reduce_scatter_to_sequence_parallel_region": ("plain", "uneven"),
 }
+# Each on a mesh of its own, in which that axis has the tensor degree.
+AXES: Variants = dict.fromkeys(
+    ("context_parallel", "expert_parallel", "pipeline_parallel", "tp_2d"), ("plain", "uneven")
+)
 
 
 class Case(NamedTuple):
@@ -123,6 +127,8 @@ def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
         return ("float32", "bfloat16", "int64") if variant == HUGE else ("float32",)
     if variant == HUGE and subject.endswith("_norm"):
         return ("float32", "bfloat16")
+    if subject in AXES:  # several roundings in a row would exceed float16's tolerance
+        return ("float32", "bfloat16")
     if subject in INTEGERS:
         return ("int64",)
     if subject in LOSS_TERMS:  # the core widens 16-bit logits
@@ -139,6 +145,7 @@ def all_cases() -> list[Case]:
             [*(SWEEP + axis for axis in declared.family.axes), RANDOM] if declared.family else []
         )
         subjects[name] = (*declared.variants, *swept)
+    subjects |= AXES
     return [
         Case(subject, variant, dtype)
         for subject, variants in subjects.items()

@@ -89,6 +89,10 @@ class Trial:
     def drawing(self) -> Draw:
         return drawing(self.next_seed(), self.dtype)
 
+    def drawing_alike(self) -> Draw:
+        """On every rank, data replicas included."""
+        return drawing([*self._seed[:2], 2], self.dtype)
+
     def values(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         return self.drawing()(*shape, scale=scale)
 

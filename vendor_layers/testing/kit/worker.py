@@ -19,9 +19,10 @@ from vendor_layers.backend import OPERATIONS
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import CollectiveError, FallbackWarning, VendorLayersError
 from vendor_layers.layers import PORTABLE
+from vendor_layers.paddle_internals.groups import all_ranks
 from vendor_layers.report import explain
 from vendor_layers.resolver import resolve
-from vendor_layers.testing.kit import cases
+from vendor_layers.testing.kit import cases, check_axes
 from vendor_layers.testing.kit.check_collectives import check_collective, check_integers
 from vendor_layers.testing.kit.check_layers import check_linear
 from vendor_layers.testing.kit.check_loss_terms import check_loss_terms
@@ -46,6 +47,7 @@ _CHECKS: dict[str, Callable[[Trial], None]] = {
     "VocabParallelEmbedding": check_embedding,
     "ParallelCrossEntropy": check_loss,
     "parallel_matmul": check_parallel_matmul,
+    **check_axes.CHECKS,
 }
 _WITH_FLOAT64 = ("cpu", "gpu", "rocm")
 _AGREEMENT_SECONDS = 2.0
@@ -67,14 +69,15 @@ def _run(case: cases.Case, effort: str = cases.QUICK, seed: int = 0) -> tuple[di
         traceback.print_exc()
         call = trial.call or (None if trial.running is None else str(trial.running))
         result = {"problems": [*trial.problems, summary(error)], "call": call, "raised": True}
-        return result, not isinstance(error, CollectiveError) and _all_raised(case, trial)
+        return result, not isinstance(error, CollectiveError) and _all_raised(case)
     return trial.result(), True
 
 
-def _all_raised(case: cases.Case, trial: Trial) -> bool:
-    if trial.degree == 1:
+def _all_raised(case: cases.Case) -> bool:
+    group = all_ranks() if case.subject in cases.AXES else mpu.get_tensor_model_parallel_group()
+    if group.nranks == 1:
         return True
-    board = rendezvous.Board(mpu.get_tensor_model_parallel_group(), f"kit/{case}")
+    board = rendezvous.Board(group, f"kit/{case}")
     board.post(None)
     return not board.wait(_AGREEMENT_SECONDS)
 
@@ -105,6 +108,7 @@ def main(folder: Path) -> None:
         for case in (cases.Case(*fields) for fields in plan["cases"]):
             # Unlike a thread of ours, this fires even while a kernel holds the interpreter's lock.
             faulthandler.dump_traceback_later(plan["timeout"], exit=True)
+            check_axes.use_mesh_for(case.subject, plan["tensor"])
             result, in_step = _run(case, plan["effort"], plan["seed"])
             print(json.dumps(result), file=results)
             if not in_step:
