@@ -1,9 +1,11 @@
 """Train the example Llama on the bytes of a text file.
 
     vendor-layers run --ranks 2 examples/train.py book.txt --steps 200 --sequence-parallel
+    vendor-layers run --ranks 4 examples/train.py book.txt --pipeline 2 --context 2
 
-Without --dropout, the losses are the same at every degree, for one --seed and --batch. With
-`--save run --save-every 50 --resume`, the same command carries a stopped or killed run on.
+Without --dropout, the losses are the same on every mesh, for one --seed and --batch (and with
+--experts, one --micro-batches). With `--save run --save-every 50 --resume`, the same command
+carries a stopped or killed run on.
 """
 
 from __future__ import annotations
@@ -12,24 +14,38 @@ import argparse
 import json
 import signal
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import paddle
-from llama import Config, Llama
+from llama import Config
+from stages import StagedLlama
 from tqdm import tqdm
 
-from vendor_layers import checkpoint, matmul_precision, mpu
+from vendor_layers import VendorLayersError, checkpoint, matmul_precision, mpu
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="the file to learn")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=8, help="sequences in a step, over all ranks")
     parser.add_argument("--length", type=int, default=64, help="bytes in a sequence")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tensor", type=int, help="the tensor degree (default: all the ranks)")
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument(
+        "--experts", type=int, default=0, help="in each layer (default: a plain MLP)"
+    )
+    parser.add_argument("--micro-batches", type=int, default=1, help="parts of a step's batch")
+    mesh = parser.add_argument_group("the mesh", "Ranks that these leave over are data-parallel.")
+    mesh.add_argument("--tensor", type=int, help="default: the ranks that the other axes leave")
+    mesh.add_argument("--tp-x", type=int, help="2-D layers; --tensor is --tp-x times --tp-y")
+    mesh.add_argument("--tp-y", type=int)
+    mesh.add_argument("--pipeline", type=int, default=1, help="stages")
+    mesh.add_argument("--virtual-stages", type=int, default=1, help="interleaved, on each rank")
+    mesh.add_argument("--context", type=int, default=1, help="ranks that share a sequence")
+    mesh.add_argument("--expert-parallel", type=int, default=1, help="ranks that share the experts")
     parser.add_argument("--sequence-parallel", action="store_true")
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--dropout", type=float, default=0.0, metavar="P")
@@ -46,27 +62,55 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save-every", type=int, metavar="N", help="save after every N steps too")
     parser.add_argument("--resume", action="store_true", help="go on from --save, if it is there")
     parser.add_argument("--losses", type=Path, metavar="FILE", help="write the losses as JSON")
-    arguments = parser.parse_args()
-    if min(arguments.steps, arguments.batch, arguments.length) < 1:
-        parser.error("--steps, --batch and --length must be at least 1.")
+    arguments = parser.parse_args(words)
+    for name, value in vars(arguments).items():
+        least = 0 if name in ("seed", "experts", "save_every") else 1
+        if type(value) is int and value < least:
+            parser.error(f"--{name.replace('_', '-')} must be at least {least}.")
     if (arguments.resume or arguments.save_every) and not arguments.save:
         parser.error("--resume and --save-every need --save.")
     if arguments.precision == "float16" and paddle.get_device() == "cpu":
         parser.error("--precision float16 needs an accelerator. Use bfloat16 on a CPU.")
     if not arguments.text.is_file() or arguments.text.stat().st_size <= arguments.length:
         parser.error(f"{arguments.text} must be a file of more than {arguments.length} bytes.")
-    ranks = paddle.distributed.get_world_size()
-    arguments.tensor = arguments.tensor or ranks
-    if arguments.batch * arguments.tensor % ranks:
-        parser.error(f"The data ranks, {ranks} / --tensor, must divide --batch.")
+    if arguments.experts < 2 and (arguments.experts or arguments.expert_parallel > 1):
+        parser.error("A token goes to two experts, so give --experts 2 or more.")
+    if arguments.sequence_parallel and (arguments.tp_x or arguments.tp_y):
+        parser.error("The 2-D layers split the sequence already. Leave --sequence-parallel out.")
+    if arguments.length < arguments.context * (arguments.tp_y or 1):
+        parser.error("--length must give a token to each of --context times --tp-y ranks.")
+    if arguments.pipeline > arguments.layers + 2:
+        parser.error(f"{arguments.layers} --layers make {arguments.layers + 2} stages at most.")
+    try:
+        start_mesh(arguments)
+    except VendorLayersError as error:
+        parser.error(str(error))
+    if arguments.batch % (arguments.micro_batches * mpu.get_data_parallel_world_size()):
+        data = mpu.get_data_parallel_world_size()
+        parser.error(f"--micro-batches times the {data} data rank(s) must divide --batch.")
     return arguments
 
 
-def batch(text: np.ndarray, size: int, length: int, order: np.random.Generator) -> paddle.Tensor:
-    """This data rank's share of a batch, with one more byte in a row for the last target."""
-    starts = order.integers(0, len(text) - length, size)
-    mine = np.split(starts, mpu.get_data_parallel_world_size())[mpu.get_data_parallel_rank()]
-    return paddle.to_tensor(text[mine[:, None] + np.arange(length + 1)].astype("int64"))
+def start_mesh(arguments: argparse.Namespace) -> None:
+    others = arguments.pipeline * arguments.context * arguments.expert_parallel
+    x, y, left = arguments.tp_x, arguments.tp_y, paddle.distributed.get_world_size() // others
+    mpu.initialize_model_parallel(
+        arguments.tensor or (x * y if x and y else max(left, x or y or 1)),
+        arguments.pipeline,
+        context_parallel_size=arguments.context,
+        expert_parallel_size=arguments.expert_parallel,
+        tp_x=x,
+        tp_y=y,
+    )
+
+
+def batch(text: np.ndarray, arguments: argparse.Namespace, order: np.random.Generator) -> list:
+    """Ids and targets: this data rank's rows of each micro-batch."""
+    starts = order.integers(0, len(text) - arguments.length, arguments.batch)
+    starts = starts.reshape(arguments.micro_batches, mpu.get_data_parallel_world_size(), -1)
+    mine = starts[:, mpu.get_data_parallel_rank(), :, None]
+    rows = text[mine + np.arange(arguments.length + 1)].astype("int64")
+    return [list(map(paddle.to_tensor, part)) for part in (rows[..., :-1], rows[..., 1:])]
 
 
 def mean_over_data_ranks(loss: paddle.Tensor) -> float:
@@ -78,20 +122,31 @@ def mean_over_data_ranks(loss: paddle.Tensor) -> float:
 def on_any_rank(condition: bool) -> bool:
     """A signal reaches the ranks at different moments, and all must stop after the same step."""
     count = paddle.full([1], condition, "float32")
-    for group in (mpu.get_tensor_model_parallel_group(), mpu.get_data_parallel_group()):
+    groups = mpu.get_model_parallel_group(), mpu.get_context_parallel_group()
+    for group in (*groups, mpu.get_data_parallel_group()):
         count = mpu.reduce_from_tensor_model_parallel_region(count, group)
     return bool(count)
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(words)
     told_to_stop = threading.Event()
     if arguments.save:
         signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
-    mpu.initialize_model_parallel(arguments.tensor)
     mpu.model_parallel_manual_seed(arguments.seed, per_data_rank=True)
-    choices = ("sequence_parallel", "recompute", "dropout")
-    model = Llama(Config(**{name: getattr(arguments, name) for name in choices}))
+    config = Config(
+        num_hidden_layers=arguments.layers,
+        num_experts=arguments.experts,
+        tp_2d=bool(arguments.tp_x or arguments.tp_y),
+        **{
+            name: getattr(arguments, name) for name in ("sequence_parallel", "recompute", "dropout")
+        },
+    )
+    stage = StagedLlama(config, arguments.virtual_stages)
+    schedule, model = (
+        mpu.pipeline_schedule(stage, arguments.micro_batches),
+        stage.under_llamas_names(),
+    )
     optimizer = paddle.optimizer.AdamW(2e-3, epsilon=1e-6, parameters=model.parameters())
     is_half = arguments.precision == "float16"
     scaler = paddle.amp.GradScaler(enable=is_half)
@@ -114,10 +169,9 @@ def main() -> None:
     is_first, steps = paddle.distributed.get_rank() == 0, range(len(losses), arguments.steps)
     progress = tqdm(steps, total=steps.stop, initial=steps.start, unit="step", disable=not is_first)
     for _ in progress:
-        rows = batch(text, arguments.batch, arguments.length, order)
+        rows = batch(text, arguments, order)
         with paddle.amp.auto_cast() if is_half else matmul_precision(arguments.precision):
-            loss = model(rows[:, :-1], rows[:, 1:])
-        scaler.scale(loss).backward()
+            loss = schedule.forward_backward_pipeline(rows, scaler)
         reducer.step(optimizer, max_norm=1.0, scaler=scaler)
         optimizer.clear_grad()
         losses.append(mean_over_data_ranks(loss))
