@@ -257,6 +257,17 @@ def test_lora_takes_after_the_weight(case, targets, references, shared_path):
     assert_step(family, model, float(loss), tiny.gradients(alone))
 
 
+def test_our_own_adapters_have_known_parts(references, shared_path):
+    model, alone = load_split("QWen", references), tiny.build("QWen")
+    for each in (model, alone):
+        vendor_layers.lora.attach(each, ["c_attn"], rank=2, alpha=2)
+    checkpoint.save(shared_path / "one", tiny.fill(alone))
+    checkpoint.load(shared_path / "one", model)
+    loss = tiny.loss_of("QWen", alone)
+    loss.backward()
+    assert_step("QWen", model, float(loss), tiny.gradients(alone))
+
+
 @pytest.mark.parametrize("tokens", [1, 6])
 @pytest.mark.parametrize("family", ["Jamba", "Mixtral", "Qwen2Moe"])
 def test_routing_equals_a_weighted_sum_of_every_expert(family, tokens):

@@ -52,13 +52,14 @@ def describe(stored: Stored) -> dict[str, Any]:
     ]
     over = stored.over != TENSOR and stored.over
     optional = {"over": over, "further": further, "encoding": stored.encoding}
+    flags = {"linear": stored.is_linear, "known_parts": stored.has_known_parts}
     return {
         "dtype": stored.dtype,
         "layout": stored.layout.to_dict(),
         "degree": stored.degree,
         "stages": list(stored.stages),
         **{key: value for key, value in optional.items() if value},
-        **({} if stored.is_linear is None else {"linear": stored.is_linear}),
+        **{key: value for key, value in flags.items() if value is not None},
     }
 
 
@@ -223,7 +224,8 @@ def _parse_tensor(contents: Contents, name: str, entry: dict[str, Any]) -> Store
         entry["encoding"], kind=str(entry["encoding"]["kind"])
     )
     described = first.layout, first.degree, pieces, tuple(entry["stages"]), first.over, further
-    return Stored(name, entry["dtype"], *described, encoding or None, entry.get("linear"))
+    flags = entry.get("linear"), entry.get("known_parts")
+    return Stored(name, entry["dtype"], *described, encoding or None, *flags)
 
 
 def pieces_of(

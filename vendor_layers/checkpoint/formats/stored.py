@@ -88,6 +88,7 @@ class Stored:
         further: Splits of its other axes, over other axes of the mesh.
         encoding: If it holds a weight's codes and not its values, how to decode them.
         is_linear: Whether it is a linear layer's weight. None if the checkpoint does not say.
+        has_known_parts: For a fused layer, whether `layout` has its parts. None likewise.
     """
 
     name: str
@@ -100,6 +101,7 @@ class Stored:
     further: tuple[Split, ...] = ()
     encoding: dict[str, Any] | None = field(default=None, hash=False)
     is_linear: bool | None = None
+    has_known_parts: bool | None = None
 
     @property
     def splits(self) -> tuple[Split, ...]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import paddle
 
-from vendor_layers.checkpoint.formats import detection, folder
+from vendor_layers.checkpoint.formats import detection, folder, fused
 from vendor_layers.checkpoint.formats.files import as_path
 from vendor_layers.checkpoint.formats.naming import (
     Naming,
@@ -32,8 +32,10 @@ from vendor_layers.checkpoint.live.model import Live
 from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, require_scaler
 from vendor_layers.checkpoint.live.staging import Staged
 from vendor_layers.errors import CheckpointError, UsageError
+from vendor_layers.layout import Shard
 from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import PIPELINE
+from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.lazy import is_lazy
 
 
@@ -143,6 +145,8 @@ class _Loading:
             )
         self._last_steps += [live.tensor.initialize for live in missing if is_lazy(live.tensor)]
         changes.require_same_scales(contents, tensors)
+        for live in (live for live in tensors if sources[live.name]):
+            self._allow_for_unknown_parts(live, sources[live.name][0].stored)
         if request.optimizer is not None:
             self._open_optimizer(everything)
         sections = ("model", "optimizer") if self._optimizer else ("model",)
@@ -169,6 +173,18 @@ class _Loading:
     @property
     def _is_one_stage(self) -> bool:
         return self._job.axes[PIPELINE] == 1
+
+    def _allow_for_unknown_parts(self, live: Live, stored: Stored) -> None:
+        """Shards that were saved without their fused parts go back to the same ranks unchanged."""
+        ours, is_declared = live.shard, record_of(live.tensor).declared_by_user
+        if live.has_unknown_parts or (is_declared and len(ours.layout.parts) == 1):
+            return
+        fused.require_degree(self._contents, stored, ours.degree)
+        theirs = Shard(stored.layout, stored.degree, ours.rank)
+        is_same = (theirs.degree, theirs.layout.shape) == (ours.degree, ours.layout.shape)
+        may_differ = is_declared and ours.is_split and fused.may_hide_parts(stored)
+        if may_differ and is_same and theirs.shape == ours.shape:
+            live.shard = theirs
 
     def _open_optimizer(self, tensors: list[Live]) -> None:
         self._optimizer = LiveOptimizer(self._request.optimizer, tensors)

@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
+from vendor_layers.checkpoint.formats.fused import FUSED_NAME
 from vendor_layers.checkpoint.formats.naming import Need
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Range, Shard
@@ -36,7 +37,6 @@ _LINEAR_LAYERS = {
 # PaddleNLP and PaddleFormers declare these as plain column layers, and halve each rank's output.
 _HALVED = {"gate_up_fused_proj", "up_gate_proj"}
 # Their other fused layers are split part by part in some families, and as one block in others.
-_FUSED_NAME = re.compile(r"qkv|query_key_value|c_attn|w_pack|gate_up|up_gate|h_to_4h|^kv_", re.I)
 _LIBRARY = re.compile(r"paddle(nlp|formers)\.")
 _GROUPED_BY_HEAD = re.compile(r"(paddlenlp.*\.(llama|qwen2)|paddleformers.*\.ernie4_5)\.")
 DECLARE_PARTS = (
@@ -151,9 +151,16 @@ def _undeclared_fused_parameters(model: nn.Layer) -> Iterator[Tensor]:
         home = type(parent).__module__
         if _LIBRARY.match(home) and not _GROUPED_BY_HEAD.match(home):
             for name, layer in parent.named_children():
-                if _FUSED_NAME.search(name) and name not in _HALVED:
+                if FUSED_NAME.search(name) and name not in _HALVED:
                     parameters = layer.parameters(include_sublayers=False)
-                    yield from (p for p in parameters if not record_of(p).declared_by_user)
+                    yield from (p for p in parameters if not _is_declared(p, layer))
+
+
+def _is_declared(parameter: Tensor, layer: nn.Layer) -> bool:
+    """An adapter's factor is, if it has the parts of a weight that is."""
+    own, weight = record_of(parameter), record_of(getattr(layer, "weight", parameter))
+    parts = [[split.shard.layout.parts for split in record.splits] for record in (own, weight)]
+    return own.declared_by_user or (weight.declared_by_user and parts[0] == parts[1])
 
 
 def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:

@@ -18,6 +18,7 @@ from vendor_layers.checkpoint.formats import manifest, plain, rank_files
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert, raw
 from vendor_layers.checkpoint.formats.files import as_path, os_errors
 from vendor_layers.checkpoint.formats.folder import UNCHANGED, Transaction
+from vendor_layers.checkpoint.formats.fused import has_fused_name
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import Contents, File, Stored
 from vendor_layers.checkpoint.live import changes, streams
@@ -143,6 +144,7 @@ class _Saving:
             "scaler": _scaler_state(scaler),
             "encodings": encodings,
             "adapted": changes.adapted_layers(tensors),
+            "unknown_parts": [live.name for live in tensors if live.has_unknown_parts],
             "linear": [live.name for live in tensors if live.is_linear_weight],
             "shards": self._transaction.shards,
             "stage": mesh.rank(PIPELINE),
@@ -231,12 +233,14 @@ class _Saving:
             for section, name, *place in report["pieces"]:
                 places[section, name].append(place)
         encodings = {name: e for r in self._reports for name, e in r["encodings"].items()}
+        unknown = {name for report in self._reports for name in report["unknown_parts"]}
         linear = {name for report in self._reports for name in report["linear"]}
         for (section, name), entry in self._entries.items():
             layout, degree = entry.layout, entry.degree
             in_order = [piece for _, piece in sorted(places[section, name])]
             pieces = manifest.pieces_of(name, layout, degree, in_order)
             stages = tuple(sorted(entry.stages))
+            is_fused = section == "model" and has_fused_name(name)
             contents.tensors[section][name] = Stored(
                 name,
                 entry.dtype,
@@ -246,6 +250,7 @@ class _Saving:
                 stages,
                 encoding=encodings.get(name),
                 is_linear=name in linear if (section, len(layout.shape)) == ("model", 2) else None,
+                has_known_parts=name not in unknown if is_fused else None,
             )
         adapted = [layer for report in self._reports for layer in report["adapted"]]
         contents.adapters = changes.adapters_entry(adapted, list(contents.tensors["model"]))

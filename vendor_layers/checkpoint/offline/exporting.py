@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import detection, manifest, plain, weight_sets
+from vendor_layers.checkpoint.formats import detection, fused, manifest, plain, weight_sets
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, STORAGE, convert, raw
 from vendor_layers.checkpoint.formats.files import os_errors
 from vendor_layers.checkpoint.formats.naming import (
@@ -89,7 +89,7 @@ class Export:
         self._tensors, self._config = dict(self._like.tensors["model"]), dict(self._like.config)
         self._origins: dict[str, _Origin] = {}
         self._by_tie: dict[str, _Origin] = {}
-        self.warnings = list(source.doubts)
+        self.warnings = [*source.doubts, *fused.check_new_degree(source, 1)]
         self._match(weights_of(source))
         self._settle_ties()
         if kept := [n for n in self._tensors if n not in self._origins and not is_computed(n)]:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import detection, manifest
+from vendor_layers.checkpoint.formats import detection, fused, manifest
 from vendor_layers.checkpoint.formats.dtypes import STORAGE, raw
 from vendor_layers.checkpoint.formats.files import os_errors
 from vendor_layers.checkpoint.formats.folder import is_shard_folder
@@ -53,6 +53,7 @@ class SafetensorsResharding:
 
     def __init__(self, contents: Contents, degree: int) -> None:
         self.contents, self._degree = contents, degree
+        contents.doubts += fused.check_new_degree(contents, degree)
         self._reader = Reader(contents)
         for name in contents.files:
             self._reader.check_file(name)
