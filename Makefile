@@ -36,6 +36,7 @@ docs: .venv/installed
 bench: .venv/peers .venv-paddlenlp/installed
 	.venv/bin/python benchmarks/run.py
 	.venv/bin/python benchmarks/meshes.py
+	.venv/bin/python benchmarks/finetuning.py
 	.venv/bin/python benchmarks/reshard.py
 	.venv-paddlenlp/bin/python benchmarks/paddlenlp_step.py
 

@@ -16,7 +16,14 @@ from vendor_layers.launch import launch
 WORKERS = Path(__file__).parent / "workers"
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CORES = 2
-_SECONDS = 1800
+SECONDS = 1800
+
+
+def smollm2() -> str:
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "model.safetensors"]
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted)
 
 
 def use_two_cores() -> str:
@@ -28,15 +35,15 @@ def use_two_cores() -> str:
     return f"{name[1] if name else platform.machine()} ({', '.join(features)}), {CORES} cores"
 
 
-def _variables(threads: int) -> dict[str, str]:
+def variables(threads: int) -> dict[str, str]:
     path = os.pathsep.join([str(WORKERS), str(EXAMPLES)])
     return {"PYTHONPATH": path, "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def on_ranks(worker: str, ranks: int, *arguments: object, **options: Any) -> Any:
-    variables = _variables(max(1, CORES // ranks))
+    environment = variables(max(1, CORES // ranks))
     command = [WORKERS / worker, *arguments]
-    outcome = launch(command, ranks, variables=variables, timeout=_SECONDS, **options)
+    outcome = launch(command, ranks, variables=environment, timeout=SECONDS, **options)
     if outcome.status:
         sys.exit(f"{worker}: {outcome.failure}\n{outcome.stderr[0]}")
     return json.loads(outcome.stdout[0].splitlines()[-1])
@@ -44,8 +51,8 @@ def on_ranks(worker: str, ranks: int, *arguments: object, **options: Any) -> Any
 
 def in_process(worker: str, *arguments: object, threads: int = CORES) -> Any:
     command = [sys.executable, *map(str, (WORKERS / worker, *arguments))]
-    environment = os.environ | _variables(threads)
-    done = subprocess.run(command, env=environment, capture_output=True, timeout=_SECONDS)
+    environment = os.environ | variables(threads)
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=SECONDS)
     if done.returncode:
         sys.exit(f"{worker}: {done.stderr.decode()}")
     return json.loads(done.stdout.splitlines()[-1])

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import in_process, on_ranks, show, use_two_cores, verdict
+from harness import in_process, on_ranks, show, smollm2, use_two_cores, verdict
 
 HAS_PEERS = all(map(importlib.util.find_spec, ("torch", "transformers")))
 OURS = "vendor_layers, 2 ranks"
@@ -51,16 +51,9 @@ def block() -> Charts:
     return {"Llama block, forward and backward (ms, lower is better)": milliseconds("block")}
 
 
-def _smollm2() -> str:
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "model.safetensors"]
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted)
-
-
 def saving() -> Charts:
     with tempfile.TemporaryDirectory() as folder:
-        found = on_ranks("saving.py", 2, _smollm2(), folder)
+        found = on_ranks("saving.py", 2, smollm2(), folder)
     show("Saving SmolLM2-135M with AdamW, 2 ranks", {k: 1e3 * v for k, v in found.items()}, "ms")
     blocking, alone, call, beside = found.values()
     verdict("background / blocking", call / blocking, most=1 / 3)
@@ -69,7 +62,7 @@ def saving() -> Charts:
 
 
 def decoding() -> Charts:
-    folder = _smollm2()
+    folder = smollm2()
     runs = {
         "vendor_layers, 2 threads": in_process("decoding.py", "ours", folder),
         OURS: on_ranks("decoding.py", 2, "ours", folder),

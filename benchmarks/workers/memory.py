@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
-import re
 import sys
-from pathlib import Path
 
 import paddle
 from llama import Config, Llama
+from timing import forget_peak, peak_bytes, resident_bytes
 
 from vendor_layers import mpu, ops
-
-
-def resident(field: str = "VmRSS") -> int:
-    ctypes.CDLL(None).malloc_trim(0)
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def attend(tokens: int) -> None:
@@ -28,18 +21,18 @@ def attend(tokens: int) -> None:
 
 def attention_peak(tokens: int) -> int:
     attend(8)
-    before = resident()
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = resident_bytes()
+    forget_peak()
     attend(tokens)
-    return resident("VmHWM") - before
+    return peak_bytes() - before
 
 
 def parameters() -> int:
     mpu.initialize_model_parallel(paddle.distributed.get_world_size())
     Llama(Config())
-    before = resident()
+    before = resident_bytes()
     model = Llama(Config(32000, 1024, 2816, 4, 16, 16))
-    grown = resident() - before
+    grown = resident_bytes() - before
     del model
     return grown
 

@@ -22,15 +22,20 @@ _OTHER_ENDINGS = {
     "LayerNorm.weight": "LayerNorm.gamma",
     "LayerNorm.bias": "LayerNorm.beta",
     "lm_head.weight": "embed_out.weight",
+    "lm_head.decoder.bias": "lm_head.bias",
+    "predictions.decoder.bias": "predictions.bias",
     "._mean": ".running_mean",
     "._variance": ".running_var",
 }
 # These architectures keep these layers as [in, out], in a class that transformers calls Conv1D.
 _UPRIGHT_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _UPRIGHT_LAYER = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
-_EMBEDDING = re.compile(r"(^|\.)(shared|embed_tokens|wte|word_embeddings|embed_in)\.weight$")
+_EMBEDDING = re.compile(
+    r"(^|\.)(shared|embed_tokens|tokens_embed|embed_in|wte|w|(word_|tok_)?embeddings)\.weight$"
+)
 _HEAD = re.compile(
-    r"(^|\.)(lm_head(\.decoder)?|predictions\.decoder|vocab_projector|embed_out|proj_out)\.weight$"
+    r"(^decoder|(^|\.)((generator_)?lm_head|(lm_head|predictions)\.decoder|vocab_projector|embed_out"
+    r"|proj_out|output_projection|pred_layer\.proj))\.weight$"
 )
 _COMPUTED = re.compile(r"\.(inv_freq|position_ids|num_batches_tracked|attn\.(masked_)?bias)$")
 

@@ -111,11 +111,10 @@ class Export:
                 if source.is_by_tie:
                     self._by_tie[name] = _Origin(weight, source.is_transposed)
                 elif len(source.parts) == 1:
-                    self._origins[source.stored.name] = _Origin(weight, source.is_transposed)
+                    self._place(source.stored, _Origin(weight, source.is_transposed))
                 else:
                     for part, piece in zip(source.parts, source.stored.pieces, strict=True):
-                        origin = _Origin(weight, source.is_transposed, piece.ranges[0])
-                        self._origins[part.name] = origin
+                        self._place(part, _Origin(weight, source.is_transposed, piece.ranges[0]))
         require_ruled(self._naming.rules, self._naming.ruled)
         if lost := [name for name, weight in weights.items() if weight not in placed]:
             message = f"{options.like} has no place for {some(lost)}"
@@ -126,6 +125,14 @@ class Export:
                     "strict off." + (f" Unmatched there: {some(spare)}." if spare else "")
                 )
             self.warnings.append(f"{message}, which are left out.")
+
+    def _place(self, stored: Stored, origin: _Origin) -> None:
+        earlier = self._origins.setdefault(stored.name, origin)
+        if not self._are_equal(earlier, origin):
+            raise CheckpointError(
+                f"{earlier.weight.stored.name} and {origin.weight.stored.name} differ, but both "
+                f"belong in {stored.name} of {self._like.folder}. Tie them in the model."
+            )
 
     def _settle_ties(self) -> None:
         """No copy of the embedding keeps its old values, and a head that differs is not lost."""
