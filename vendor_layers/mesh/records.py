@@ -67,7 +67,7 @@ class Record:
         tie: The stages between which its gradient is summed.
         is_first_copy: False if an earlier pipeline stage holds it too.
         is_clipped: Whether it counts in a norm, and is scaled by one.
-        declared_by_user: Whether its parts were stated through `mpu`.
+        declared_by_user: Whether its parts were stated, through `mpu` or by `retrofit()`.
         foreign_rule: What another library has marked it with, if we cannot follow that.
         has_reducer: Whether a `GradientReducer` completes its gradient.
     """
