@@ -177,9 +177,10 @@ class Layout:
 
     @property
     def transposed(self) -> Layout:
-        """That of a matrix's transpose."""
-        axis = None if self.axis is None else 1 - self.axis
-        return replace(self, shape=self.shape[::-1], axis=axis)
+        """That of a matrix's transpose, or of a stack of those."""
+        order = [*range(len(self.shape) - 2), len(self.shape) - 1, len(self.shape) - 2]
+        axis = None if self.axis is None else order[self.axis]
+        return replace(self, shape=tuple(self.shape[n] for n in order), axis=axis)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data. Checkpoints store it, so a key never changes its meaning."""

@@ -64,3 +64,10 @@ def test_each_entry_is_built_under_a_seed_of_its_place(monkeypatch):
     assert pipeline.seed_of(model, shared, 0) == 1235 and {1234, 1235, 1236, 1237} <= set(seeds)
     assert pipeline.seed_of(model, layers[2], 7) == 7
     assert (pipeline.stage_count(model), pipeline.shared_weights(model)) == (1, [])
+
+
+def test_a_loss_that_is_scaled_late_is_not_divided_in_the_forward_step():
+    source = " ".join(inspect.getsource(pipeline.schedules.PipelineParallel).split())
+    assert source.count("loss_tensor / self.accumulate_steps") == 1
+    assert "self.accumulate_steps > 1 and not self._delay_scale_loss" in source
+    assert "enumerate(self._layers._loss_fn)" in source

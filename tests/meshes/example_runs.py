@@ -11,7 +11,7 @@ import train
 from vendor_layers import mpu
 
 TEXT = ranks.EXAMPLES.parent / "LICENSE"
-COMMON = "--batch 12 --length 7 --micro-batches 3"
+COMMON = "--batch 8 --length 7 --micro-batches 2"
 DENSE, EXPERTS = "--experts 0", "--experts 5"
 STEPS, RESUMED_TO = 10, 12
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vendor_layers.checkpoint.formats import manifest, plain
+from vendor_layers.checkpoint.formats import experts, manifest, plain
 from vendor_layers.checkpoint.formats.stored import Contents, Stored, some
 from vendor_layers.checkpoint.formats.values import layout_of
 from vendor_layers.errors import CheckpointError, UsageError
@@ -51,7 +51,7 @@ class Need:
 
 @dataclass(frozen=True)
 class Source:
-    """`stored` is its one part, or all the `parts` of a fused layer seen as one tensor."""
+    """`stored` is its one part, or the `parts` of a fused layer or a stack, as one tensor."""
 
     stored: Stored
     parts: tuple[Stored, ...]
@@ -129,7 +129,9 @@ def with_base_prefix(stored: Collection[str], wanted: Collection[str]) -> Callab
 
 def _spellings(name: str) -> list[str]:
     endings = _OTHER_ENDINGS.items()
-    return [name, *(name.removesuffix(own) + other for own, other in endings if name.endswith(own))]
+    others = [name.removesuffix(own) + other for own, other in endings if name.endswith(own)]
+    mixtrals = re.sub(r"(^|\.)mlp(?=\.(gate|experts)\.)", r"\1block_sparse_moe", name)
+    return [name, *others, *[mixtrals] * (mixtrals != name)]
 
 
 def _rules(transpose: Transpose) -> dict[str, bool]:
@@ -163,6 +165,10 @@ class Naming:
         self.ruled: set[str] = set()
         names = [name for need in needs for name in need.names] * self._is_published
         wanted = [form for name in names for form in (*_spellings(name), *plain.parts_of(name))]
+        for need in needs if self._is_published else ():
+            ways = experts.spellings(need.names[0], need.layout)
+            names = [name for way in ways for parts in way for name in parts]
+            wanted += [form for name in names for form in _spellings(name)]
         self._prefixed = with_base_prefix(self._known, wanted)
         self._are_upright = self._upright_layers(needs)
 
@@ -195,7 +201,9 @@ class Naming:
         for name in need.names:
             if (stored := self._find(name)) is not None:
                 found[stored.name] = Source(stored, (stored,), self._is_transposed(need, stored))
-            elif self._is_published and (fused := self._fused(need, name)):
+            elif self._is_published and (
+                fused := self._fused(need, name) or self._stacked(need, name)
+            ):
                 found[name] = fused
         sources = list(found.values()) or self._by_tie(need)
         for source in sources:
@@ -221,6 +229,17 @@ class Naming:
         axis = 0 if is_transposed else len(need.layout.shape) - 1
         return Source(plain.fuse(name, parts, axis), tuple(parts), is_transposed)
 
+    def _stacked(self, need: Need, name: str) -> Source | None:
+        for way in experts.spellings(name, need.layout):
+            found = [[part for part in map(self._find, names) if part] for names in way]
+            if list(map(len, found)) == list(map(len, way)):
+                first, (_, rows, columns) = found[0][0], need.layout.shape
+                matrix = Need(need.names, Layout((rows, columns // len(way[0]))), True)
+                is_transposed = self._is_transposed(matrix, first)
+                stored = experts.stack(name, found, 1 if is_transposed else 2)
+                return Source(stored, tuple(p for parts in found for p in parts), is_transposed)
+        return None
+
     def _by_tie(self, need: Need) -> list[Source]:
         """A published folder holds one copy of what its configuration ties."""
         is_table = any(map(_EMBEDDING.search, need.names))
@@ -244,6 +263,11 @@ class Naming:
         return votes.pop() if len(votes) == 1 else False if model_type else None
 
     def _is_transposed(self, need: Need, stored: Stored) -> bool:
+        if self._is_published and experts.is_stack(need.names[0], need.layout):
+            matrix = Need(need.names, Layout(need.layout.shape[1:]), True)
+            return self._orientation(
+                matrix, stored, [stored.layout.shape[1:]], [matrix.layout.shape]
+            )
         return self._orientation(need, stored, [layout_of(stored).shape], [need.layout.shape])
 
     def _orientation(

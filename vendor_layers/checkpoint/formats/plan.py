@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vendor_layers.checkpoint.formats.stored import Piece, Stored
+from vendor_layers.checkpoint.formats.tiles import cuts_of
 from vendor_layers.layout import Range, Shard
 
 Box = tuple[slice, ...]
@@ -63,11 +64,12 @@ def plan(stored: Stored, wanted: Shard) -> list[Copy]:
     shape, axis = stored.layout.shape, stored.layout.axis
     if 0 in wanted.shape:
         return []
+    cuts = [(cut.layout.axis, cut.ranges) for cut in cuts_of(wanted)]
     for piece in stored.pieces:
-        if not piece.further and (axis, piece.ranges) == (wanted.layout.axis, wanted.ranges):
+        if [(axis, piece.ranges), *reversed(piece.further)] == cuts:
             everything = tuple(slice(0, size) for size in piece.shape)
             return [Copy(piece, everything, everything)]
-    needs = list(_blocks(shape, [(wanted.layout.axis, wanted.ranges)]))
+    needs = list(_blocks(shape, cuts))
     copies, seen = [], set()
     for piece in stored.pieces:
         for held, source_shift in _blocks(shape, [(axis, piece.ranges), *piece.further]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ from vendor_layers import codes
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Stored
+from vendor_layers.checkpoint.formats.tiles import cuts_of
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.layout import Layout, Range, Shard
 
@@ -85,7 +86,14 @@ class Values:
         whole = np.empty((rows, width), np.float32)
         for start, stop in codes.runs(self._stored.encoding["kind"], 0, rows, rows, width):
             whole[start:stop] = self._decoded(start, stop)
-        return wanted.layout.take(whole.T if self._row_axis else whole, wanted.degree, wanted.rank)
+        whole = whole.T if self._row_axis else whole
+        for cut in cuts_of(wanted):
+            whole = replace(cut.layout, shape=whole.shape).take(whole, cut.degree, cut.rank)
+        return whole
+
+    def matrix(self, index: int) -> np.ndarray:
+        """One of a stack."""
+        return self._span(self._stored, 0, index, index + 1)[0]
 
     def lines(self, axis: int, start: int, stop: int) -> np.ndarray:
         """A span of a matrix's rows, or of its columns as rows, in float32."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vendor_layers.checkpoint.formats.dtypes import are_replicas
+from vendor_layers.checkpoint.formats.stored import Piece, Split
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layout import Layout
 
@@ -20,12 +21,12 @@ class Entry:
     """A tensor of the whole job.
 
     Attributes:
-        writers: The global rank that writes each (tensor rank, first element, end).
+        splits: At least one, even if its layout has no axis.
+        writers: The global rank that writes each (shard's number, first element, end).
     """
 
     dtype: str
-    layout: Layout
-    degree: int
+    splits: tuple[Split, ...]
     stages: set[int] = field(default_factory=set)
     writers: dict[tuple[int, ...], int] = field(default_factory=dict)
 
@@ -38,10 +39,10 @@ def combine(
     holders: dict[tuple[str, str, tuple[int, ...]], list[tuple[int, Any]]] = defaultdict(list)
     aliases: dict[str, str] = {}
     for rank, report in enumerate(reports):
-        for section, (name, *others), dtype, layout, degree, place, sample in report["tensors"]:
-            mine = Entry(dtype, Layout.from_dict(layout), degree)
+        for section, (name, *others), dtype, splits, place, sample in report["tensors"]:
+            mine = Entry(dtype, tuple(Split(Layout.from_dict(d), *rest) for d, *rest in splits))
             entry = entries.setdefault((section, name), mine)
-            if (entry.dtype, entry.layout, entry.degree) != (dtype, mine.layout, degree):
+            if (entry.dtype, entry.splits) != (dtype, mine.splits):
                 raise CheckpointError(
                     f"The ranks disagree about {name}: rank {rank} has {_words(mine)}, and an "
                     f"earlier rank has {_words(entry)}. Build the same model on every rank, and "
@@ -59,20 +60,23 @@ def combine(
 
 
 def _require_complete(name: str, entry: Entry) -> None:
-    reached = [0] * entry.degree
+    first, *further = entry.splits
+    reached = [0] * math.prod(split.degree for split in entry.splits)
     for rank, start, stop in sorted(entry.writers):
         reached[rank] = stop if start == reached[rank] else -1
     for rank, count in enumerate(reached):
-        if count != math.prod(entry.layout.local_shape(entry.degree, rank)):
+        if count != math.prod(
+            Piece.of(first.layout, first.degree, rank, "", further=further).shape
+        ):
             raise CheckpointError(
-                f"The running ranks do not hold all of {name}: shard {rank} of {entry.degree} is "
+                f"The running ranks do not hold all of {name}: shard {rank} of {len(reached)} is "
                 "incomplete. Save from a job that has every shard."
             )
 
 
 def _words(entry: Entry) -> str:
-    split = f"split {entry.degree} ways on axis {entry.layout.axis}"
-    return f"{entry.dtype} {list(entry.layout.shape)} {split if entry.degree > 1 else 'unsplit'}"
+    real = [f"split {s.degree} ways on axis {s.layout.axis}" for s in entry.splits if s.degree > 1]
+    return f"{entry.dtype} {list(entry.splits[0].layout.shape)} {' and '.join(real) or 'unsplit'}"
 
 
 def _require_replicas(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +15,11 @@ from paddle import Tensor, nn
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
 from vendor_layers.checkpoint.formats.fused import FUSED_NAME
 from vendor_layers.checkpoint.formats.naming import Need
+from vendor_layers.checkpoint.formats.tiles import Tile, number_of
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Range, Shard
-from vendor_layers.mesh.records import record_of, shard_of
+from vendor_layers.layout import Layout, Range, Shard
+from vendor_layers.mesh.axes import TENSOR, TENSOR_Y
+from vendor_layers.mesh.records import Split, record_of, splits_of
 from vendor_layers.paddle_internals import layers
 from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy
 from vendor_layers.paddle_internals.storage import has_value, host_array
@@ -71,8 +73,8 @@ class Live:
 
     @property
     def place(self) -> tuple[int, int, int]:
-        """The tensor rank, and the run of its shard's elements that this holds."""
-        return self.shard.rank, *(self.window or (0, math.prod(self.shard.shape)))
+        """Its shard's number, and the run of that shard's elements that this holds."""
+        return number_of(self.shard), *(self.window or (0, math.prod(self.shard.shape)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -163,6 +165,17 @@ def _is_declared(parameter: Tensor, layer: nn.Layer) -> bool:
     return own.declared_by_user or (weight.declared_by_user and parts[0] == parts[1])
 
 
+def _tile(splits: Sequence[Split]) -> Shard:
+    """A 2-D layer's split over x comes first, since it is the one that a 1-D layer has too."""
+    if [split.axis for split in splits] == [TENSOR]:
+        return splits[0].shard
+    first, *further = [
+        Tile(split.shard.layout, split.shard.degree, split.shard.rank, split.axis)
+        for split in sorted(splits, key=lambda split: split.axis == TENSOR_Y)
+    ]
+    return dataclasses.replace(first, further=tuple(further))
+
+
 def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
     if tensor.is_dist():
         raise UnsupportedError(
@@ -170,12 +183,14 @@ def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
             "model with paddle.distributed.save_state_dict and load_state_dict."
         )
     kind = next((kind for kind in _LINEAR_LAYERS if isinstance(layer, kind)), None)
-    is_weight = kind is not None and getattr(layer, "weight", None) is tensor
+    is_linear = kind is not None or getattr(layer, "has_linear_weight", False)
+    is_weight = is_linear and getattr(layer, "weight", None) is tensor
     usual_axis = None if kind is None else _LINEAR_LAYERS[kind] if is_weight else 0
     try:
-        shard = shard_of(tensor, getattr(layer, "model_parallel_group", None), usual_axis)
+        splits = splits_of(tensor, getattr(layer, "model_parallel_group", None), usual_axis)
     except UsageError as error:
         raise UsageError(f"The layout of {name} is unknown. {error}") from error
+    shard = _tile(splits) if splits else Shard(Layout(tuple(tensor.shape)))
     layout = shard.layout
     if _HALVED.intersection(name.split(".")[-2:]) and len(layout.parts) == 1:
         halves = dataclasses.replace(layout, parts=(layout.parts[0] // 2,) * 2)

@@ -16,6 +16,7 @@ from paddle.amp import AmpScaler
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from vendor_layers.checkpoint.formats.stored import COUNTERS, MASTER
+from vendor_layers.checkpoint.formats.tiles import with_layouts
 from vendor_layers.checkpoint.live.model import Live
 from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
 from vendor_layers.layout import Layout, Shard
@@ -151,8 +152,9 @@ def _shard(parameter: Live, slot: str, tensor: Tensor) -> Shard:
         return shard
     if shape[1:] == shard.shape:  # a history, as in ASGD
         whole = (shape[0], *shard.layout.shape)
-        layout = dataclasses.replace(shard.layout, shape=whole, axis=shard.layout.axis + 1)
-        return Shard(layout, shard.degree, shard.rank)
+        return with_layouts(
+            shard, lambda own: dataclasses.replace(own, shape=whole, axis=(own.axis or 0) + 1)
+        )
     if shape in ((), (1,)):
         return Shard(Layout(shape))
     raise UnsupportedError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ from vendor_layers.checkpoint.formats.folder import UNCHANGED, Transaction
 from vendor_layers.checkpoint.formats.fused import has_fused_name
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import Contents, File, Stored
+from vendor_layers.checkpoint.formats.tiles import splits_of
 from vendor_layers.checkpoint.live import changes, streams
 from vendor_layers.checkpoint.live.background import PendingSave, finish_earlier
 from vendor_layers.checkpoint.live.inventory import combine
@@ -155,10 +157,10 @@ class _Saving:
         }
 
     def _line(self, section: str, live: Live) -> tuple[Any, ...]:
-        shard = live.shard
-        has_copies = section == "model" and self._job.size > shard.degree
-        place = shard.layout.to_dict(), shard.degree, live.place
-        return section, live.names, live.dtype, *place, _sample(live) if has_copies else None
+        splits = [(s.layout.to_dict(), s.degree, s.over) for s in splits_of(live.shard)]
+        has_copies = self._job.size > math.prod(degree for _, degree, _ in splits)
+        sample = _sample(live) if has_copies and section == "model" else None
+        return section, live.names, live.dtype, splits, live.place, sample
 
     def begin(self, reports: Sequence[dict[str, Any]], stack: ExitStack, copies: bool) -> None:
         """After this, if it `copies`, nothing touches the model or Paddle."""
@@ -236,9 +238,10 @@ class _Saving:
         unknown = {name for report in self._reports for name in report["unknown_parts"]}
         linear = {name for report in self._reports for name in report["linear"]}
         for (section, name), entry in self._entries.items():
-            layout, degree = entry.layout, entry.degree
+            first, *further = entry.splits
+            layout, degree = first.layout, first.degree
             in_order = [piece for _, piece in sorted(places[section, name])]
-            pieces = manifest.pieces_of(name, layout, degree, in_order)
+            pieces = manifest.pieces_of(name, layout, degree, in_order, further)
             stages = tuple(sorted(entry.stages))
             is_fused = section == "model" and has_fused_name(name)
             contents.tensors[section][name] = Stored(
@@ -248,6 +251,8 @@ class _Saving:
                 degree,
                 pieces,
                 stages,
+                first.over,
+                tuple(further),
                 encoding=encodings.get(name),
                 is_linear=name in linear if (section, len(layout.shape)) == ("model", 2) else None,
                 has_known_parts=name not in unknown if is_fused else None,

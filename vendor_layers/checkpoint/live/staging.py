@@ -44,7 +44,7 @@ class Staged:
             lines: Callable[[int, int], np.ndarray] = functools.partial(values.lines, axis)
             return cls(live, live.encoding.encode(lines), live.dtype)
         if source.is_transposed:
-            array = values.shard(live.shard.transposed).T
+            array = values.shard(live.shard.transposed).swapaxes(-1, -2)
         else:
             array = values.shard(live.shard)
         staged = cls(live, (live.cut(array),), values.dtype)

@@ -26,7 +26,8 @@ from vendor_layers.checkpoint.formats.naming import (
 )
 from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer, read_header
-from vendor_layers.checkpoint.formats.stored import Contents, Stored, some
+from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored, some
+from vendor_layers.checkpoint.formats.values import Values
 from vendor_layers.checkpoint.offline.destination import copy_into
 from vendor_layers.checkpoint.offline.merged import Weight, weights_of
 from vendor_layers.errors import CheckpointError, UsageError
@@ -50,15 +51,26 @@ class Options:
 
 @dataclass(frozen=True)
 class _Origin:
-    """`span` is that of a fused weight's part, along its last axis."""
+    """`span` is that of a fused weight's part, along its last axis. `expert` is one of a stack."""
 
     weight: Weight
     is_transposed: bool
     span: Range | None = None
+    expert: int | None = None
 
-    def cut(self, whole: np.ndarray) -> np.ndarray:
+    @classmethod
+    def of_part(cls, weight: Weight, is_transposed: bool, piece: Piece) -> _Origin:
+        if piece.further:
+            return cls(weight, is_transposed, piece.further[0][1][0], piece.ranges[0][0])
+        return cls(weight, is_transposed, piece.ranges[0])
+
+    def read(self, reader: Reader) -> np.ndarray:
+        if self.expert is None:
+            whole = self.weight.read(reader)
+        else:
+            whole = Values(reader, self.weight.stored).matrix(self.expert)
         part = whole if self.span is None else whole[..., slice(*self.span)]
-        return part.T if self.is_transposed else part
+        return part.swapaxes(-1, -2) if self.is_transposed else part
 
 
 def read_template(like: Path) -> Contents:
@@ -110,11 +122,11 @@ class Export:
                 placed.add(weight)
                 if source.is_by_tie:
                     self._by_tie[name] = _Origin(weight, source.is_transposed)
-                elif len(source.parts) == 1:
+                elif source.parts == (source.stored,):
                     self._place(source.stored, _Origin(weight, source.is_transposed))
                 else:
                     for part, piece in zip(source.parts, source.stored.pieces, strict=True):
-                        self._place(part, _Origin(weight, source.is_transposed, piece.ranges[0]))
+                        self._place(part, _Origin.of_part(weight, source.is_transposed, piece))
         require_ruled(self._naming.rules, self._naming.ruled)
         if lost := [name for name, weight in weights.items() if weight not in placed]:
             message = f"{options.like} has no place for {some(lost)}"
@@ -164,8 +176,7 @@ class Export:
 
     def _are_equal(self, first: _Origin, second: _Origin) -> bool:
         def values(origin: _Origin) -> np.ndarray:
-            weight = origin.weight
-            return convert(origin.cut(weight.read(self._ours)), weight.dtype, "float32")
+            return convert(origin.read(self._ours), origin.weight.dtype, "float32")
 
         return first == second or np.array_equal(values(first), values(second))
 
@@ -195,6 +206,7 @@ class Export:
         for file, tensors in by_file.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             yield from self._write_file(folder / file, tensors)
+        self._ours.settle([self._ours.shares])  # of the stacks, which were read an expert at a time
         if self._like.index:
             index = {"metadata": {"total_size": self.size}, "weight_map": files}
             _write_json(folder / self._like.index, index)
@@ -213,7 +225,7 @@ class Export:
         with Writer(path, "model", listing, metadata, foreign) as writer:
             for name, stored in tensors.items():
                 if origin := self._origins.get(name):
-                    values, dtype = origin.cut(origin.weight.read(self._ours)), origin.weight.dtype
+                    values, dtype = origin.read(self._ours), origin.weight.dtype
                 else:
                     values = self._theirs.read(stored, Shard(Layout(stored.layout.shape)))
                     dtype = stored.dtype

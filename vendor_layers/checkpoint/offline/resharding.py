@@ -25,6 +25,7 @@ from vendor_layers.checkpoint.offline.destination import copy_into, staged
 from vendor_layers.layout import Layout, Shard
 
 Progress = Callable[[int], object]
+_TENSOR_X = "tensor_x"
 
 
 class Resharding(Protocol):
@@ -72,8 +73,8 @@ class SafetensorsResharding:
         self.extras = other_entries(contents.folder, lambda n: n in taken or is_shard_folder(n))
 
     def _shards(self, section: str, stored: Stored) -> list[tuple[str, Shard]]:
-        """Only the split over the tensor axis stays. Any other is joined."""
-        kept = [split.layout for split in stored.splits if split.over == TENSOR]
+        """Only the split that a 1-D layer has stays. Any other is joined."""
+        kept = [split.layout for split in stored.splits if split.over in (TENSOR, _TENSOR_X)]
         layout = kept[0] if kept else Layout(stored.layout.shape)
         if self._degree == 1:
             return [(f"{section}.safetensors", Shard(layout))]
