@@ -6,16 +6,14 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import paddle
 from axes_sizes import EXPERT_WIDTH, EXPERTS, MESSAGE_FLOATS, TOP_K
 from llama import Block, Config, Llama, rotary_tables
-from memory import resident
 from paddle import Tensor, nn
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
-from timing import FFN, HEADS, HIDDEN, TOKENS, best_seconds
+from timing import FFN, HEADS, HIDDEN, TOKENS, best_seconds, forget_peak, peak_bytes, resident_bytes
 
 import vendor_layers as vl
 from vendor_layers import mpu
@@ -119,12 +117,12 @@ def context(tokens: int) -> dict[str, int]:
     mpu.initialize_model_parallel(context_parallel_size=RANKS)
     model, ids = Llama(Config(256, 512, 1408, 2, 8, 8)), paddle.randint(256, shape=[1, tokens])
     model(ids[:, :64], ids[:, :64]).backward()  # the weights' gradients are no activations
-    before = resident()
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = resident_bytes()
+    forget_peak()
     loss = model(ids, ids)
-    grown = {"kept for backward": resident() - before}
+    grown = {"kept for backward": resident_bytes() - before}
     loss.backward()
-    grown["at the peak"] = resident("VmHWM") - before
+    grown["at the peak"] = peak_bytes() - before
     team = Team(mpu.get_context_parallel_group())
     return {kind: max(team.tell(size, kind)) if RANKS > 1 else size for kind, size in grown.items()}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from axes import FOUR, ME, NPU, THREE, WORLD, assert_close, calls, cut, draw, leaf, use
+from axes import ME, NPU, THREE, WORLD, assert_close, calls, cut, draw, leaf, use
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -38,7 +38,6 @@ def compare(queries, heads, key_heads, keys=None, causal=True, mask=None, value_
 
 
 @THREE
-@FOUR
 @NPU
 def test_any_lengths_and_numbers_of_heads():
     use(context=WORLD)

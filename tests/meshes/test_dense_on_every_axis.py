@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import pytest
 import stages
-from axes import FOUR, NPU, draw, named, use
+from axes import FOUR, NPU, THREE, draw, named, use
 from paddle import nn
 
 import vendor_layers as vl
@@ -29,7 +29,6 @@ def build(mesh, **options):
 
 
 @FOUR
-@NPU
 @pytest.mark.parametrize(
     "mesh",
     [
@@ -45,7 +44,15 @@ def test_the_example_matches(mesh):
     assert_matches_dense(build(mesh, **(EXPERTS if "expert" in mesh else {})), batch())
 
 
+@THREE
+def test_interleaved_stages_match():
+    use(pipeline=3)
+    config = dataclasses.replace(CONFIG, num_hidden_layers=7, **EXPERTS)
+    assert_matches_dense(lambda: stages.StagedLlama(config, 2), batch())
+
+
 @FOUR
+@NPU
 def test_outputs_may_be_cut_along_two_axes():
     class Cut(nn.Layer):
         def __init__(self):

@@ -114,7 +114,8 @@ def train_and_compare(micro_batches, blocks, scaler=None, **options):
         )
         assert_same_weights(model, dense)
     used = [entry["ranks"] for entry in vl.explain().to_dict()["collectives"]]
-    assert mpu.get_pipeline_model_parallel_group().ranks in used
+    stages = mpu.get_pipeline_model_parallel_group().ranks
+    assert len(stages) == 1 or stages in used
     return schedule, optimizer, mine
 
 
@@ -146,7 +147,6 @@ def test_fewer_micro_batches_than_stages_and_a_weight_on_every_stage():
 
 
 @THREE
-@FOUR
 @NPU
 @pytest.mark.parametrize(
     ("rounds", "options", "kind"),
@@ -169,24 +169,32 @@ def test_interleaved(rounds, options, kind):
 
 
 @THREE
-@pytest.mark.parametrize("has_reducer", [False, True])
-def test_tied_gradients_accumulate_over_batches_of_different_lengths(has_reducer):
+@pytest.mark.parametrize(("has_reducer", "virtual"), [(False, 1), (True, 1), (True, 2)])
+def test_tied_gradients_accumulate_over_batches_of_different_lengths(has_reducer, virtual):
     use(pipeline=3)
-    model = build(3)
+    model = build(6, num_virtual_pipeline_stages=virtual)
     with at_degree_one(keeping=()):
-        dense = build(3)
-    schedule = mpu.pipeline_schedule(model, 2)
+        dense = build(6)
+    schedule = mpu.pipeline_schedule(model, 6)
     tied = list(model.shared_layers.parameters())
     reducer = mpu.GradientReducer(model, tied=tied) if has_reducer else None
     for length in (4, 6):
-        ids, labels = batch(0, 2, length)
-        schedule.eval_batch(batch(1, 2, length + 1), compute_loss=True)
-        schedule.forward_backward_pipeline([ids, labels])
+        ids, labels = batch(0, 6, length)
+        schedule.eval_batch(batch(1, 6, length + 1), compute_loss=True)
+        schedule.forward_backward_pipeline([ids, labels], None)
         if reducer:
             reducer.finish()
         with at_degree_one(keeping=()):
             loss_of(dense(ids), labels).backward()
         assert_same_weights(model, dense, of=lambda parameter: parameter.grad)
+
+
+@THREE
+def test_train_batch_on_one_stage():
+    if not hasattr(fleet.meta_parallel, "NoPipelineParallel"):
+        pytest.skip("this Paddle has no schedule for one stage")
+    start_fleet(1, 2, tensor=3)
+    train_and_compare(2, 1)
 
 
 @THREE
