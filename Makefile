@@ -35,6 +35,7 @@ docs: .venv/installed
 
 bench: .venv/peers .venv-paddlenlp/installed
 	.venv/bin/python benchmarks/run.py
+	.venv/bin/python benchmarks/whole_model.py
 	.venv/bin/python benchmarks/meshes.py
 	.venv/bin/python benchmarks/finetuning.py
 	.venv/bin/python benchmarks/reshard.py
@@ -46,7 +47,7 @@ bench: .venv/peers .venv-paddlenlp/installed
 	touch $@
 
 .venv/peers: .venv/installed
-	.venv/bin/pip install --quiet --editable ".[bench]"
+	.venv/bin/pip install --quiet --editable ".[bench,llama-cpp]"
 	touch $@
 
 .venv-oldest/installed: $(INPUTS)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import sys
 import tempfile
 from pathlib import Path
 
@@ -59,25 +58,6 @@ def saving() -> Charts:
     verdict("background / blocking", call / blocking, most=1 / 3)
     verdict("the same, with the next step's delay", (call + beside - alone) / blocking)
     return {}
-
-
-def decoding() -> Charts:
-    folder = smollm2()
-    runs = {
-        "vendor_layers, 2 threads": in_process("decoding.py", "ours", folder),
-        OURS: on_ranks("decoding.py", 2, "ours", folder),
-    }
-    for threads in (2, 1) if HAS_PEERS else ():
-        name = f"transformers, {threads} thread{'s' * (threads > 1)}"
-        runs[name] = in_process("decoding.py", "transformers", folder, threads=threads)
-    if len({tuple(run["tokens"]) for run in runs.values()}) > 1:
-        sys.exit(f"The decoders gave different tokens: {runs}")
-    rates = {name: run["rate"] for name, run in runs.items()}
-    show("SmolLM2-135M greedy decoding, float32", rates, "tokens/s")
-    if HAS_PEERS:
-        speeds = list(rates.values())
-        verdict("our fastest / their fastest", max(speeds[:2]) / max(speeds[2:]), least=1.2)
-    return {"SmolLM2-135M decoding (tokens a second, higher is better)": rates}
 
 
 def collectives() -> Charts:
@@ -136,11 +116,11 @@ def draw(charts: Charts, processor: str, path: Path) -> None:
 
 
 def main() -> None:
-    parts = block, decoding, collectives, overhead, memory, saving
+    parts = block, collectives, overhead, memory, saving
     known = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw block and decoding here")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the block here")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(known):
         parser.error(f"Unknown parts {sorted(unknown)}. Choose from {', '.join(known)}.")

@@ -153,6 +153,10 @@ def logits_of(config: Config, hidden: Tensor, weight: Tensor) -> Tensor:
 
 def loss_of(config: Config, logits: Tensor, balance: Tensor, targets: Tensor) -> Tensor:
     losses = mpu.vocab_parallel_cross_entropy(logits, _own_tokens(config, targets))
+    return _whole_loss(config, losses, balance)
+
+
+def _whole_loss(config: Config, losses: Tensor, balance: Tensor) -> Tensor:
     weight = config.router_aux_loss_coef / config.num_hidden_layers
     return mpu.context_parallel_loss(losses) + weight * balance
 
@@ -264,7 +268,16 @@ class Decoder(nn.Layer):
         self, ids: Tensor, caches: Sequence[ops.KeyValueCache] | None = None
     ) -> tuple[Tensor, Tensor]:
         x, cos, sin = embed(self.config, self.embed_tokens, ids, caches[0].length if caches else 0)
-        balance = paddle.zeros([], "float32")
+        return self.blocks(x, cos, sin, paddle.zeros([], "float32"), caches)
+
+    def blocks(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        balance: Tensor,
+        caches: Sequence[ops.KeyValueCache] | None,
+    ) -> tuple[Tensor, Tensor]:
         for block, cache in zip(self.layers, caches or itertools.repeat(None), strict=False):
             x, balance = through(self.config, block, x, balance, cos, sin, cache)
         return self.norm(x), balance
@@ -294,12 +307,27 @@ class Llama(nn.Layer):
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
         """The mean loss of predicting `targets` from `ids`: whole sequences, `[batch, length]`."""
         hidden, balance = self.model.with_balance(ids)
-        logits = logits_of(self.config, hidden, self.head_weight)
-        return loss_of(self.config, logits, balance, targets)
+        config, own = self.config, _own_tokens(self.config, targets)
+        mean = mpu.linear_cross_entropy(
+            mpu.gather_from_2d_parallel_region(hidden) if config.tp_2d else hidden,
+            self.head_weight,
+            own,
+            config.tie_word_embeddings,
+            sequence_parallel=config.sequence_parallel,
+            reduction="sum",
+        ) / max(1, int(own.size))
+        return _whole_loss(config, mean * paddle.ones(own.shape), balance)
 
     @paddle.no_grad()
-    def next_logits(self, ids: Sequence[int], caches: Sequence[ops.KeyValueCache]) -> np.ndarray:
-        hidden = self.model(paddle.to_tensor([ids]), caches)
+    def next_logits(
+        self,
+        ids: Sequence[int],
+        caches: Sequence[ops.KeyValueCache] | None,
+        blocks: Callable[..., Any] | None = None,
+    ) -> np.ndarray:
+        start = caches[0].length if caches else 0
+        inputs = embed(self.config, self.model.embed_tokens, paddle.to_tensor([ids]), start)
+        hidden, _ = (blocks or self.model.blocks)(*inputs, paddle.zeros([], "float32"), caches)
         if self.config.sequence_parallel:
             hidden = mpu.gather_from_sequence_parallel_region(hidden)
         tied = self.config.tie_word_embeddings
@@ -309,7 +337,19 @@ class Llama(nn.Layer):
     def generate(self, prompt: Sequence[int]) -> Iterator[int]:
         """Greedy tokens, without end. Every rank of the group must take the same number."""
         caches = [ops.KeyValueCache() for _ in self.model.layers]
-        ids = list(prompt)
+        replay = vl.Replay(self.model.blocks, self.model) if self._can_be_replayed() else None
+        token = int(self.next_logits(list(prompt), caches).argmax())
         while True:
-            ids = [int(self.next_logits(ids, caches).argmax())]
-            yield ids[0]
+            yield token
+            token = int(self.next_logits([token], caches, replay).argmax())
+
+    def _can_be_replayed(self) -> bool:
+        """Each of these would be refused, with a warning."""
+        config = self.config
+        return not (
+            any((config.num_experts, config.sequence_parallel, config.tp_2d, config.recompute))
+            or (config.dropout and self.training)
+            or mpu.get_context_parallel_world_size() > 1
+            or self.model.norm.weight.dtype != paddle.float32
+            or any("lora_" in name for name, _ in self.named_parameters())
+        )

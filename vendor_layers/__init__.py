@@ -26,6 +26,7 @@ __all__ = [
     "MixtureOfExperts",
     "ParallelCrossEntropy",
     "RMSNorm2D",
+    "Replay",
     "Replicated",
     "RowParallelLinear",
     "RowParallelLinear2D",
@@ -38,7 +39,9 @@ __all__ = [
     "get_env_device",
     "matmul_precision",
     "parallelize",
+    "profile",
     "quantize",
+    "release_memory",
     "retrofit",
 ]
 
@@ -62,9 +65,11 @@ if TYPE_CHECKING:
     )
     from vendor_layers.plan import Colwise, Head, Replicated, Rowwise, Vocabwise, parallelize
     from vendor_layers.precision import matmul_precision
+    from vendor_layers.profiling import profile
     from vendor_layers.quantization import quantize
+    from vendor_layers.replay import Replay
     from vendor_layers.report import explain
-    from vendor_layers.resolver import get_env_device
+    from vendor_layers.resolver import get_env_device, release_memory
 else:
     _HOMES = {
         "Backend": "backend",
@@ -77,7 +82,10 @@ else:
         "explain": "report",
         "get_env_device": "resolver",
         "matmul_precision": "precision",
+        "profile": "profiling",
         "quantize": "quantization",
+        "release_memory": "resolver",
+        "Replay": "replay",
         "retrofit": "integrations",
         **dict.fromkeys(("Colwise", "Head", "Replicated", "Rowwise", "Vocabwise"), "plan"),
         "parallelize": "plan",

@@ -6,9 +6,11 @@ and gradients, and runs whatever a backend lacks or declines on the portable pat
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from vendor_layers.recording import Recording
 from vendor_layers.refusal import Refusal
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from vendor_layers.comm import Communicator
     from vendor_layers.paddle_internals.groups import Group
 
-__all__ = ["FUSED_COLLECTIVES", "Backend", "Device", "Refusal"]
+__all__ = ["FUSED_COLLECTIVES", "AdamWStep", "Backend", "Device", "Recording", "Refusal"]
 
 FUSED_COLLECTIVES = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
 # The core's own, and then each that `vendor_layers.ops` declares.
@@ -28,6 +30,10 @@ OPERATIONS = [
     "accumulate_weight_gradient",
     "parallel_matmul",
     "cross_entropy_terms",
+    "matmul_operand",
+    "embedding_gradient",
+    "sum_of_squares",
+    "adamw",
 ]
 
 
@@ -37,6 +43,25 @@ class Device:
 
     type: str
     index: int = 0
+
+
+@dataclass(frozen=True)
+class AdamWStep:
+    """One update's settings. The powers are the betas' at this step, for the bias corrections.
+
+    Attributes:
+        scale: What the gradient is first multiplied by, in place: its unscaling and clipping.
+        decay: The parameter is first multiplied by `1 - rate * decay`.
+    """
+
+    scale: float
+    rate: float
+    decay: float
+    beta1: float
+    beta2: float
+    beta1_power: float
+    beta2_power: float
+    epsilon: float
 
 
 class Backend:
@@ -91,6 +116,16 @@ class Backend:
         """The class to hand out for a public layer name, given our portable one."""
         return portable
 
+    def recording(self, lasting: Sequence[Tensor]) -> Recording | Refusal | None:
+        """A way to record one call of a `Replay`, or None if this backend has none.
+
+        `lasting` are the tensors that the call may read: their values change, but not their place.
+        """
+        return None
+
+    def release_memory(self) -> None:
+        """Give back what the backend keeps for reuse."""
+
     # Matmuls take 2-D tensors, possibly strided, and need no gradient.
 
     def matmul(
@@ -103,6 +138,14 @@ class Backend:
         precision: str,
     ) -> Tensor | Refusal:
         """`a @ b + bias`. With `precision` "bfloat16", float32 operands may be rounded to it."""
+        raise NotImplementedError
+
+    def matmul_operand(self, x: Tensor, precision: str) -> Tensor | Refusal:
+        """A float32 matrix, rounded as `matmul` would round it. Only for reduced precisions.
+
+        A layer asks once for each operand of its forward and backward, and passes the results to
+        `matmul` and `accumulate_weight_gradient`, whose own results stay float32.
+        """
         raise NotImplementedError
 
     def all_gather_matmul(
@@ -131,6 +174,22 @@ class Backend:
         self, x: Tensor, grad: Tensor, total: Tensor
     ) -> Tensor | Refusal:
         """Add `x.T @ grad` to `total` in place, for `mp_fused_linear_param_grad_add`."""
+        raise NotImplementedError
+
+    # These three take non-empty float32 tensors, and need no gradient.
+
+    def embedding_gradient(self, ids: Tensor, grad: Tensor, rows: int) -> Tensor | Refusal:
+        """`[rows, width]`, in which row `ids[t]` is the sum of the rows `t` of `grad`."""
+        raise NotImplementedError
+
+    def sum_of_squares(self, x: Tensor) -> Tensor | Refusal:
+        """Of shape `[1]`, for the norm of a gradient."""
+        raise NotImplementedError
+
+    def adamw(
+        self, parameter: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep
+    ) -> Tensor | Refusal:
+        """Update all four in place, as Paddle's AdamW does, and return `parameter`."""
         raise NotImplementedError
 
     # The operations below are differentiable: they record their own gradients.

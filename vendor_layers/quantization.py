@@ -52,6 +52,7 @@ def quantize(model: nn.Layer, kind: str, *, skip: str | Iterable[str] = ()) -> n
     """
     if kind not in codes.KINDS:
         raise UsageError(f"quantize takes one of {', '.join(codes.KINDS)}, not {kind!r}.")
+    conversion.require_changeable(model, "quantize")
     chosen = _chosen(conversion.named_layers(model), [skip] if isinstance(skip, str) else [*skip])
     replacements = [(layer, _replacement(name, layer, kind)) for layer, name in chosen.items()]
     for layer, replacement in replacements:
@@ -60,6 +61,7 @@ def quantize(model: nn.Layer, kind: str, *, skip: str | Iterable[str] = ()) -> n
         if replacement is not None:
             conversion.become(layer, replacement)
         lazy.keep_dtypes(layer)
+        layer.is_quantized = True
     return model
 
 
@@ -97,8 +99,7 @@ def _replacement(name: str, layer: Any, kind: str) -> nn.Layer | None:
     if conversion.is_plain_linear(layer):
         if type(layer) is not nn.Linear:
             resolve().fallbacks.record("Linear", QUANTISED)
-        bias_attr = False if layer.bias is None else None
-        return conversion.blueprint(PORTABLE["Linear"], *shard.shape, bias_attr=bias_attr)
+        return conversion.linear_like(layer)
     if conversion.is_plain_embedding(layer):
         return conversion.embedding_like(layer, Team.alone().group)
     if type(layer) is getattr(layers, type(layer).__name__, None):

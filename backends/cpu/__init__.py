@@ -9,17 +9,20 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import Backend, Device, Refusal
-from vendor_layers.backends.cpu import functions, libraries, quantized
+from vendor_layers.backend import AdamWStep, Backend, Device, Recording, Refusal
+from vendor_layers.backends.cpu import functions, libraries, memory, quantized, update
 from vendor_layers.backends.cpu.attention import Attention
 from vendor_layers.backends.cpu.connections import NoSharedMemory
 from vendor_layers.backends.cpu.grouped import GroupedMatmul
 from vendor_layers.backends.cpu.matmul import Matmul
 from vendor_layers.backends.cpu.memory import refuse_unless_float32
+from vendor_layers.backends.cpu.pool import Pool
+from vendor_layers.backends.cpu.recording import KernelRecording
 from vendor_layers.backends.cpu.shared_memory import SharedMemoryCommunicator
 from vendor_layers.comm import Communicator, default_communicator
 from vendor_layers.paddle_internals.groups import Group
-from vendor_layers.tensors import cast, widened
+from vendor_layers.tensors import cast, offer_recipe, widened
+from vendor_layers.toolkit import flag
 
 __all__ = ["CpuBackend"]
 
@@ -39,6 +42,7 @@ class CpuBackend(Backend):
             self._missing["kernels"] = kernels
         else:
             self._kernels = kernels
+            memory.pool = None if flag("VENDOR_LAYERS_NO_POOL") else Pool(kernels.library)
         if isinstance(onednn, Refusal):
             self._missing["matmul"] = onednn
         else:
@@ -49,7 +53,9 @@ class CpuBackend(Backend):
     def implementation(self, operation: str) -> str | Refusal | None:
         if super().implementation(operation) is None:
             return None
-        if operation == "matmul":
+        if operation == "matmul_operand" and self.precision_refusal("bfloat16"):
+            return None
+        if operation in ("matmul", "matmul_operand", "accumulate_weight_gradient"):
             return self._missing.get("matmul", "oneDNN")
         if operation == "quantized_matmul" and "matmul" in self._missing:
             return self._missing["matmul"]
@@ -85,6 +91,38 @@ class CpuBackend(Backend):
     ) -> Tensor | Refusal:
         return self._matmul(a, b, transpose_a, transpose_b, bias, precision)
 
+    def matmul_operand(self, x: Tensor, precision: str) -> Tensor | Refusal:
+        return refuse_unless_float32(x) or self._matmul.operand(x)
+
+    def accumulate_weight_gradient(
+        self, x: Tensor, grad: Tensor, total: Tensor
+    ) -> Tensor | Refusal:
+        if not total.is_contiguous() or total.shape != [x.shape[1], grad.shape[1]]:
+            return update.NOT_CONTIGUOUS
+        precision = "bfloat16" if grad.dtype == paddle.bfloat16 else "float32"
+        return self._matmul(x, grad, True, False, None, precision, total)
+
+    def embedding_gradient(self, ids: Tensor, grad: Tensor, rows: int) -> Tensor | Refusal:
+        refusal = refuse_unless_float32(grad)
+        return refusal or update.embedding_gradient(self._kernels, ids, grad, rows)
+
+    def sum_of_squares(self, x: Tensor) -> Tensor | Refusal:
+        return refuse_unless_float32(x) or update.sum_of_squares(self._kernels, x)
+
+    def adamw(
+        self, parameter: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep
+    ) -> Tensor | Refusal:
+        return update.adamw(self._kernels, (parameter, grad, moment1, moment2), step)
+
+    def recording(self, lasting: Sequence[Tensor]) -> Recording | Refusal:
+        if refusal := next(iter(self._missing.values()), None):
+            return refusal
+        return KernelRecording(self._kernels, self._onednn, lasting)
+
+    def release_memory(self) -> None:
+        if memory.pool is not None:
+            memory.pool.release()
+
     def grouped_matmul(
         self, x: Tensor, weight: Tensor, group_sizes: Sequence[int], precision: str
     ) -> Tensor | Refusal:
@@ -118,20 +156,32 @@ class CpuBackend(Backend):
         return refuse_unless_float32(logits) or kernel(logits, target)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
-        return _in_float32(functions.RmsNorm(self._kernels, epsilon), x, None, weight)
+        out = _in_float32(functions.RmsNorm(self._kernels, epsilon), x, None, weight)
+        return _remakeable(out, functools.partial(self.rms_norm, epsilon=epsilon), x, weight)
 
     def add_rms_norm(
         self, x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor, Tensor] | Refusal:
         norm = functions.RmsNorm(self._kernels, epsilon)
         out = _in_float32(norm, x1, x2, weight)
-        return out if isinstance(out, Refusal) else (out[0], norm.rstd, out[1])
+        if isinstance(out, Refusal):
+            return out
+        again = functools.partial(self.rms_norm, epsilon=epsilon)
+        return _remakeable(out[0], again, out[1], weight), norm.rstd, out[1]
+
+    def layer_norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
+    ) -> Tensor | Refusal:
+        return _in_float32(functions.LayerNorm(self._kernels, epsilon), x, weight, bias)
+
+    def gelu(self, x: Tensor, approximate: bool) -> Tensor | Refusal:
+        return _in_float32(functions.Gelu(self._kernels, approximate), x)
 
     def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
         return _in_float32(functions.Rotary(self._kernels, mode), x, cos, sin)
 
     def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
-        return _in_float32(functions.Swiglu(self._kernels), x, y)
+        return _remakeable(_in_float32(functions.Swiglu(self._kernels), x, y), self.swiglu, x, y)
 
     def attention(
         self,
@@ -155,6 +205,13 @@ class CpuBackend(Backend):
     ) -> Tensor | Refusal:
         kernel = functions.CombineRows(self._kernels)
         return _in_float32(lambda x, p: kernel(x, sorted_indices.cpu(), p), permuted_tokens, probs)
+
+
+def _remakeable(out: Any, make: Callable[..., Any], *sources: Tensor | None) -> Any:
+    is_kept_as_it_is = all(x is None or x.is_contiguous() for x in sources)
+    if not isinstance(out, Refusal) and out.dtype == paddle.float32 and is_kept_as_it_is:
+        offer_recipe(out, make, *sources)
+    return out
 
 
 def _in_float32(kernel: Callable[..., Any], first: Tensor, *others: Tensor | None) -> Any:

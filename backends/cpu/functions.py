@@ -74,6 +74,48 @@ class RmsNorm(Kernel):
         return dx, dx.clone() if self.needs[0] and self.needs[1] else dx, dweight
 
 
+class LayerNorm(Kernel):
+    label = "ops.layer_norm"
+
+    def __init__(self, kernels: Kernels, epsilon: float) -> None:
+        self.kernels = kernels
+        self.epsilon = epsilon
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        x, weight, bias = map(dense, inputs)
+        self.sizes = math.prod(x.shape[:-1]), x.shape[-1]
+        y, statistics = empty(x.shape), empty([self.sizes[0], 3])
+        pointers = map(address, (x, weight, bias, y, statistics))
+        self.kernels.layer_norm_forward(*pointers, *self.sizes, self.epsilon)
+        return y, (x, weight, statistics)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        grad = dense(grads[0])
+        results = empty(grad.shape), empty(self.sizes[1:]), empty(self.sizes[1:])
+        self.kernels.layer_norm_backward(*map(address, (*saved, grad, *results)), *self.sizes)
+        return results
+
+
+class Gelu(Kernel):
+    label = "ops.gelu"
+
+    def __init__(self, kernels: Kernels, approximate: bool) -> None:
+        self.kernels = kernels
+        self.approximate = approximate
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        x = dense(inputs[0])
+        return self._run(x, None), (x,)
+
+    def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        return (self._run(saved[0], dense(grads[0])),)
+
+    def _run(self, x: Tensor, grad: Tensor | None) -> Tensor:
+        out = empty(x.shape)
+        self.kernels.gelu(*map(address, (x, grad, out)), math.prod(x.shape), self.approximate)
+        return out
+
+
 class Rotary(Kernel):
     label = "ops.rotary_mul"
 

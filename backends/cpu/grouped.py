@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,17 +18,6 @@ from vendor_layers.errors import BackendError
 from vendor_layers.tensors import Function, Saved
 
 _FEW_ROWS = 4  # up to here a product is bound by reading the weight, which oneDNN would repack
-_HUGE_PAGE = 2 * 2**20
-
-
-def _in_huge_pages(shape: Sequence[int]) -> Tensor:
-    """Fresh memory costs a fault for each page, which adds up over all the experts' weights."""
-    out = empty(shape)
-    start = -(-out.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-    size = (_at(out, math.prod(shape)) - start) // _HUGE_PAGE * _HUGE_PAGE
-    if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):  # only advice, so it may well be declined
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return out
 
 
 def _at(x: Tensor, element: int) -> int:
@@ -83,7 +71,7 @@ class GroupedMatmul(Function):
 
     def _weight_gradient(self, x: Tensor, grad: Tensor) -> Tensor:
         _, m, n = self._shape
-        out = _in_huge_pages(self._shape)
+        out = empty(self._shape)
         for group, (start, rows) in enumerate(self._runs):
             c = _at(out, group * m * n)
             if rows:

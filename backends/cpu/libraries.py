@@ -18,7 +18,10 @@ _TYPES = {"c": ctypes.c_char, "f": ctypes.c_float, "i": ctypes.c_int64, "p": cty
 _GEMM = "cciiifpipifpi"
 
 # The argument types of each function in kernels/: float, integer or pointer.
-_SIGNATURES = {
+SIGNATURES = {
+    "adamw": "pppppi",
+    "add": "pppii",
+    "append": "pppi",
     "attention_forward": "pppppppf",
     "attention_backward": "pppppppppppf",
     "coded_dot": "pppppppi",
@@ -27,11 +30,16 @@ _SIGNATURES = {
     "cross_entropy_forward": "ppppiii",
     "cross_entropy_backward": "pppppiii",
     "decode": "ppppppii",
+    "embedding_gradient": "pppiii",
     "few_rows_matmul": "ppppiiiiii",
+    "gelu": "pppii",
     "half_rows_matmul": "ppppi",
+    "layer_norm_forward": "pppppiif",
+    "layer_norm_backward": "pppppppii",
     "rms_norm_forward": "ppppppiif",
     "rms_norm_backward": "pppppppii",
     "rotary": "pppppii",
+    "sum_of_squares": "ppi",
     "swiglu_forward": "pppiii",
     "swiglu_backward": "pppppiii",
     "to_bfloat16": "ppiii",
@@ -67,12 +75,13 @@ def load_onednn() -> OneDnn | Refusal:
 
 
 class Kernels:
-    """The functions of `_SIGNATURES`, in the best instruction set that this processor has."""
+    """The functions of `SIGNATURES`, in the best instruction set that this processor has."""
 
     def __init__(self, library: ctypes.CDLL, instruction_set: str | None = None) -> None:
         library.best_instruction_set.restype = ctypes.c_char_p
         self.instruction_set = instruction_set or library.best_instruction_set().decode()
-        for name, signature in _SIGNATURES.items():
+        self.library = library
+        for name, signature in SIGNATURES.items():
             function = _bind(library, f"{name}_{self.instruction_set}", signature)
             function.errcheck = _check_memory
             setattr(self, name, function)

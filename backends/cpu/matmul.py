@@ -51,8 +51,12 @@ class Matmul:
         transpose_b: bool,
         bias: Tensor | None,
         precision: str,
+        total: Tensor | None = None,
     ) -> Tensor | Refusal:
-        if refusal := refuse_unless_float32(a, b, bias):
+        """With `total`, the product is added to that."""
+        rounds = precision == "bfloat16" and self._onednn.gemm_bfloat16 is not None
+        wide = [x for x in (a, b) if x.dtype != paddle.bfloat16] if rounds else [a, b]
+        if refusal := refuse_unless_float32(*wide, bias, total):
             return refusal
         m, k = a.shape[::-1] if transpose_a else a.shape
         inner, n = b.shape[::-1] if transpose_b else b.shape
@@ -62,15 +66,16 @@ class Matmul:
         a, transpose_a, stride_a = _operand(a, transpose_a)
         b, transpose_b, stride_b = _operand(b, transpose_b)
         bias = None if bias is None else contiguous(bias)
-        out = empty([m, n])
-        if m <= _FEW_ROWS and not transpose_a and self._kernels is not None:
+        out = empty([m, n]) if total is None else total
+        is_streamed = m <= _FEW_ROWS and not transpose_a and len(wide) == 2 and total is None
+        if is_streamed and self._kernels is not None:
             pointers = a.data_ptr(), b.data_ptr(), None if bias is None else bias.data_ptr()
             self._kernels.few_rows_matmul(
                 *pointers, out.data_ptr(), m, n, k, stride_a, stride_b, transpose_b
             )
             return out
         gemm = self._onednn.gemm
-        if precision == "bfloat16" and self._onednn.gemm_bfloat16 is not None:
+        if rounds and self._onednn.gemm_bfloat16 is not None:
             gemm = self._onednn.gemm_bfloat16
             a, stride_a = self._rounded(a, *((k, m) if transpose_a else (m, k)), stride_a)
             b, stride_b = self._rounded(b, *((n, k) if transpose_b else (k, n)), stride_b)
@@ -79,7 +84,8 @@ class Matmul:
             rows[:] = array_at(bias.data_ptr(), 4 * n, np.float32)
         letters = _LETTERS[transpose_a], _LETTERS[transpose_b]
         operands = a.data_ptr(), stride_a, b.data_ptr(), stride_b
-        status = gemm(*letters, m, n, k, 1.0, *operands, float(bias is not None), out.data_ptr(), n)
+        kept = float(bias is not None or total is not None)
+        status = gemm(*letters, m, n, k, 1.0, *operands, kept, out.data_ptr(), n)
         if status:
             raise BackendError(
                 f"oneDNN failed with status {status} on {[m, k]} by {[k, n]}. "
@@ -87,8 +93,17 @@ class Matmul:
             )
         return out
 
+    def operand(self, x: Tensor) -> Tensor:
+        rows, columns = x.shape
+        x, is_turned, stride = _operand(x, False)
+        if is_turned:
+            return self._rounded(x, columns, rows, stride)[0].t()
+        return self._rounded(x, rows, columns, stride)[0]
+
     def _rounded(self, x: Tensor, rows: int, columns: int, stride: int) -> tuple[Tensor, int]:
         """The memory of `x`, which holds `rows` by `columns`, in bfloat16, and its row stride."""
+        if x.dtype == paddle.bfloat16:
+            return x, stride
         if self._kernels is None:
             upright = x.is_contiguous() or x.get_strides() == [stride, 1]
             return contiguous(x if upright else x.t()).astype(paddle.bfloat16), columns

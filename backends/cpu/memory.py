@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Refusal
+from vendor_layers.backends.cpu.pool import LEAST_VALUES, Pool
 from vendor_layers.paddle_internals.devices import present_devices
 from vendor_layers.paddle_internals.operators import empty_at
 from vendor_layers.paddle_internals.storage import has_value
@@ -25,8 +28,18 @@ _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 )
 
 
+pool: Pool | None = None
+made: ContextVar[list[Tensor] | None] = ContextVar("made", default=None)  # kept by a recording
+
+
 def empty(shape: Sequence[int], dtype: Any = FLOAT32) -> Tensor:
-    return empty_at(shape, dtype, CPU)
+    out = None
+    if pool is not None and math.prod(shape) >= LEAST_VALUES:
+        out = pool.take(shape, dtype)
+    out = empty_at(shape, dtype, CPU) if out is None else out
+    if (kept := made.get()) is not None:
+        kept.append(out.detach())
+    return out
 
 
 def array_at(address: int, size: int, dtype: Any) -> np.ndarray:

@@ -19,7 +19,7 @@ from vendor_layers.toolkit import NF4_LEVELS
 _FEW_ROWS = 8  # up to here, reading the codes again for each row beats decoding them
 _PANEL_VALUES = 1 << 21
 _KINDS = {paddle.bfloat16: 0, paddle.int8: 1, paddle.uint8: 2}
-_LEVELS = NF4_LEVELS.ctypes.data
+_LEVELS = NF4_LEVELS.tobytes()
 
 
 def refuse_weight(codes: Tensor, scales: Tensor | None, starts: Tensor | None) -> Refusal | None:

@@ -1,35 +1,42 @@
-"""SmolLM2's greedy decoding in float32, prompt included: "ours", or "transformers"."""
+"""SmolLM2's greedy decoding, prompt included: "ours", "transformers", "llama.cpp" or "limit"."""
 
 from __future__ import annotations
 
 import itertools
-import json
+import os
 import sys
+import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from timing import best_seconds
+import numpy as np
+from timing import serve
 
 PROMPT = [504, 33059, 40061, 30324, 260, 24224, 284, 3680, 338]
 NEW_TOKENS = 64
+THREADS = int(os.environ.get("OMP_NUM_THREADS", 1))
+Decoder = Callable[[], object]
 
 
-def ours(folder: Path) -> Callable[[], list[int]]:
+def ours(folder: Path, kind: str) -> Decoder:
     import paddle
     from llama import Llama
 
-    from vendor_layers import mpu
+    from vendor_layers import mpu, quantize
 
     mpu.initialize_model_parallel(paddle.distributed.get_world_size())
     model = Llama.from_pretrained(folder)
+    if kind != "float32":
+        quantize(model, kind)
     return lambda: list(itertools.islice(model.generate(PROMPT), NEW_TOKENS))
 
 
-def transformers(folder: Path) -> Callable[[], list[int]]:
+def transformers(folder: Path, kind: str) -> Decoder:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, kind))
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
 
     @torch.inference_mode()
@@ -39,7 +46,36 @@ def transformers(folder: Path) -> Callable[[], list[int]]:
     return generate
 
 
+def llama_cpp(folder: Path, kind: str) -> Decoder:
+    from gguf_file import write_gguf
+    from llama_cpp import Llama, llama_get_logits_ith
+
+    with tempfile.TemporaryDirectory() as scratch:
+        write_gguf(folder, path := Path(scratch, "model.gguf"), kind)
+        options = {"n_threads": THREADS, "n_threads_batch": THREADS, "n_ctx": 256}
+        model = Llama(str(path), use_mmap=False, verbose=False, **options)
+
+    def generate() -> list[int]:
+        model.reset()
+        tokens: list[int] = []
+        while len(tokens) < NEW_TOKENS:
+            model.eval(tokens[-1:] or PROMPT)
+            logits = np.ctypeslib.as_array(llama_get_logits_ith(model.ctx, -1), [model.n_vocab()])
+            tokens.append(int(logits.argmax()))
+        return tokens
+
+    return generate
+
+
+def limit(folder: Path, size: str) -> Decoder:
+    """Reads that many bytes for each token, with NumPy's quickest reduction on every thread."""
+    shares = [np.ones(int(size) // THREADS, "uint8") for _ in range(THREADS)]
+    threads = ThreadPoolExecutor(THREADS)
+    return lambda: (
+        list(threads.map(lambda x: [x.max() for _ in range(NEW_TOKENS)], shares)) and None
+    )
+
+
 if __name__ == "__main__":
-    decode = {"ours": ours, "transformers": transformers}[sys.argv[1]](Path(sys.argv[2]))
-    seconds = best_seconds({"decode": decode}, 4)["decode"]
-    print(json.dumps({"rate": NEW_TOKENS / seconds, "tokens": decode()}))
+    who = {"ours": ours, "transformers": transformers, "llama.cpp": llama_cpp, "limit": limit}
+    serve({"decode": who[sys.argv[1]](Path(sys.argv[2]), sys.argv[3])})

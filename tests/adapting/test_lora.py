@@ -193,6 +193,55 @@ def test_a_weight_that_is_used_past_its_layer_is_refused():
     mpu.parallel_matmul(tensor(draw(2, 4)), model["embed"].weight)
     with pytest.raises(UnsupportedError, match="also the output head"):
         lora.merge(model)
+    unused = lora.merge(lora.attach(nn.Sequential(vl.VocabParallelEmbedding(5, 4)), ["0"]))
+    with pytest.raises(UnsupportedError, match="which the head did not have"):
+        mpu.parallel_matmul(tensor(draw(2, 4)), unused[0].weight)
+
+
+def test_a_layer_or_model_that_would_compute_something_else_is_refused():
+    class Scaled(nn.Embedding):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    for layer in (Scaled(4, 4), nn.utils.weight_norm(nn.Linear(4, 4))):
+        with pytest.raises(UnsupportedError, match="of its own making"):
+            lora.attach(nn.Sequential(layer), ["0"])
+    model = adapted(nn.Sequential(nn.Linear(4, 4)), ["0"])
+    expected = model(x := tensor(draw(2, 4))).numpy()
+    close(paddle.jit.to_static(model)(x), expected)
+    for change in (lora.merge, lambda model: vl.quantize(model, "int8")):
+        with pytest.raises(UsageError, match="has been through to_static"):
+            change(model)
+    with pytest.raises(Exception, match="cannot be in a static graph"):
+        paddle.jit.to_static(vl.quantize(nn.Linear(4, 4), "bfloat16"), full_graph=True)(x)
+
+
+def test_on_a_bfloat16_model():
+    model = adapted(nn.Sequential(vl.Linear(8, 8)), ["0"])
+    expected = model(x := tensor(draw(2, 8))).numpy()
+    model[0].weight, model[0].bias = (
+        paddle.base.framework.EagerParamBase.from_tensor(p.astype("bfloat16"), trainable=False)
+        for p in (model[0].weight, model[0].bias)
+    )
+    close(model(x.astype("bfloat16")).astype("float32"), expected, 2e-2)
+
+
+def test_files_that_would_give_another_model_are_refused(tmp_path):
+    lora.save(tmp_path, adapted(plain.split(), ["down"]))
+    with pytest.raises(CheckpointError, match="would add up"):
+        lora.load(tmp_path, adapted(plain.split(), PARTS))
+    with pytest.raises(UsageError, match="keep_fused cannot"):
+        lora.save(tmp_path, adapted(plain.split(), PARTS), keep_fused=True)
+    weights = tmp_path / "adapter_model.safetensors"
+    table = {"base_model.model.embed.weight": np.ones((plain.VOCABULARY, plain.WIDTH), "float32")}
+    save_file(load_file(weights) | table, weights)
+    with pytest.raises(CheckpointError, match="which peft unties"):
+        lora.load(tmp_path, plain.split(tied=True))
+    with pytest.warns(UserWarning, match=r"embed\.weight can be trained too"):
+        lora.save(tmp_path / "again", lora.load(tmp_path, plain.split(tied=False)))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(UsageError, match="a folder of its own"):
+        lora.save(tmp_path, adapted(plain.split(), PARTS))
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,7 @@ def test_a_head_that_multiplies_by_a_shard_itself_is_refused():
     del plan["head"]
     model = vl.parallelize(plain.build(), plan)
     model.head.forward = lambda x: x @ model.embed.weight.T
+    model.embed.weight.stop_gradient = True
     with pytest.raises(UsageError, match=r"computes with embed\.weight itself"):
         plain.logits(model)
     model.head.forward = lambda x: mpu.parallel_matmul(x, model.embed.weight, True, False)

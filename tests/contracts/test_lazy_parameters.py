@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from vendor_layers.paddle_internals import autograd, layers, lazy
+from vendor_layers.paddle_internals import layers, lazy
 
 
 def test_lazy_parameters_change_shape_and_initializer_in_place():
@@ -30,10 +30,7 @@ def test_lazy_replacing_values_keeps_a_parameter_trainable():
     np.testing.assert_array_equal(layer.weight.grad.numpy(), np.ones((4, 3)))
 
 
-def test_autograd_names_the_steps_that_use_a_parameter():
+def test_layers_tell_an_embeddings_options_and_a_static_forward():
     table = nn.Embedding(4, 2, padding_idx=-1)
     assert layers.padding_id(table) == 3 and layers.is_plain_lookup(table)
-    vectors = table(paddle.to_tensor([1]))
-    assert autograd.steps_that_use(table.weight, [vectors]) == {"EmbeddingGradNode"}
-    logits = paddle.matmul(vectors.astype("float64"), table.weight.astype("float64"), False, True)
-    assert "MatmulGradNode" in autograd.steps_that_use(table.weight, [logits])
+    assert not layers.is_static(table) and layers.is_static(paddle.jit.to_static(table))

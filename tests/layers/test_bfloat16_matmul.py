@@ -92,7 +92,8 @@ def test_a_layer_rounds_in_backward_too(monkeypatch):
         with vl.matmul_precision("bfloat16"):
             out = layer(x)
         out.backward(paddle.to_tensor(grad, "float32"))
-    assert onednn.calls == 3
+        roundings = vl.explain().to_dict()["operations"]["matmul_operand"]["calls"]
+    assert onednn.calls == roundings == 3  # each of the three operands serves two products
     values, weight, grad = map(rounded, (values, weight, grad))
     np.testing.assert_allclose(out.numpy(), values @ weight, atol=1e-5)
     np.testing.assert_allclose(x.grad.numpy(), grad @ weight.T, atol=1e-5)

@@ -12,6 +12,7 @@ from vendor_layers.launch.output import show
 from vendor_layers.layout import whole_number
 
 HELP = "Run a script on several ranks of this host, through paddle.distributed.launch."
+_TRACE = Path("vendor-layers-trace.json")
 _GRACE_SECONDS = 300.0  # enough to finish a step and write some hundred gigabytes
 
 
@@ -53,6 +54,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--retrofit", action="store_true", help="call vendor_layers.retrofit() before the script"
     )
     parser.add_argument(
+        "--profile", action="store_true", help="show where the time went, by layer and by rank"
+    )
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        metavar="FILE",
+        help=f"profile, and write the trace here instead of {_TRACE}",
+    )
+    parser.add_argument(
         "--grace",
         type=float,
         default=_GRACE_SECONDS,
@@ -83,6 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
                 devices=arguments.devices,
                 emulate=arguments.emulate,
                 retrofit=arguments.retrofit,
+                profile=arguments.trace or (_TRACE if arguments.profile else None),
                 variables={"VENDOR_LAYERS_RESTART": str(attempt)},
                 echo=True,
             )

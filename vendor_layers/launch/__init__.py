@@ -59,6 +59,7 @@ def started(
     devices: Sequence[int] | None = None,
     emulate: str | None = None,
     retrofit: bool = False,
+    profile: Path | None = None,
     variables: Mapping[str, str] | None = None,
     echo: bool = False,
     relay: bool = False,
@@ -73,7 +74,13 @@ def started(
     given = for_launcher(given, ranks, emulate, max(devices) + 1 if devices else ranks)
     with tempfile.TemporaryDirectory(prefix="vendor-layers-") as name:
         folder = Path(name)
-        request = {"ranks": ranks, "devices": devices, "retrofit": retrofit, "front": os.getpid()}
+        request: dict[str, Any] = {
+            "ranks": ranks,
+            "devices": devices,
+            "retrofit": retrofit,
+            "front": os.getpid(),
+        }
+        request["profile"] = profile and str(profile.absolute())
         (folder / "request.json").write_text(json.dumps(request))
         starter = [sys.executable, "-m", f"{__name__}.starter", name, *map(str, command)]
         sender, terminations = signals.Sender(folder), (signal.SIGTERM, signal.SIGHUP)

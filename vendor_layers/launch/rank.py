@@ -47,6 +47,22 @@ def _causes(error: BaseException | None) -> str:
     return "\n".join(texts)
 
 
+def _run_main(trace: str | None, rank: str) -> None:
+    if trace is None:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+        return
+    from vendor_layers.profiling import profile
+
+    with profile(trace) as result:
+        try:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        except SystemExit as request:
+            if request.code:
+                raise
+    if rank == "0":
+        print(f"{result}\nThe trace is {trace}; https://ui.perfetto.dev opens it.", file=sys.stderr)
+
+
 def _run_script(folder: Path, rank: str) -> None:
     for suffix, descriptor in (("out", 1), ("err", 2)):
         os.dup2(os.open(folder / f"{rank}.{suffix}", os.O_WRONLY | os.O_APPEND), descriptor)
@@ -65,7 +81,7 @@ def _run_script(folder: Path, rank: str) -> None:
         vendor_layers.retrofit()
     try:
         signals.admit()
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        _run_main(request["profile"], rank)
         # These also run at exit, where their errors could no longer be recorded.
         if saves := sys.modules.get("vendor_layers.checkpoint.live.background"):
             saves.finish_earlier()

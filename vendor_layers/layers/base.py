@@ -21,6 +21,7 @@ from vendor_layers.mesh.records import shard_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.layers import describe_shard
+from vendor_layers.paddle_internals.tracing import building_graph
 from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.training import guards
 
@@ -28,6 +29,15 @@ _BUILT_EARLY = Refusal(
     "it was built before the tensor group, so it runs at degree 1 and takes its input as whole",
     "Build it after mpu.initialize_model_parallel or fleet.init.",
 )
+
+
+def takes_paddles_operator(layer: nn.Layer) -> bool:
+    """Whether `to_static` is recording a layer that it can. It hides a weight's attributes."""
+    if not building_graph():
+        return False
+    if (is_quantized := getattr(layer, "is_quantized", False)) and not paddle.in_dynamic_mode():
+        raise UnsupportedError("A quantised layer cannot be in a static graph. Do not quantize it.")
+    return not is_quantized
 
 
 class ParallelLayer(nn.Layer):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import paddle
 from paddle import nn
 
 from vendor_layers.errors import UsageError
@@ -34,6 +35,17 @@ def named_layers(model: nn.Layer) -> Iterator[tuple[str, nn.Layer]]:
     return layers.unwrapped(model).named_sublayers(include_self=True, remove_duplicate=False)
 
 
+def require_changeable(model: nn.Layer, taker: str) -> None:
+    """These wrappers would go on with what they had seen of the model."""
+    if isinstance(model, paddle.DataParallel):
+        raise UsageError(f"Call {taker} before wrapping the model in DataParallel.")
+    for name, layer in named_layers(model):
+        if layers.is_static(layer):
+            raise UsageError(
+                f"{name or 'The model'} has been through to_static. Call {taker} first."
+            )
+
+
 def no_match(taker: str, pattern: str, names: Sequence[str]) -> UsageError:
     starred = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names if name)
     depth = pattern.count(".") + 1
@@ -59,6 +71,11 @@ def blueprint(kind: Any, *args: Any, **kwargs: Any) -> nn.Layer:
     """A layer whose parameters have shapes and records, but draw nothing and hold no memory."""
     with lazily():
         return kind(*args, **kwargs)
+
+
+def linear_like(layer: nn.Linear) -> nn.Layer:
+    bias_attr = False if layer.bias is None else None
+    return blueprint(Linear, *shard_of(layer.weight).shape, bias_attr=bias_attr)
 
 
 def embedding_like(layer: nn.Embedding, group: Group | None) -> nn.Layer:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
-from vendor_layers.layers.base import ParallelLayer
+from vendor_layers.layers.base import ParallelLayer, takes_paddles_operator
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
 from vendor_layers.paddle_internals import layers as paddle_layers
@@ -45,6 +45,8 @@ class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding
 
     @untraced
     def forward(self, x: Tensor) -> Tensor:
+        if not self.is_mp and self.padding_idx is None and takes_paddles_operator(self):
+            return nn.functional.embedding(x, self.weight)
         spoiler = None
         if paddle.in_dynamic_mode():
             if self.is_mp or not x.is_dist():

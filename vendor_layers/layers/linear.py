@@ -8,7 +8,7 @@ from typing import Any
 from paddle import Tensor, nn
 
 from vendor_layers.errors import UsageError
-from vendor_layers.layers.base import ParallelLayer
+from vendor_layers.layers.base import ParallelLayer, takes_paddles_operator
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.initialization import weight_attributes
@@ -17,9 +17,8 @@ from vendor_layers.mesh.records import has_reducer, shard_of
 from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.fleet import tensor_option
 from vendor_layers.paddle_internals.groups import Group
-from vendor_layers.paddle_internals.tracing import building_graph, untraced
+from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import functional
-from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.kinds import require_local
 
@@ -42,7 +41,7 @@ class Linear(nn.Linear):
         self._selection = selection
 
     def forward(self, input: Tensor) -> Tensor:
-        if building_graph() and encoding_of(self.weight) is None:
+        if takes_paddles_operator(self):
             return nn.functional.linear(input, self.weight, self.bias)
         return functional.local_linear(self._selection, input, self.weight, self.bias, layer=self)
 
@@ -77,7 +76,7 @@ class _SplitLinear(ParallelLayer):
         )
 
     def _dense(self, x: Tensor) -> Tensor:
-        if building_graph() and encoding_of(self.weight) is None:
+        if takes_paddles_operator(self):
             return nn.functional.linear(x, self.weight, self.bias)
         self._check_alone()
         return functional.local_linear(

@@ -7,6 +7,7 @@ import math
 import numbers
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,12 +17,14 @@ from paddle import Tensor, nn
 from vendor_layers.checkpoint.formats.naming import is_head
 from vendor_layers.checkpoint.formats.plain import FUSED
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layers import conversion
+from vendor_layers.layers import PORTABLE, conversion, layer_class
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import records
+from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.initialization import create_sharded_parameter
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.lazy import lazily
+from vendor_layers.paddle_internals.parameters import parameter_table
 from vendor_layers.parallel.tensor.adapters import (
     EMBEDDINGS,
     Adapter,
@@ -31,6 +34,10 @@ from vendor_layers.parallel.tensor.adapters import (
 )
 
 _ALL_LINEAR = "all-linear"
+_PASSED_BY = (
+    "parallel_matmul would leave out the adapter of this weight's layer. Call the layer itself, or "
+    "leave it out of LoRA's targets."
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,21 @@ class Site:
         return Adapter(rank, scale, dropout, self.part, self.index, start)
 
 
+def holders(model: nn.Layer) -> Counter[int]:
+    """How many layers hold each parameter, by its id."""
+    layers = dict.fromkeys(layer for _, layer in conversion.named_layers(model))
+    return Counter(id(p) for layer in layers for p in parameter_table(layer).values())
+
+
+def is_also_the_head(model: nn.Layer, layer: nn.Layer) -> bool:
+    if not isinstance(layer, EMBEDDINGS):
+        return False
+    config = getattr(model, "config", None)
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    is_tied = is_tied and weight_shard(layer).layout.shape[0] == getattr(config, "vocab_size", None)
+    return is_tied or getattr(layer.weight, records.USED_AS_HEAD, False)
+
+
 def sites_of(model: nn.Layer) -> list[Site]:
     """Every layer that can be adapted."""
     kinds = conversion.LINEARS + EMBEDDINGS
@@ -95,6 +117,7 @@ def attach(
     Returns:
         `model`.
     """
+    conversion.require_changeable(model, "lora.attach")
     rank = whole_number("rank", rank)
     if not (isinstance(alpha, numbers.Real) and math.isfinite(alpha) and 0 <= dropout < 1):
         raise UsageError(f"alpha must be a number and dropout in [0, 1), not {alpha!r}, {dropout}.")
@@ -138,6 +161,11 @@ def _chosen(model: nn.Layer, targets: str | list[str]) -> list[Site]:
                 [site] if is_target(site.name) else [p for p in site.parts if is_target(p.name)]
             )
     names = [found.name for site in sites for found in (site, *site.parts)]
+    if not chosen and current_mesh().size(PIPELINE) > 1:
+        raise UsageError(
+            f"The targets {targets!r} match no layer of this pipeline stage, and fleet cannot run "
+            "a stage that trains nothing. Choose targets on every stage."
+        )
     if not chosen:
         raise conversion.no_match("targets", str(listed[0]) if listed else "", names)
     for target in () if is_pattern else listed:
@@ -146,29 +174,41 @@ def _chosen(model: nn.Layer, targets: str | list[str]) -> list[Site]:
     return list({(id(site.layer), site.part): site for site in chosen}.values())
 
 
-def require_room(site: Site) -> None:
-    if any(not (a.part and site.part) or a.part == site.part for a in adapters_of(site.layer)):
+def require_room(site: Site, new: Adapter) -> None:
+    layer, present = site.layer, adapters_of(site.layer)
+    if any(not (a.part and site.part) or a.part == site.part for a in present):
         raise UsageError(f"{site.name} has an adapter already. Call lora.merge first.")
-    if "forward" in vars(site.layer) and not adapters_of(site.layer):
+    if any(adapter.dropout != new.dropout for adapter in present):
+        raise UsageError(f"The parts of {site.name}'s layer share their input. Give one dropout.")
+    author = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
+    is_known = author.__module__.partition(".")[0] in ("paddle", "paddle_xpu", "vendor_layers")
+    is_known |= type(layer) in map(layer_class, PORTABLE)
+    is_replaced = "forward" in vars(layer) and not present
+    if not is_known or is_replaced or parameter_table(layer).get("weight") is not layer.weight:
         raise UnsupportedError(
-            f"The forward of {site.name} has been replaced, as by to_static. Attach adapters first."
+            f"{site.name} has a forward or a weight of its own making, so an adapter would not "
+            "equal a change of that weight. Put that code in a layer around it, or leave it out."
         )
+    if records.record_of(layer.weight).tie is not None:
+        raise UnsupportedError(f"{site.name} is shared between pipeline stages. Leave it out.")
 
 
 def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
-    for site, _ in adapters:
-        require_room(site)
+    for site, adapter in adapters:
+        require_room(site, adapter)
     trained = set(map(id, factors_in(model)))
     for parameter in model.parameters():
         if id(parameter) not in trained:
             parameter.stop_gradient = True
     for site, adapter in adapters:
         layer = site.layer
+        if type(layer) is nn.Linear:  # for the backend's matmul
+            conversion.become(layer, conversion.linear_like(layer))
         for name, factor in zip((adapter.down, adapter.up), _factors(site, adapter), strict=True):
             layer.add_parameter(name, factor)
         set_adapters(layer, [*adapters_of(layer), adapter])
         if not site.is_embedding:
-            records.set_mark(layer.weight, records.ADAPTED, True)
+            records.set_mark(layer.weight, records.NOT_A_HEAD, _PASSED_BY)
 
 
 def factors_in(model: nn.Layer) -> list[Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from paddle import nn
 
-from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.checkpoint.formats import manifest, plain
 from vendor_layers.checkpoint.formats.files import as_path
 from vendor_layers.checkpoint.formats.naming import Rename, renamed, with_base_prefix
 from vendor_layers.checkpoint.formats.reader import Reader
@@ -21,10 +21,12 @@ from vendor_layers.checkpoint.live.job import Job
 from vendor_layers.checkpoint.live.joining import temporary_checkpoint
 from vendor_layers.checkpoint.live.model import Live, tensors_of
 from vendor_layers.errors import CheckpointError, UsageError
+from vendor_layers.layers import conversion
 from vendor_layers.lora import attaching, peft_format
 from vendor_layers.lora.attaching import Site
 from vendor_layers.lora.peft_format import Module
 from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of, set_adapters
+from vendor_layers.parallel.tensor.encoded import encoding_of
 
 
 def save(
@@ -47,6 +49,11 @@ def save(
     job = Job()
 
     def factors() -> list[Live]:
+        if any((as_path(path) / name).exists() for name in (plain.SINGLE, plain.INDEX)):
+            raise UsageError(
+                f"{path} holds a model, to which transformers would add the adapter, even if it is "
+                "merged already. Give the adapter a folder of its own."
+            )
         own, tensors = set(map(id, attaching.factors_in(model))), tensors_of(model)
         if left := [t.name for t in tensors if not (id(t.tensor) in own or t.tensor.stop_gradient)]:
             message = f"{some(left)} can be trained too, but only checkpoint.save keeps them."
@@ -78,6 +85,11 @@ def _survey(model: nn.Layer, keep_fused: bool) -> dict[str, Any]:
     sites, entries = attaching.sites_of(model), []
     for site in sites:
         for adapter in adapters_of(site.layer):
+            if keep_fused and adapter.part:
+                raise UsageError(
+                    f"The parts of {site.name} have adapters of their own, so keep_fused cannot "
+                    "write them as one. Attach with the fused layer's name as the target."
+                )
             parts = [] if keep_fused else site.parts
             start = 0
             for place in [site.parts[adapter.index]] if adapter.part else parts or [site]:
@@ -142,9 +154,11 @@ class _Loading:
         self._new: list[tuple[Site, Adapter]] = []
         self._present: list[tuple[Site, Adapter]] = []
         self._arrays: dict[str, np.ndarray] = {}
+        self._replaced: list[Live] = []
 
     def match(self) -> list[str]:
         """It changes nothing. Returns the stored names that this rank has no place for."""
+        conversion.require_changeable(self._model, "lora.load")
         self._folder = folder = peft_format.read(as_path(self._path))
         modules = {module.name: module for module in folder.modules}
         others = {name.rpartition(".")[0] for name in folder.others}
@@ -165,10 +179,26 @@ class _Loading:
                 _require_fit(place, module)
             for place, module in _joined(site, found):
                 self._take(site, place, module)
+            for adapter in adapters_of(site.layer):
+                if _within(site, adapter.down) not in self._arrays:
+                    raise CheckpointError(
+                        f"{site.name} has an adapter that {self._path} lacks, and the two would "
+                        "add up. Load into a model without adapters."
+                    )
+        tied = {key for key, count in attaching.holders(self._model).items() if count > 1}
+        tied |= {
+            id(s.layer.weight) for s in sites if attaching.is_also_the_head(self._model, s.layer)
+        }
         for live in lives:
             for owner, dot, leaf in (name.rpartition(".") for name in live.names):
                 if (name := stored_name(owner) + dot + leaf) in folder.others:
+                    if name in folder.replaced and id(live.tensor) in tied:
+                        raise CheckpointError(
+                            f"{self._path} has its own {name}, which peft unties from the layers "
+                            "that share it. Build the model with a head of its own."
+                        )
                     self._take_whole(live, name)
+                    self._replaced += [live] * (name in folder.replaced)
                     left.discard(name)
         return sorted(left)
 
@@ -178,7 +208,7 @@ class _Loading:
             return  # under another of its names
         present = next((a for a in adapters_of(site.layer) if a.part == place.part), None)
         if present is None:
-            attaching.require_room(place)
+            attaching.require_room(place, adapter)
             self._new.append((place, adapter))
         elif present.rank == module.rank:
             self._present.append((place, dataclasses.replace(present, scale=module.scale)))
@@ -202,8 +232,10 @@ class _Loading:
         self._arrays[live.name] = array
 
     def carry_out(self) -> None:
-        if self._new:
+        if self._new or not self._present:
             attaching.add(self._model, self._new)
+        for live in self._replaced:  # as in peft, and so `save` says that it leaves them out
+            live.tensor.stop_gradient = encoding_of(live.tensor) is not None
         for place, adapter in self._present:
             others = adapters_of(place.layer)
             set_adapters(place.layer, [adapter if a.part == place.part else a for a in others])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import paddle
@@ -10,6 +9,7 @@ from paddle import Tensor, nn
 
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import conversion
+from vendor_layers.lora import attaching
 from vendor_layers.mesh import records
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.paddle_internals import lazy
@@ -26,6 +26,11 @@ from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.tensors.kinds import cast
 from vendor_layers.tensors.views import contiguous
 
+_MERGED_TABLE = (
+    "lora.merge has added an embedding's adapter to this table, which the head did not have. Keep "
+    "that adapter unmerged, or use checkpoint.export, which unties the two."
+)
+
 
 def merge(model: nn.Layer) -> nn.Layer:
     """Add each adapter into its layer's weight and remove it, in place. The outputs stay the same.
@@ -36,13 +41,16 @@ def merge(model: nn.Layer) -> nn.Layer:
     Returns:
         `model`.
     """
+    conversion.require_changeable(model, "lora.merge")
     layers = {layer: name for name, layer in conversion.named_layers(model)}
     adapted = [layer for layer in layers if adapters_of(layer)]
     if not adapted and current_mesh().size(PIPELINE) == 1:
         raise UsageError("The model has no adapter to merge. Call lora.attach or lora.load first.")
-    holders = Counter(id(p) for layer in layers for p in parameter_table(layer).values())
+    holders = attaching.holders(model)
     for layer in adapted:
-        if holders[id(layer.weight)] == 1 and _is_also_the_head(model, layer):
+        if lazy.is_lazy(layer.weight):
+            raise UsageError(f"{layers[layer]} has no weight yet. Load the model before merging.")
+        if holders[id(layer.weight)] == 1 and attaching.is_also_the_head(model, layer):
             raise UnsupportedError(
                 f"The table of {layers[layer]} is also the output head, which merging its adapter "
                 "would change. Keep the adapter, or use checkpoint.export, which unties the two."
@@ -51,15 +59,6 @@ def merge(model: nn.Layer) -> nn.Layer:
         holders[id(layer.weight)] -= 1
         _merge(layer, is_shared=holders[id(layer.weight)] > 0)
     return model
-
-
-def _is_also_the_head(model: nn.Layer, layer: nn.Layer) -> bool:
-    if not isinstance(layer, EMBEDDINGS):
-        return False
-    config = getattr(model, "config", None)
-    is_tied = getattr(config, "tie_word_embeddings", False)
-    is_tied = is_tied and weight_shard(layer).layout.shape[0] == getattr(config, "vocab_size", None)
-    return is_tied or getattr(layer.weight, records.USED_AS_HEAD, False)
 
 
 @paddle.no_grad()
@@ -80,7 +79,10 @@ def _merge(layer: Any, is_shared: bool) -> None:
         records.set_mark(weight, records.ENCODING, None)
         for name in [name for name, found in table.items() if found is encoding.scales is not None]:
             del table[name]
-    records.set_mark(weight, records.ADAPTED, False)
+    records.set_mark(weight, records.NOT_A_HEAD, None)
+    if isinstance(layer, EMBEDDINGS):
+        records.set_mark(layer.weight, records.NOT_A_HEAD, _MERGED_TABLE)
+    vars(layer).pop("is_quantized", None)
     lazy.replace_values(layer.weight, values)
     for adapter in adapters_of(layer):
         del table[adapter.down], table[adapter.up]

@@ -34,7 +34,7 @@ _ENDINGS = {
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "arrow_config"),
     *("alora_invocation_tokens", "trainable_token_indices", "target_parameters", "kasa_config"),
-    "monteclora_config",
+    *("monteclora_config", "ensure_weight_tying"),
 )
 _CHANGING_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 
@@ -61,10 +61,11 @@ class Module:
 
 @dataclass
 class Folder:
-    """`others` are the model's own tensors that peft stores too, such as `modules_to_save`."""
+    """`others` are the model's own tensors that peft stores too. `replaced` names trained ones."""
 
     modules: list[Module]
     others: dict[str, np.ndarray]
+    replaced: set[str]
     dropout: float
     are_upright: bool
 
@@ -98,7 +99,8 @@ def read(path: Path) -> Folder:
     if not modules:
         raise CheckpointError(f"{path / ADAPTER_WEIGHTS} holds no LoRA factors. Save it again.")
     others = {name.replace(".base_layer.", "."): array for name, array in arrays.items()}
-    return Folder(modules, others, dropout, bool(config.get("fan_in_fan_out")))
+    replaced = {name for name in arrays if ".base_layer." not in name}
+    return Folder(modules, others, replaced, dropout, bool(config.get("fan_in_fan_out")))
 
 
 def array_of(reader: Reader, stored: Stored) -> np.ndarray:

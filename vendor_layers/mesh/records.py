@@ -23,9 +23,9 @@ from vendor_layers.paddle_internals.parameters import Parameter
 _RECORD = "vendor_record"
 _MEGATRON_DEFAULTS = {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}
 _PADDLE_MARKS = ("is_distributed", "split_axis", "is_firstly_shared", "no_sync", "expert")
-# Attributes of a weight: how it is quantised, whether its linear layer has an adapter, and whether
-# `parallel_matmul` has used it.
-ENCODING, ADAPTED, USED_AS_HEAD = "vendor_encoding", "vendor_adapted", "vendor_used_as_head"
+# Attributes of a weight: how it is quantised, why `parallel_matmul` must not use it, and whether
+# that has.
+ENCODING, NOT_A_HEAD, USED_AS_HEAD = "vendor_encoding", "vendor_not_a_head", "vendor_used_as_head"
 # How much a split's layout can be trusted.
 DECLARED, TAKEN_AS_EVEN, UNKNOWN = "declared", "taken as even", "unknown"
 
@@ -207,7 +207,7 @@ class _CopyWithMarks:
         original: Any = self._parameter()
         twin = type(original).__deepcopy__(original, memo)
         copy_marks(twin, original)
-        for name in {ENCODING, ADAPTED, USED_AS_HEAD} & set(vars(original)):
+        for name in {ENCODING, NOT_A_HEAD, USED_AS_HEAD} & set(vars(original)):
             setattr(twin, name, copy.deepcopy(getattr(original, name), memo))
         return twin
 

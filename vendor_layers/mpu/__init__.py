@@ -76,6 +76,7 @@ from vendor_layers.parallel.tensor.data import (
     split_tensor_into_1d_equal_chunks,
 )
 from vendor_layers.parallel.tensor.functional import parallel_matmul
+from vendor_layers.parallel.tensor.head_loss import linear_cross_entropy
 from vendor_layers.parallel.tensor.loss import vocab_parallel_cross_entropy
 from vendor_layers.parallel.tensor.regions import (
     copy_to_tensor_model_parallel_region,
@@ -150,6 +151,7 @@ __all__ = [
     "is_pipeline_first_stage",
     "is_pipeline_last_stage",
     "is_unitialized",
+    "linear_cross_entropy",
     "mark_partial_gradient",
     "model_parallel_cuda_manual_seed",
     "model_parallel_is_initialized",

@@ -7,11 +7,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from vendor_layers import recording
 from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.operators import first_steps, kernel_dtypes, write_steps
 from vendor_layers.tensors.kinds import dtype_name, require_local
 
-_FIRST_CAPACITY = 64
+_FIRST_CAPACITY = 256
 
 
 def _can_write_in_place(x: Tensor) -> bool:
@@ -29,7 +30,7 @@ class _Growing:
 
     def __init__(self) -> None:
         self._block: Any = None
-        self._capacity = 0
+        self.capacity = 0
         self._kind: list[Any] = []
 
     def append(self, x: Tensor, length: int) -> Tensor:
@@ -45,13 +46,15 @@ class _Growing:
         if not self._writes_in_place:
             self._block = paddle.concat([self._block, x] if length else [x], axis=1)
             return self._block
-        if stop > self._capacity or not length:
+        if stop > self.capacity or not length:
             earlier = first_steps(self._block, length) if length else None
-            self._capacity = max(2 * stop, _FIRST_CAPACITY)
-            self._block = paddle.empty([batch, self._capacity, heads, width], x.dtype)
+            self.capacity = max(2 * stop, _FIRST_CAPACITY)
+            self._block = paddle.empty([batch, self.capacity, heads, width], x.dtype)
             if earlier is not None:
                 write_steps(self._block, earlier, 0, length)
-        write_steps(self._block, x, length, stop)
+        recorder = recording.active.get()
+        if recorder is None or not recorder.append(self._block, x, length):
+            write_steps(self._block, x, length, stop)
         return first_steps(self._block, stop)
 
 
@@ -65,6 +68,11 @@ class KeyValueCache:
     def __init__(self) -> None:
         self.length = 0
         self._keys, self._values = _Growing(), _Growing()
+
+    @property
+    def room(self) -> int:
+        """How many more tokens fit before it moves to larger memory."""
+        return self._keys.capacity - self.length if self.length else 0
 
     def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add `[batch, new tokens, heads, width]`, and return all the keys and values so far."""

@@ -31,6 +31,7 @@ _NOT_OPERATIONS: tuple[str, ...] = (
     "implementation",
 )
 _NOT_OPERATIONS += ("precision_refusal", "notes", "communicator", "layer")
+_NOT_OPERATIONS += ("recording", "release_memory")
 _declared: dict[str, Operation] = {}
 
 

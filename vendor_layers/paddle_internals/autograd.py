@@ -132,21 +132,3 @@ def graph_behind(outputs: Iterable[Tensor]) -> tuple[list[str], list[int]]:
             steps.append(name)
             waiting += node.next_functions
     return steps, leaves
-
-
-def steps_that_use(leaf: Tensor, outputs: Iterable[Tensor]) -> set[str]:
-    """The names of backward's steps that give `leaf` a gradient, directly or through a cast."""
-    target, found, seen = node_of(leaf), set(), set()
-    waiting: list[Any] = [(_node(output), "") for output in outputs]
-    while waiting:
-        node, user = waiting.pop()
-        if node is None:
-            continue
-        if (address := node.node_ptr()) == target:
-            found.add(user)
-        elif (is_cast := node.name() == "CastGradNode") or address not in seen:
-            seen.add(address)
-            waiting += [
-                (further, user if is_cast else node.name()) for further in node.next_functions
-            ]
-    return found

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.layers.mpu import mp_layers
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.jit.dy2static.program_translator import StaticFunction
 
 ColumnParallelLinear = mp_layers.ColumnParallelLinear
 RowParallelLinear = mp_layers.RowParallelLinear
@@ -66,3 +68,20 @@ def padding_id(embedding: nn.Embedding) -> int | None:
 def is_plain_lookup(embedding: nn.Embedding) -> bool:
     """Whether it has none of the options that change its weight or its gradient."""
     return not (embedding._sparse or embedding._max_norm or embedding._scale_grad_by_freq)
+
+
+def fingerprint(layers: Sequence[nn.Layer]) -> list[Any]:
+    """It changes with the layers' members, hooks, mode or memory, but not with their values."""
+    found: list[Any] = []
+    for layer in layers:
+        fields = layer.__dict__
+        found += fields["_sub_layers"].values()
+        found += [x.data_ptr() for x in fields["_parameters"].values() if x is not None]
+        found += [x.data_ptr() for x in fields["_buffers"].values() if x is not None]
+        hooks = len(fields["_forward_pre_hooks"]), len(fields["_forward_post_hooks"])
+        found += type(layer), fields["training"], fields.get("forward"), hooks
+    return found
+
+
+def is_static(layer: nn.Layer) -> bool:
+    return isinstance(layer.forward, StaticFunction)

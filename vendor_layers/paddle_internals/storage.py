@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -9,7 +10,11 @@ from typing import Any
 
 import numpy as np
 from paddle import Tensor
+from paddle.base import core
 
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
 # False for a lazy parameter, and for a gradient whose memory was given back.
 has_value: Callable[[Tensor], bool] = Tensor._is_initialized
 
@@ -61,3 +66,14 @@ def local_piece(x: Tensor) -> Tensor:
 def take_over_memory(x: Tensor, source: Tensor) -> None:
     """Make `x`, for all who hold it, the values and shape of `source`."""
     x.get_tensor()._share_data_with(source.get_tensor())
+
+
+def from_dlpack_address(address: int) -> Tensor:
+    """The tensor that a `DLManagedTensor` describes. Paddle calls its deleter when it is done."""
+    dense = core.from_dlpack(_capsule(address, b"dltensor", None))
+    return Tensor(dense, place=dense._place())
+
+
+def note_change(x: Tensor) -> None:
+    """After a write through its address, so that a backward that needs the old values raises."""
+    x._bump_inplace_version()

@@ -6,7 +6,6 @@ import fnmatch
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -20,14 +19,12 @@ from vendor_layers.mesh import collectives, records
 from vendor_layers.mesh.initialization import slice_of_whole
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import lazy
-from vendor_layers.paddle_internals.autograd import steps_that_use
 from vendor_layers.parallel.tensor import regions
 from vendor_layers.parallel.tensor.adapters import EMBEDDINGS, adapters_of
 from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.plan.styles import Replicated, Style, Vocabwise, style_of
+from vendor_layers.plan.tables import TableWatch
 from vendor_layers.resolver import resolve
-
-_UNCHECKED = "_vendor_unchecked_tables"
 
 
 @dataclass
@@ -50,6 +47,7 @@ def parallelize(model: nn.Layer, plan: Mapping[str, Style | str]) -> nn.Layer:
     Returns:
         `model`.
     """
+    conversion.require_changeable(model, "parallelize")
     named, team = list(conversion.named_layers(model)), Team()
     if team.group is None and team.degree == 1 < paddle.distributed.get_world_size():
         raise UsageError("Call mpu.initialize_model_parallel() before parallelize.")
@@ -62,10 +60,9 @@ def parallelize(model: nn.Layer, plan: Mapping[str, Style | str]) -> nn.Layer:
         _apply(change)
     if any(change.style.sequence_parallel for change in changes):
         _warn_of_unplanned(model, changes)
-    tables = [change.name for change in changes if isinstance(change.style, Vocabwise)]
+    tables = {c.name: c.layer for c in changes if isinstance(c.style, Vocabwise)}
     if tables and team.degree > 1 and resolve().implementations["parallel_matmul"] is None:
-        vars(named[0][1])[_UNCHECKED] = tables
-        named[0][1].register_forward_post_hook(check_uses_of_tables)
+        TableWatch(tables).attach(named[0][1])
     return model
 
 
@@ -179,7 +176,7 @@ def _warn_of_unplanned(model: nn.Layer, changes: list[_Change]) -> None:
         name
         for name, parameter in model.named_parameters()
         if id(parameter) not in planned
-        and not (parameter.stop_gradient or parameter.is_distributed)
+        and not parameter.is_distributed
         and not records.has_partial_gradient(parameter)
     ]:
         warnings.warn(
@@ -188,20 +185,3 @@ def _warn_of_unplanned(model: nn.Layer, changes: list[_Change]) -> None:
             "Give the others 'replicated'.",
             stacklevel=3,
         )
-
-
-def check_uses_of_tables(model: nn.Layer, inputs: object, outputs: Any) -> None:
-    """Once: a head written as a plain matmul would take this rank's rows for the vocabulary."""
-    if not (vars(model).get(_UNCHECKED) and paddle.in_dynamic_mode() and paddle.is_grad_enabled()):
-        return
-    tensors = [x for x in paddle.utils.flatten(outputs) if isinstance(x, Tensor)]
-    layers = dict(conversion.named_layers(model))
-    for name in vars(model)[_UNCHECKED]:
-        steps = steps_that_use(layers[name].weight, tensors)
-        if any("PyLayer" not in step and "Embedding" not in step for step in steps):
-            raise UsageError(
-                f"The model computes with {name}.weight itself, which the plan has split. For a "
-                "tied head, use mpu.parallel_matmul(x, weight, tensor_parallel_output=False) or "
-                f"give its layer the style 'head'. Or leave {name} out of the plan."
-            )
-    del vars(model)[_UNCHECKED]

@@ -36,6 +36,11 @@ def get_env_device() -> str:
     return select_device().type
 
 
+def release_memory() -> None:
+    """Give the system back the memory that the backend keeps for reuse."""
+    resolve().backend.release_memory()
+
+
 def close_communicators() -> None:
     for selection in _selections.values():
         selection.close_communicators()

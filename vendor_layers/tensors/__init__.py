@@ -2,6 +2,17 @@
 
 from vendor_layers.tensors.function import Function, Mapping, Saved
 from vendor_layers.tensors.kinds import cast, dtype_name, widened
+from vendor_layers.tensors.remaking import offer_recipe
 from vendor_layers.tensors.views import contiguous, view
 
-__all__ = ["Function", "Mapping", "Saved", "cast", "contiguous", "dtype_name", "view", "widened"]
+__all__ = [
+    "Function",
+    "Mapping",
+    "Saved",
+    "cast",
+    "contiguous",
+    "dtype_name",
+    "offer_recipe",
+    "view",
+    "widened",
+]

@@ -16,6 +16,7 @@ from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.autograd import keep_gradient
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.storage import has_value, shared_run
+from vendor_layers.resolver import resolve
 from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.tensors.views import join, narrow
 
@@ -77,7 +78,11 @@ def owned_part(grad: Tensor, shard: Shard) -> Tensor:
 
 def squares(grad: Tensor) -> Tensor:
     """The sum of squares, as one float32."""
-    return cast(operators.squared_l2_norm(widened(grad)).reshape([1]), paddle.float32)
+    grad = widened(grad)
+    is_usual = grad.dtype == paddle.float32 and grad.is_dense() and 0 not in grad.shape
+    if is_usual and (total := resolve().attempt("sum_of_squares", grad)) is not None:
+        return total
+    return cast(operators.squared_l2_norm(grad).reshape([1]), paddle.float32)
 
 
 class FusedReduction:

@@ -25,6 +25,7 @@ from vendor_layers.training import clipping, guards
 from vendor_layers.training.clipping import Member, clip_factor
 from vendor_layers.training.completion import Completion
 from vendor_layers.training.duties import Duty
+from vendor_layers.training.fused_update import scale_and_step
 from vendor_layers.training.gradients import gradient_of, scale_gradient, set_gradient, squares
 from vendor_layers.training.watch import Carry, existing_watch, listener_of, tick, watch_of
 
@@ -128,14 +129,15 @@ class Stepper:
             clips = [(clip_factor(own_norm, limit), subset) for (limit, subset), own_norm in pairs]
             # The first step leaves the whole model unscaled and clipped, for whoever reads it next.
             chosen = {*map(id, own), *(completion.duty if is_first else ())}
+            changes = []
             for parameter, duty in (member for member in members if id(member[0]) in chosen):
                 key = id(parameter)
                 wanted = [f for f, subset in [(clip, completion.duty), *clips] if key in subset]
                 current.factors[key] = min([1.0, *wanted]) if duty.record.is_clipped else 1.0
                 if current.factors[key] != factors[key]:
-                    scale_gradient(parameter, current.factors[key] / factors[key])
+                    changes.append((parameter, current.factors[key] / factors[key]))
             with optimizers.without_global_clips(optimizer):
-                optimizer.step()
+                scale_and_step(optimizer, changes)
         elif scaler is None:
             warnings.warn("A gradient is not finite, so every rank skips this step.", stacklevel=5)
         if scaler is not None:

@@ -110,3 +110,64 @@ KERNEL(to_bfloat16)(const uint32_t *from, uint16_t *to, i64 rows, i64 width, i64
   struct rounding a = {from, to, width, stride};
   return parallel_for(round_rows, &a, rows, rows_per_task(width));
 }
+
+struct gelu {
+  const float *x, *grad;
+  float *out;
+  i64 approximate;
+};
+
+// The normal distribution function, from a fit of log(erfc) that keeps the digits of its tail.
+INLINE vec normal_gate(vec x) {
+  const vec z = choose(x < 0, -x, x) * 0.70710678f, t = 1 / (1 + 0.5f * z);
+  vec fit = ((0.17087277f * t - 0.82215223f) * t + 1.48851587f) * t - 1.13520398f;
+  fit = ((fit * t + 0.27886807f) * t - 0.18628806f) * t + 0.09678418f;
+  fit = ((fit * t + 0.37409196f) * t + 1.00002368f) * t - 1.26551223f;
+  const vec tail = 0.5f * t * exp_negative(fit - z * z);
+  return choose(x < 0, tail, 1 - tail);
+}
+
+static int gelu_run(const void *arguments, i64 start, i64 stop) {
+  const struct gelu a = *(const struct gelu *)arguments;
+  const float twice_root = 1.59576912f, cubic = 0.044715f;  // 2 * sqrt(2 / pi)
+  EACH_VECTOR(offset, n, stop - start) {
+    const i64 i = start + offset;
+    const vec x = load(a.x + i, n);
+    const vec near = choose(x > 20, splat(20), choose(x < -20, splat(-20), x)), square = near * near;
+    const vec gate = a.approximate ? sigmoid(twice_root * near * (1 + cubic * square)) : normal_gate(near);
+    if (!a.grad) {
+      store(a.out + i, x * gate, n);
+      continue;
+    }
+    const vec slope = a.approximate ? gate * (1 - gate) * twice_root * (1 + 3 * cubic * square)
+                                    : 0.39894228f * exp_negative(-0.5f * square);
+    store(a.out + i, load(a.grad + i, n) * (gate + x * slope), n);
+  }
+  return 0;
+}
+
+// With `grad`, the result is the gradient of `x`.
+KERNEL(gelu)(const float *x, const float *grad, float *out, i64 count, i64 approximate) {
+  struct gelu a = {x, grad, out, approximate};
+  return parallel_for(gelu_run, &a, count, 16384);
+}
+
+// `b` is added to each row of `a`.
+KERNEL(add)(const float *a, const float *b, float *out, i64 rows, i64 width) {
+  for (i64 at = 0; at < rows * width; at += width)
+    EACH_VECTOR(i, n, width) store(out + at + i, load(a + at + i, n) + load(b + i, n), n);
+  return 0;
+}
+
+// Appends to a cache. `geometry` has the four sizes and strides of `x`, and the cache's capacity.
+KERNEL(append)(const float *x, float *cache, const i64 *geometry, i64 length) {
+  const i64 *size = geometry, *stride = geometry + 4;
+  for (i64 b = 0; b < size[0]; b++)
+    for (i64 s = 0; s < size[1]; s++)
+      for (i64 h = 0; h < size[2]; h++) {
+        const float *from = x + b * stride[0] + s * stride[1] + h * stride[2];
+        float *to = cache + ((b * geometry[8] + length + s) * size[2] + h) * size[3];
+        for (i64 i = 0; i < size[3]; i++) to[i] = from[i * stride[3]];
+      }
+  return 0;
+}

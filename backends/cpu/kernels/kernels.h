@@ -3,8 +3,10 @@
 
 #include "attention.h"
 #include "elementwise.h"
+#include "layer_norm.h"
 #include "loss.h"
 #include "matmul.h"
 #include "norm.h"
 #include "quantized.h"
 #include "routing.h"
+#include "update.h"

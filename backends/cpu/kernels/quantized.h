@@ -2,7 +2,7 @@
 // themselves, widened only in registers.
 
 enum { BFLOAT16, INT8, NF4 };
-#define BLOCK 64  // NF4 values to a scale
+#define NF4_BLOCK 64  // NF4 values to a scale
 #define CODED_ROWS 4  // rows of the weight that are read together
 
 struct coded_shape {
@@ -70,7 +70,7 @@ INLINE i64 start_of(const struct coded *w, i64 row) { return w->starts ? w->star
 
 // The scale of the value at `place`. It never reads outside the row, whatever `starts` says.
 INLINE float nf4_scale(const struct coded *w, i64 row, i64 place) {
-  return w->scales[row * w->s.blocks + MIN(MAX(place, 0) / BLOCK, w->s.blocks - 1)];
+  return w->scales[row * w->s.blocks + MIN(MAX(place, 0) / NF4_BLOCK, w->s.blocks - 1)];
 }
 
 static void decode_row(const struct coded *w, i64 row, float *out) {
@@ -86,7 +86,7 @@ static void decode_row(const struct coded *w, i64 row, float *out) {
     i64 i = 0;
 #if LANES > 4
     const ivec shifts = (~lane_numbers() & 1) * 4, pairs = lane_numbers() / 2;
-    for (; start % BLOCK == 0 && i + 2 * LANES <= width; i += 2 * LANES) {
+    for (; start % NF4_BLOCK == 0 && i + 2 * LANES <= width; i += 2 * LANES) {
       const ivec bytes = load_codes(codes, i / 2, LANES, NF4);
       for (int half = 0; half < 2; half++) {
         const ivec mine = __builtin_shuffle(bytes, pairs + half * LANES / 2) >> shifts;
@@ -158,10 +158,10 @@ static void dot_nf4(const struct coded *w, i64 start, i64 stop) {
     for (i64 token = 0; token < w->tokens; token++) {
       const float *x = w->x + token * w->s.width;
       vec total = {0};
-      for (i64 block = 0; block < w->s.width; block += BLOCK) {
+      for (i64 block = 0; block < w->s.width; block += NF4_BLOCK) {
         __builtin_prefetch(codes + block / 2 + 2048);
         vec even = {0}, odd = {0};
-        for (i64 i = block; i < block + BLOCK; i += 2 * LANES) {
+        for (i64 i = block; i < block + NF4_BLOCK; i += 2 * LANES) {
           const ivec bytes = load_codes(codes, i / 2, LANES, NF4);
           even += load(x + i, LANES) * nf4_levels(w->levels, bytes >> 4);
           odd += load(x + i + LANES, LANES) * nf4_levels(w->levels, bytes);
@@ -204,8 +204,8 @@ KERNEL(coded_dot)(const uint8_t *codes, const float *scales, const float *levels
   struct coded w = {codes, scales, levels, starts, *s, x, out, tokens, 0};
   const i64 grain = CODED_ROWS * CEIL_DIV(2 * rows_per_task(s->width), CODED_ROWS);
   if (s->kind != NF4) return parallel_for(dot_with_codes, &w, s->rows, grain);
-  int has_whole_blocks = s->width % BLOCK == 0;
-  for (i64 row = 0; starts && row < s->rows; row++) has_whole_blocks &= starts[row] % BLOCK == 0;
+  int has_whole_blocks = s->width % NF4_BLOCK == 0;
+  for (i64 row = 0; starts && row < s->rows; row++) has_whole_blocks &= starts[row] % NF4_BLOCK == 0;
   if (!has_whole_blocks) return parallel_for(dot_with_decoded, &w, s->rows, grain);
   float *paired = allocate(tokens * s->width);
   if (!paired) return 1;

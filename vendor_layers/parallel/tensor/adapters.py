@@ -27,7 +27,7 @@ from vendor_layers.parallel.tensor import functional
 from vendor_layers.parallel.tensor.lookup import own_rows
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.function import Mapping
-from vendor_layers.tensors.kinds import cast
+from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.tensors.views import join, view
 
 EMBEDDINGS = nn.Embedding, layers.VocabParallelEmbedding
@@ -67,7 +67,8 @@ def adapters_of(layer: nn.Layer | None) -> Sequence[Adapter]:
 def set_adapters(layer: nn.Layer, adapters: Sequence[Adapter]) -> None:
     """On the instance, since any class may be adapted, and callers of `forward` skip hooks."""
     if adapters:
-        forward = functools.partial(adapted_forward, layer)
+        forward: Any = functools.partial(adapted_forward, layer)
+        forward.__name__ = "forward"  # which to_static asks for
         vars(layer).update({_ADAPTERS: tuple(adapters), "forward": forward})
     else:
         del vars(layer)[_ADAPTERS], vars(layer)["forward"]
@@ -120,7 +121,8 @@ def adapted_forward(layer: nn.Layer, *args: Any, **kwargs: Any) -> Tensor:
         change = _column(layer, shard, x, down, up, kwargs.get("sequence_length"))
     else:
         change = _row(layer, shard, x, down, up)
-    return out + cast(change, out.dtype)
+    wide = widened(out) if resolve().device == "cpu" else out  # which has no 16-bit sum
+    return cast(wide + cast(change, wide.dtype), out.dtype)
 
 
 def _product(x: Tensor, factor: Tensor) -> Tensor:

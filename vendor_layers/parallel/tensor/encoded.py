@@ -21,7 +21,7 @@ from vendor_layers.layout import Range, Shard
 from vendor_layers.mesh.records import ENCODING
 from vendor_layers.ops.quantized import dequantize, quantized_matmul
 from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy, replace_values
-from vendor_layers.paddle_internals.operators import add, kernel_dtypes, sent_to_device
+from vendor_layers.paddle_internals.operators import kernel_dtypes, sent_to_device
 from vendor_layers.parallel.tensor.products import Products
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.kinds import cast, dtype_name
@@ -151,11 +151,13 @@ class EncodedProducts(Products):
         transpose = transpose_b != encoding.is_transposed
         bias = cast(bias, a.dtype)
         if self.precision != "float32":
-            return super().matmul(a, cast(encoding.decode(b), a.dtype), False, transpose, bias)
+            out = super().matmul(a, cast(encoding.decode(b), a.dtype), False, transpose, bias)
+            self.forget_operands()  # or the decoded weight would live until backward
+            return out
         out = quantized_matmul(
             a, b, encoding.scales, transpose=transpose, width=encoding.width, starts=encoding.starts
         )
-        return out if bias is None or 0 in out.shape else add(out, bias)
+        return out if bias is None or 0 in out.shape else out + bias
 
     def _fused(self, operation: str, x: Tensor, weight: Tensor, transpose: bool) -> Tensor | None:
         if self.selection.implementations[operation] is None:

@@ -12,7 +12,7 @@ from vendor_layers.backend import Refusal
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Shard
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.records import ADAPTED, USED_AS_HEAD, says_how_it_is_split, shard_of
+from vendor_layers.mesh.records import NOT_A_HEAD, USED_AS_HEAD, says_how_it_is_split, shard_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
@@ -144,17 +144,45 @@ def is_even(shard: Shard) -> bool:
     return len(set(shard.sizes)) == 1
 
 
-def note_use_as_head(weight: Tensor) -> None:
-    """This product passes the weight's layer by, and so any adapter on it."""
+def _note_use_as_head(weight: Tensor) -> None:
+    """A head's product passes the weight's layer by, which LoRA must know."""
     if not paddle.in_dynamic_mode():
         return
     marks = vars(weight)
-    if marks.get(ADAPTED):
-        raise UnsupportedError(
-            "parallel_matmul would leave out the adapter of this weight's layer. Call the layer "
-            "itself, or leave it out of LoRA's targets."
-        )
+    if objection := marks.get(NOT_A_HEAD):
+        raise UnsupportedError(objection)
     marks[USED_AS_HEAD] = True
+
+
+def vocabulary_split(
+    team: Team,
+    group: Group | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transpose_y: bool | None,
+) -> tuple[bool, Shard | None]:
+    """Whether a head's weight is `[vocabulary, hidden]`, and its shard if it is split."""
+    _note_use_as_head(weight)
+    if transpose_y is None:
+        transpose_y = shard_of(weight, group).layout.axis == 0
+    if team.degree == 1:
+        return transpose_y, None
+    require_local("An output head", x, weight, bias)
+    if not says_how_it_is_split(weight):
+        raise UsageError(
+            "The weight is a plain tensor, such as a cast or detached parameter, so it does "
+            "not say whether it is split. Call mpu.copy_tensor_model_parallel_attributes("
+            "weight, parameter) first, or mpu.set_tensor_model_parallel_attributes."
+        )
+    vocabulary_axis = 0 if transpose_y else 1
+    shard = shard_of(weight, group, vocabulary_axis)
+    if shard.is_split and shard.layout.axis != vocabulary_axis:
+        raise UsageError(
+            f"With transpose_y={transpose_y} the vocabulary is axis {vocabulary_axis} of the "
+            f"weight, but it is split along axis {shard.layout.axis}. Flip transpose_y."
+        )
+    return transpose_y, shard if shard.is_split else None
 
 
 @untraced
@@ -180,29 +208,11 @@ def parallel_matmul(
             False gathers them all.
     """
     team = Team(group)
-    note_use_as_head(weight)
-    if transpose_y is None:
-        transpose_y = shard_of(weight, group).layout.axis == 0
-    vocabulary_axis = 0 if transpose_y else 1
-    shard = None
-    if team.degree > 1:
-        require_local("parallel_matmul", x, weight, bias)
-        if not says_how_it_is_split(weight):
-            raise UsageError(
-                "The weight is a plain tensor, such as a cast or detached parameter, so it does "
-                "not say whether it is split. Call mpu.copy_tensor_model_parallel_attributes("
-                "weight, parameter) first, or mpu.set_tensor_model_parallel_attributes."
-            )
-        shard = shard_of(weight, group, vocabulary_axis)
-        if not shard.is_split:
-            if sequence_parallel:
-                x = regions.gather_from_sequence_parallel_region(x, False, group)
-            return local_linear(team.selection, x, weight, bias, transposed=transpose_y)
-        if shard.layout.axis != vocabulary_axis:
-            raise UsageError(
-                f"With transpose_y={transpose_y} the vocabulary is axis {vocabulary_axis} of the "
-                f"weight, but it is split along axis {shard.layout.axis}. Flip transpose_y."
-            )
+    transpose_y, shard = vocabulary_split(team, group, x, weight, bias, transpose_y)
+    if shard is None and team.degree > 1:
+        if sequence_parallel:
+            x = regions.gather_from_sequence_parallel_region(x, False, group)
+        return local_linear(team.selection, x, weight, bias, transposed=transpose_y)
     if shard is not None and (sequence_parallel or group is not None or not is_even(shard)):
         team.selection.decline("parallel_matmul", _NOT_PLAIN)
     elif encoding_of(weight) is not None:

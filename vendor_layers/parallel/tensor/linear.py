@@ -15,11 +15,13 @@ from vendor_layers.mesh.axes import CONTEXT, current_mesh
 from vendor_layers.mesh.records import has_partial_gradient, has_reducer
 from vendor_layers.ops.arguments import require_floats
 from vendor_layers.paddle_internals.amp import autocast_dtype
+from vendor_layers.paddle_internals.autograd import keep_gradient
 from vendor_layers.parallel.tensor.encoded import EncodedProducts, encoding_of
 from vendor_layers.parallel.tensor.products import Products
 from vendor_layers.resolver import origins
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.kinds import cast, dtype_name, require_local, widened
+from vendor_layers.tensors.remaking import recipe_of
 from vendor_layers.tensors.views import as_matrix, reshape
 
 _SUMMED_LATER = Refusal(
@@ -103,10 +105,17 @@ class LocalLinear(Function):
         if self.accumulate:
             self.weight = weight
         # The input is kept only for the weight's gradient.
-        return out, (x, weight, kept) if self.needs[1] else (None, weight, None)
+        if not self.needs[1]:
+            return out, (None, weight, None)
+        if (recipe := recipe_of(x)) is None:
+            return out, (x, weight, kept)
+        self.make_input = recipe.make
+        return out, (None, weight, kept, *recipe.sources)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
-        x, weight, kept = saved
+        x, weight, kept, *sources = saved
+        if sources and (kept is None or paddle.is_grad_enabled()):
+            x = self.make_input(*sources)
         grad = cast(grads[0], self.dtype)
         if paddle.is_grad_enabled():
             weight = weight if self.encoding is None else self.encoding.values(weight, self.dtype)
@@ -117,6 +126,7 @@ class LocalLinear(Function):
                 dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))
             finally:
                 origins.in_backward_of.reset(outer)
+                self.products.forget_operands()
             if dx is not None and self.flattens:
                 dx = reshape(dx, self.input_shape)
         return dx, dw, None if db is None else cast(db, self.bias.dtype)
@@ -151,8 +161,9 @@ class LocalLinear(Function):
             if selection.implementations["accumulate_weight_gradient"] is None:
                 selection.fallbacks.record("accumulate_weight_gradient", _NO_ACCUMULATION)
             elif total is not None:
-                done = selection.attempt("accumulate_weight_gradient", x, grad, total)
-                if done is not None:
+                operands = map(self.products.operand, (x, grad))
+                if selection.attempt("accumulate_weight_gradient", *operands, total) is not None:
+                    keep_gradient(self.weight)
                     return None
         return self.products.matmul(x, grad, True)
 

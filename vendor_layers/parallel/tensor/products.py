@@ -14,6 +14,7 @@ from vendor_layers.paddle_internals import operators
 from vendor_layers.precision import current_precision
 from vendor_layers.resolver.selection import Selection
 
+_FEW_ROWS = 4  # for which rounding a weight would take longer than the product
 _UNEVEN = Refusal(
     "the ranks' shards are uneven or empty, and a fused collective needs equal ones",
     "Choose feature counts and sequence lengths that the degree divides.",
@@ -58,6 +59,28 @@ class Products:
         ):
             selection.fallbacks.record("matmul_precision", refusal)
             self.precision = "float32"
+        self._rounded: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+
+    def operand(self, x: Tensor) -> Tensor:
+        """`x` as the backend's matmul takes it. Forward and backward share the roundings.
+
+        They end with the call: `set_value` leaves no trace, so a longer-lived copy could be stale.
+        """
+        selection = self.selection
+        if self.precision == "float32" or x.dtype != paddle.float32:
+            return x
+        if selection.implementations["matmul_operand"] is None:
+            return x
+        key = x.data_ptr(), *x.shape, *x.get_strides()
+        if key not in self._rounded:
+            rounded = selection.attempt("matmul_operand", x, self.precision)
+            self._rounded[key] = x.detach(), x if rounded is None else rounded  # keeps the address
+        return self._rounded[key][1]
+
+    def forget_operands(self, but: Tensor | None = None) -> None:
+        if self._rounded:
+            kept = None if but is None else but.data_ptr()
+            self._rounded = {key: pair for key, pair in self._rounded.items() if key[0] == kept}
 
     @property
     def comm(self) -> Communicator:
@@ -76,7 +99,10 @@ class Products:
         if not self.fusable and (0 in a.shape or 0 in b.shape):
             out = paddle.zeros([a.shape[transpose_a], b.shape[not transpose_b]], a.dtype)
             return out if bias is None or 0 in out.shape else out + bias
-        out = selection.attempt("matmul", a, b, transpose_a, transpose_b, bias, self.precision)
+        operands = a, b
+        if self.precision != "float32" and (transpose_a or a.shape[0] > _FEW_ROWS):
+            operands = self.operand(a), self.operand(b)
+        out = selection.attempt("matmul", *operands, transpose_a, transpose_b, bias, self.precision)
         if out is not None:
             return out
         if self.precision == "bfloat16" and a.dtype == paddle.float32:

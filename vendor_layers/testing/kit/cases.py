@@ -90,6 +90,10 @@ LOSS_TERMS: Variants = {
         *(f"{SWEEP}rows", f"{SWEEP}width", RANDOM),
     )
 }
+UPDATES: Variants = dict.fromkeys(
+    ("embedding_gradient", "sum_of_squares", "adamw"),
+    ("plain", "other", f"{SWEEP}rows", f"{SWEEP}width", RANDOM),
+)
 MAPPINGS: Variants = {
     "copy_to_tensor_model_parallel_region": ("plain",),
     "reduce_from_tensor_model_parallel_region": ("plain",),
@@ -121,7 +125,7 @@ class Case(NamedTuple):
 def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
     if variant == "auto_cast" or variant == "float32_total":
         return ("float16", "bfloat16")
-    if variant.endswith("bfloat16_matmul"):
+    if variant.endswith("bfloat16_matmul") or subject in UPDATES:
         return ("float32",)
     if subject in COLLECTIVES and variant in (HUGE, "many"):  # a dtype of each width
         return ("float32", "bfloat16", "int64") if variant == HUGE else ("float32",)
@@ -139,7 +143,9 @@ def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
 def all_cases() -> list[Case]:
     from vendor_layers import ops  # here, since it imports Paddle
 
-    subjects = COLLECTIVES | INTEGERS | MAPPINGS | PRODUCTS | LOSS_TERMS | LINEARS | VOCABULARY
+    subjects = (
+        COLLECTIVES | INTEGERS | MAPPINGS | PRODUCTS | LOSS_TERMS | UPDATES | LINEARS | VOCABULARY
+    )
     for name, declared in ops.declarations().items():
         swept = (
             [*(SWEEP + axis for axis in declared.family.axes), RANDOM] if declared.family else []

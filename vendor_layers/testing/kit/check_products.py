@@ -10,6 +10,8 @@ from paddle import Tensor
 from vendor_layers import mpu
 from vendor_layers.backend import FUSED_COLLECTIVES
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample, graded
+from vendor_layers.parallel.tensor.products import Products
+from vendor_layers.precision import matmul_precision
 from vendor_layers.tensors import contiguous
 from vendor_layers.testing.kit import measure
 from vendor_layers.testing.kit.arrays import FORMATS, rounded
@@ -158,6 +160,10 @@ class _Matmul(_Product):
     def call(self, **arguments: Any) -> Any:
         if self.trial.variant == "after_bfloat16_matmul":  # which may leave rounded copies behind
             super().call(**arguments | {"precision": "bfloat16"})
+        if arguments["precision"] == "bfloat16":  # as a layer hands them over
+            with matmul_precision("bfloat16"):
+                products = Products(self.trial.selection)
+            arguments |= {name: products.operand(arguments[name]) for name in "ab"}
         return super().call(**arguments)
 
 

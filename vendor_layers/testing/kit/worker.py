@@ -29,6 +29,7 @@ from vendor_layers.testing.kit.check_loss_terms import check_loss_terms
 from vendor_layers.testing.kit.check_mappings import check_mapping
 from vendor_layers.testing.kit.check_operations import check_operation
 from vendor_layers.testing.kit.check_products import check_product
+from vendor_layers.testing.kit.check_update import check_update
 from vendor_layers.testing.kit.check_vocabulary import (
     check_embedding,
     check_loss,
@@ -45,6 +46,7 @@ _CHECKS: dict[str, Callable[[Trial], None]] = {
     **dict.fromkeys(cases.LOSS_TERMS, check_loss_terms),
     **dict.fromkeys(cases.LINEARS, check_linear),
     "VocabParallelEmbedding": check_embedding,
+    **dict.fromkeys(cases.UPDATES, check_update),
     "ParallelCrossEntropy": check_loss,
     "parallel_matmul": check_parallel_matmul,
     **check_axes.CHECKS,

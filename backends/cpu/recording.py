@@ -1,0 +1,178 @@
+"""Records the C kernels' calls with their raw arguments, and makes them again.
+
+Paddle's own operators cannot be seen from here. What they make is memory that no recorded call has
+written, and what they change no longer holds what such a call left. Both are refused.
+"""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from paddle import Tensor
+
+from vendor_layers.backend import Recording, Refusal
+from vendor_layers.backends.cpu import memory
+from vendor_layers.backends.cpu.functions import address, integers
+from vendor_layers.backends.cpu.libraries import SIGNATURES, Kernels, OneDnn
+from vendor_layers.paddle_internals.storage import memory_span
+
+_REMEDY = "Move it out of the replayed function, or use vendor_layers' layers and operations."
+_FOREIGN = Refusal(
+    "a tensor comes from one of Paddle's operators or from outside the model", _REMEDY
+)
+_CHANGED = Refusal("one of Paddle's operators changes a tensor in place", _REMEDY)
+_MANY_ROWS = Refusal(
+    "a matmul has too many rows for the kernels that are recorded", "Decode fewer."
+)
+_GROWING = Refusal("only attention without a mask can read a cache that grows", _REMEDY)
+_KEYS = 2  # the place of their number in `struct geometry` of kernels/attention.h
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    x = x if x.is_contiguous() else memory_span(x)
+    return x.data_ptr(), math.prod(x.shape) * x.element_size()
+
+
+class KernelRecording(Recording):
+    def __init__(self, kernels: Kernels, onednn: OneDnn, lasting: Sequence[Tensor]) -> None:
+        self._kernels, self._onednn = kernels, onednn
+        self._lasting = [x.detach() for x in lasting]  # which keeps their memory
+        self._extents = sorted(map(_extent, self._lasting))
+        self._made: list[Tensor] = []
+        self._admitted = 0
+        self._contents: dict[tuple[int, int], bytes] = {}
+        self._steps_by_cache: dict[int, int] = {}
+        self._calls: list[Callable[[], object]] = []
+        self._counters: list[tuple[ctypes.c_int64, int]] = []
+        self._refusal: Refusal | None = None
+        self._thread = threading.get_ident()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        originals = {name: getattr(self._kernels, name) for name in SIGNATURES}
+        gemm, token = self._onednn.gemm, memory.made.set(self._made)
+        for name, function in originals.items():
+            setattr(self._kernels, name, functools.partial(self._call, name, function))
+        self._onednn.gemm = functools.partial(self._unrecorded, gemm)
+        try:
+            yield
+        finally:
+            vars(self._kernels).update(originals)
+            self._onednn.gemm = gemm
+            memory.made.reset(token)
+
+    def _refuse(self, refusal: Refusal) -> None:
+        self._refusal = self._refusal or refusal
+
+    def _unrecorded(self, function: Callable[..., int], *arguments: Any) -> int:
+        if threading.get_ident() == self._thread:
+            self._refuse(_MANY_ROWS)
+        return function(*arguments)
+
+    def _extent_at(self, place: int) -> tuple[int, int] | None:
+        index = bisect.bisect(self._extents, (place, math.inf))
+        found = self._extents[index - 1] if index else (0, 0)
+        return found if place < sum(found) else None
+
+    def _require_known(self, place: int) -> None:
+        if (extent := self._extent_at(place)) is None:
+            self._refuse(_GROWING if place in self._steps_by_cache else _FOREIGN)
+        elif extent in self._contents and self._contents[extent] != ctypes.string_at(*extent):
+            self._refuse(_CHANGED)
+
+    def _admit(self, places: Sequence[int]) -> list[tuple[int, int]]:
+        """Of the memory that has been made since the last call, that which this one writes."""
+        fresh = [_extent(x) for x in self._made[self._admitted :] if x.data_ptr() in places]
+        self._admitted = len(self._made)
+        for extent in fresh:
+            bisect.insort(self._extents, extent)
+        return fresh
+
+    def _remember(self, extents: Sequence[tuple[int, int]]) -> None:
+        self._contents |= {extent: ctypes.string_at(*extent) for extent in extents}
+
+    def _call(self, name: str, function: Any, *arguments: Any) -> None:
+        if threading.get_ident() != self._thread or self._refusal:
+            function(*arguments)
+            return
+        pairs = zip(SIGNATURES[name], arguments, strict=True)
+        places = [value for kind, value in pairs if kind == "p" and isinstance(value, int)]
+        written = self._admit(places)
+        typed: list[Any] = [
+            value if isinstance(value, bytes) else kind(value)
+            for kind, value in zip(function.argtypes, arguments, strict=True)
+        ]
+        if name == "append":
+            self._counters.append((typed[-1], self._steps_by_cache[places.pop()]))
+        elif name == "attention_forward" and arguments[3] is None:
+            steps = {self._steps_by_cache.get(place) for place in arguments[1:3]}
+            if len(steps) == 1 and (step := steps.pop()):
+                del places[1:3]
+                typed[6] = geometry = ctypes.create_string_buffer(arguments[6])
+                self._counters.append((ctypes.c_int64.from_buffer(geometry, 8 * _KEYS), step))
+        for place in places:
+            self._require_known(place)
+        function(*arguments)
+        self._remember(written)
+        self._calls.append(functools.partial(function, *typed))
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor | None:
+        rows, row = a.shape[: a.ndim - b.ndim], a.shape[a.ndim - b.ndim :]
+        is_plain = row == b.shape and 0 not in a.shape and a.is_contiguous() and b.is_contiguous()
+        if not is_plain or memory.refuse_unless_float32(a, b):
+            return None
+        out = memory.empty(a.shape)
+        self._kernels.add(*map(address, (a, b, out)), math.prod(rows), math.prod(row))
+        return out
+
+    def append(self, cache: Tensor, x: Tensor, length: int) -> bool:
+        refusal = memory.refuse_unless_float32(cache, x)
+        if refusal or cache.data_ptr() in self._steps_by_cache:
+            self._refuse(refusal or _GROWING)
+            return False
+        self._lasting.append(cache.detach())
+        self._steps_by_cache[cache.data_ptr()] = x.shape[1]
+        geometry = integers([*x.shape, *x.get_strides(), cache.shape[1]])
+        self._kernels.append(x.data_ptr(), cache.data_ptr(), geometry, length)
+        return True
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        self._require_known(x.data_ptr())
+        x = x.detach()
+        out = function(x).detach()
+        if not out.is_contiguous() or not x.is_contiguous():
+            self._refuse(_FOREIGN)
+            return out
+        self._lasting += [x, out]
+        extents = [extent for t in (x, out) if (extent := self._extent_at(t.data_ptr()))]
+        if self._extent_at(out.data_ptr()) is None:
+            bisect.insort(self._extents, _extent(out))
+        self._remember([*(e for e in extents if e in self._contents), _extent(out)])
+        place, size = _extent(out)
+
+        def again() -> None:
+            result = function(x)
+            if result.data_ptr() != place:
+                ctypes.memmove(place, result.data_ptr(), size)
+
+        self._calls.append(again)
+        return out
+
+    def finish(self, outputs: Sequence[Tensor]) -> Refusal | None:
+        for place in [x.data_ptr() for x in outputs] + [start for start, _ in self._contents]:
+            self._require_known(place)
+        self._contents.clear()
+        return self._refusal
+
+    def replay(self) -> None:
+        for counter, step in self._counters:
+            counter.value += step
+        for call in self._calls:
+            call()

@@ -1,0 +1,137 @@
+"""`Replay`, against the same function simply called."""
+
+import itertools
+import warnings
+
+import llama
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from support import draw, tensor, variables
+
+import vendor_layers as vl
+from vendor_layers import checkpoint, lora, ops
+from vendor_layers.errors import FallbackError, FallbackWarning
+
+CONFIG = llama.Config(35, 32, 40, 2, 8, 2, initializer_range=0.3, qkv_bias=True)
+
+
+class Decoding:
+    """Two runs of one model side by side, of which one is replayed."""
+
+    def __init__(self, kind=None, prompt=5):
+        paddle.seed(0)
+        self.model = llama.Llama(CONFIG)
+        if kind:
+            vl.quantize(self.model, kind)
+        self.replay = vl.Replay(self.model.model.blocks, self.model.model)
+        self.start(prompt)
+
+    def start(self, prompt):
+        self.caches = [[ops.KeyValueCache() for _ in range(2)] for _ in range(2)]
+        for caches in self.caches:
+            self.model.next_logits([n % 35 for n in range(prompt)], caches)
+
+    def steps(self, count):
+        """How many were replayed."""
+        before = self.replay.replays
+        for token, replay in zip(range(count), itertools.repeat(self.replay)):
+            expected = self.model.next_logits([token], self.caches[0])
+            found = self.model.next_logits([token], self.caches[1], replay)
+            np.testing.assert_array_equal(found, expected)
+        return self.replay.replays - before
+
+
+@pytest.fixture(autouse=True)
+def no_fallback():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        yield
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("kind", [None, "bfloat16", "int8", "nf4"])
+def test_every_bit_is_the_same(kind):
+    assert Decoding(kind).steps(6) == 5
+
+
+def test_a_cache_that_moves_is_new_or_has_run_on_is_recorded_again():
+    run = Decoding(prompt=100)
+    assert run.steps(3) == 2
+    for caches in run.caches:
+        run.model.next_logits([3] * (caches[0].room - 3), caches)
+    assert run.steps(8) == 2 + 3
+    run.start(3)
+    assert run.steps(3) == 2
+
+
+def test_every_change_of_a_weight_or_layer_is_seen():
+    run = Decoding()
+    model, mlp, other = run.model, run.model.model.layers[0].mlp, llama.Llama(CONFIG)
+    optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+
+    def train():
+        model(paddle.to_tensor([[1, 2]]), paddle.to_tensor([[2, 3]])).backward()
+        optimizer.step()
+
+    for change in (
+        lambda: mlp.down_proj.weight.set_value(draw(40, 32).astype("float32")),
+        lambda: mlp.down_proj.weight.set_value(tensor(draw(40, 32, seed=1))),
+        train,
+        lambda: checkpoint.load(other.state_dict(), model),
+        lambda: setattr(mlp.down_proj, "weight", other.model.layers[1].mlp.down_proj.weight),
+        lambda: setattr(mlp, "gate_up_proj", other.model.layers[1].mlp.gate_up_proj),
+        lambda: mlp.register_forward_post_hook(lambda layer, inputs, out: out + out),
+        lambda: vl.quantize(model, "int8"),
+    ):
+        run.steps(2)
+        change()
+        assert run.steps(3) >= 2
+    lora.attach(model, ["down_proj"])
+    mlp.down_proj.lora_B.set_value(paddle.ones([8, 32]))
+    with pytest.warns(FallbackWarning, match="Replay falls back"):
+        assert run.steps(3) == 0
+
+
+OUTSIDE = paddle.ones([1, 4])
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda layer, x: layer(x * 2), "one of Paddle's operators or"),
+        (lambda layer, x: layer(x).tanh(), "one of Paddle's operators or"),
+        (lambda layer, x: layer(x) + OUTSIDE, "from outside the model"),
+        (lambda layer, x: layer(layer(x).scale_(2)), "in place"),
+        (lambda layer, x: layer(x).scale_(2), "in place"),
+        (lambda layer, x: layer(x.scale_(2)), "changes an argument"),
+        (lambda layer, x: layer(x) if x[0, 0] > 0 else x, "may branch"),
+        (lambda layer, x: layer(x.expand([9, 4])), "operators or|too many rows"),
+    ],
+)
+def test_what_cannot_be_replayed_is_refused_and_still_right(function, reason):
+    inputs = [draw(1, 4, seed=seed) for seed in range(4)]
+    with variables(VENDOR_LAYERS_STRICT="1"), pytest.raises(FallbackError, match=reason):
+        strict = vl.Linear(4, 4)
+        vl.Replay(lambda x: function(strict, x), strict)(tensor(inputs[0], False))
+    with variables(), pytest.warns(FallbackWarning, match=reason):
+        layer = vl.Linear(4, 4)
+        replay = vl.Replay(lambda x: function(layer, x), layer)
+        for x in inputs:
+            found, expected = replay(tensor(x, False)), function(layer, tensor(x, False))
+            np.testing.assert_array_equal(found.numpy(), expected.numpy())
+    assert replay.replays == 0
+
+
+def test_other_shapes_and_constants_are_recorded_again_and_results_last():
+    model = nn.Sequential(ops.LayerNorm(4), vl.Linear(4, 6))
+    replay = vl.Replay(function := lambda x, kind: ops.gelu(model(x), kind), model)
+    calls = [
+        (tensor(draw(n, 4, seed=s)), k) for n in (1, 2) for k in ("tanh", "none") for s in (0, 1)
+    ]
+    for found, arguments in zip([replay(*call) for call in calls], calls, strict=True):
+        np.testing.assert_array_equal(found.numpy(), function(*arguments).numpy())
+    assert replay.replays == 4
+    with variables(VENDOR_LAYERS_BACKEND="native"):
+        assert replay(*calls[0]).shape == replay(*calls[0]).shape == [1, 6] and replay.replays == 4

@@ -1,0 +1,6 @@
+"""`profile`: where the time goes, by layer and by rank. See docs/profiling.md."""
+
+from vendor_layers.profiling.result import Profile
+from vendor_layers.profiling.session import profile
+
+__all__ = ["Profile", "profile"]

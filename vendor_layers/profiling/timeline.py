@@ -1,0 +1,130 @@
+"""One rank's record. At any moment one layer has the time, and collectives take theirs from it."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from vendor_layers.comm import Communicator
+from vendor_layers.paddle_internals.autograd import before_gradient
+
+OUTSIDE, STEP = "(outside layers)", "(reducer.step)"
+MOST_EVENTS = 200_000
+_SEEN = "vendor_profiled"
+_PEERS = {"send": "destination", "receive": "source"}
+
+
+class Timeline:
+    """Times are nanoseconds of the wall clock, which hosts have in common.
+
+    Attributes:
+        compute: By layer, without its sublayers and its collectives.
+        spans: For the trace: a name, a kind, a start and an end.
+        meetings: Each collective's name, layer, start and end, under a key that its ranks share.
+        unmatched: By layer, the time of collectives beyond the most that are kept.
+    """
+
+    def __init__(self, wait_for_device: Callable[[], None]) -> None:
+        self._wait_for_device = wait_for_device
+        self._names: dict[int, tuple[nn.Layer, str]] = {}
+        self._owner, self._in_collective = OUTSIDE, False
+        self._turns: Counter[str] = Counter()
+        self._is_in_backward = False
+        self.is_over = False
+        self.compute: Counter[str] = Counter()
+        self.unmatched: Counter[str] = Counter()
+        self.spans: list[tuple[str, str, int, int]] = []
+        self.meetings: dict[str, tuple[str, str, int, int]] = {}
+        self.start = self._since = self._now()
+
+    def _now(self) -> int:
+        self._wait_for_device()
+        return time.time_ns()
+
+    def switch(self, owner: str) -> int:
+        now = self._now()
+        self.compute[self._owner] += now - self._since
+        if self._is_in_backward and self._owner != OUTSIDE:
+            self._note(self._owner, "backward", self._since, now)
+        self._owner, self._since = owner, now
+        return now
+
+    def _note(self, name: str, kind: str, start: int, end: int) -> None:
+        if len(self.spans) < MOST_EVENTS:
+            self.spans.append((name, kind, start, end))
+
+    def during(
+        self, owner: str, kind: str, function: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        outer, was_in_backward = self._owner, self._is_in_backward
+        start = self.switch(owner)
+        self._is_in_backward = kind == "pass"
+        try:
+            return function(*args, **kwargs)
+        finally:
+            end = self.switch(outer)
+            self._note("backward" if kind == "pass" else owner, kind, start, end)
+            self._is_in_backward = was_in_backward
+
+    def backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.during(self._owner, "pass", original, *args, **kwargs)
+
+    def call_layer(self, original: Any, layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:
+        if id(layer) not in self._names:
+            self._name(layer)
+        name, outer = self._names[id(layer)][1], self._owner
+        self._hand_over_at((args, kwargs), outer)
+        result = self.during(name, "forward", original, layer, *args, **kwargs)
+        self._hand_over_at(result, name)
+        return result
+
+    def _name(self, root: nn.Layer) -> None:
+        for path, layer in root.named_sublayers(type(root).__name__, include_self=True):
+            self._names.setdefault(id(layer), (layer, path))
+
+    def _hand_over_at(self, values: Any, owner: str) -> None:
+        """What backward does once it has these tensors' gradients is the work of `owner`."""
+
+        def hand_over(grad: Tensor) -> None:
+            if not self.is_over:
+                self.switch(owner)
+
+        for x in paddle.utils.flatten(values) if paddle.in_dynamic_mode() else ():
+            is_computed = isinstance(x, Tensor) and not (x.stop_gradient or x.is_leaf)
+            if is_computed and not getattr(x, _SEEN, False):  # the layer that made it came first
+                setattr(x, _SEEN, True)
+                before_gradient(x, hand_over)
+
+    def collective(
+        self, name: str, original: Any, comm: Communicator, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._in_collective:
+            return original(comm, *args, **kwargs)
+        ranks = list(comm.group.ranks)
+        if name in _PEERS:
+            peer = kwargs[_PEERS[name]] if _PEERS[name] in kwargs else args[-1]
+            ends = [ranks[comm.rank], ranks[peer] if peer in range(len(ranks)) else -1]
+            ranks = ends if name == "send" else ends[::-1]
+        self._turns[channel := f"{comm.group.id} {name in _PEERS} {ranks}"] += 1
+        start, self._in_collective = self.switch(self._owner), True
+        try:
+            return original(comm, *args, **kwargs)
+        finally:
+            self._since, self._in_collective = self._now(), False
+            if len(self.meetings) < MOST_EVENTS:
+                key = f"{channel} {self._turns[channel]}"
+                self.meetings[key] = name.removeprefix("start_"), self._owner, start, self._since
+            else:
+                self.unmatched[self._owner] += self._since - start
+
+    def finish(self) -> dict[str, Any]:
+        """All of it, as JSON data."""
+        end, self.is_over = self.switch(OUTSIDE), True
+        self._names.clear()
+        fields = ("start", "compute", "unmatched", "spans", "meetings")
+        return {"end": end} | {field: getattr(self, field) for field in fields}

@@ -1,0 +1,46 @@
+"""What a backend does so that a step can be replayed, as a device's graphs do. No Paddle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+    from vendor_layers.refusal import Refusal
+
+
+class Recording:
+    """One call, which really runs while it is watched, whether or not it can be replayed."""
+
+    def watching(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor | None:
+        """`a + b` on record, or None to leave it to Paddle."""
+        return None
+
+    def append(self, cache: Tensor, x: Tensor, length: int) -> bool:
+        """`cache[:, length:] = x`, further on at each replay, where attention then reads further.
+
+        Returns whether it was done.
+        """
+        raise NotImplementedError
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`function(x)`, a collective, to be called again at each replay."""
+        raise NotImplementedError
+
+    def finish(self, outputs: Sequence[Tensor]) -> Refusal | None:
+        """Why a replay might not give what a call would, if so."""
+        raise NotImplementedError
+
+    def replay(self) -> None:
+        """The results go where those of the recorded call went."""
+        raise NotImplementedError
+
+
+active: ContextVar[Recording | None] = ContextVar("recording", default=None)
