@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import functools
 import math
+import signal
 import socket
 import threading
 import time
@@ -24,6 +25,8 @@ from vendor_layers.errors import CollectiveError
 _LISTENER_SECONDS = 30  # after which Paddle's own retries and deadline take over
 # What Paddle's store raises, by version and by call, once its host has gone.
 STORE_ERRORS = (OSError, RuntimeError, ValueError)
+# Those that a script may handle, and then carry on.
+_HANDLED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _group_stores: list[Store] = []  # a store serves for as long as it is referenced
 
 
@@ -36,18 +39,24 @@ class Store:
         _send_promptly(address)
 
     def set(self, key: str, text: str) -> None:
-        with self._lock:
-            self.native.set(key, text)
+        self._ask(self.native.set, key, text)
 
     def get(self, key: str) -> str:
         """It blocks until the key is set."""
-        with self._lock:
-            return self.native.get(key).decode()
+        return self._ask(self.native.get, key).decode()
 
     def add(self, key: str, amount: int) -> int:
         """The new count. Adding zero is the only read that does not block."""
+        return self._ask(self.native.add, key, amount)
+
+    def _ask(self, request: Callable[..., Any], *arguments: Any) -> Any:
+        """Paddle takes a read that a signal interrupts for a lost connection, so those wait."""
         with self._lock:
-            return self.native.add(key, amount)
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
+            try:
+                return request(*arguments)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _free_port() -> int:
