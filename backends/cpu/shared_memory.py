@@ -31,7 +31,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.tensors import contiguous, dtype_name
 from vendor_layers.toolkit import even_sizes
 
-Spans = Sequence[tuple[int, int]]  # the offset and the bytes of each run of rows
+Round = list[tuple[int, int, int]]  # for each cell: the other rank, an offset, and its bytes
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 _NUMPY_TYPES: dict[Any, np.dtype] = {
     getattr(paddle, name): np.dtype(name)
@@ -59,14 +59,8 @@ class SharedMemoryCommunicator(Communicator):
         self._shared_sum_bytes = _SHARED_SUM_BYTES if self.size > 2 else _SHARED_SUM_BYTES_OF_TWO
         self._plan_format = struct.Struct(f"{2 * self.size}q")
         self._cell_bytes = (self._slot_bytes - self._plan_format.size) // self.size // 64 * 64
-        self._plan_places = [
-            [
-                (turn * self.size + r + 1) * self._slot_bytes - self._plan_format.size
-                for r in range(self.size)
-            ]
-            for turn in range(2)
-        ]
-        self._latest_plans: Sequence[Sequence[int]] = ()
+        self._plans = [[slot[-self._plan_format.size :].data for slot in turn] for turn in memory]
+        self._latest_plans = b""
         self._turn = 0
 
     def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
@@ -116,50 +110,35 @@ class SharedMemoryCommunicator(Communicator):
     def run_planned_all_to_all(self, call: bytes, x: Tensor, plan: Sequence[int]) -> Tensor:
         """Each round, a slot holds one cell for every other rank. In the first, a rank's plan
         travels at its end, so a small exchange needs one barrier."""
-        x, me, cell, memory = (
-            self._readable(x),
-            self.rank,
-            self._cell_bytes,
-            self._connections.memory,
-        )
-        shape, start = x.shape, x.data_ptr()
+        x, me, cell, turn = self._readable(x), self.rank, self._cell_bytes, self._turn
+        shape, start, slots = x.shape, x.data_ptr(), self._addresses[turn]
         row = math.prod(shape[1:]) * x.element_size()
-        outgoing, places = _spans(plan[: self.size], row), self._plan_places[self._turn]
-        self._plan_format.pack_into(memory, places[me], *plan)
-        slots = self._post_cells(call, start, outgoing, 0)
-        received, longest = self._arrivals(
-            tuple([self._plan_format.unpack_from(memory, place) for place in places])
-        )
+        own, size, outgoing = _cells(plan[: self.size], row, cell, me)
+        self._plan_format.pack_into(self._plans[turn][me], 0, *plan)
+        for rank, offset, length in outgoing[0]:
+            memmove(slots[me] + rank * cell, start + offset, length)
+        self._barrier(call)
+        received, longest = self._arrivals(b"".join(self._plans[turn]))
         shape[0] = sum(received)
-        out, incoming = empty(shape, x.dtype), _spans(received, row)
+        out, (kept, _, incoming) = empty(shape, x.dtype), _cells(received, row, cell, me)
         target = out.data_ptr()
-        if length := incoming[me][1]:
-            memmove(target + incoming[me][0], start + outgoing[me][0], length)
-        for done in range(0, row * longest, cell):
-            if done:
-                slots = self._post_cells(call, start, outgoing, done)
-            for rank in self._others:
-                offset, size = incoming[rank]
-                if size > done:
-                    memmove(target + offset + done, slots[rank] + me * cell, min(cell, size - done))
+        if size:
+            memmove(target + kept, start + own, size)
+        for index in range(-(-row * longest // cell)):
+            if index:
+                slots = self._addresses[self._turn]
+                for rank, offset, length in outgoing[index] if index < len(outgoing) else ():
+                    memmove(slots[me] + rank * cell, start + offset, length)
+                self._barrier(call)
+            for rank, offset, length in incoming[index] if index < len(incoming) else ():
+                memmove(target + offset, slots[rank] + me * cell, length)
         return out
 
-    def _post_cells(self, call: bytes, start: int, spans: Spans, done: int) -> list[int]:
-        """One round of an all-to-all, up to its barrier. Returns the slots to read."""
-        slots, cell = self._addresses[self._turn], self._cell_bytes
-        for rank in self._others:
-            offset, size = spans[rank]
-            if size > done:
-                memmove(
-                    slots[self.rank] + rank * cell, start + offset + done, min(cell, size - done)
-                )
-        self._barrier(call)
-        return slots
-
-    def _arrivals(self, plans: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], int]:
+    def _arrivals(self, plans: bytes) -> tuple[tuple[int, ...], int]:
         """The rows that come from each rank, and the most that any rank sends to another."""
         if plans != self._latest_plans:  # a model repeats its exchanges
-            counts, pairs = self.agreed_counts(plans), itertools.permutations(range(self.size), 2)
+            counts = self.agreed_counts(list(self._plan_format.iter_unpack(plans)))
+            pairs = itertools.permutations(range(self.size), 2)
             received = tuple([row[self.rank] for row in counts])
             self._latest_arrivals = received, max([counts[i][j] for i, j in pairs])
             self._latest_plans = plans
@@ -254,9 +233,20 @@ class SharedMemoryCommunicator(Communicator):
 
 
 @functools.lru_cache(maxsize=64)
-def _spans(counts: tuple[int, ...], row: int) -> Spans:
-    starts = itertools.accumulate(counts, initial=0)
-    return [(row * start, row * count) for start, count in zip(starts, counts, strict=False)]
+def _cells(counts: tuple[int, ...], row: int, cell: int, me: int) -> tuple[int, int, list[Round]]:
+    """Of runs of rows, one for each rank: where this rank's own starts, its bytes, and how the
+    others pass through cells. There is at least one round."""
+    starts = [row * start for start in itertools.accumulate(counts, initial=0)]
+    others = [(rank, row * count) for rank, count in enumerate(counts) if rank != me]
+    rounds = [
+        [
+            (rank, starts[rank] + done, min(cell, size - done))
+            for rank, size in others
+            if size > done
+        ]
+        for done in range(0, max([size for _, size in others]) or 1, cell)
+    ]
+    return starts[me], row * counts[me], rounds
 
 
 @np.errstate(all="ignore")  # an overflow is the training loop's to find, as on any device
