@@ -183,8 +183,10 @@ class Attention(nn.Layer):
         if cache is not None:
             key, value = cache.append(key, value)
         group = mpu.get_attention_group() if self.is_2d else mpu.get_context_parallel_group()
-        mixed = ops.attention(query, key, value, causal=True, group=group).flatten(2)
-        return self.o_proj(mixed.transpose([1, 0, 2]) if self.is_2d else mixed.flatten(0, 1))
+        mixed = ops.attention(query, key, value, causal=True, group=group)
+        if self.is_2d:
+            return self.o_proj(mixed.reshape([0, 0, -1]).transpose([1, 0, 2]))
+        return self.o_proj(mixed.reshape([-1, self.heads[0] * self.width]))
 
 
 class MLP(nn.Layer):

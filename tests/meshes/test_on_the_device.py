@@ -32,13 +32,15 @@ def test_forward_and_backward_stay_on_the_device(mesh, experts):
     use(**mesh)
     model = stages.StagedLlama(dataclasses.replace(CONFIG, tp_2d="x" in mesh, num_experts=experts))
     schedule, reducer = mpu.pipeline_schedule(model, MICRO_BATCHES), mpu.GradientReducer(model)
-    optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
     ids = paddle.to_tensor(np.random.default_rng(0).integers(0, 14, [MICRO_BATCHES, 7]))
     missing = missing_kernels()
-    for is_mixed in (False, True):
+    for level in ("O0", "O1", "O2"):
+        optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+        if level == "O2":
+            paddle.amp.decorate(model, optimizer, level, "bfloat16")
         paddle.ones([1])  # a wait counts only if the device has work
         before = emulator.host_waits()
-        with paddle.amp.auto_cast(is_mixed, dtype="bfloat16"):
+        with paddle.amp.auto_cast(level != "O0", level=level, dtype="bfloat16"):
             loss = schedule.forward_backward_pipeline([ids, ids])
         assert emulator.host_waits() - before == (experts and 2 * MICRO_BATCHES)
         assert reducer.step(optimizer, max_norm=1.0) and 2 < loss.item() < 3
