@@ -9,7 +9,14 @@ ON_OLDEST := tests/contracts tests/compatibility/test_public_api.py tests/traini
 	tests/retrofit tests/checkpoint/test_checkpoint_load.py tests/ops/test_operations.py \
 	-k "contracts or retrofit or not (ranks1 or ranks3 or ranks4)"
 
-.PHONY: demo test lint docs bench
+EVERYDAY := tests/contracts/test_one_process.py tests/compatibility/test_public_api.py tests/layers \
+	tests/ops tests/mpu tests/patching tests/checkpoint/test_checkpoint_load.py \
+	tests/adapting/test_lora.py tests/adapting/test_plans.py \
+	-k "not (ranks1 or ranks3 or ranks4 or npu)"
+DOCS_EXTRA := import configparser as c; p = c.ConfigParser(); p.read("setup.cfg"); \
+	print(p["options.extras_require"]["docs"])
+
+.PHONY: demo test quick lint docs site bench
 .NOTPARALLEL:  # every editable install builds the C kernels in the same place
 
 demo: .venv/installed
@@ -24,6 +31,9 @@ test: .venv/installed .venv-oldest/installed .venv-paddlenlp/installed .venv-pad
 	.venv-paddleformers/bin/python -m pytest tests/with_paddleformers
 	.venv-judges/bin/python $(PYTEST) tests/with_judges
 
+quick: .venv/installed
+	.venv/bin/python $(PYTEST) $(EVERYDAY)
+
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -32,6 +42,11 @@ lint: .venv/installed
 
 docs: .venv/installed
 	.venv/bin/python docs/operations_table.py
+	$(MAKE) site
+
+# It fails on a broken link or an undocumented public name. ruff lays out the signatures.
+site: .venv-docs/installed
+	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
 
 bench: .venv/peers .venv-paddlenlp/installed
 	.venv/bin/python benchmarks/run.py
@@ -53,6 +68,13 @@ bench: .venv/peers .venv-paddlenlp/installed
 .venv-oldest/installed: $(INPUTS)
 	$(PYTHON) -m venv $(@D)
 	$(INSTALL) ".[cpu,test]" paddlepaddle==$(OLDEST_PADDLE)
+	touch $@
+
+# The extra alone, without the package: the site only reads its source.
+.venv-docs/installed: setup.cfg
+	$(PYTHON) -m venv $(if $(UV),--without-pip) $(@D)
+	$(PYTHON) -c '$(DOCS_EXTRA)' > $(@D)/requirements.txt
+	$(filter-out --editable,$(INSTALL)) -r $(@D)/requirements.txt
 	touch $@
 
 # PyTorch comes through pip, whose configuration may point to the much smaller CPU build.

@@ -38,6 +38,7 @@ class Operator:
     limits: Mapping[str, Callable[..., bool]] = field(default_factory=dict)
 
     def refusal(self, *arguments: Any) -> Refusal | None:
+        """Why a call with these arguments is outside this row, or None."""
         if (dtype := dtype_name(arguments[0].dtype)) not in self.dtypes:
             return Refusal(f"{self.name} does not take {dtype}", f"Use {', '.join(self.dtypes)}.")
         for need, holds in self.limits.items():
@@ -72,6 +73,7 @@ class TableBackend(NativeBackend):
             setattr(cls, operation, _method(operation, row))
 
     def load(self) -> Any:
+        """The object that has the vendor's operators as attributes."""
         return importlib.import_module(self.package)
 
     def probe(self, device: Device) -> Refusal | None:

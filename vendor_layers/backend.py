@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["FUSED_COLLECTIVES", "AdamWStep", "Backend", "Device", "Recording", "Refusal"]
 
 FUSED_COLLECTIVES = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
+"""The names of the products that are fused with a collective."""
 # The core's own, and then each that `vendor_layers.ops` declares.
 OPERATIONS = [
     "matmul",
@@ -228,6 +229,7 @@ class Backend:
         raise NotImplementedError
 
     def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
+        """`silu(x) * y`. If `y` is None, the two are the halves of the last axis of `x`."""
         raise NotImplementedError
 
     def attention(

@@ -20,6 +20,7 @@ NF4_LEVELS = np.array(
     ],
     np.float32,
 )
+"""The 16 values that NF4's codes stand for, before a block's scale."""
 _BOUNDS = (NF4_LEVELS[:-1] + NF4_LEVELS[1:]) / 2
 _TINY = np.float32(1e-38)
 _RUN_VALUES = 1 << 20

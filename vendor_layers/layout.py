@@ -28,6 +28,7 @@ def even_range(count: int, degree: int, rank: int) -> Range:
 
 @lru_cache(maxsize=1024)
 def even_sizes(count: int, degree: int) -> tuple[int, ...]:
+    """Each rank's share of `count`. Earlier ranks take the remainder."""
     size, remainder = divmod(count, degree)
     return tuple(size + (rank < remainder) for rank in range(degree))
 

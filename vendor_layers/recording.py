@@ -17,6 +17,7 @@ class Recording:
     """One call, which really runs while it is watched, whether or not it can be replayed."""
 
     def watching(self) -> AbstractContextManager[None]:
+        """The block within which the backend puts its kernels' calls on record."""
         raise NotImplementedError
 
     def add(self, a: Tensor, b: Tensor) -> Tensor | None:

@@ -42,11 +42,11 @@ class Report:
             f"device   {data['device']}{emulated}\nbackend  {data['backend']}",
             _table("Mesh", _mesh_rows(data.get("mesh"))),
             _table("Backends", [(b["name"], b["status"], _why(b)) for b in data["backends"]]),
+            _table("Patches", _patch_rows(data["patches"])),  # long, so above what readers seek
             _table("Layers", [_row(*item) for item in data["layers"].items()]),
             _table("Operations", [_row(*item) for item in data["operations"].items()]),
             _table("Collectives", [(c["ranks"], c["transport"]) for c in data["collectives"]]),
             _table("Fallbacks", [row for f in data["fallbacks"] for row in _fallback_rows(f)]),
-            _table("Patches", _patch_rows(data["patches"])),
             _table("Notes", [(note,) for note in data["notes"]]),
         ]
         return "\n\n".join(filter(None, sections))

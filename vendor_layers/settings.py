@@ -23,11 +23,13 @@ def text(name: str) -> str | None:
 
 
 def word(name: str) -> str | None:
+    """An environment variable in lower case, or None if it is unset or empty."""
     value = text(name)
     return value.lower() if value else None
 
 
 def flag(name: str) -> bool:
+    """Whether a switch in the environment is on. A value that is neither on nor off raises."""
     value = word(name)
     if value is None or value in _FALSE:
         return False

@@ -30,6 +30,8 @@ _TRAINED_MASK = Refusal("the CPU kernel has no gradient for the mask", "Detach t
 
 
 class CpuBackend(Backend):
+    """The backend `cpu`. It leaves to Paddle whatever this processor or build lacks."""
+
     devices = ("cpu",)
     priority = 10
 

@@ -25,6 +25,8 @@ _ONE_MASK = {
 
 
 class GcuBackend(TableBackend):
+    """The backend `gcu`. Its operators have no gradients, so they serve inference only."""
+
     devices = ("gcu",)
     priority = 10
     package = "paddle_custom_device.gcu.ops"

@@ -28,6 +28,8 @@ def _rotary(rope: Callable[..., Any], x: Tensor, cos: Tensor, sin: Tensor, mode:
 
 
 class MluBackend(TableBackend):
+    """The backend `mlu`: Cambricon's RMS norm and rotary embedding."""
+
     devices = ("mlu",)
     priority = 10
     package = "the MLU plug-in"

@@ -32,6 +32,8 @@ _SEVERAL_HOSTS = Refusal(
 
 
 class NpuBackend(TableBackend):
+    """The backend `npu`: Ascend's norm, rotary and attention, and MC2 under `FLAGS_NPU_MC2`."""
+
     devices = ("npu",)
     priority = 10
     package = "paddle_custom_device.npu"

@@ -37,6 +37,8 @@ def _swiglu(swiglu: Callable[..., Any], x: Tensor, y: Tensor | None) -> Tensor:
 
 
 class SdaaBackend(TableBackend):
+    """The backend `sdaa`: Tecorigin's RMS norm, rotary embedding and SwiGLU."""
+
     devices = ("sdaa",)
     priority = 10
     package = "paddle_sdaa"

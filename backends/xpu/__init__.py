@@ -24,6 +24,8 @@ _OPERATIONS = {"parallel_matmul": "parallel_matmul", "rms_norm": "xpu_rms_norm"}
 
 
 class XpuBackend(NativeBackend):
+    """The backend `xpu`: Kunlunxin's linear layers, output head and RMS norm."""
+
     devices = ("xpu",)
     priority = 10
 

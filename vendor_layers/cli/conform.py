@@ -1,4 +1,4 @@
-"""`vendor-layers conform`: proves a backend right."""
+"""`vendor-layers conform`: checks a backend against float64 references."""
 
 from __future__ import annotations
 

@@ -183,12 +183,14 @@ class Communicator:
         """Release what this communicator holds. Paddle's group stays as it is."""
 
     def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
+        """The reduction of every rank's `x`, which may be changed only if `overwrite`."""
         out = _writable(x, overwrite)
         if 0 not in out.shape:
             self._use_library(call, self._paddles.all_reduce, out, op)
         return out
 
     def run_all_gather(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
+        """Every rank's `x`, joined along axis 0. Rank i has `sizes[i]` rows."""
         longest = max(sizes)
         out = _empty_rows(x, longest * self.size)
         if 0 not in out.shape:
@@ -201,12 +203,14 @@ class Communicator:
         )
 
     def run_reduce_scatter(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
+        """This rank's `sizes[self.rank]` rows of the sum of every rank's `x`."""
         padded, out = self._equal_shares(x, sizes)
         if 0 not in out.shape:
             self._paddles.reduce_scatter(out, padded)
         return out if sizes[self.rank] == out.shape[0] else take_rows(out, 0, sizes[self.rank])
 
     def run_broadcast(self, call: bytes, x: Tensor, source: int) -> Tensor:
+        """The `x` of the group's rank `source`."""
         out = _writable(x, overwrite=False)
         if 0 not in out.shape:
             self._use_library(call, self._paddles.broadcast, out, source)

@@ -12,6 +12,7 @@ from vendor_layers.errors import CollectiveError
 from vendor_layers.tensors.kinds import dtype_name
 
 CALL_BYTES = 128
+"""The length of the `call` that a communicator's `run_` methods get."""
 _THREAD_BYTES = 8  # at the end
 _TEXT_BYTES = CALL_BYTES - _THREAD_BYTES
 _MAIN_THREAD = b" " * _THREAD_BYTES
@@ -75,6 +76,7 @@ def two_threads(call: bytes) -> CollectiveError:
 
 
 def readable(call: bytes) -> str:
+    """A `call` in words, for a message."""
     return call[:_TEXT_BYTES].decode(errors="replace").strip()
 
 
@@ -98,6 +100,7 @@ def disagreement(ranks: Sequence[int], calls: Sequence[str]) -> CollectiveError:
 
 
 def death(ranks: Sequence[int], doing: str) -> CollectiveError:
+    """The error to raise when these ranks have ended or left the group."""
     return CollectiveError(
         f"Lost {name_ranks(ranks)} during {doing}: the process has ended or left the group. "
         "Its own log has the cause."
@@ -105,6 +108,7 @@ def death(ranks: Sequence[int], doing: str) -> CollectiveError:
 
 
 def stall(ranks: Sequence[int], doing: str, seconds: float) -> CollectiveError:
+    """The error to raise when these ranks have not come within `seconds`."""
     return CollectiveError(
         f"Waited {seconds:g} s for {name_ranks(ranks)} to join {doing}. Look for code that only "
         "some ranks run, or raise VENDOR_LAYERS_TIMEOUT if a rank is just slow."

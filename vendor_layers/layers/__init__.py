@@ -21,6 +21,7 @@ PORTABLE: dict[str, type] = {
         ParallelCrossEntropy,
     )
 }
+"""Our own class for each layer name that a backend may replace."""
 
 
 def layer_class(name: str) -> type:

@@ -9,6 +9,7 @@ from vendor_layers.errors import BackendError
 
 
 def unavailable(name: str, refusal: Refusal) -> BackendError:
+    """The error to raise when the vendor's class `name` cannot be built."""
     return BackendError(
         f"{name} cannot be built: {refusal.reason}. {refusal.remedy} "
         "The layers in `vendor_layers` itself work on every device."

@@ -187,4 +187,6 @@ def restorer(streams: Mapping[str, Any]) -> Callable[[], None]:
 
 
 get_cuda_rng_tracker = get_rng_tracker
+"""Megatron's name for `get_rng_tracker`."""
 model_parallel_cuda_manual_seed = model_parallel_manual_seed
+"""Megatron's name for `model_parallel_manual_seed`."""

@@ -144,10 +144,12 @@ def _adopted_mesh() -> Mesh:
 
 
 def model_parallel_is_initialized() -> bool:
+    """Whether fleet's groups exist, whoever made them."""
     return current_mesh().hybrid is not None
 
 
 def is_unitialized() -> bool:
+    """The opposite of `model_parallel_is_initialized`, in Megatron's spelling."""
     return not model_parallel_is_initialized()
 
 
@@ -175,10 +177,12 @@ def get_data_parallel_group() -> Group:
 
 
 def get_data_parallel_rank() -> int:
+    """This rank's place in its data group, from 0."""
     return _batch_mesh().rank(*BATCH_AXES)
 
 
 def get_data_parallel_world_size() -> int:
+    """The number of ranks in the data group."""
     return _batch_mesh().size(*BATCH_AXES)
 
 
@@ -196,14 +200,17 @@ def get_embedding_group() -> Group:
 
 
 def get_tensor_model_parallel_group() -> Group:
+    """The ranks that split each weight of this stage between them."""
     return current_mesh().group(TENSOR)
 
 
 def get_tensor_model_parallel_rank() -> int:
+    """This rank's place in its tensor group, from 0."""
     return current_mesh().rank(TENSOR)
 
 
 def get_tensor_model_parallel_world_size() -> int:
+    """The number of ranks in the tensor group."""
     return current_mesh().size(TENSOR)
 
 
@@ -213,6 +220,7 @@ def set_tensor_model_parallel_rank(rank: int | None) -> None:
 
 
 def set_tensor_model_parallel_world_size(world_size: int | None) -> None:
+    """Make layers build shards of this degree, as offline tools do. None restores the real one."""
     _override(current_mesh().sizes, TENSOR, world_size, 1)
 
 
@@ -235,10 +243,12 @@ def get_context_parallel_group() -> Group:
 
 
 def get_context_parallel_rank() -> int:
+    """This rank's place in its context group, from 0."""
     return current_mesh().rank(CONTEXT)
 
 
 def get_context_parallel_world_size() -> int:
+    """The number of ranks in the context group."""
     return current_mesh().size(CONTEXT)
 
 
@@ -248,10 +258,12 @@ def get_expert_model_parallel_group() -> Group:
 
 
 def get_expert_model_parallel_rank() -> int:
+    """This rank's place in its expert group, from 0."""
     return current_mesh().rank(EXPERT)
 
 
 def get_expert_model_parallel_world_size() -> int:
+    """The number of ranks in the expert group."""
     return current_mesh().size(EXPERT)
 
 
@@ -261,10 +273,12 @@ def get_tp_x_group() -> Group:
 
 
 def get_tp_x_rank() -> int:
+    """This rank's place in its x group, from 0."""
     return current_mesh().rank(TENSOR_X)
 
 
 def get_tp_x_world_size() -> int:
+    """The number of ranks in the x group."""
     return current_mesh().size(TENSOR_X)
 
 
@@ -274,10 +288,12 @@ def get_tp_y_group() -> Group:
 
 
 def get_tp_y_rank() -> int:
+    """This rank's place in its y group, from 0."""
     return current_mesh().rank(TENSOR_Y)
 
 
 def get_tp_y_world_size() -> int:
+    """The number of ranks in the y group."""
     return current_mesh().size(TENSOR_Y)
 
 
@@ -287,30 +303,37 @@ def get_attention_group() -> Group:
 
 
 def get_pipeline_model_parallel_group() -> Group:
+    """The ranks that hold the same shard of each stage, from the first stage to the last."""
     return current_mesh().group(PIPELINE)
 
 
 def get_pipeline_model_parallel_rank() -> int:
+    """This rank's place in its pipeline group, from 0."""
     return current_mesh().rank(PIPELINE)
 
 
 def get_pipeline_model_parallel_world_size() -> int:
+    """The number of ranks in the pipeline group."""
     return current_mesh().size(PIPELINE)
 
 
 def set_pipeline_model_parallel_rank(rank: int | None) -> None:
+    """Make the getters give this stage. None restores the real one."""
     _override(current_mesh().ranks, PIPELINE, rank, 0)
 
 
 def set_pipeline_model_parallel_world_size(world_size: int | None) -> None:
+    """Make the getters give this number of stages. None restores the real one."""
     _override(current_mesh().sizes, PIPELINE, world_size, 1)
 
 
 def get_virtual_pipeline_model_parallel_rank() -> int | None:
+    """Which of this rank's virtual stages is set as running, or None if it has none."""
     return current_mesh().virtual_stage
 
 
 def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
+    """Say which of this rank's virtual stages is running."""
     current_mesh().virtual_stage = None if rank is None else whole_number("A rank", rank, 0)
 
 
@@ -322,22 +345,27 @@ def _global_rank_of_stage(stage: int) -> int:
 
 
 def get_pipeline_model_parallel_first_rank() -> int:
+    """The global rank of this pipeline's first stage."""
     return _global_rank_of_stage(0)
 
 
 def get_pipeline_model_parallel_last_rank() -> int:
+    """The global rank of this pipeline's last stage."""
     return _global_rank_of_stage(-1)
 
 
 def get_pipeline_model_parallel_next_rank() -> int:
+    """The global rank of the next stage. After the last comes the first."""
     return _global_rank_of_stage(get_pipeline_model_parallel_rank() + 1)
 
 
 def get_pipeline_model_parallel_prev_rank() -> int:
+    """The global rank of the stage before. Before the first comes the last."""
     return _global_rank_of_stage(get_pipeline_model_parallel_rank() - 1)
 
 
 def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
+    """Whether this is the first stage and, unless `ignore_virtual`, its first virtual one."""
     mesh = current_mesh()
     if not ignore_virtual and mesh.virtual_stages is not None and mesh.virtual_stage != 0:
         return False
@@ -345,6 +373,7 @@ def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
+    """Whether this is the last stage and, unless `ignore_virtual`, its last virtual one."""
     size = current_mesh().virtual_stages
     if not ignore_virtual and size is not None and current_mesh().virtual_stage != size - 1:
         return False

@@ -115,6 +115,7 @@ class Operation:
     function: Callable[..., Any] = field(init=False, repr=False)
 
     def entry(self, function: _Function) -> _Function:
+        """Declare the operation, with `function` as its public form under the sharding rule."""
         if not self.name.isidentifier() or self.name in OPERATIONS or self.name in _NOT_OPERATIONS:
             raise UsageError(f"An operation cannot be called {self.name!r}. Choose another name.")
         self.function = entry = register_sharding(self.sharding)(function)

@@ -53,6 +53,7 @@ class Strategy:
     gradients: Placements | None = None
 
     def gradient(self, index: int) -> Any:
+        """The placement of the gradient of input `index`."""
         if self.gradients is not None:
             return self.gradients[index]
         spread = not all(output.is_replicated() for output in self.outputs)

@@ -35,6 +35,7 @@ class Plan:
     unset: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """Plain data, as `vendor-layers patches --json` prints it."""
         patches = [
             {**describe(decision.patch), "status": decision.status, "reason": decision.reason}
             for decision in self.decisions

@@ -15,6 +15,7 @@ from vendor_layers.paddle_internals.autograd import before_gradient
 from vendor_layers.tensors.views import contiguous
 
 Saved = tuple[Tensor | None, ...]
+"""What a `Function` keeps from forward for backward."""
 
 
 class Function:

@@ -1,4 +1,4 @@
-"""Tools that prove a model or a backend right. The kit and the emulator run from the command."""
+"""Tools that check a model or a backend. The kit and the emulator run from the command."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
