@@ -16,6 +16,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer, search.highlight]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

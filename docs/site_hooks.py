@@ -65,9 +65,10 @@ def reference_page(suffixes: list[str], handler: Any) -> str:
     for module in (f"vendor_layers{suffix}" for suffix in suffixes):
         summary = handler.collect(module, options).docstring
         parts += [f"{'#' * (1 + several)} `{module}`", summary.value if summary else ""]
-        methods = module.rpartition(".")[2] not in BACKENDS  # which only implement `Backend`'s
         for name, path in public_names(module).items():
             thing = handler.collect(path, options)
+            # A backend's methods are shown once, on the contract's page.
+            methods = module.rpartition(".")[2] not in BACKENDS and path != "vendor_layers.Backend"
             for missing in undocumented(f"{module}.{name}", thing, methods):
                 log.warning("%s is public, and has no docstring. Write one.", missing)
             inherited = ["__init__"] if thing.is_class and "__init__" not in thing.members else []
