@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from vendor_layers import patching
+from vendor_layers.patching import engine
 
 FILES = {
     "lib/__init__.py": "__version__ = '1.2.3'",
@@ -93,6 +94,8 @@ class World:
 def world_fixture(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    # An earlier test's initialize_model_parallel leaves its patches in the process's own engine.
+    monkeypatch.setattr(engine, "_ENGINE", engine._Engine())
     finders = list(sys.meta_path)
     world = World(tmp_path)
     world.write(FILES)
