@@ -327,6 +327,8 @@ class Llama(nn.Layer):
         caches: Sequence[ops.KeyValueCache] | None,
         blocks: Callable[..., Any] | None = None,
     ) -> np.ndarray:
+        if self.config.tp_2d or mpu.get_context_parallel_world_size() > 1:
+            raise ValueError("This example decodes only without 2-D and context parallel.")
         start = caches[0].length if caches else 0
         inputs = embed(self.config, self.model.embed_tokens, paddle.to_tensor([ids]), start)
         hidden, _ = (blocks or self.model.blocks)(*inputs, paddle.zeros([], "float32"), caches)
@@ -349,9 +351,8 @@ class Llama(nn.Layer):
         """Each of these would be refused, with a warning."""
         config = self.config
         return not (
-            any((config.num_experts, config.sequence_parallel, config.tp_2d, config.recompute))
+            any((config.num_experts, config.sequence_parallel, config.recompute))
             or (config.dropout and self.training)
-            or mpu.get_context_parallel_world_size() > 1
             or self.model.norm.weight.dtype != paddle.float32
             or any("lora_" in name for name, _ in self.named_parameters())
         )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
+from paddle.utils import flatten
 
 from vendor_layers import recording
 from vendor_layers.backend import Recording, Refusal
@@ -31,22 +32,28 @@ _MOVE_IT = "Move that out of the replayed function."
 _READS = Refusal("the function reads a tensor's values, and may branch on them", _MOVE_IT)
 _COMMUNICATES = Refusal("the function makes a collective other than an all-reduce", _MOVE_IT)
 _CHANGES_INPUT = Refusal("the function changes an argument in place", _MOVE_IT)
+_WRITES = Refusal("the function writes to a tensor in place", _MOVE_IT)
+_OTHER_CACHE = Refusal("the function appends to a cache that is no argument", "Pass the cache in.")
 _OTHER_RESULT = Refusal("the function returns something other than tensors", _MOVE_IT)
 _ONE_AT_A_TIME = threading.Lock()  # since watching replaces attributes that all threads see
 
 
+def _state(cache: KeyValueCache) -> tuple[int, int]:
+    return cache.length, cache.appends
+
+
 @dataclass
 class _Recorded:
-    """`growth` has each cache, the tokens that a call adds to it, and its length after the last."""
+    """`growth` has each cache, the tokens that a call adds to it, and its state after the last."""
 
     recorder: Recording
     key: list[Any]
     inputs: list[Tensor]
     outputs: Any
-    growth: list[tuple[KeyValueCache, int, int]]
+    growth: list[tuple[KeyValueCache, int, tuple[int, int]]]
 
     def fits(self, key: list[Any]) -> bool:
-        is_in_step = all(c.length == last and c.room >= step for c, step, last in self.growth)
+        is_in_step = all(_state(c) == last and c.room >= step for c, step, last in self.growth)
         return is_in_step and key == self.key
 
     def replay(self, tensors: list[Tensor]) -> Any:
@@ -55,7 +62,7 @@ class _Recorded:
         self.recorder.replay()
         for cache, step, _ in self.growth:
             cache.length += step
-        self.growth = [(cache, step, cache.length) for cache, step, _ in self.growth]
+        self.growth = [(cache, step, _state(cache)) for cache, step, _ in self.growth]
         return paddle.utils.map_structure(paddle.clone, self.outputs)
 
 
@@ -88,9 +95,9 @@ class Replay:
 
     @paddle.no_grad()
     def __call__(self, *arguments: Any) -> Any:
-        flat = paddle.utils.flatten(arguments)
+        flat = flatten(arguments)
         tensors = [x for x in flat if isinstance(x, Tensor)]
-        if self._recorded is not None and self._recorded.fits(self._key(flat)):
+        if self._recorded is not None and self._recorded.fits(self._key(arguments)):
             self.replays += 1
             return self._recorded.replay(tensors)
         self._recorded = None
@@ -103,8 +110,10 @@ class Replay:
                 _ONE_AT_A_TIME.release()
         return self._function(*arguments)
 
-    def _key(self, flat: list[Any]) -> list[Any]:
-        kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in flat]
+    def _key(self, arguments: tuple[Any, ...]) -> list[Any]:
+        kinds = paddle.utils.map_structure(
+            lambda x: (x.shape, x.dtype) if isinstance(x, Tensor) else repr(x), arguments
+        )
         return [resolve(), current_precision(), kinds, fingerprint(self._layers)]
 
     def _record(self, arguments: tuple[Any, ...], flat: list[Any]) -> Any:
@@ -117,9 +126,9 @@ class Replay:
             return self._function(*arguments)
         refusals: list[Refusal] = []
         versions = [x.inplace_version for x in inputs]
-        with _watching(recorder, refusals):
+        with _watching(recorder, caches, refusals):
             outputs = self._function(*paddle.utils.pack_sequence_as(arguments, own))
-        results = paddle.utils.flatten(outputs)
+        results = flatten(outputs)
         if not all(isinstance(x, Tensor) for x in results):
             self._refuse(_OTHER_RESULT)
             return outputs
@@ -130,8 +139,8 @@ class Replay:
             self._refuse(refusal)
             return outputs
         self._layers = self._model.sublayers(include_self=True)
-        growth = [(cache, cache.length - was, cache.length) for cache, (was, _) in caches.items()]
-        self._recorded = _Recorded(recorder, self._key(flat), inputs, outputs, growth)
+        growth = [(cache, cache.length - was, _state(cache)) for cache, (was, _) in caches.items()]
+        self._recorded = _Recorded(recorder, self._key(arguments), inputs, outputs, growth)
         return paddle.utils.map_structure(paddle.clone, outputs)
 
     def _refuse(self, refusal: Refusal | None) -> None:
@@ -147,7 +156,9 @@ def _tensors_of(model: nn.Layer) -> list[Tensor]:
 
 
 @contextmanager
-def _watching(recorder: Recording, refusals: list[Refusal]) -> Iterator[None]:
+def _watching(
+    recorder: Recording, caches: Collection[KeyValueCache], refusals: list[Refusal]
+) -> Iterator[None]:
     def refusing(refusal: Refusal, original: Any, *args: Any, **kwargs: Any) -> Any:
         refusals.append(refusal)
         return original(*args, **kwargs)
@@ -162,6 +173,15 @@ def _watching(recorder: Recording, refusals: list[Refusal]) -> Iterator[None]:
         spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return [narrow(x, axis, start, stop) for start, stop in spans]
 
+    def index(original: Any, x: Tensor, where: Any) -> Tensor:
+        parts = [(p.start, p.stop, p.step) if isinstance(p, slice) else p for p in flatten(where)]
+        refusals.extend(_READS for part in flatten(parts) if isinstance(part, Tensor))
+        return original(x, where)
+
+    def append(original: Any, cache: KeyValueCache, *args: Any, **kwargs: Any) -> Any:
+        refusals.extend([_OTHER_CACHE] * (cache not in caches))
+        return original(cache, *args, **kwargs)
+
     def all_reduce(original: Any, comm: Communicator, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return recorder.call(lambda given: original(comm, given, *args, **kwargs), x)
 
@@ -169,11 +189,15 @@ def _watching(recorder: Recording, refusals: list[Refusal]) -> Iterator[None]:
         stack.callback(recording.active.reset, recording.active.set(recorder))
         stack.enter_context(recorder.watching())
         stack.enter_context(intercepted(Tensor, "__add__", add))
+        stack.enter_context(intercepted(Tensor, "__getitem__", index))
+        stack.enter_context(intercepted(KeyValueCache, "append", append))
         stack.enter_context(intercepted(Tensor, "split", split))
         stack.enter_context(intercepted(paddle, "split", split))
         stack.enter_context(intercepted(Communicator, "all_reduce", all_reduce))
         for owner, names, why in (
             (Tensor, _READERS, _READS),
+            (Tensor, ("__setitem__", "copy_", "set_value"), _WRITES),
+            (paddle, ("assign",), _WRITES),
             (Communicator, _COLLECTIVES, _COMMUNICATES),
         ):
             for name in names:

@@ -44,6 +44,7 @@ class KernelRecording(Recording):
     def __init__(self, kernels: Kernels, onednn: OneDnn, lasting: Sequence[Tensor]) -> None:
         self._kernels, self._onednn = kernels, onednn
         self._lasting = [x.detach() for x in lasting]  # which keeps their memory
+        self._versions = [x.inplace_version for x in self._lasting]
         self._extents = sorted(map(_extent, self._lasting))
         self._made: list[Tensor] = []
         self._admitted = 0
@@ -169,6 +170,12 @@ class KernelRecording(Recording):
         for place in [x.data_ptr() for x in outputs] + [start for start, _ in self._contents]:
             self._require_known(place)
         self._contents.clear()
+        # An operator that has changed nothing this time, such as a clip, may do so the next.
+        pairs = zip(self._lasting, self._versions, strict=False)
+        if any(x.inplace_version for x in self._made) or any(
+            x.inplace_version > v for x, v in pairs
+        ):
+            self._refuse(_CHANGED)
         return self._refusal
 
     def replay(self) -> None:

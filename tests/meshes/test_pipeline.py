@@ -109,6 +109,7 @@ def train_and_compare(micro_batches, blocks, scaler=None, **options):
             plain.step()
             plain.clear_grad()
         assert schedule.eval_batch(mine, compute_loss=True).item() == pytest.approx(wanted, 1e-5)
+        assert all(layer.training for layer in schedule.sublayers())
         assert schedule.train_batch(mine, optimizer, scaler=scaler).item() == pytest.approx(
             wanted, 1e-5
         )

@@ -123,7 +123,8 @@ def test_the_pool_reuses_memory_that_no_view_holds_and_gives_it_back():
 def test_a_cheap_input_is_not_kept_unless_it_has_been_changed(operation, is_changed):
     layer, grad = vl.Linear(512, 8), draw(256, 8)
     x = operation(tensor(draw(256, 512)), tensor(draw(512)))
-    x = x.scale_(2) if is_changed else x
+    if is_changed:
+        x.set_value(-x.numpy())  # which leaves no trace on it
     holders = sys.getrefcount(x)
     out = layer(x)
     assert (sys.getrefcount(x) > holders) == is_changed

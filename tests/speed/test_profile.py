@@ -84,6 +84,16 @@ def test_outside_it_nothing_is_in_any_path():
         pass
 
 
+def test_a_layer_may_take_any_keyword():
+    class Taker(nn.Layer):
+        def forward(self, **given):
+            return given
+
+    given = {"layer": {1: 0, "a": 0}, "kind": 1, "owner": 2, "function": 3, "original": 4}
+    with vl.profile():
+        assert Taker()(**given) == given
+
+
 def test_the_command(tmp_path):
     (tmp_path / "job.py").write_text(
         "import sys, paddle, vendor_layers as vl\n"

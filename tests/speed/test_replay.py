@@ -64,6 +64,11 @@ def test_a_cache_that_moves_is_new_or_has_run_on_is_recorded_again():
     assert run.steps(8) == 2 + 3
     run.start(3)
     assert run.steps(3) == 2
+    for caches in run.caches:
+        for cache in caches:
+            cache.length = 0
+        run.model.next_logits([7] * 6, caches)
+    assert run.steps(3) == 2
 
 
 def test_every_change_of_a_weight_or_layer_is_seen():
@@ -105,6 +110,13 @@ OUTSIDE = paddle.ones([1, 4])
         (lambda layer, x: layer(x) + OUTSIDE, "from outside the model"),
         (lambda layer, x: layer(layer(x).scale_(2)), "in place"),
         (lambda layer, x: layer(x).scale_(2), "in place"),
+        (lambda layer, x: layer(x).clip_(-30, 30), "in place"),
+        (lambda layer, x: layer(x).copy_(x, False), "in place"),
+        (lambda layer, x: layer(x)[paddle.zeros([], "int64")], "may branch"),
+        (
+            lambda layer, x: ops.KeyValueCache().append(*[x.reshape([1, 1, 1, 4])] * 2)[0],
+            "no argument",
+        ),
         (lambda layer, x: layer(x.scale_(2)), "changes an argument"),
         (lambda layer, x: layer(x) if x[0, 0] > 0 else x, "may branch"),
         (lambda layer, x: layer(x.expand([9, 4])), "operators or|too many rows"),

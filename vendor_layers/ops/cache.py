@@ -63,10 +63,11 @@ class KeyValueCache:
 
     Attributes:
         length: How many tokens it holds, which is the position of the next one.
+        appends: How often `append` has run.
     """
 
     def __init__(self) -> None:
-        self.length = 0
+        self.length = self.appends = 0
         self._keys, self._values = _Growing(), _Growing()
 
     @property
@@ -87,4 +88,5 @@ class KeyValueCache:
         keys = self._keys.append(key, self.length)
         values = self._values.append(value, self.length)
         self.length += key.shape[1]
+        self.appends += 1
         return keys, values

@@ -19,6 +19,14 @@ _SEEN = "vendor_profiled"
 _PEERS = {"send": "destination", "receive": "source"}
 
 
+def _leaves(values: Any) -> list[Any]:
+    """Paddle's `flatten` sorts a dict's keys, which not all can be."""
+    if not isinstance(values, dict | list | tuple):
+        return [values]
+    members = values.values() if isinstance(values, dict) else values
+    return [leaf for member in members for leaf in _leaves(member)]
+
+
 class Timeline:
     """Times are nanoseconds of the wall clock, which hosts have in common.
 
@@ -59,7 +67,7 @@ class Timeline:
             self.spans.append((name, kind, start, end))
 
     def during(
-        self, owner: str, kind: str, function: Callable[..., Any], *args: Any, **kwargs: Any
+        self, owner: str, kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         outer, was_in_backward = self._owner, self._is_in_backward
         start = self.switch(owner)
@@ -71,10 +79,10 @@ class Timeline:
             self._note("backward" if kind == "pass" else owner, kind, start, end)
             self._is_in_backward = was_in_backward
 
-    def backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.during(self._owner, "pass", original, *args, **kwargs)
 
-    def call_layer(self, original: Any, layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:
+    def call_layer(self, original: Any, layer: nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
         if id(layer) not in self._names:
             self._name(layer)
         name, outer = self._names[id(layer)][1], self._owner
@@ -94,14 +102,14 @@ class Timeline:
             if not self.is_over:
                 self.switch(owner)
 
-        for x in paddle.utils.flatten(values) if paddle.in_dynamic_mode() else ():
+        for x in _leaves(values) if paddle.in_dynamic_mode() else ():
             is_computed = isinstance(x, Tensor) and not (x.stop_gradient or x.is_leaf)
             if is_computed and not getattr(x, _SEEN, False):  # the layer that made it came first
                 setattr(x, _SEEN, True)
                 before_gradient(x, hand_over)
 
     def collective(
-        self, name: str, original: Any, comm: Communicator, *args: Any, **kwargs: Any
+        self, name: str, original: Any, comm: Communicator, /, *args: Any, **kwargs: Any
     ) -> Any:
         if self._in_collective:
             return original(comm, *args, **kwargs)

@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from paddle import Tensor
+from zlib_ng.zlib_ng import crc32
+
+from vendor_layers.paddle_internals.storage import host_array
 
 _RECIPE = "vendor_recipe"
 _LEAST_VALUES = 1 << 17
@@ -15,18 +19,29 @@ class Recipe(NamedTuple):
     make: Callable[..., Tensor]
     sources: tuple[Tensor | None, ...]
     versions: list[int]
+    checksum: int
 
 
 def _versions(*tensors: Tensor | None) -> list[int]:
     return [x.inplace_version for x in tensors if x is not None]
 
 
+def _checksum(x: Tensor) -> int:
+    """`set_value`, `copy_` and an assignment to `data` leave the version as it was."""
+    return crc32(host_array(x, np.dtype(f"u{x.element_size()}")).data)
+
+
 def offer_recipe(out: Tensor, make: Callable[..., Tensor], *sources: Tensor | None) -> None:
-    """`make(*sources)` gives `out` again, bit for bit, from what its own backward keeps anyway."""
-    if not out.stop_gradient and out.size >= _LEAST_VALUES:
-        setattr(out, _RECIPE, Recipe(make, sources, _versions(out, *sources)))
+    """`make(*sources)` gives `out` again, bit for bit, from what its own backward keeps anyway.
+
+    It counts only in host memory, where `out` can be checked for changes without a wait.
+    """
+    if not out.stop_gradient and out.size >= _LEAST_VALUES and out.place.is_cpu_place():
+        setattr(out, _RECIPE, Recipe(make, sources, _versions(*sources), _checksum(out)))
 
 
 def recipe_of(x: Tensor) -> Recipe | None:
     recipe = getattr(x, _RECIPE, None)
-    return recipe if recipe and recipe.versions == _versions(x, *recipe.sources) else None
+    if recipe is None or recipe.versions != _versions(*recipe.sources) or not x.is_contiguous():
+        return None
+    return recipe if recipe.checksum == _checksum(x) else None

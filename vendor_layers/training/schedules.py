@@ -177,8 +177,14 @@ def backward_wrapper(backward: Function) -> Function:
 def evaluate_wrapper(evaluate: Function) -> Function:
     @functools.wraps(evaluate)
     def eval_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with pipeline.forgetting_shapes(self):
-            return evaluate(self, *args, **kwargs)
+        model = pipeline.model_of(self)
+        was_training = model.training
+        try:
+            with pipeline.forgetting_shapes(self):
+                return evaluate(self, *args, **kwargs)
+        finally:
+            if was_training:  # of fleet's two ways to train, only `train_batch` would see to it
+                model.train()
 
     return eval_batch
 

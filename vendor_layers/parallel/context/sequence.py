@@ -75,7 +75,8 @@ def context_parallel_loss(losses: Tensor, weights: Tensor | None = None) -> Tens
         total, count = losses.sum(), paddle.full([], losses.size, losses.dtype)
     elif weights.size == losses.size:
         weights = cast(weights.detach(), losses.dtype).reshape(losses.shape)
-        total, count = (losses * weights).sum(), weights.sum()
+        counted = paddle.where(weights != 0, losses, paddle.zeros_like(losses))  # not 0 * inf
+        total, count = (counted * weights).sum(), weights.sum()
     else:
         raise UsageError(
             f"The losses have shape {list(losses.shape)}, and the weights {list(weights.shape)}. "
