@@ -317,7 +317,7 @@ class Llama(nn.Layer):
             config.tie_word_embeddings,
             sequence_parallel=config.sequence_parallel,
             reduction="sum",
-        ) / max(1, int(own.size))
+        ) * (1 / max(1, int(own.size)))  # Ascend divides by no number
         return _whole_loss(config, mean * paddle.ones(own.shape), balance)
 
     @paddle.no_grad()
