@@ -152,8 +152,8 @@ def _chosen(model: nn.Layer, targets: str | list[str]) -> list[Site]:
         for name, layer in conversion.named_layers(model):
             if id(layer) not in known and is_target(name):
                 raise UnsupportedError(
-                    f"The target {name} is a {type(layer).__name__}. LoRA adapts linear layers and "
-                    "embeddings: name only those."
+                    f"The target {name} is a {type(layer).__name__}. LoRA adapts plain and "
+                    "tensor-parallel linear layers and embeddings: name only those."
                 )
         chosen = []
         for site in sites:

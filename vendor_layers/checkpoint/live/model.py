@@ -17,9 +17,9 @@ from vendor_layers.checkpoint.formats.fused import FUSED_NAME
 from vendor_layers.checkpoint.formats.naming import Need
 from vendor_layers.checkpoint.formats.tiles import Tile, number_of
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Layout, Range, Shard
+from vendor_layers.layout import Range, Shard
 from vendor_layers.mesh.axes import TENSOR, TENSOR_Y
-from vendor_layers.mesh.records import Split, record_of, splits_of
+from vendor_layers.mesh.records import Split, record_of, shard_of, splits_of
 from vendor_layers.paddle_internals import layers
 from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy
 from vendor_layers.paddle_internals.storage import has_value, host_array
@@ -190,7 +190,7 @@ def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
         splits = splits_of(tensor, getattr(layer, "model_parallel_group", None), usual_axis)
     except UsageError as error:
         raise UsageError(f"The layout of {name} is unknown. {error}") from error
-    shard = _tile(splits) if splits else Shard(Layout(tuple(tensor.shape)))
+    shard = _tile(splits) if splits else shard_of(tensor)
     layout = shard.layout
     if _HALVED.intersection(name.split(".")[-2:]) and len(layout.parts) == 1:
         halves = dataclasses.replace(layout, parts=(layout.parts[0] // 2,) * 2)
