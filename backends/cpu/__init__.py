@@ -102,7 +102,13 @@ class CpuBackend(Backend):
         if not total.is_contiguous() or total.shape != [x.shape[1], grad.shape[1]]:
             return update.NOT_CONTIGUOUS
         precision = "bfloat16" if grad.dtype == paddle.bfloat16 else "float32"
-        return self._matmul(x, grad, True, False, None, precision, total)
+        if min(total.shape) > 1:
+            return self._matmul(x, grad, True, False, None, precision, total)
+        # oneDNN adds a vector's terms to the total one by one, and each rounds at its size.
+        product = self._matmul(x, grad, True, False, None, precision)
+        if isinstance(product, Refusal):
+            return product
+        return refuse_unless_float32(total) or total.detach().add_(product)
 
     def embedding_gradient(self, ids: Tensor, grad: Tensor, rows: int) -> Tensor | Refusal:
         refusal = refuse_unless_float32(grad)

@@ -30,8 +30,11 @@ class _Growing:
 
     def __init__(self) -> None:
         self._block: Any = None
-        self.capacity = 0
+        self._capacity = 0
         self._kind: list[Any] = []
+
+    def room_after(self, length: int) -> int:
+        return self._capacity - length
 
     def append(self, x: Tensor, length: int) -> Tensor:
         batch, steps, heads, width = x.shape
@@ -46,10 +49,10 @@ class _Growing:
         if not self._writes_in_place:
             self._block = paddle.concat([self._block, x] if length else [x], axis=1)
             return self._block
-        if stop > self.capacity or not length:
+        if stop > self._capacity or not length:
             earlier = first_steps(self._block, length) if length else None
-            self.capacity = max(2 * stop, _FIRST_CAPACITY)
-            self._block = paddle.empty([batch, self.capacity, heads, width], x.dtype)
+            self._capacity = max(2 * stop, _FIRST_CAPACITY)
+            self._block = paddle.empty([batch, self._capacity, heads, width], x.dtype)
             if earlier is not None:
                 write_steps(self._block, earlier, 0, length)
         recorder = recording.active.get()
@@ -66,14 +69,16 @@ class KeyValueCache:
         appends: How often `append` has run.
     """
 
+    appends = 0
+
     def __init__(self) -> None:
-        self.length = self.appends = 0
+        self.length = 0
         self._keys, self._values = _Growing(), _Growing()
 
     @property
     def room(self) -> int:
         """How many more tokens fit before it moves to larger memory."""
-        return self._keys.capacity - self.length if self.length else 0
+        return self._keys.room_after(self.length) if self.length else 0
 
     def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add `[batch, new tokens, heads, width]`, and return all the keys and values so far."""

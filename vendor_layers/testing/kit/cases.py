@@ -78,6 +78,7 @@ PRODUCTS: Variants = {
         ),
         *("bfloat16_matmul", "after_bfloat16_matmul"),
     ),
+    "matmul_operand": ("bfloat16_matmul",),
     "all_gather_matmul": _FUSED,
     "matmul_reduce_scatter": _FUSED,
     "matmul_all_reduce": _FUSED,

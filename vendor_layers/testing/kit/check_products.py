@@ -68,7 +68,7 @@ class _Product:
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.name = trial.subject
+        self.name = trial.subject.removesuffix("_operand")  # which is judged by its products
         self.ranks = trial.degree if self.name in FUSED_COLLECTIVES else 1
         self.rows_times = self.ranks if self.name == "matmul_reduce_scatter" else 1
 
@@ -235,6 +235,7 @@ class _Gathering(_Fused):
 
 _FORMS: dict[str, type[_Product]] = {
     "matmul": _Matmul,
+    "matmul_operand": _Matmul,
     "all_gather_matmul": _Gathering,
     "matmul_reduce_scatter": _Fused,
     "matmul_all_reduce": _Fused,
