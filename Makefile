@@ -5,8 +5,9 @@ INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --q
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
 PYTEST := -m pytest --numprocesses 2 --no-loadscope-reorder
 OLDEST_PADDLE := 3.2.2
-ON_OLDEST := tests/contracts tests/compatibility/test_public_api.py tests/training tests/layers \
-	tests/retrofit tests/checkpoint/test_checkpoint_load.py tests/ops/test_operations.py \
+ON_OLDEST := tests/contracts tests/compatibility/test_public_api.py tests/layers tests/retrofit \
+	tests/training/test_life_of_a_step.py tests/checkpoint/test_checkpoint_load.py \
+	tests/speed/test_fused_step.py tests/speed/test_replay.py tests/adapting/test_quantize.py \
 	-k "contracts or retrofit or not (ranks1 or ranks3 or ranks4)"
 
 EVERYDAY := tests/contracts/test_one_process.py tests/compatibility/test_public_api.py tests/layers \

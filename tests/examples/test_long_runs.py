@@ -16,6 +16,8 @@ from safetensors.numpy import load_file
 
 TEXT = ranks.EXAMPLES.parent / "LICENSE"
 SMALL = "--batch", 2, "--length", 16, "--dropout", 0.2
+# Each costs a launch. After a change to saving or signals, run it with INTERRUPTIONS=20.
+INTERRUPTIONS = int(os.environ.get("INTERRUPTIONS", 6))
 
 
 def start(folder, options, training, steps):
@@ -70,7 +72,7 @@ def interrupt(job, how, choice):
 @pytest.mark.parametrize(
     ("moments", "options", "training"),
     [
-        (20, (), ("--sequence-parallel", "--recompute")),
+        (INTERRUPTIONS, (), ("--sequence-parallel", "--recompute")),
         (3, ("--emulate", "npu"), ("--tensor", 1, "--precision", "float16")),
     ],
     ids=["cpu", "npu"],
