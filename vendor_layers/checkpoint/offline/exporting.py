@@ -172,7 +172,8 @@ class Export:
             )
         self._config["tie_word_embeddings"] = False
         if not any(is_head(stored.name) for stored in tables):
-            self._tensors[_HEAD], self._origins[_HEAD] = tables[0], head
+            name = heads[0] if heads else _HEAD
+            self._tensors[name], self._origins[name] = tables[0], head
 
     def _are_equal(self, first: _Origin, second: _Origin) -> bool:
         def values(origin: _Origin) -> np.ndarray:
