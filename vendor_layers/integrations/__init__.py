@@ -12,6 +12,7 @@ import paddle
 from vendor_layers import patching
 from vendor_layers.integrations.versions import warn_if_untested
 from vendor_layers.paddle_internals.stores import separate_gloo_stores
+from vendor_layers.patching.table import Source
 from vendor_layers.resolver import get_env_device
 from vendor_layers.training import guards as training_guards
 from vendor_layers.training import schedules
@@ -30,8 +31,9 @@ def retrofit() -> patching.Handle:
     """
     get_env_device()  # moves Paddle to the requested device before any parameter exists
     warn_if_untested()
+    tables: list[Source] = [*sorted(Path(__file__).parent.glob("*.json"))]
     if paddle.distributed.get_world_size() > 1:
         separate_gloo_stores()
         training_guards.install()
-        schedules.install()
-    return patching.apply(sorted(Path(__file__).parent.glob("*.json")))
+        tables.insert(0, schedules.patch_table())
+    return patching.apply(tables)

@@ -31,9 +31,8 @@ _LEAST_INTERLEAVED = 3  # with two stages, a stage's next is also its previous
 _steppers: WeakKeyDictionary[nn.Layer, tuple[Completion, Stepper]] = WeakKeyDictionary()
 
 
-@functools.cache
-def install() -> None:
-    table: dict[str, Function] = {
+def patch_table() -> dict[str, Any]:
+    patches: dict[str, Function] = {
         pipeline.ENVIRONMENT: pipeline.environment_wrapper,
         pipeline.CONSTRUCT: stages.construct_wrapper,
         pipeline.BUILD_LAYER: stages.build_layer_wrapper,
@@ -53,7 +52,12 @@ def install() -> None:
         **dict.fromkeys(pipeline.TRAIN, train_wrapper),
         **dict.fromkeys(pipeline.STEP, step_wrapper),
     }
-    patching.apply({name: [{"patch_import": new, "copies": False}] for name, new in table.items()})
+    return {name: [{"patch_import": new, "copies": False}] for name, new in patches.items()}
+
+
+@functools.cache
+def install() -> None:
+    patching.apply(patch_table())
 
 
 def pipeline_schedule(model: nn.Layer, micro_batches: int, micro_batch_size: int = 1) -> Any:
