@@ -13,7 +13,8 @@ from vendor_layers import cli
 
 PACKAGE = Path(vl.__file__).parent
 MODULES = ["", ".mpu", ".ops", ".patching", ".checkpoint", ".testing", ".backend", ".comm"]
-MODULES += [".errors", *(f".backends.{name}" for name in ("cpu", "native", "npu", "xpu"))]
+MODULES += [".errors", ".lora", ".tensors", ".toolkit", ".testing.emulator", ".backends.table"]
+MODULES += sorted(f".backends.{p.parent.name}" for p in PACKAGE.glob("backends/*/__init__.py"))
 XPU_LAYERS = ["Linear", "ColumnParallelLinear", "RowParallelLinear"]
 XPU_LAYERS += [
     f"{x}{side}SequenceParallelLinear" for x in ("", "XPU") for side in ("Column", "Row")
@@ -21,9 +22,14 @@ XPU_LAYERS += [
 SPECIAL_METHODS = ("__init__", "__call__", "__enter__", "__exit__", "__str__")
 
 
+def shown(value):
+    """Without addresses, which differ from one process to the next."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
 def parameters(function):
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        [p.name, p.kind.name, None if p.default is p.empty else shown(p.default)]
         for p in inspect.signature(function).parameters.values()
     ]
 
@@ -43,7 +49,7 @@ def of_class(name, kind):
             if inspect.isroutine(value):
                 yield f"{name}.{member}", parameters(value)
             else:
-                yield f"{name}.{member}", None if isinstance(value, property) else repr(value)
+                yield f"{name}.{member}", None if " at 0x" in repr(value) else repr(value)
 
 
 def is_promised(base):

@@ -40,3 +40,7 @@ def test_the_snapshot_notices_a_lost_name_a_new_default_and_a_new_required_argum
     found = "\n".join(breaks(SNAPSHOTS[0]))
     for expected in ("mpu.divide is gone", "checkpoint.save:", "GradientReducer.finish:"):
         assert expected in found
+
+
+def test_the_next_snapshot_would_hold_in_another_process():
+    assert not [name for name, value in public_api.describe().items() if " at 0x" in str(value)]

@@ -8,7 +8,7 @@ from paddle.distributed.sharding import group_sharded_parallel
 from support import close, fill, whole
 
 import vendor_layers as vl
-from vendor_layers import mpu
+from vendor_layers import checkpoint, mpu
 
 pytestmark = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
 X, TARGET, START = values(4, 8), values(4, 8, seed=1), values(8, 8, seed=2) / 2
@@ -42,6 +42,29 @@ def test_o2_updates_master_weights_by_steps_too_small_for_16_bits(dtype, master_
         optimizer.clear_grad()
     master = whole(layer.weight, optimizer._master_weights[layer.weight.name])
     close(master - START, dense_adamw(5, 1e-5, lambda _: X.T**2 @ TARGET**2) - START, 5e-3)
+
+
+def test_o2_resumes_from_its_master_weights(shared_path):
+    def build():
+        layer = vl.ColumnParallelLinear(8, 8)
+        optimizer = paddle.optimizer.AdamW(1e-5, parameters=layer.parameters())
+        return paddle.amp.decorate(layer, optimizer, "O2", "bfloat16")
+
+    def master_after_a_step(layer, optimizer):
+        with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
+            out = layer(tensor(X))
+        (out.astype("float32") - tensor(TARGET)).square().sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return optimizer._master_weights[layer.weight.name].numpy()
+
+    unbroken, resumed = build(), build()
+    saved = master_after_a_step(*unbroken)
+    checkpoint.save(shared_path, *unbroken)
+    checkpoint.load(shared_path, *resumed)
+    expected = master_after_a_step(*unbroken)
+    assert (expected != saved).any()
+    np.testing.assert_array_equal(master_after_a_step(*resumed), expected)
 
 
 @pytest.mark.parametrize("level", ["os", "os_g", "p_g_os"])
