@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import Backend, Device, Refusal
+from vendor_layers.backend import OPERATIONS, Backend, Device, Refusal
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.tensors import dtype_name
@@ -98,6 +98,16 @@ class TableBackend(NativeBackend):
             return super().implementation(operation)
         found = self.function(name := self.operators[operation].name)
         return found if isinstance(found, Refusal) else name
+
+    def notes(self) -> list[str]:
+        """Also names each row that nothing would call."""
+        unused = [
+            f"The row {name!r} of {type(self).__name__}.operators is never used: there is no "
+            "such operation. `vendor-layers explain` lists their names."
+            for name in self.operators
+            if name not in OPERATIONS
+        ]
+        return [*super().notes(), *unused]
 
 
 def _method(operation: str, row: Operator) -> Callable[..., Any]:

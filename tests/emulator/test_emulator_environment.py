@@ -44,11 +44,12 @@ def test_a_missing_compiler_is_named(monkeypatch, empty_cache):
         environment("npu", 2)
 
 
-def test_a_failed_build_shows_why_and_caches_nothing(monkeypatch, empty_cache):
+def test_a_failed_build_shows_why_and_caches_nothing(monkeypatch, empty_cache, capsys):
     monkeypatch.setenv("CXX", "sh -c 'echo out of luck | tr a-z A-Z >&2; exit 1'")
     with pytest.raises(BackendError, match=r"(?s)failed to build.*OUT OF LUCK"):
         environment("npu", 2)
     assert not [path for path in empty_cache.rglob("*") if path.is_file()]
+    assert "compiling the device emulator" in capsys.readouterr().err
 
 
 def test_one_build_serves_every_device_type(monkeypatch):

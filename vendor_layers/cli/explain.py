@@ -5,16 +5,26 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import subprocess
 import sys
+
+from vendor_layers import settings
+from vendor_layers.launch.variables import for_launcher
 
 HELP = "Show the device, the backend, and what runs each layer and operation."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--emulate", metavar="DEVICE", help="on an emulated device, as for run")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.emulate is not None:  # Paddle looks for plug-ins only as it loads
+        command = [sys.executable, "-m", "vendor_layers", "explain", *["--json"] * arguments.json]
+        variables = for_launcher(settings.inherited(), 1, arguments.emulate, 1)
+        status = subprocess.call(command, env=variables)
+        return status if status >= 0 else 128 - status
     with contextlib.redirect_stdout(sys.stderr):  # vendors' packages print as they load
         from vendor_layers.report import explain
 

@@ -36,6 +36,7 @@ def plugin_folder() -> Path:
     if (folder / LIBRARY).is_file():
         return folder
     compiler = _compiler()
+    print(f"vendor_layers: compiling the device emulator, once, into {folder}.", file=sys.stderr)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Concurrent builds need no lock: each has its own folder, and the rename is atomic.

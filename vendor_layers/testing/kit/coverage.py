@@ -27,6 +27,9 @@ def to_dict(session: Session) -> dict[str, Any]:
         covered[name] = {"calls": calls.total(), "dtypes": dtypes, "largest": dict(sizes)}
         if name not in swept:
             gaps.append(f"{name} at every size: it ran only at those of its variants")
+    for name, found in session.report["operations"].items():
+        if found["reason"]:
+            gaps.append(f"{name}: it is unavailable: {found['reason']}. {found['remedy']}".strip())
     verdicts = session.verdicts.values()
     skips = Counter(verdict.reasons[0] for verdict in verdicts if verdict.status == SKIPPED)
     gaps += [f"{count} skipped case(s): {reason}" for reason, count in skips.items()]

@@ -20,6 +20,7 @@ def to_dict(session: Session) -> dict[str, Any]:
     counts = Counter(verdict.status for verdict in session.verdicts.values())
     return {
         **{key: session.report[key] for key in ("device", "backend", "emulated", "paddle")},
+        "notes": session.report["notes"],
         "ranks": session.setup.ranks,
         "tensor": session.setup.tensor,
         "seed": session.setup.seed,
@@ -55,6 +56,8 @@ def render(data: dict[str, Any]) -> str:
     if lines := _fallbacks(cases):
         sections.append("\n".join(["Fell back (fb), with right results:", *lines]))
     sections += coverage.render(data["coverage"])
+    if data["notes"]:
+        sections.append("\n  ".join(["Notes:", *data["notes"]]))
     failures = [case for case in cases if case["status"] == FAILED]
     for case in failures[:_SHOWN_FAILURES]:
         error = "" if case["error"] is None else f" (worst error {case['error']:.2g})"
