@@ -117,12 +117,13 @@ def rotary_tables(config: Config, start: int, length: int) -> tuple[Tensor, Tens
     """cos and sin as `[1, length, 1, head width]`."""
     width = config.head_width
     frequencies = config.rope_theta ** (-np.arange(0, width, 2) / width)
-    angles = np.tile(np.outer(np.arange(start, start + length), frequencies), 2)[None, :, None]
-    dtype = paddle.get_default_dtype()
-    both = paddle.to_tensor(np.stack([np.cos(angles), np.sin(angles)]), dtype, "cpu")
+    angles = np.arange(start, start + length)[None, :, None, None] * np.tile(frequencies, 2)
+    dtype, device = paddle.get_default_dtype(), paddle.get_device()
+    cos, sin = (paddle.to_tensor(f(angles), dtype, paddle.CPUPlace()) for f in (np.cos, np.sin))
+    if device == "cpu":
+        return cos, sin
     # A blocking copy would make the host wait for an accelerator.
-    cos, sin = both.to(paddle.get_device(), blocking=False)
-    return cos, sin
+    return cos.to(device, blocking=False), sin.to(device, blocking=False)
 
 
 def _own_tokens(config: Config, ids: Tensor) -> Tensor:
@@ -290,6 +291,7 @@ class Llama(nn.Layer):
         super().__init__()
         self.config = config
         self.model = Decoder(config)
+        self._replay: vl.Replay | None = None
         if not config.tie_word_embeddings:
             self.lm_head = vl.ColumnParallelLinear(
                 config.hidden_size, config.vocab_size, _start(config)
@@ -341,7 +343,9 @@ class Llama(nn.Layer):
     def generate(self, prompt: Sequence[int]) -> Iterator[int]:
         """Greedy tokens, without end. Every rank of the group must take the same number."""
         caches = [ops.KeyValueCache() for _ in self.model.layers]
-        replay = vl.Replay(self.model.blocks, self.model) if self._can_be_replayed() else None
+        if self._replay is None or self._replay.function != self.model.blocks:
+            self._replay = vl.Replay(self.model.blocks, self.model)  # it serves every later text
+        replay = self._replay if self._can_be_replayed() else None
         token = int(self.next_logits(list(prompt), caches).argmax())
         while True:
             yield token

@@ -25,7 +25,7 @@ class Recording:
         return None
 
     def append(self, cache: Tensor, x: Tensor, length: int) -> bool:
-        """`cache[:, length:] = x`, further on at each replay, where attention then reads further.
+        """`cache[:, length:] = x` on record. Attention then reads as far as a replay has written.
 
         Returns whether it was done.
         """
@@ -39,8 +39,15 @@ class Recording:
         """Why a replay might not give what a call would, if so."""
         raise NotImplementedError
 
-    def replay(self) -> None:
-        """The results go where those of the recorded call went."""
+    def move(self, caches: Sequence[Tensor]) -> None:
+        """From now on, use these in place of the caches that `append` was given, in that order.
+
+        They are contiguous, and differ from those in nothing but their place and capacity.
+        """
+        raise NotImplementedError
+
+    def replay(self, lengths: Sequence[int]) -> None:
+        """With a new `length` for each `append`. The results go where the recorded ones went."""
         raise NotImplementedError
 
 

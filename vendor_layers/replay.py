@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
@@ -38,39 +39,51 @@ _OTHER_RESULT = Refusal("the function returns something other than tensors", _MO
 _ONE_AT_A_TIME = threading.Lock()  # since watching replaces attributes that all threads see
 
 
-def _state(cache: KeyValueCache) -> tuple[int, int]:
-    return cache.length, cache.appends
+def _block_kind(block: Tensor) -> Any:
+    return block.shape[:1], block.shape[2:], block.dtype
 
 
 @dataclass
 class _Recorded:
-    """`growth` has each cache, the tokens that a call adds to it, and its state after the last."""
+    """`appends` has the place among the arguments of each cache that grows, and by how much."""
 
     recorder: Recording
-    key: list[Any]
     inputs: list[Tensor]
     outputs: Any
-    growth: list[tuple[KeyValueCache, int, tuple[int, int]]]
+    appends: list[tuple[int, int]]
+    block_kinds: list[Any]
+    starts: list[Tensor]  # the key does not show that these are alive
+    blocks: list[weakref.ref[Tensor]] = field(default_factory=list)
 
-    def fits(self, key: list[Any]) -> bool:
-        is_in_step = all(_state(c) == last and c.room >= step for c, step, last in self.growth)
-        return is_in_step and key == self.key
+    def takes(self, flat: list[Any]) -> bool:
+        """Whether the record can run on these caches, to which it is then moved."""
+        caches = [flat[place] for place, _ in self.appends]
+        if any(flat[place].room < step for place, step in self.appends):
+            return False
+        blocks = [block for cache in caches for block in cache.blocks]
+        if [id(ref()) for ref in self.blocks] != list(map(id, blocks)):
+            if list(map(_block_kind, blocks)) != self.block_kinds:
+                return False
+            self.recorder.move(blocks)
+            self.blocks = list(map(weakref.ref, blocks))
+        return True
 
-    def replay(self, tensors: list[Tensor]) -> Any:
+    def replay(self, flat: list[Any]) -> Any:
+        tensors = [x for x in flat if isinstance(x, Tensor)]
         for own, given in zip(self.inputs, tensors, strict=True):
             own.copy_(given.contiguous(), False)
-        self.recorder.replay()
-        for cache, step, _ in self.growth:
-            cache.length += step
-        self.growth = [(cache, step, _state(cache)) for cache, step, _ in self.growth]
+        self.recorder.replay([flat[place].length for place, _ in self.appends for _ in "kv"])
+        for place, step in self.appends:
+            flat[place].length += step
         return paddle.utils.map_structure(paddle.clone, self.outputs)
 
 
 class Replay:
     """Calls `function` once while the backend records it, and from then on replays the record.
 
-    It records again when the shapes, the other arguments, the caches or the layers and parameters
-    of `model` are others. A change to a weight's values is always seen. What cannot be replayed is
+    It records again when the shapes, the other arguments, or the layers and parameters of `model`
+    are others. One record serves any caches of the same heads and batch, so keep it for the next
+    text. A change to a weight's values is always seen. What cannot be replayed is
     refused, as a fallback with its reason, and `function` is then simply called. So it is on a
     backend that does not record.
 
@@ -81,83 +94,104 @@ class Replay:
         model: The layer that holds all the parameters that `function` uses.
 
     Attributes:
+        function: As given.
         replays: How many calls have been replayed.
     """
 
     def __init__(self, function: Callable[..., Any], model: nn.Layer) -> None:
         if not (callable(function) and isinstance(model, nn.Layer)):
             raise UsageError("Replay takes a function, and the paddle.nn.Layer that it uses.")
-        self._function, self._model = function, model
+        self.function, self._model = function, model
         self._layers: list[nn.Layer] = []
-        self._recorded: _Recorded | None = None
-        self._refusal: Refusal | None = None
+        self._key: list[Any] = []
+        self._recorded: _Recorded | Refusal | None = None
+        self._in_use = threading.Lock()  # a record has one set of buffers
         self.replays = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replay, (self.function, self._model)
 
     @paddle.no_grad()
     def __call__(self, *arguments: Any) -> Any:
-        flat = flatten(arguments)
-        tensors = [x for x in flat if isinstance(x, Tensor)]
-        if self._recorded is not None and self._recorded.fits(self._key(arguments)):
-            self.replays += 1
-            return self._recorded.replay(tensors)
-        self._recorded = None
-        if self._refusal is not None:
-            resolve().fallbacks.record("Replay", self._refusal)
-        elif recording.active.get() is None and _ONE_AT_A_TIME.acquire(blocking=False):
-            try:
-                return self._record(arguments, flat)
-            finally:
-                _ONE_AT_A_TIME.release()
-        return self._function(*arguments)
+        if recording.active.get() is not None or not self._in_use.acquire(blocking=False):
+            return self.function(*arguments)
+        try:
+            return self._call(arguments, flatten(arguments))
+        finally:
+            self._in_use.release()
 
-    def _key(self, arguments: tuple[Any, ...]) -> list[Any]:
-        kinds = paddle.utils.map_structure(
-            lambda x: (x.shape, x.dtype) if isinstance(x, Tensor) else repr(x), arguments
-        )
+    def _call(self, arguments: tuple[Any, ...], flat: list[Any]) -> Any:
+        if self._key != self._key_of(arguments):
+            self._key, self._recorded = [], None
+        elif isinstance(self._recorded, _Recorded):
+            if self._recorded.takes(flat):
+                self.replays += 1
+                return self._recorded.replay(flat)
+        else:
+            self._keep(arguments, self._recorded)
+            return self.function(*arguments)
+        if not _ONE_AT_A_TIME.acquire(blocking=False):
+            return self.function(*arguments)
+        try:
+            return self._record(arguments, flat)
+        finally:
+            _ONE_AT_A_TIME.release()
+
+    def _key_of(self, arguments: tuple[Any, ...]) -> list[Any]:
+        caches: dict[KeyValueCache, int] = {}
+
+        def kind(x: Any) -> Any:
+            if isinstance(x, KeyValueCache):
+                return caches.setdefault(x, len(caches))
+            return (x.shape, x.dtype) if isinstance(x, Tensor) else repr(x)
+
+        kinds = paddle.utils.map_structure(kind, arguments)
         return [resolve(), current_precision(), kinds, fingerprint(self._layers)]
 
     def _record(self, arguments: tuple[Any, ...], flat: list[Any]) -> Any:
         own = [x.detach().clone().contiguous() if isinstance(x, Tensor) else x for x in flat]
         inputs = [x for x in own if isinstance(x, Tensor)]
         caches = {x: (x.length, x.room) for x in flat if isinstance(x, KeyValueCache)}
-        recorder = resolve().backend.recording([*inputs, *_tensors_of(self._model)])
+        weights = [x for x in (*self._model.parameters(), *self._model.buffers()) if x.size]
+        starts = [e.starts for x in weights if (e := encoding_of(x)) and e.starts is not None]
+        recorder = resolve().backend.recording([*inputs, *weights, *starts])
         if recorder is None or isinstance(recorder, Refusal):
-            self._refuse(recorder)
-            return self._function(*arguments)
+            self._keep(arguments, recorder)
+            return self.function(*arguments)
         refusals: list[Refusal] = []
+        grown: list[KeyValueCache] = []
         versions = [x.inplace_version for x in inputs]
-        with _watching(recorder, caches, refusals):
-            outputs = self._function(*paddle.utils.pack_sequence_as(arguments, own))
+        with _watching(recorder, grown, refusals):
+            outputs = self.function(*paddle.utils.pack_sequence_as(arguments, own))
         results = flatten(outputs)
         if not all(isinstance(x, Tensor) for x in results):
-            self._refuse(_OTHER_RESULT)
+            self._keep(arguments, _OTHER_RESULT)
             return outputs
+        refusals += [_OTHER_CACHE for cache in grown if cache not in caches]
         refusals += [_CHANGES_INPUT] * (versions != [x.inplace_version for x in inputs])
         if any(cache.length - length > room for cache, (length, room) in caches.items()):
             return outputs  # a cache has moved, which the next call will not do
         if refusal := (refusals[0] if refusals else recorder.finish(results)):
-            self._refuse(refusal)
+            self._keep(arguments, refusal)
             return outputs
-        self._layers = self._model.sublayers(include_self=True)
-        growth = [(cache, cache.length - was, _state(cache)) for cache, (was, _) in caches.items()]
-        self._recorded = _Recorded(recorder, self._key(arguments), inputs, outputs, growth)
+        places = {id(x): place for place, x in enumerate(flat)}
+        appends = [(places[id(cache)], cache.length - caches[cache][0]) for cache in grown]
+        kinds = [_block_kind(block) for cache in grown for block in cache.blocks]
+        self._keep(arguments, _Recorded(recorder, inputs, outputs, appends, kinds, starts))
         return paddle.utils.map_structure(paddle.clone, outputs)
 
-    def _refuse(self, refusal: Refusal | None) -> None:
-        self._refusal = refusal
-        if refusal is not None:
-            resolve().fallbacks.record("Replay", refusal)
-
-
-def _tensors_of(model: nn.Layer) -> list[Tensor]:
-    tensors = [*model.parameters(), *model.buffers()]
-    starts = [encoding.starts for x in tensors if (encoding := encoding_of(x)) is not None]
-    return [x for x in (*tensors, *starts) if x is not None and 0 not in x.shape]
+    def _keep(self, arguments: tuple[Any, ...], found: _Recorded | Refusal | None) -> None:
+        if not self._key:
+            self._layers = self._model.sublayers(include_self=True)
+            self._key = self._key_of(arguments)
+        self._recorded = found
+        if isinstance(found, Refusal):
+            resolve().fallbacks.record("Replay", found)
 
 
 @contextmanager
 def _watching(
-    recorder: Recording, caches: Collection[KeyValueCache], refusals: list[Refusal]
+    recorder: Recording, grown: list[KeyValueCache], refusals: list[Refusal]
 ) -> Iterator[None]:
     def refusing(refusal: Refusal, original: Any, *args: Any, **kwargs: Any) -> Any:
         refusals.append(refusal)
@@ -179,7 +213,7 @@ def _watching(
         return original(x, where)
 
     def append(original: Any, cache: KeyValueCache, *args: Any, **kwargs: Any) -> Any:
-        refusals.extend([_OTHER_CACHE] * (cache not in caches))
+        grown.append(cache)
         return original(cache, *args, **kwargs)
 
     def all_reduce(original: Any, comm: Communicator, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -85,9 +85,12 @@ class Kernels:
             function = _bind(library, f"{name}_{self.instruction_set}", signature)
             function.errcheck = _check_memory
             setattr(self, name, function)
+        self.run_calls = _bind(library, "run_calls", "pi")
+        self.run_calls.errcheck = _check_memory
         openmp = _PADDLE_LIBRARIES / "libiomp5.so"
         if openmp.exists():  # a second thread pool would fight Paddle's for the cores
-            library.use_threads(ctypes.CDLL(str(openmp)).GOMP_parallel)
+            threads = ctypes.CDLL(str(openmp))
+            library.use_threads(threads.GOMP_parallel, threads.omp_get_max_threads)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         raise AttributeError(name)  # declared so that type checkers accept the bound names

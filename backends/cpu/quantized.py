@@ -10,13 +10,13 @@ from paddle import Tensor
 from vendor_layers.backend import Refusal
 from vendor_layers.backends.cpu.functions import address, dense, integers
 from vendor_layers.backends.cpu.libraries import Kernels, OneDnn
+from vendor_layers.backends.cpu.matmul import FEW_ROWS
 from vendor_layers.backends.cpu.memory import empty, is_on_host, refuse_unless_float32
 from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.tensors import Mapping
 from vendor_layers.toolkit import NF4_LEVELS
 
-_FEW_ROWS = 8  # up to here, reading the codes again for each row beats decoding them
 _PANEL_VALUES = 1 << 21
 _KINDS = {paddle.bfloat16: 0, paddle.int8: 1, paddle.uint8: 2}
 _LEVELS = NF4_LEVELS.tobytes()
@@ -62,7 +62,7 @@ class Weight:
     def _product(self, onednn: OneDnn, transpose: bool, x: Tensor) -> Tensor:
         x, tokens = dense(x), x.shape[0]
         out = empty([tokens, self._rows if transpose else self._width])
-        if tokens > _FEW_ROWS or not (transpose or self._is_half):
+        if tokens > FEW_ROWS or not (transpose or self._is_half):
             self._by_panels(onednn, transpose, x, out)
         elif transpose:
             self._kernels.coded_dot(*self._arguments, x.data_ptr(), out.data_ptr(), tokens)

@@ -13,14 +13,17 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 
 from vendor_layers.backend import Recording, Refusal
 from vendor_layers.backends.cpu import memory
 from vendor_layers.backends.cpu.functions import address, integers
 from vendor_layers.backends.cpu.libraries import SIGNATURES, Kernels, OneDnn
+from vendor_layers.backends.cpu.program import Program
 from vendor_layers.paddle_internals.storage import memory_span
 
 _REMEDY = "Move it out of the replayed function, or use vendor_layers' layers and operations."
@@ -31,8 +34,20 @@ _CHANGED = Refusal("one of Paddle's operators changes a tensor in place", _REMED
 _MANY_ROWS = Refusal(
     "a matmul has too many rows for the kernels that are recorded", "Decode fewer."
 )
-_GROWING = Refusal("only attention without a mask can read a cache that grows", _REMEDY)
-_KEYS = 2  # the place of their number in `struct geometry` of kernels/attention.h
+_GROWING = Refusal("only attention without a mask can read a cache, and only whole", _REMEDY)
+_KEYS, _STRIDES = 2, {1: 12, 2: 15}  # in `struct geometry`: keys; the strides of key and value
+_CAPACITY = 8  # in the geometry of `append`
+
+
+@dataclass
+class _Cache:
+    """Its first tokens after the recorded call, and the cells that depend on it."""
+
+    filled: list[int]
+    steps: int
+    places: list[int] = field(default_factory=list)
+    batch_strides: list[int] = field(default_factory=list)
+    capacity: int = 0
 
 
 def _extent(x: Tensor) -> tuple[int, int]:
@@ -43,15 +58,14 @@ def _extent(x: Tensor) -> tuple[int, int]:
 class KernelRecording(Recording):
     def __init__(self, kernels: Kernels, onednn: OneDnn, lasting: Sequence[Tensor]) -> None:
         self._kernels, self._onednn = kernels, onednn
-        self._lasting = [x.detach() for x in lasting]  # which keeps their memory
-        self._versions = [x.inplace_version for x in self._lasting]
-        self._extents = sorted(map(_extent, self._lasting))
+        self._lasting = [(x, x.inplace_version) for x in lasting]
+        self._extents = sorted(map(_extent, lasting))
         self._made: list[Tensor] = []
         self._admitted = 0
         self._contents: dict[tuple[int, int], bytes] = {}
-        self._steps_by_cache: dict[int, int] = {}
-        self._calls: list[Callable[[], object]] = []
-        self._counters: list[tuple[ctypes.c_int64, int]] = []
+        self._program = Program(kernels)
+        self._caches: dict[int, _Cache] = {}
+        self._lengths: list[tuple[int, int, int]] = []  # a cell, its cache's number, what to add
         self._refusal: Refusal | None = None
         self._thread = threading.get_ident()
 
@@ -84,7 +98,7 @@ class KernelRecording(Recording):
 
     def _require_known(self, place: int) -> None:
         if (extent := self._extent_at(place)) is None:
-            self._refuse(_GROWING if place in self._steps_by_cache else _FOREIGN)
+            self._refuse(_GROWING if place in self._caches else _FOREIGN)
         elif extent in self._contents and self._contents[extent] != ctypes.string_at(*extent):
             self._refuse(_CHANGED)
 
@@ -106,23 +120,37 @@ class KernelRecording(Recording):
         pairs = zip(SIGNATURES[name], arguments, strict=True)
         places = [value for kind, value in pairs if kind == "p" and isinstance(value, int)]
         written = self._admit(places)
-        typed: list[Any] = [
-            value if isinstance(value, bytes) else kind(value)
-            for kind, value in zip(function.argtypes, arguments, strict=True)
-        ]
+        cells = self._program.add(function, arguments)
         if name == "append":
-            self._counters.append((typed[-1], self._steps_by_cache[places.pop()]))
-        elif name == "attention_forward" and arguments[3] is None:
-            steps = {self._steps_by_cache.get(place) for place in arguments[1:3]}
-            if len(steps) == 1 and (step := steps.pop()):
-                del places[1:3]
-                typed[6] = geometry = ctypes.create_string_buffer(arguments[6])
-                self._counters.append((ctypes.c_int64.from_buffer(geometry, 8 * _KEYS), step))
+            cache = self._caches[places.pop()]
+            cache.places.append(cells[1])
+            cache.capacity = cells[2] + _CAPACITY
+            self._lengths.append((cells[3], len(self._caches) - 1, 0))
+        elif name == "attention_forward" and self._follows_caches(arguments, cells):
+            del places[1:3]
         for place in places:
             self._require_known(place)
         function(*arguments)
         self._remember(written)
-        self._calls.append(functools.partial(function, *typed))
+
+    def _follows_caches(self, arguments: Sequence[Any], cells: list[int]) -> bool:
+        """If this attention reads all of two caches, it does so at each replay."""
+        if arguments[3] is not None or not set(arguments[1:3]) <= self._caches.keys():
+            return False
+        number, of_values = map(list(self._caches).index, arguments[1:3])
+        if number // 2 != of_values // 2:  # keys and values of two layers could differ in length
+            return False
+        geometry, caches = memoryview(arguments[6]).cast("q"), {}
+        for argument, at in _STRIDES.items():
+            caches[argument] = cache = self._caches[arguments[argument]]
+            batch, tokens, heads, width = cache.filled
+            if (geometry[0], geometry[_KEYS], geometry[at + 1]) != (batch, tokens, heads * width):
+                return False
+        for argument, cache in caches.items():
+            cache.places.append(cells[argument])
+            cache.batch_strides.append(cells[6] + _STRIDES[argument])
+        self._lengths.append((cells[6] + _KEYS, number, caches[1].steps))
+        return True
 
     def add(self, a: Tensor, b: Tensor) -> Tensor | None:
         rows, row = a.shape[: a.ndim - b.ndim], a.shape[a.ndim - b.ndim :]
@@ -135,11 +163,11 @@ class KernelRecording(Recording):
 
     def append(self, cache: Tensor, x: Tensor, length: int) -> bool:
         refusal = memory.refuse_unless_float32(cache, x)
-        if refusal or cache.data_ptr() in self._steps_by_cache:
+        if refusal or cache.data_ptr() in self._caches:
             self._refuse(refusal or _GROWING)
             return False
-        self._lasting.append(cache.detach())
-        self._steps_by_cache[cache.data_ptr()] = x.shape[1]
+        batch, steps, heads, width = x.shape
+        self._caches[cache.data_ptr()] = _Cache([batch, length + steps, heads, width], steps)
         geometry = integers([*x.shape, *x.get_strides(), cache.shape[1]])
         self._kernels.append(x.data_ptr(), cache.data_ptr(), geometry, length)
         return True
@@ -151,7 +179,6 @@ class KernelRecording(Recording):
         if not out.is_contiguous() or not x.is_contiguous():
             self._refuse(_FOREIGN)
             return out
-        self._lasting += [x, out]
         extents = [extent for t in (x, out) if (extent := self._extent_at(t.data_ptr()))]
         if self._extent_at(out.data_ptr()) is None:
             bisect.insort(self._extents, _extent(out))
@@ -160,10 +187,10 @@ class KernelRecording(Recording):
 
         def again() -> None:
             result = function(x)
-            if result.data_ptr() != place:
+            if result.data_ptr() != out.data_ptr():
                 ctypes.memmove(place, result.data_ptr(), size)
 
-        self._calls.append(again)
+        self._program.add_python(again)
         return out
 
     def finish(self, outputs: Sequence[Tensor]) -> Refusal | None:
@@ -171,15 +198,21 @@ class KernelRecording(Recording):
             self._require_known(place)
         self._contents.clear()
         # An operator that has changed nothing this time, such as a clip, may do so the next.
-        pairs = zip(self._lasting, self._versions, strict=False)
-        if any(x.inplace_version for x in self._made) or any(
-            x.inplace_version > v for x, v in pairs
-        ):
+        watched = [*self._lasting, *((x, 0) for x in self._made)]
+        if any(x.inplace_version > version for x, version in watched):
             self._refuse(_CHANGED)
+        self._lasting.clear()  # or a model that drops its weights would not free them
+        self._program.finish()
+        self._length_cells = np.array(self._lengths, np.int64).reshape(-1, 3).T
         return self._refusal
 
-    def replay(self) -> None:
-        for counter, step in self._counters:
-            counter.value += step
-        for call in self._calls:
-            call()
+    def move(self, caches: Sequence[Tensor]) -> None:
+        cells = self._program.cells
+        for cache, block in zip(self._caches.values(), caches, strict=True):
+            cells[cache.places], cells[cache.capacity] = block.data_ptr(), block.shape[1]
+            cells[cache.batch_strides] = math.prod(block.shape[1:])
+
+    def replay(self, lengths: Sequence[int]) -> None:
+        cells, caches, steps = self._length_cells
+        self._program.cells[cells] = np.array(lengths, np.int64)[caches] + steps
+        self._program.run()

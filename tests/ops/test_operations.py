@@ -71,7 +71,7 @@ def test_attention_at_any_size(instruction_set):
 
 def test_products_of_few_rows_at_any_size(instruction_set):
     @settings(max_examples=40)
-    @given(st.integers(1, 6), st.integers(1, 200), st.integers(1, 200), st.booleans())
+    @given(st.integers(1, 18), st.integers(1, 600), st.integers(1, 600), st.booleans())
     def matches(rows, inner, columns, transposed):
         x, weight, bias = draw(rows, inner), draw(inner, columns, seed=1), draw(columns)
         stored = tensor(weight.T if transposed else weight)

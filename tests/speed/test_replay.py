@@ -1,7 +1,10 @@
 """`Replay`, against the same function simply called."""
 
+import copy
 import itertools
 import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import llama
 import numpy as np
@@ -56,19 +59,83 @@ def test_every_bit_is_the_same(kind):
     assert Decoding(kind).steps(6) == 5
 
 
-def test_a_cache_that_moves_is_new_or_has_run_on_is_recorded_again():
+def test_one_record_serves_a_cache_that_moves_is_new_or_has_run_on():
     run = Decoding(prompt=100)
     assert run.steps(3) == 2
     for caches in run.caches:
         run.model.next_logits([3] * (caches[0].room - 3), caches)
-    assert run.steps(8) == 2 + 3
+    assert run.steps(8) == 7
     run.start(3)
-    assert run.steps(3) == 2
+    assert run.steps(3) == 3
     for caches in run.caches:
         for cache in caches:
             cache.length = 0
         run.model.next_logits([7] * 6, caches)
-    assert run.steps(3) == 2
+    assert run.steps(3) == 3
+
+
+def attend(x, *caches):
+    for cache in caches:
+        x = ops.attention(x, *cache.append(x, x + x))
+    return x
+
+
+def test_caches_of_any_capacity_length_and_order_give_what_a_call_gives():
+    def filled(lengths):
+        caches = [ops.KeyValueCache() for _ in lengths]
+        for cache, length in zip(caches, lengths, strict=True):
+            attend(tensor(draw(2, length, 3, 8, seed=length), False), cache)
+        return caches
+
+    replay, random = vl.Replay(attend, nn.Layer()), np.random.default_rng(0)
+    ours, theirs = filled([1, 7, 200, 300]), filled([1, 7, 200, 300])
+    for seed, pair in enumerate(random.integers(4, size=(40, 2)).tolist()):
+        x = tensor(draw(2, 2, 3, 8, seed=seed), False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore" if pair[0] == pair[1] else "error", FallbackWarning)
+            found = replay(x, *(ours[n] for n in pair))
+        np.testing.assert_array_equal(found.numpy(), attend(x, *(theirs[n] for n in pair)).numpy())
+    assert replay.replays >= 15
+
+
+def test_attention_over_part_of_a_cache_is_refused():
+    def first_two(x, cache):
+        return ops.attention(x, *(part[:, :2] for part in cache.append(x, x)))
+
+    x, cache = tensor(draw(1, 3, 2, 4), False), ops.KeyValueCache()
+    cache.append(x, x)
+    with variables(VENDOR_LAYERS_STRICT="1"), pytest.raises(FallbackError, match="only whole"):
+        vl.Replay(first_two, nn.Layer())(x, cache)
+
+
+def test_texts_in_turns_on_threads_or_from_a_copy_are_those_of_one_at_a_time():
+    model, prompts = llama.Llama(CONFIG), [[1, 2, 3], [9], [4] * 20]
+
+    def text(prompt, model=model):
+        return list(itertools.islice(model.generate(prompt), 30))
+
+    expected = [text(prompt) for prompt in prompts]
+    assert model._replay.replays == 3 * 29 - 1
+    in_turns = itertools.islice(zip(*map(model.generate, prompts), strict=True), 30)
+    assert list(map(list, zip(*in_turns, strict=True))) == expected
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(text, prompts)) == expected
+    twin = copy.deepcopy(model)
+    model.model.norm.weight.set_value(-model.model.norm.weight)
+    assert text(prompts[0], twin) == expected[0] != text(prompts[0])
+
+
+def test_a_record_keeps_no_weight_alive():
+    layer = vl.Linear(4, 4)
+    values = np.ones([4, 4], "float32")
+    paddle.from_dlpack(values)._share_buffer_to(layer.weight)
+    replay, watched = vl.Replay(layer, layer), weakref.ref(values)
+    del values
+    for _ in range(2):
+        replay(paddle.ones([1, 4]))
+    assert replay.replays == 1 and watched() is not None
+    vl.quantize(layer, "int8")
+    assert watched() is None
 
 
 def test_every_change_of_a_weight_or_layer_is_seen():
@@ -119,7 +186,7 @@ OUTSIDE = paddle.ones([1, 4])
         ),
         (lambda layer, x: layer(x.scale_(2)), "changes an argument"),
         (lambda layer, x: layer(x) if x[0, 0] > 0 else x, "may branch"),
-        (lambda layer, x: layer(x.expand([9, 4])), "operators or|too many rows"),
+        (lambda layer, x: layer(x.expand([17, 4])), "operators or|too many rows"),
     ],
 )
 def test_what_cannot_be_replayed_is_refused_and_still_right(function, reason):

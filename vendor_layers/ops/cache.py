@@ -33,6 +33,10 @@ class _Growing:
         self._capacity = 0
         self._kind: list[Any] = []
 
+    @property
+    def block(self) -> Tensor:
+        return self._block
+
     def room_after(self, length: int) -> int:
         return self._capacity - length
 
@@ -66,10 +70,7 @@ class KeyValueCache:
 
     Attributes:
         length: How many tokens it holds, which is the position of the next one.
-        appends: How often `append` has run.
     """
-
-    appends = 0
 
     def __init__(self) -> None:
         self.length = 0
@@ -79,6 +80,11 @@ class KeyValueCache:
     def room(self) -> int:
         """How many more tokens fit before it moves to larger memory."""
         return self._keys.room_after(self.length) if self.length else 0
+
+    @property
+    def blocks(self) -> tuple[Tensor, Tensor]:
+        """The memory of its keys and of its values, with the room that is still unwritten."""
+        return self._keys.block, self._values.block
 
     def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add `[batch, new tokens, heads, width]`, and return all the keys and values so far."""
@@ -93,5 +99,4 @@ class KeyValueCache:
         keys = self._keys.append(key, self.length)
         values = self._values.append(value, self.length)
         self.length += key.shape[1]
-        self.appends += 1
         return keys, values

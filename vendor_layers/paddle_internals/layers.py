@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from operator import attrgetter, is_not, itemgetter, methodcaller
 from typing import Any
 
 import paddle
@@ -16,6 +19,8 @@ ColumnParallelLinear = mp_layers.ColumnParallelLinear
 RowParallelLinear = mp_layers.RowParallelLinear
 VocabParallelEmbedding = mp_layers.VocabParallelEmbedding
 ParallelCrossEntropy = mp_layers.ParallelCrossEntropy
+_MEMBERS = itemgetter("_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
+_TENSORS = itemgetter("_parameters", "_buffers")
 
 # These two serve only in `isinstance`, so our layers work without them.
 MISSING_SEQUENCE_LAYERS: str | None = None
@@ -72,15 +77,24 @@ def is_plain_lookup(embedding: nn.Embedding) -> bool:
 
 def fingerprint(layers: Sequence[nn.Layer]) -> list[Any]:
     """It changes with the layers' members, hooks, mode or memory, but not with their values."""
-    found: list[Any] = []
-    for layer in layers:
-        fields = layer.__dict__
-        found += fields["_sub_layers"].values()
-        found += [x.data_ptr() for x in fields["_parameters"].values() if x is not None]
-        found += [x.data_ptr() for x in fields["_buffers"].values() if x is not None]
-        hooks = len(fields["_forward_pre_hooks"]), len(fields["_forward_post_hooks"])
-        found += type(layer), fields["training"], fields.get("forward"), hooks
-    return found
+    # It runs for each decoded token, from a cold cache, so every loop is one of C's.
+    fields: list[Any] = list(map(vars, layers))
+    tables = list(chain.from_iterable(map(_MEMBERS, fields)))
+    held = _values(chain.from_iterable(map(_TENSORS, fields)))
+    tensors = list(filter(partial(is_not, None), held))
+    return [
+        *map(type, layers),
+        *map(itemgetter("training"), fields),
+        *map(methodcaller("get", "forward"), fields),
+        *map(len, tables),
+        *_values(tables),
+        *map(Tensor.data_ptr, tensors),
+        *map(attrgetter("dtype", "shape"), tensors),
+    ]
+
+
+def _values(tables: Iterable[dict[Any, Any]]) -> Iterator[Any]:
+    return chain.from_iterable(map(dict.values, filter(None, tables)))
 
 
 def is_static(layer: nn.Layer) -> bool:

@@ -179,10 +179,18 @@ static int attend_by_rows(const void *arguments, i64 start, i64 stop) {
     for (i64 q = 0; q < g.queries; q++) {
       const i64 visible = visible_keys(&g, q + 1);
       float peak = -INFINITY, *out = a->out + h.out + q * g.heads * g.value_width;
-      for (i64 k = 0; k < visible; k++) {
-        scores[k] = dot(h.query + q * g.query[1], h.key + k * g.key[1], g.width) * a->scale;
-        if (a->mask) scores[k] += mask_at(a, &h, q, k);
-        peak = MAX(scores[k], peak);
+      for (i64 first = 0; first < visible; first += 4) {
+        vec products[4] = {0};
+        EACH_VECTOR(i, n, g.width) {
+          const vec query = load(h.query + q * g.query[1] + i, n);
+          for (int k = 0; k < 4; k++)
+            products[k] += query * load(h.key + MIN(first + k, visible - 1) * g.key[1] + i, n);
+        }
+        const quad found = sum_lanes_of_four(products) * a->scale;
+        for (i64 k = first; k < MIN(first + 4, visible); k++) {
+          scores[k] = a->mask ? found[k - first] + mask_at(a, &h, q, k) : found[k - first];
+          peak = MAX(scores[k], peak);
+        }
       }
       vec sums = {0}, base = finite_or_zero(splat(peak));
       EACH_VECTOR(k, n, visible) {
@@ -191,9 +199,18 @@ static int attend_by_rows(const void *arguments, i64 start, i64 stop) {
         sums += weights;
       }
       const float sum = sum_lanes(sums), reciprocal = sum == 0 ? 0 : 1 / sum;
-      memset(out, 0, 4 * g.value_width);
-      for (i64 k = 0; k < visible; k++)
-        add_scaled(out, h.value + k * g.value[1], scores[k] * reciprocal, g.value_width);
+      i64 done = 0;
+      for (; done + 4 * LANES <= g.value_width; done += 4 * LANES) {
+        vec totals[4] = {0};
+        for (i64 k = 0; k < visible; k++)
+          for (int j = 0; j < 4; j++)
+            totals[j] += scores[k] * reciprocal * load(h.value + k * g.value[1] + done + j * LANES, LANES);
+        memcpy(out + done, totals, sizeof totals);
+      }
+      const i64 rest = g.value_width - done;
+      memset(out + done, 0, 4 * rest);
+      for (i64 k = 0; rest && k < visible; k++)
+        add_scaled(out + done, h.value + k * g.value[1] + done, scores[k] * reciprocal, rest);
     }
   }
   free(scores);
@@ -207,7 +224,7 @@ KERNEL(attention_forward)(const float *query, const float *key, const float *val
   const i64 heads = g->batch * g->heads;
   // Backward recomputes the scores in blocks, and they must round as those of forward did.
   if (g->queries > FEW_QUERIES || statistics) return parallel_for(attend_in_blocks, &a, heads, 1);
-  return parallel_for(attend_by_rows, &a, heads, rows_per_task(g->keys * g->width));
+  return parallel_for(attend_by_rows, &a, heads, rows_per_task(8 * g->keys * g->width));
 }
 
 // In: scores, and the gradient of the weights. Out: the weights, and the gradient of the scores.

@@ -27,26 +27,47 @@ struct block {
   } tensor;
   i64 shape[MOST_AXES], strides[MOST_AXES], bytes;
   struct block *before, *after;
+  struct block *next_free, **link_to_it;  // the free blocks, in no order: there are few
   char *slab;
+  i64 slab_number;
   int is_free;
   time_t freed_at;
 };
 
 static struct block ends = {.before = &ends, .after = &ends};
+static struct block *first_free;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
 __attribute__((constructor)) static void survive_forks(void) { pthread_atfork(lock, unlock, unlock); }
 
+static void mark_free(struct block *b) {
+  b->is_free = 1, b->next_free = first_free, b->link_to_it = &first_free;
+  if (first_free) first_free->link_to_it = &b->next_free;
+  first_free = b;
+}
+
+static void mark_used(struct block *b) {
+  b->is_free = 0, *b->link_to_it = b->next_free;
+  if (b->next_free) b->next_free->link_to_it = b->link_to_it;
+}
+
 static struct block *insert_after(struct block *before, char *slab, char *data, i64 bytes) {
   struct block *new = malloc(sizeof *new);
   if (!new) return NULL;
-  *new = (struct block){.tensor.data = data, .bytes = bytes, .slab = slab, .is_free = 1,
+  *new = (struct block){.tensor.data = data, .bytes = bytes, .slab = slab,
+                        .slab_number = before->slab_number + (slab != before->slab),
                         .before = before, .after = before->after};
+  mark_free(new);
   return before->after = new->after->before = new;
 }
 
+static int comes_before(const struct block *a, const struct block *b) {
+  return a->slab == b->slab ? a->tensor.data < b->tensor.data : a->slab_number < b->slab_number;
+}
+
 static void drop(struct block *old) {
+  mark_used(old);
   old->before->after = old->after, old->after->before = old->before;
   free(old);
 }
@@ -72,7 +93,7 @@ EXPORT i64 pool_release(i64 idle_seconds) {
 
 static void give_back(struct block *b) {
   lock();
-  b->is_free = 1;
+  mark_free(b);
   if (b->after->is_free && b->after->slab == b->slab) b->bytes += b->after->bytes, drop(b->after);
   if (b->before->is_free && b->before->slab == b->slab)
     b = b->before, b->bytes += b->after->bytes, drop(b->after);
@@ -101,13 +122,14 @@ EXPORT struct block *pool_take(const i64 *shape, i64 axes, i64 type_code, i64 bi
   for (i64 axis = 0; axis < axes; axis++) bytes *= shape[axis];
   bytes = CEIL_DIV(bytes, 64) * 64;
   lock();
-  struct block *b = ends.after;
-  while (b != &ends && !(b->is_free && b->bytes >= bytes)) b = b->after;
-  if (b == &ends) b = new_slab(bytes);
+  struct block *b = NULL;
+  for (struct block *other = first_free; other; other = other->next_free)
+    if (other->bytes >= bytes && (!b || comes_before(other, b))) b = other;
+  if (!b) b = new_slab(bytes);
   if (b) {
     if (b->bytes > bytes && insert_after(b, b->slab, b->tensor.data + bytes, b->bytes - bytes))
       b->bytes = bytes;
-    b->is_free = 0;
+    mark_used(b);
     b->tensor = (typeof(b->tensor)){b->tensor.data, 1, 0, axes, type_code, bits, 1, b->shape,
                                     b->strides, 0, b, give_back};
     for (i64 axis = axes - 1, stride = 1; axis >= 0; stride *= shape[axis--])

@@ -1,9 +1,6 @@
-// Weights that are held as bfloat16, int8 or NF4 codes. Few rows are multiplied by the codes
-// themselves, widened only in registers.
+// Weights that are held as bfloat16, int8 or NF4 codes.
 
-enum { BFLOAT16, INT8, NF4 };
 #define NF4_BLOCK 64  // NF4 values to a scale
-#define CODED_ROWS 4  // rows of the weight that are read together
 
 struct coded_shape {
   i64 kind, rows, width, row_bytes, blocks;
@@ -16,42 +13,8 @@ struct coded {
   struct coded_shape s;
   const float *x;
   float *out;
-  i64 tokens, grain;
+  i64 tokens;
 };
-
-// GCC widens its own vector types in several steps, where these processors take one.
-#if LANES == 8
-#include <immintrin.h>
-#define WIDEN_BYTES(sign, from) _mm256_cvtep##sign##8_epi32(_mm_loadl_epi64((const void *)(from)))
-#define WIDEN_SHORTS(from) _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(from)))
-#elif LANES == 16 && defined(__AVX512F__)
-#include <immintrin.h>
-#define WIDEN_BYTES(sign, from) _mm512_cvtep##sign##8_epi32(_mm_loadu_si128((const void *)(from)))
-#define WIDEN_SHORTS(from) _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(from)))
-#endif
-
-// The `n` codes from `i` on, as integers. An NF4 code here is a byte of two.
-INLINE ivec load_codes(const uint8_t *row, i64 i, i64 n, const int kind) {
-#ifdef WIDEN_BYTES
-  if (__builtin_expect(n == LANES, 1))
-    return (ivec)(kind == BFLOAT16 ? WIDEN_SHORTS(row + 2 * i)
-                  : kind == INT8   ? WIDEN_BYTES(i, row + i)
-                                   : WIDEN_BYTES(u, row + i));
-#endif
-  int32_t lanes[LANES] = {0};
-  for (i64 lane = 0; lane < n; lane++)
-    lanes[lane] = kind == BFLOAT16 ? ((const uint16_t *)row)[i + lane]
-                  : kind == INT8   ? (int8_t)row[i + lane]
-                                   : row[i + lane];
-  ivec codes;
-  memcpy(&codes, lanes, sizeof codes);
-  return codes;
-}
-
-INLINE vec load_unscaled(const uint8_t *row, i64 i, i64 n, const int kind) {
-  const ivec codes = load_codes(row, i, n, kind);
-  return kind == BFLOAT16 ? (vec)(codes << 16) : __builtin_convertvector(codes, vec);
-}
 
 // The level of each code's low four bits.
 INLINE vec nf4_levels(const float *levels, ivec codes) {
@@ -111,48 +74,13 @@ KERNEL(decode)(const uint8_t *codes, const float *scales, const float *levels,
                const int32_t *starts, const struct coded_shape *s, float *out, i64 first,
                i64 count) {
   struct coded w = {codes + first * s->row_bytes, scales ? scales + first * s->blocks : NULL, levels,
-                    starts ? starts + first : NULL, *s, NULL, out, 0, 0};
+                    starts ? starts + first : NULL, *s, NULL, out, 0};
   return parallel_for(decode_rows, &w, count, rows_per_task(s->width));
 }
 
-INLINE void dot_unscaled(const struct coded *w, i64 start, i64 stop, const int kind) {
-  const i64 width = w->s.width, ahead = 2 * CODED_ROWS * w->s.row_bytes;
-  for (i64 first = start; first < stop; first += CODED_ROWS) {
-    const uint8_t *rows[CODED_ROWS];
-    for (int r = 0; r < CODED_ROWS; r++)
-      rows[r] = w->codes + MIN(first + r, stop - 1) * w->s.row_bytes;
-    for (i64 token = 0; token < w->tokens; token++) {
-      const float *x = w->x + token * width;
-      vec even[CODED_ROWS] = {0}, odd[CODED_ROWS] = {0};
-      i64 done = 0;
-      for (; done + 4 * LANES <= width; done += 4 * LANES) {
-        for (int r = 0; r < CODED_ROWS; r++)
-          __builtin_prefetch(rows[r] + ahead + done * (kind == BFLOAT16 ? 2 : 1));
-        for (i64 i = done; i < done + 4 * LANES; i += 2 * LANES) {
-          const vec a = load(x + i, LANES), b = load(x + i + LANES, LANES);
-          for (int r = 0; r < CODED_ROWS; r++) {
-            even[r] += a * load_unscaled(rows[r], i, LANES, kind);
-            odd[r] += b * load_unscaled(rows[r], i + LANES, LANES, kind);
-          }
-        }
-      }
-      float totals[CODED_ROWS];
-      for (int r = 0; r < CODED_ROWS; r++) totals[r] = sum_lanes(even[r] + odd[r]);
-      for (int r = 0; r < MIN(CODED_ROWS, stop - first); r++) {
-        vec rest = {0};
-        EACH_VECTOR(i, n, width - done) {
-          rest += load(x + done + i, n) * load_unscaled(rows[r], done + i, n, kind);
-        }
-        const float total = done < width ? totals[r] + sum_lanes(rest) : totals[r];
-        w->out[token * w->s.rows + first + r] =
-            kind == INT8 ? total * (w->scales[first + r] * (1.f / 127)) : total;
-      }
-    }
-  }
-}
-
 // For rows of whole blocks. In each 2 * LANES values of `x`, the even ones come first.
-static void dot_nf4(const struct coded *w, i64 start, i64 stop) {
+static int dot_nf4(const void *arguments, i64 start, i64 stop) {
+  const struct coded copy = *(const struct coded *)arguments, *w = &copy;
   for (i64 row = start; row < stop; row++) {
     const uint8_t *codes = w->codes + row * w->s.row_bytes;
     for (i64 token = 0; token < w->tokens; token++) {
@@ -171,27 +99,20 @@ static void dot_nf4(const struct coded *w, i64 start, i64 stop) {
       w->out[token * w->s.rows + row] = sum_lanes(total);
     }
   }
-}
-
-static int dot_with_codes(const void *arguments, i64 start, i64 stop) {
-  const struct coded w = *(const struct coded *)arguments;
-  if (w.s.kind == BFLOAT16)
-    dot_unscaled(&w, start, stop, BFLOAT16);
-  else if (w.s.kind == INT8)
-    dot_unscaled(&w, start, stop, INT8);
-  else
-    dot_nf4(&w, start, stop);
   return 0;
 }
 
 static int dot_with_decoded(const void *arguments, i64 start, i64 stop) {
   const struct coded *w = arguments;
-  float *values = allocate(w->s.width);
+  const i64 width = w->s.width;
+  float *values = allocate(DOT_ROWS * width);
   if (!values) return 1;
-  for (i64 row = start; row < stop; row++) {
-    decode_row(w, row, values);
-    for (i64 token = 0; token < w->tokens; token++)
-      w->out[token * w->s.rows + row] = dot(w->x + token * w->s.width, values, w->s.width);
+  for (i64 first = start; first < stop; first += DOT_ROWS) {
+    const i64 count = MIN(DOT_ROWS, stop - first);
+    for (i64 r = 0; r < count; r++) decode_row(w, first + r, values + r * width);
+    struct few_rows p = {w->x, (uint8_t *)values, NULL, NULL, w->out + first, w->tokens,
+                         w->s.rows, width, width, 4 * width, FLOAT32};
+    dot_tokens(&p, 0, 1, count, FLOAT32);
   }
   free(values);
   return 0;
@@ -201,71 +122,31 @@ static int dot_with_decoded(const void *arguments, i64 start, i64 stop) {
 KERNEL(coded_dot)(const uint8_t *codes, const float *scales, const float *levels,
                   const int32_t *starts, const struct coded_shape *s, const float *x, float *out,
                   i64 tokens) {
-  struct coded w = {codes, scales, levels, starts, *s, x, out, tokens, 0};
-  const i64 grain = CODED_ROWS * CEIL_DIV(2 * rows_per_task(s->width), CODED_ROWS);
-  if (s->kind != NF4) return parallel_for(dot_with_codes, &w, s->rows, grain);
+  if (s->kind != NF4) {
+    struct few_rows p = {x, codes, NULL, scales, out, tokens, s->rows, s->width, s->width,
+                         s->row_bytes, s->kind};
+    return dot_in_pieces(p);
+  }
+  const i64 grain = DOT_ROWS * CEIL_DIV(rows_per_task(s->width), DOT_ROWS);
+  struct coded w = {codes, scales, levels, starts, *s, x, out, tokens};
   int has_whole_blocks = s->width % NF4_BLOCK == 0;
   for (i64 row = 0; starts && row < s->rows; row++) has_whole_blocks &= starts[row] % NF4_BLOCK == 0;
-  if (!has_whole_blocks) return parallel_for(dot_with_decoded, &w, s->rows, grain);
+  if (!has_whole_blocks || tokens >= DOT_TOKENS)
+    return parallel_for(dot_with_decoded, &w, s->rows, grain);
   float *paired = allocate(tokens * s->width);
   if (!paired) return 1;
   for (i64 i = 0; i < tokens * s->width; i += 2 * LANES)
     for (int lane = 0; lane < LANES; lane++)
       paired[i + lane] = x[i + 2 * lane], paired[i + LANES + lane] = x[i + 2 * lane + 1];
   w.x = paired;
-  parallel_for(dot_with_codes, &w, s->rows, grain);
+  parallel_for(dot_nf4, &w, s->rows, grain);
   free(paired);
-  return 0;
-}
-
-// Each task sums its own run of a bfloat16 weight's rows into a part of the result.
-static int sum_of_half_rows(const void *arguments, i64 start, i64 stop) {
-  const struct coded w = *(const struct coded *)arguments;
-  const i64 width = w.s.width;
-  float *part = w.out + start / w.grain * w.tokens * width;
-  memset(part, 0, 4 * w.tokens * width);
-  for (i64 first = start; first < stop; first += STREAMS) {
-    const uint8_t *rows = w.codes + first * w.s.row_bytes;
-    const int count = MIN(STREAMS, stop - first);
-    for (i64 token = 0; token < w.tokens; token++) {
-      float *to = part + token * width;
-      const float *x = w.x + token * w.s.rows + first;
-      i64 done = 0;
-      if (count == STREAMS) {
-        vec factors[STREAMS];
-        for (int r = 0; r < STREAMS; r++) factors[r] = splat(x[r]);
-        for (; done + 2 * LANES <= width; done += 2 * LANES) {
-          vec a = load(to + done, LANES), b = load(to + done + LANES, LANES);
-          for (int r = 0; r < STREAMS; r++) {
-            const uint8_t *row = rows + r * w.s.row_bytes;
-            __builtin_prefetch(row + STREAMS * w.s.row_bytes + 2 * done);
-            a += factors[r] * load_unscaled(row, done, LANES, BFLOAT16);
-            b += factors[r] * load_unscaled(row, done + LANES, LANES, BFLOAT16);
-          }
-          store(to + done, a, LANES), store(to + done + LANES, b, LANES);
-        }
-      }
-      for (int r = 0; r < count; r++) {
-        EACH_VECTOR(i, n, width - done) {
-          const vec values = load_unscaled(rows + r * w.s.row_bytes, done + i, n, BFLOAT16);
-          store(to + done + i, load(to + done + i, n) + x[r] * values, n);
-        }
-      }
-    }
-  }
   return 0;
 }
 
 // x @ weight, for a bfloat16 weight
 KERNEL(half_rows_matmul)(const uint8_t *codes, const struct coded_shape *s, const float *x,
                          float *out, i64 tokens) {
-  const i64 grain = STREAMS * MAX(9, CEIL_DIV(2 * rows_per_task(s->width), STREAMS));
-  const i64 parts = CEIL_DIV(s->rows, grain), size = tokens * s->width;
-  struct coded w = {codes, NULL, NULL, NULL, *s, x, allocate(parts * size), tokens, grain};
-  if (!w.out) return 1;
-  parallel_for(sum_of_half_rows, &w, s->rows, grain);
-  memcpy(out, w.out, 4 * size);
-  for (i64 part = 1; part < parts; part++) add_scaled(out, w.out + part * size, 1, size);
-  free(w.out);
-  return 0;
+  return sum_in_parts((struct few_rows){x, codes, NULL, NULL, out, tokens, s->width, s->rows,
+                                        s->rows, s->row_bytes, BFLOAT16});
 }

@@ -51,13 +51,27 @@ INLINE ivec lane_numbers(void) {
   return numbers;
 }
 
-INLINE float sum_lanes(vec x) {
-  typedef float quad __attribute__((vector_size(16)));
+typedef float quad __attribute__((vector_size(16)));
+
+INLINE quad sum_quads(vec x) {
   quad parts[LANES / 4], total;
   memcpy(parts, &x, sizeof x);
   total = parts[0];
   for (int part = 1; part < LANES / 4; part++) total += parts[part];
+  return total;
+}
+
+INLINE float sum_lanes(vec x) {
+  const quad total = sum_quads(x);
   return (total[0] + total[2]) + (total[1] + total[3]);
+}
+
+// `sum_lanes` of each, in fewer steps.
+INLINE quad sum_lanes_of_four(const vec *x) {
+  const quad a = sum_quads(x[0]), b = sum_quads(x[1]), c = sum_quads(x[2]), d = sum_quads(x[3]);
+  const quad ab = (quad){a[0], b[0], a[1], b[1]} + (quad){a[2], b[2], a[3], b[3]};
+  const quad cd = (quad){c[0], d[0], c[1], d[1]} + (quad){c[2], d[2], c[3], d[3]};
+  return (quad){ab[0], ab[1], cd[0], cd[1]} + (quad){ab[2], ab[3], cd[2], cd[3]};
 }
 
 INLINE float max_lanes(vec x) {

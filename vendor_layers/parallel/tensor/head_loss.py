@@ -62,8 +62,10 @@ class _HeadLoss(Function):
         if not self.is_early:
             *operands, shares = saved
             found = self._sweep(operands, grad if shares is None else grad * shares)[1]
-        elif grad.place.is_cpu_place() and grad.item() == 1:
-            found = saved
+        elif grad.place.is_cpu_place() and grad.dtype == paddle.float32:
+            found, factor = saved, grad.item()
+            if factor != 1:  # in place: fresh memory of the weight's size costs ten times as much
+                found = tuple(None if x is None else x.detach().scale_(factor) for x in saved)
         else:
             found = tuple(None if x is None else x * cast(grad, x.dtype) for x in saved)
         return *map(cast, found, self.dtypes), None, None
