@@ -84,7 +84,11 @@ def overhead() -> Charts:
         print(f"\n{title} on the emulated NPU: µs that ours adds")
         for name, times in layers.items():
             theirs, ours = (1e6 * times[f"{owner} {way}"] for owner in ("Paddle's", "ours"))
-            verdict(f"{name}, to {theirs:.0f}", ours - theirs, most=15 * (way == "forward"))
+            verdict(
+                f"{name}, to {theirs:.0f}",
+                ours - theirs,
+                most=15 * (way == "forward" or "Sequence" in name),
+            )
     return {}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from types import SimpleNamespace
 
 import paddle
 from paddle.distributed.fleet import meta_parallel
@@ -26,9 +27,19 @@ def both_ways(layer: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> 
     layer(x).backward(grad)
 
 
+def skip_collectives() -> None:
+    """An emulated one takes milliseconds, whose scatter would drown the Python on both sides."""
+    library = type(vl.mpu.get_tensor_model_parallel_group().process_group)
+    task = SimpleNamespace(wait=lambda: None)
+    for name in dir(library):
+        if name.startswith(("all_reduce", "all_gather", "reduce_scatter")):
+            setattr(library, name, lambda *_, **__: task)
+
+
 def main() -> None:
     vl.mpu.initialize_model_parallel(2)
     vl.mpu.model_parallel_manual_seed(1)
+    skip_collectives()
     times = {}
     for name, (module, options) in LAYERS.items():
         functions = {}

@@ -203,8 +203,8 @@ static int attend_by_rows(const void *arguments, i64 start, i64 stop) {
       for (; done + 4 * LANES <= g.value_width; done += 4 * LANES) {
         vec totals[4] = {0};
         for (i64 k = 0; k < visible; k++)
-          for (int j = 0; j < 4; j++)
-            totals[j] += scores[k] * reciprocal * load(h.value + k * g.value[1] + done + j * LANES, LANES);
+          for (i64 j = 0, at = k * g.value[1] + done; j < 4; j++, at += LANES)
+            totals[j] += scores[k] * reciprocal * load(h.value + at, LANES);
         memcpy(out + done, totals, sizeof totals);
       }
       const i64 rest = g.value_width - done;
