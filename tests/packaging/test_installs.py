@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -31,9 +32,9 @@ def call(*command, **options):
 def source(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
     built = shutil.ignore_patterns("*.so", "__pycache__")
-    for name in ("backends", "vendor_layers"):
+    for name in ("backends", "examples", "vendor_layers"):
         shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=built)
-    for name in ("LICENSE", "README.md", "pyproject.toml", "setup.cfg", "setup.py"):
+    for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.cfg", "setup.py"):
         shutil.copy(ROOT / name, copy)
     call("git", "init", "--quiet", copy)
     call("git", "add", ".", cwd=copy)
@@ -43,7 +44,7 @@ def source(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git URL", "sdist, without a compiler"])
-def test_a_two_rank_script_runs(source, tmp_path, kind):
+def test_it_installs_and_runs_on_two_ranks(source, tmp_path, kind):
     pattern = "*.whl" if kind == "wheel" else "*.tar.gz"
     origin = f"git+{source.as_uri()}" if kind == "git URL" else next(source.glob(f"dist/{pattern}"))
     site, compiles = tmp_path / "site", "without" not in kind
@@ -64,3 +65,12 @@ def test_a_two_rank_script_runs(source, tmp_path, kind):
     assert value == pytest.approx(36 / (1 + 2.718281828**-6))
     swiglu = report["operations"]["swiglu"]
     assert swiglu["calls"] == 1 if compiles else "slower operators" in swiglu["reason"]
+    if kind == "wheel":
+        assert "The curves agree" in demo_of_the_sdist(source, site, tmp_path)
+
+
+def demo_of_the_sdist(source, site, folder):
+    with tarfile.open(next(source.glob("dist/*.tar.gz"))) as archive:
+        archive.extractall(folder, filter="data")
+    demo = next(folder.glob("*/examples/demo.py"))
+    return call(sys.executable, demo, cwd=folder, env=os.environ | {"PYTHONPATH": str(site)})
