@@ -19,6 +19,7 @@ from vendor_layers import recording
 from vendor_layers.backend import Recording, Refusal
 from vendor_layers.comm import Communicator
 from vendor_layers.errors import UsageError
+from vendor_layers.mesh.axes import current_mesh
 from vendor_layers.ops.cache import KeyValueCache
 from vendor_layers.paddle_internals.interception import intercepted
 from vendor_layers.paddle_internals.layers import fingerprint
@@ -35,6 +36,8 @@ _COMMUNICATES = Refusal("the function makes a collective other than an all-reduc
 _CHANGES_INPUT = Refusal("the function changes an argument in place", _MOVE_IT)
 _WRITES = Refusal("the function writes to a tensor in place", _MOVE_IT)
 _OTHER_CACHE = Refusal("the function appends to a cache that is no argument", "Pass the cache in.")
+_SETS_LENGTH = Refusal("the function sets the length of a cache", _MOVE_IT)
+_CUTS_CACHE = Refusal("the function slices a cache, which is replayed only whole", _MOVE_IT)
 _OTHER_RESULT = Refusal("the function returns something other than tensors", _MOVE_IT)
 _ONE_AT_A_TIME = threading.Lock()  # since watching replaces attributes that all threads see
 
@@ -81,11 +84,11 @@ class _Recorded:
 class Replay:
     """Calls `function` once while the backend records it, and from then on replays the record.
 
-    It records again when the shapes, the other arguments, or the layers and parameters of `model`
-    are others. One record serves any caches of the same heads and batch, so keep it for the next
-    text. A change to a weight's values is always seen. What cannot be replayed is
-    refused, as a fallback with its reason, and `function` is then simply called. So it is on a
-    backend that does not record.
+    It records again when the shapes, the other arguments, the mesh, or the layers and parameters of
+    `model` are others. One record serves any caches of the same heads and batch, so keep it for the
+    next text. A change to a weight's values is always seen, and one to a layer's plain attributes
+    is not. What cannot be replayed is refused, as a fallback with its reason, and `function` is
+    then simply called. So it is on a backend that does not record.
 
     Args:
         function: Takes tensors, `ops.KeyValueCache`s and constants, also in lists and tuples, and
@@ -146,7 +149,8 @@ class Replay:
             return (x.shape, x.dtype) if isinstance(x, Tensor) else repr(x)
 
         kinds = paddle.utils.map_structure(kind, arguments)
-        return [resolve(), current_precision(), kinds, fingerprint(self._layers)]
+        mesh = current_mesh()  # a record holds communicators, which close with their mesh
+        return [resolve(), mesh, mesh.hybrid, current_precision(), kinds, fingerprint(self._layers)]
 
     def _record(self, arguments: tuple[Any, ...], flat: list[Any]) -> Any:
         own = [x.detach().clone().contiguous() if isinstance(x, Tensor) else x for x in flat]
@@ -159,7 +163,7 @@ class Replay:
             self._keep(arguments, recorder)
             return self.function(*arguments)
         refusals: list[Refusal] = []
-        grown: list[KeyValueCache] = []
+        grown: dict[KeyValueCache, tuple[int, int]] = {}
         versions = [x.inplace_version for x in inputs]
         with _watching(recorder, grown, refusals):
             outputs = self.function(*paddle.utils.pack_sequence_as(arguments, own))
@@ -168,6 +172,10 @@ class Replay:
             self._keep(arguments, _OTHER_RESULT)
             return outputs
         refusals += [_OTHER_CACHE for cache in grown if cache not in caches]
+        for cache, (length, _) in caches.items():  # a replay would write elsewhere, or past the end
+            refusals += [_SETS_LENGTH] * (
+                grown.get(cache, (length, length)) != (length, cache.length)
+            )
         refusals += [_CHANGES_INPUT] * (versions != [x.inplace_version for x in inputs])
         if any(cache.length - length > room for cache, (length, room) in caches.items()):
             return outputs  # a cache has moved, which the next call will not do
@@ -191,8 +199,10 @@ class Replay:
 
 @contextmanager
 def _watching(
-    recorder: Recording, grown: list[KeyValueCache], refusals: list[Refusal]
+    recorder: Recording, grown: dict[KeyValueCache, tuple[int, int]], refusals: list[Refusal]
 ) -> Iterator[None]:
+    """`grown` gets each cache's length before its first append, and after its last."""
+
     def refusing(refusal: Refusal, original: Any, *args: Any, **kwargs: Any) -> Any:
         refusals.append(refusal)
         return original(*args, **kwargs)
@@ -210,11 +220,20 @@ def _watching(
     def index(original: Any, x: Tensor, where: Any) -> Tensor:
         parts = [(p.start, p.stop, p.step) if isinstance(p, slice) else p for p in flatten(where)]
         refusals.extend(_READS for part in flatten(parts) if isinstance(part, Tensor))
-        return original(x, where)
+        return cut(original, x, where)
+
+    def cut(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """A window that is not full yet looks like the whole cache to the backend."""
+        blocks = {block.data_ptr() for cache in grown for block in cache.blocks}
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        refusals.extend(_CUTS_CACHE for x in tensors if x.data_ptr() in blocks)
+        return original(*args, **kwargs)
 
     def append(original: Any, cache: KeyValueCache, *args: Any, **kwargs: Any) -> Any:
-        grown.append(cache)
-        return original(cache, *args, **kwargs)
+        start = grown[cache][0] if cache in grown else cache.length
+        so_far = original(cache, *args, **kwargs)
+        grown[cache] = start, cache.length
+        return so_far
 
     def all_reduce(original: Any, comm: Communicator, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return recorder.call(lambda given: original(comm, given, *args, **kwargs), x)
@@ -228,6 +247,8 @@ def _watching(
         stack.enter_context(intercepted(Tensor, "split", split))
         stack.enter_context(intercepted(paddle, "split", split))
         stack.enter_context(intercepted(Communicator, "all_reduce", all_reduce))
+        for owner, name in itertools.product((paddle, Tensor), ("slice", "strided_slice")):
+            stack.enter_context(intercepted(owner, name, cut))
         for owner, names, why in (
             (Tensor, _READERS, _READS),
             (Tensor, ("__setitem__", "copy_", "set_value"), _WRITES),

@@ -72,15 +72,17 @@ class KernelRecording(Recording):
     @contextmanager
     def watching(self) -> Iterator[None]:
         originals = {name: getattr(self._kernels, name) for name in SIGNATURES}
-        gemm, token = self._onednn.gemm, memory.made.set(self._made)
+        gemms = {name: gemm for name, gemm in vars(self._onednn).items() if gemm is not None}
+        token = memory.made.set(self._made)
         for name, function in originals.items():
             setattr(self._kernels, name, functools.partial(self._call, name, function))
-        self._onednn.gemm = functools.partial(self._unrecorded, gemm)
+        for name, gemm in gemms.items():  # else the next kernel would pass for its result's writer
+            setattr(self._onednn, name, functools.partial(self._unrecorded, gemm))
         try:
             yield
         finally:
             vars(self._kernels).update(originals)
-            self._onednn.gemm = gemm
+            vars(self._onednn).update(gemms)
             memory.made.reset(token)
 
     def _refuse(self, refusal: Refusal) -> None:

@@ -14,7 +14,7 @@ from paddle import nn
 from support import draw, tensor, variables
 
 import vendor_layers as vl
-from vendor_layers import checkpoint, lora, ops
+from vendor_layers import checkpoint, lora, mpu, ops
 from vendor_layers.errors import FallbackError, FallbackWarning
 
 CONFIG = llama.Config(35, 32, 40, 2, 8, 2, initializer_range=0.3, qkv_bias=True)
@@ -98,14 +98,82 @@ def test_caches_of_any_capacity_length_and_order_give_what_a_call_gives():
     assert replay.replays >= 15
 
 
-def test_attention_over_part_of_a_cache_is_refused():
-    def first_two(x, cache):
-        return ops.attention(x, *(part[:, :2] for part in cache.append(x, x)))
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: x[:, :2],
+        lambda x: x[:, -8:],  # a window that is not full yet
+        lambda x: paddle.slice(x, [1], [0], [8]),
+        lambda x: x.strided_slice([1], [0], [8], [1]),
+    ],
+)
+def test_attention_over_part_of_a_cache_is_refused(cut):
+    def over_part(x, cache):
+        return ops.attention(x, *map(cut, cache.append(x, x)))
 
     x, cache = tensor(draw(1, 3, 2, 4), False), ops.KeyValueCache()
     cache.append(x, x)
     with variables(VENDOR_LAYERS_STRICT="1"), pytest.raises(FallbackError, match="only whole"):
-        vl.Replay(first_two, nn.Layer())(x, cache)
+        vl.Replay(over_part, nn.Layer())(x, cache)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0), (1, -1)])
+def test_a_function_that_sets_the_length_of_a_cache_is_refused(before, after):
+    def rewinding(x, cache):
+        cache.length -= before
+        out = attend(x, cache)
+        cache.length -= after
+        return out
+
+    cache = ops.KeyValueCache()
+    attend(paddle.ones([1, 3, 2, 4]), cache)
+    with variables(VENDOR_LAYERS_STRICT="1"), pytest.raises(FallbackError, match="length"):
+        vl.Replay(rewinding, nn.Layer())(paddle.ones([1, 1, 2, 4]), cache)
+
+
+@pytest.mark.parametrize("rows", [4, 5, 17])
+def test_bfloat16_matmuls_give_what_a_call_gives(rows):
+    model = nn.Sequential(vl.Linear(8, 8), ops.RMSNorm(8))
+    replay = vl.Replay(model, model)
+    with vl.matmul_precision("bfloat16"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        for seed in range(3):
+            x = tensor(draw(rows, 8, seed=seed), False)
+            np.testing.assert_array_equal(replay(x).numpy(), model(x).numpy())
+
+
+@pytest.mark.ranks(2)
+def test_a_record_does_not_outlive_its_mesh():
+    run = Decoding()
+    assert run.steps(3) == 2
+    mpu.destroy_model_parallel()
+    mpu.initialize_model_parallel(2)
+    assert run.steps(3) == 2
+
+
+def test_the_next_text_sees_a_new_setting_or_forward(monkeypatch):
+    def text():
+        return list(itertools.islice(model.generate([1, 2, 3]), 12))
+
+    paddle.seed(0)
+    model = llama.Llama(CONFIG)
+    for change in (
+        lambda: setattr(model.model.layers[0].input_layernorm, "epsilon", 50.0),
+        lambda: monkeypatch.setattr(llama.MLP, "forward", lambda self, x: x),
+    ):
+        text()
+        change()
+        found, model._replay = text(), None
+        assert found == text()
+
+
+def test_a_weight_that_is_transposed_in_place_is_seen():
+    layer, x = vl.Linear(4, 4), tensor(draw(1, 4), False)
+    replay = vl.Replay(layer, layer)
+    replay(x)
+    with paddle.no_grad():
+        layer.weight.transpose_([1, 0])
+    np.testing.assert_array_equal(replay(x).numpy(), layer(x).numpy())
 
 
 def test_texts_in_turns_on_threads_or_from_a_copy_are_those_of_one_at_a_time():

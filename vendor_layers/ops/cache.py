@@ -79,7 +79,7 @@ class KeyValueCache:
     @property
     def room(self) -> int:
         """How many more tokens fit before it moves to larger memory."""
-        return self._keys.room_after(self.length) if self.length else 0
+        return self._keys.room_after(self.length) if self.length > 0 else 0
 
     @property
     def blocks(self) -> tuple[Tensor, Tensor]:

@@ -89,7 +89,7 @@ def fingerprint(layers: Sequence[nn.Layer]) -> list[Any]:
         *map(len, tables),
         *_values(tables),
         *map(Tensor.data_ptr, tensors),
-        *map(attrgetter("dtype", "shape"), tensors),
+        *map(attrgetter("dtype", "shape", "strides"), tensors),
     ]
 
 
