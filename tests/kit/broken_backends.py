@@ -17,3 +17,11 @@ class Unsound(WrongBeyond1024):
 
     def gelu(self, x, approximate):
         return Refusal("the kernel is not written yet")
+
+    def implementation(self, operation):
+        if operation == "swiglu":
+            return Refusal("the library is too old", "Upgrade it.")
+        return super().implementation(operation)
+
+    def notes(self):
+        return ["It is unsound."]

@@ -146,7 +146,10 @@ def test_the_report_of_a_broken_backend(tmp_path):
     )
     text = matrix.render(report)
     assert "Smallest call: matmul(a=float32[1, 1025], b=float32[1025, 1]" in text
-    assert "gelu: the backend refused every call" in text.partition("Not covered:")[2]
+    gaps = text.partition("Not covered:")[2]
+    assert "gelu: the backend refused every call" in gaps
+    assert "swiglu: it is unavailable: the library is too old. Upgrade it." in gaps
+    assert "Notes:\n  It is unsound." in text
 
 
 @pytest.mark.parametrize(

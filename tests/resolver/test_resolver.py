@@ -58,6 +58,24 @@ def test_explain_gives_the_choice_and_every_verdict(capsys):
     assert "ColumnSequenceParallelLinear" in str(vl.explain())
 
 
+def test_explain_on_an_emulated_device(capfd, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert main(["explain", "--emulate", "npu", "--json"]) == 0
+    out, err = capfd.readouterr()
+    report = json.loads(out)
+    assert (report["device"], report["backend"], report["emulated"]) == ("npu", "npu", True)
+    assert "OMP_NUM_THREADS" not in err
+    assert main(["explain", "--emulate", "gpu"]) == 2
+
+
+def test_a_row_of_a_table_that_is_no_operation_gets_a_note(install):
+    install(table="fake_backends:StrayRow")
+    report = vl.explain().to_dict()
+    assert report["operations"]["gelu"]["implementation"] == "tanh"
+    (note,) = [note for note in report["notes"] if "never used" in note]
+    assert "'softmax' of StrayRow.operators" in note
+
+
 def test_a_build_flag_without_a_device_is_not_a_device(monkeypatch):
     monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
     monkeypatch.setattr(paddle.base.core, "get_cuda_device_count", lambda: 0, raising=False)

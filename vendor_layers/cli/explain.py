@@ -16,13 +16,14 @@ HELP = "Show the device, the backend, and what runs each layer and operation."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--emulate", metavar="DEVICE", help="on an emulated device, as for run")
+    parser.add_argument("--emulate", metavar="DEVICE", help="use an emulated device, such as npu")
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.emulate is not None:  # Paddle looks for plug-ins only as it loads
         command = [sys.executable, "-m", "vendor_layers", "explain", *["--json"] * arguments.json]
-        variables = for_launcher(settings.inherited(), 1, arguments.emulate, 1)
+        given = {"OMP_NUM_THREADS": "1", **settings.inherited()}  # Paddle warns of more
+        variables = for_launcher(given, 1, arguments.emulate, 1)
         status = subprocess.call(command, env=variables)
         return status if status >= 0 else 128 - status
     with contextlib.redirect_stdout(sys.stderr):  # vendors' packages print as they load
