@@ -82,7 +82,7 @@ def _why(entry: dict[str, Any]) -> str:
 
 
 def _row(name: str, entry: dict[str, Any]) -> tuple[str, ...]:
-    calls = f"{entry['calls']} calls" if entry.get("calls") else ""
+    calls = f"{count} call{'s' * (count > 1)}" if (count := entry.get("calls")) else ""
     return name, entry["implementation"], calls or _why(entry)
 
 

@@ -108,6 +108,7 @@ def test_a_failing_rank_gives_its_own_error_and_status(start):
     ("arguments", "message"),
     [
         (["missing.py"], "There is no script missing.py"),
+        (["examples/missing.py"], "the repository and the source distribution"),
         (["--grace", "-1", __file__], "from 0 up"),
         (["--restarts", "-1", __file__], "at least 0"),
         (["--ranks", "0", __file__], "at least 1"),

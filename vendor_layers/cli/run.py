@@ -78,7 +78,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.script.is_file():
-        raise UsageError(f"There is no script {arguments.script}. Give the path of a Python file.")
+        remedy = "Give the path of a Python file."
+        if arguments.script.parent == Path("examples"):  # a command from the manual
+            remedy += " Our examples are in the repository and the source distribution."
+        raise UsageError(f"There is no script {arguments.script}. {remedy}")
     if not arguments.grace >= 0:
         raise UsageError(f"--grace must be a number of seconds from 0 up, not {arguments.grace}.")
     restarts = whole_number("--restarts", arguments.restarts, 0)

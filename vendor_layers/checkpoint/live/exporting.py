@@ -57,7 +57,14 @@ def _steps(
     for message in work.warnings:
         warnings.warn(message, stacklevel=2)
     with (
-        tqdm(total=work.size, unit="B", unit_scale=True, disable=not progress, leave=False) as bar,
+        tqdm(
+            desc="Exporting",
+            total=work.size,
+            unit="B",
+            unit_scale=True,
+            disable=not progress,
+            leave=False,
+        ) as bar,
         os_errors(f"write {path}", "Nothing was changed."),
         staged(destination) as folder,
     ):
