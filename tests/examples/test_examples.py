@@ -1,11 +1,10 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import ranks
 from huggingface_hub import snapshot_download
+from published import folder_of
 
 REFERENCE = json.loads((ranks.TESTS / "reference" / "smollm2.json").read_text())
 
@@ -33,9 +32,6 @@ def test_generate_prints_the_reference_text(smollm2):
     assert outcome.stdout == [case["prompt"] + case["greedy_text"] + "\n", ""]
 
 
-def test_the_demo_shows_two_curves_that_agree():
-    command = [sys.executable, ranks.EXAMPLES / "demo.py"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert "backend  cpu" in done.stdout
-    assert "The curves agree" in done.stdout
+def test_a_missing_model_is_one_message():
+    with pytest.raises(SystemExit, match="no/such/folder is no folder"):
+        folder_of("no/such/folder")  # not a valid name on the hub, so nothing is fetched

@@ -66,7 +66,8 @@ def test_it_installs_and_runs_on_two_ranks(source, tmp_path, kind):
     swiglu = report["operations"]["swiglu"]
     assert swiglu["calls"] == 1 if compiles else "slower operators" in swiglu["reason"]
     if kind == "wheel":
-        assert "The curves agree" in demo_of_the_sdist(source, site, tmp_path)
+        shown = demo_of_the_sdist(source, site, tmp_path)
+        assert "backend  cpu" in shown and "The curves agree" in shown
 
 
 def demo_of_the_sdist(source, site, folder):
