@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parent
+LICENCE = EXAMPLES.parent / "LICENSE"
+TEXT = LICENCE if LICENCE.is_file() else Path(__file__)  # this folder may be a lone copy
 STEPS = 60
 TOLERANCE = 1e-3
 CHART_WIDTH = 40
@@ -24,7 +26,7 @@ def vendor_layers(*arguments: object) -> None:
 def train(ranks: int, *options: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         losses = Path(folder, "losses.json")
-        script = EXAMPLES / "train.py", EXAMPLES.parent / "LICENSE"
+        script = EXAMPLES / "train.py", TEXT
         vendor_layers(
             "run", "--ranks", ranks, *script, "--steps", STEPS, "--losses", losses, *options
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -13,4 +14,9 @@ def folder_of(model: str) -> Path:
     """`model` is a folder, or a name on the Hugging Face Hub to download."""
     if Path(model).is_dir():
         return Path(model)
-    return Path(snapshot_download(model, allow_patterns=_WANTED, ignore_patterns="*/*"))
+    for client in ("httpx", "httpx2"):  # Paddle's logging would show each of the hub's requests
+        logging.getLogger(client).setLevel(logging.WARNING)
+    try:
+        return Path(snapshot_download(model, allow_patterns=_WANTED, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{model} is no folder, and the hub did not give it: {error}") from error
