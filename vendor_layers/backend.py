@@ -19,11 +19,18 @@ if TYPE_CHECKING:
     from vendor_layers.comm import Communicator
     from vendor_layers.paddle_internals.groups import Group
 
-__all__ = ["FUSED_COLLECTIVES", "AdamWStep", "Backend", "Device", "Recording", "Refusal"]
+__all__ = [
+    "FUSED_COLLECTIVES",
+    "OPERATIONS",
+    "AdamWStep",
+    "Backend",
+    "Device",
+    "Recording",
+    "Refusal",
+]
 
 FUSED_COLLECTIVES = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
 """The names of the products that are fused with a collective."""
-# The core's own, and then each that `vendor_layers.ops` declares.
 OPERATIONS = [
     "matmul",
     *FUSED_COLLECTIVES,
@@ -36,6 +43,7 @@ OPERATIONS = [
     "sum_of_squares",
     "adamw",
 ]
+"""The operations' names, to read only: the core's own, then each that `ops` has declared."""
 
 
 @dataclass(frozen=True)

@@ -14,35 +14,36 @@ from vendor_layers.backend import Refusal
 
 _PADDLE_LIBRARIES = Path(paddle.__file__).parent / "libs"
 _AVX512_BF16 = 0xE7  # oneDNN's dnnl_cpu_isa_avx512_core_bf16; later sets include its bits
-_TYPES = {"c": ctypes.c_char, "f": ctypes.c_float, "i": ctypes.c_int64, "p": ctypes.c_void_p}
+_TYPES = {"c": ctypes.c_char, "f": ctypes.c_float, "i": ctypes.c_int64}
+_TYPES |= dict.fromkeys("op", ctypes.c_void_p)
 _GEMM = "cciiifpipifpi"
 
-# The argument types of each function in kernels/: float, integer or pointer.
+# The arguments of each function in kernels/: float, integer, pointer, or a pointer to an output.
 SIGNATURES = {
-    "adamw": "pppppi",
-    "add": "pppii",
-    "append": "pppi",
-    "attention_forward": "pppppppf",
-    "attention_backward": "pppppppppppf",
-    "coded_dot": "pppppppi",
-    "combine_rows": "ppppiiii",
-    "combine_rows_backward": "ppppppiiii",
-    "cross_entropy_forward": "ppppiii",
-    "cross_entropy_backward": "pppppiii",
-    "decode": "ppppppii",
-    "embedding_gradient": "pppiii",
-    "few_rows_matmul": "ppppiiiiii",
-    "gelu": "pppii",
-    "half_rows_matmul": "ppppi",
-    "layer_norm_forward": "pppppiif",
-    "layer_norm_backward": "pppppppii",
-    "rms_norm_forward": "ppppppiif",
-    "rms_norm_backward": "pppppppii",
-    "rotary": "pppppii",
-    "sum_of_squares": "ppi",
-    "swiglu_forward": "pppiii",
-    "swiglu_backward": "pppppiii",
-    "to_bfloat16": "ppiii",
+    "adamw": "oooopi",
+    "add": "ppoii",
+    "append": "popi",
+    "attention_forward": "ppppoopf",
+    "attention_backward": "pppppppooopf",
+    "coded_dot": "ppppppoi",
+    "combine_rows": "pppoiiii",
+    "combine_rows_backward": "ppppooiiii",
+    "cross_entropy_forward": "ppooiii",
+    "cross_entropy_backward": "ppppoiii",
+    "decode": "pppppoii",
+    "embedding_gradient": "ppoiii",
+    "few_rows_matmul": "pppoiiiiii",
+    "gelu": "ppoii",
+    "half_rows_matmul": "pppoi",
+    "layer_norm_forward": "pppooiif",
+    "layer_norm_backward": "ppppoooii",
+    "rms_norm_forward": "pppoooiif",
+    "rms_norm_backward": "pppppooii",
+    "rotary": "pppopii",
+    "sum_of_squares": "poi",
+    "swiglu_forward": "ppoiii",
+    "swiglu_backward": "pppooiii",
+    "to_bfloat16": "poiii",
 }
 
 

@@ -120,8 +120,9 @@ class KernelRecording(Recording):
             function(*arguments)
             return
         pairs = zip(SIGNATURES[name], arguments, strict=True)
-        places = [value for kind, value in pairs if kind == "p" and isinstance(value, int)]
-        written = self._admit(places)
+        pointers = [(kind, at) for kind, at in pairs if kind in "op" and isinstance(at, int)]
+        places = [at for _, at in pointers]
+        written = self._admit([at for kind, at in pointers if kind == "o"])
         cells = self._program.add(function, arguments)
         if name == "append":
             cache = self._caches[places.pop()]
