@@ -14,6 +14,7 @@ from vendor_layers.tensors import contiguous
 
 # Up to here a product is bound by reading the weight, which oneDNN would first repack.
 FEW_ROWS = 16
+_UNROUNDED_ROWS = 4  # the layers round for more, and a direct call must give what they do
 _LETTERS = (b"N", b"T")
 _NO_BFLOAT16 = Refusal(
     "oneDNN finds no bfloat16 instructions on this processor, so the matmul runs in float32",
@@ -67,7 +68,8 @@ class Matmul:
         b, transpose_b, stride_b = _operand(b, transpose_b)
         bias = None if bias is None else contiguous(bias)
         out = empty([m, n]) if total is None else total
-        is_streamed = m <= FEW_ROWS and not transpose_a and len(wide) == 2 and total is None
+        is_few = m <= (_UNROUNDED_ROWS if rounds else FEW_ROWS)
+        is_streamed = is_few and not transpose_a and len(wide) == 2 and total is None
         if is_streamed and self._kernels is not None:
             pointers = a.data_ptr(), b.data_ptr(), None if bias is None else bias.data_ptr()
             self._kernels.few_rows_matmul(
