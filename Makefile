@@ -2,8 +2,11 @@
 PYTHON ?= python3
 # `make test UV=uv` installs with uv, which is several times quicker than pip.
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --quiet --editable
+BARE_VENV = $(PYTHON) -m venv $(if $(UV),--without-pip) $(@D)
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
 PYTEST := -m pytest --numprocesses 2 --no-loadscope-reorder
+# Beforehand, or each worker would compile it.
+BUILD_EMULATOR := vendor-layers explain --emulate npu > /dev/null
 OLDEST_PADDLE := 3.2.2
 ON_OLDEST := tests/contracts tests/compatibility/test_public_api.py tests/layers tests/retrofit \
 	tests/training/test_life_of_a_step.py tests/checkpoint/test_checkpoint_load.py \
@@ -26,7 +29,9 @@ demo: .venv/installed
 # PaddleNLP and PaddleFormers need pins that exclude each other's.
 test: .venv/installed .venv-oldest/installed .venv-paddlenlp/installed .venv-paddleformers/installed \
 		.venv-judges/installed
+	.venv/bin/$(BUILD_EMULATOR)
 	.venv/bin/python $(PYTEST)
+	.venv-oldest/bin/$(BUILD_EMULATOR)
 	.venv-oldest/bin/python $(PYTEST) $(ON_OLDEST)
 	.venv-paddlenlp/bin/python $(PYTEST) tests/with_paddlenlp
 	.venv-paddleformers/bin/python -m pytest tests/with_paddleformers
@@ -67,13 +72,13 @@ bench: .venv/peers .venv-paddlenlp/installed
 	touch $@
 
 .venv-oldest/installed: $(INPUTS)
-	$(PYTHON) -m venv $(@D)
+	$(BARE_VENV)
 	$(INSTALL) ".[cpu,test]" paddlepaddle==$(OLDEST_PADDLE)
 	touch $@
 
 # The extra alone, without the package: the site only reads its source.
 .venv-docs/installed: setup.cfg
-	$(PYTHON) -m venv $(if $(UV),--without-pip) $(@D)
+	$(BARE_VENV)
 	$(PYTHON) -c '$(DOCS_EXTRA)' > $(@D)/requirements.txt
 	$(filter-out --editable,$(INSTALL)) -r $(@D)/requirements.txt
 	touch $@
@@ -86,6 +91,6 @@ bench: .venv/peers .venv-paddlenlp/installed
 	touch $@
 
 .venv-%/installed: $(INPUTS)
-	$(PYTHON) -m venv $(@D)
+	$(BARE_VENV)
 	$(INSTALL) ".[$*,test]"
 	touch $@

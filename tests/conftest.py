@@ -13,7 +13,9 @@ class ByFolder(LoadScopeScheduling):
     """A folder's tests share launches of ranks, so they stay on one worker."""
 
     def _split_scope(self, nodeid):
-        return nodeid.partition("::")[0].rpartition("/")[0]
+        file = nodeid.partition("::")[0]
+        # Such a folder is a whole run, which would leave the other worker idle.
+        return file if file.startswith("tests/with_") else file.rpartition("/")[0]
 
 
 @pytest.hookimpl(optionalhook=True)

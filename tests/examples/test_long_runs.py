@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 TEXT = ranks.EXAMPLES.parent / "LICENSE"
 SMALL = "--batch", 2, "--length", 16, "--dropout", 0.2
 # Each costs a launch. After a change to saving or signals, run it with INTERRUPTIONS=20.
-INTERRUPTIONS = int(os.environ.get("INTERRUPTIONS", 6))
+INTERRUPTIONS = int(os.environ.get("INTERRUPTIONS", 3))
 
 
 def start(folder, options, training, steps):

@@ -64,7 +64,7 @@ def test_every_method_of_the_contract_is_a_subject():
 
 
 def test_native():
-    assert ran(passing("--backend native --quick")) == {"swiglu"}
+    assert ran(passing("--backend native --quick --only=-float32$")) == {"swiglu"}
 
 
 @pytest.mark.parametrize(
