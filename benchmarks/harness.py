@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -20,10 +21,8 @@ SECONDS = 1800
 
 
 def smollm2() -> str:
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "model.safetensors"]
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted)
+    folder_of = runpy.run_path(str(EXAMPLES / "published.py"))["folder_of"]
+    return str(folder_of("HuggingFaceTB/SmolLM2-135M-Instruct"))
 
 
 def use_two_cores() -> str:

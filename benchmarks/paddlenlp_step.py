@@ -21,13 +21,12 @@ os.environ.setdefault("OMP_NUM_THREADS", str(CORES))  # Paddle's own default is 
 
 import numpy as np  # noqa: E402
 import paddle  # noqa: E402
-from huggingface_hub import snapshot_download  # noqa: E402
+from harness import smollm2  # noqa: E402
 from paddlenlp.transformers import LlamaForCausalLM  # noqa: E402
 from paddlenlp.utils.log import logger  # noqa: E402
 
 import vendor_layers  # noqa: E402
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIMIZERS = {"adamw": paddle.optimizer.AdamW, "sgd": paddle.optimizer.SGD}
 
 
@@ -56,7 +55,7 @@ class Run:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", help=f"a local folder (default: download {MODEL})")
+    parser.add_argument("--model", help="a local folder (default: download SmolLM2-135M)")
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--steps", type=int, default=5, help="timed steps, after one to warm up")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
@@ -64,9 +63,7 @@ def main():
     if options.tokens < 1 or options.steps < 1:
         parser.error("--tokens and --steps must be at least 1")
     logger.set_level("ERROR")
-    folder = options.model or snapshot_download(
-        MODEL, allow_patterns=["*.json", "model.safetensors"]
-    )
+    folder = options.model or smollm2()
     with tempfile.TemporaryDirectory() as scratch:  # PaddleNLP writes its conversion there
         for file in Path(folder).iterdir():
             (Path(scratch) / file.name).symlink_to(file.resolve())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 _WANTED = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "model*.safetensors"]
 
@@ -17,6 +17,10 @@ def folder_of(model: str) -> Path:
     for client in ("httpx", "httpx2"):  # Paddle's logging would show each of the hub's requests
         logging.getLogger(client).setLevel(logging.WARNING)
     try:
-        return Path(snapshot_download(model, allow_patterns=_WANTED, ignore_patterns="*/*"))
+        # A mirror of the hub may list another commit than the one whose files it holds.
+        commit = Path(hf_hub_download(model, "config.json")).parent.name
+        return Path(
+            snapshot_download(model, revision=commit, allow_patterns=_WANTED, ignore_patterns="*/*")
+        )
     except (OSError, ValueError) as error:
         raise SystemExit(f"{model} is no folder, and the hub did not give it: {error}") from error

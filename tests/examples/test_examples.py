@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import ranks
-from huggingface_hub import snapshot_download
 from published import folder_of
 
 REFERENCE = json.loads((ranks.TESTS / "reference" / "smollm2.json").read_text())
@@ -11,7 +10,7 @@ REFERENCE = json.loads((ranks.TESTS / "reference" / "smollm2.json").read_text())
 
 @pytest.fixture(scope="module")
 def smollm2():
-    return snapshot_download(REFERENCE["model"], allow_patterns=["*.json", "model.safetensors"])
+    return folder_of(REFERENCE["model"])
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])

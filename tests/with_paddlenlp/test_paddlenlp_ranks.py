@@ -7,8 +7,8 @@ import nlp_smollm2
 import pytest
 import ranks
 import tiny_models as tiny
-from huggingface_hub import snapshot_download
 from paddlenlp.transformers import LlamaForCausalLM
+from published import folder_of
 
 import vendor_layers
 
@@ -38,8 +38,7 @@ def test_sequence_parallel_reaches_mc2_on_the_emulated_npu(order, tmp_path):
 def smollm2(tmp_path_factory):
     """The model at degree 1, and the folder in which PaddleNLP has left its converted weights."""
     folder = tmp_path_factory.mktemp("smollm2")
-    patterns = ["*.json", "model.safetensors"]
-    source = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    source = folder_of("HuggingFaceTB/SmolLM2-135M-Instruct")
     for name in ("config.json", "generation_config.json", "model.safetensors"):
         (folder / name).symlink_to((source / name).resolve())
     with vendor_layers.retrofit():
