@@ -4,17 +4,21 @@ Few processors can run that matmul, so NumPy stands in for it and reads the same
 """
 
 import ctypes
+import gc
 
 import numpy as np
 import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from paddle.distributed.fleet.utils import recompute
 from support import draw, variables
 
 import vendor_layers as vl
+from vendor_layers import ops
 from vendor_layers.backends.cpu import libraries
 from vendor_layers.backends.cpu.matmul import Matmul
+from vendor_layers.parallel.tensor import linear
 
 
 def rounded(values):
@@ -98,3 +102,33 @@ def test_a_layer_rounds_in_backward_too(monkeypatch):
     np.testing.assert_allclose(out.numpy(), values @ weight, atol=1e-5)
     np.testing.assert_allclose(x.grad.numpy(), grad @ weight.T, atol=1e-5)
     np.testing.assert_allclose(layer.weight.grad.numpy(), values.T @ grad, atol=1e-5)
+
+
+@pytest.mark.parametrize("why", ["frozen weight", "cheap input", "recompute"])
+def test_rounding_keeps_no_input_that_float32_would_free(monkeypatch, why):
+    monkeypatch.setattr(libraries, "load_onednn", StandInOneDnn)
+    gc.collect()  # so that no earlier tensor is freed meanwhile
+    values, grad, addresses = draw(256, 1024), draw(256, 6, seed=2), []
+    with variables():
+        layer = vl.Linear(512, 6, bias_attr=False)
+        layer.weight.stop_gradient = why == "frozen weight"
+
+        def block(x):
+            hidden = ops.swiglu(x)
+            addresses.append(hidden.data_ptr())
+            with vl.matmul_precision("bfloat16"):
+                return layer(hidden)
+
+        x = paddle.to_tensor(values, "float32", stop_gradient=False)
+        if why == "recompute":
+            monkeypatch.setattr(linear, "recipe_of", lambda x: None)
+            out = recompute(block, x, use_reentrant=False, preserve_rng_state=False)
+        else:
+            out = block(x)
+        with paddle.no_grad():  # the pool gives the lowest free address
+            assert ops.swiglu(x).data_ptr() == addresses[0]
+            hidden = ops.swiglu(x).numpy()
+        out.backward(paddle.to_tensor(grad, "float32"))
+    if why != "frozen weight":
+        expected = rounded(hidden).T @ rounded(grad)
+        np.testing.assert_allclose(layer.weight.grad.numpy(), expected, atol=1e-4)

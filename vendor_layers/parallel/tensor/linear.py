@@ -99,21 +99,25 @@ class LocalLinear(Function):
         x, weight, bias = inputs
         self.bias, self.dtype = bias, x.dtype
         self.flattens = len(self.input_shape) != 2 and self.products.needs_matrices
-        out, kept = self.product(self._operand(x), weight, bias)
+        out, kept = self.product(matrix := self._operand(x), weight, bias)
+        rounded = None
+        if self.products.precision != "float32":  # or its roundings would keep the input alive
+            rounded = self.products.known_operand(matrix if kept is None else kept)
+            self.products.forget_operands(but=weight)
         if self.flattens:
             out = reshape(out, [*self.leading_output_shape(), out.shape[1]])
         if self.accumulate:
             self.weight = weight
         # The input is kept only for the weight's gradient.
         if not self.needs[1]:
-            return out, (None, weight, None)
+            return out, (None, weight, None, None)
         if (recipe := recipe_of(x)) is None:
-            return out, (x, weight, kept)
+            return out, (x, weight, kept, rounded)
         self.make_input = recipe.make
-        return out, (None, weight, kept, *recipe.sources)
+        return out, (None, weight, kept, None, *recipe.sources)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
-        x, weight, kept, *sources = saved
+        x, weight, kept, rounded, *sources = saved
         if sources and (kept is None or paddle.is_grad_enabled()):
             x = self.make_input(*sources)
         grad = cast(grads[0], self.dtype)
@@ -121,6 +125,8 @@ class LocalLinear(Function):
             weight = weight if self.encoding is None else self.encoding.values(weight, self.dtype)
             dx, dw, db = self.recorded_gradients(x, weight, grad)
         else:
+            if rounded is not None:
+                self.products.restore_operand(self._operand(x) if kept is None else kept, rounded)
             outer = origins.in_backward_of.set(self.layer_name)
             try:
                 dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))

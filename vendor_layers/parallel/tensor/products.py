@@ -29,6 +29,10 @@ _NO_EPILOGUE = Refusal(
 )
 
 
+def _place_of(x: Tensor) -> tuple[int, ...]:
+    return x.data_ptr(), *x.shape, *x.get_strides()
+
+
 class Products:
     """The products of one layer call, forward and backward, at the precision of forward.
 
@@ -71,11 +75,17 @@ class Products:
             return x
         if selection.implementations["matmul_operand"] is None:
             return x
-        key = x.data_ptr(), *x.shape, *x.get_strides()
-        if key not in self._rounded:
+        if (key := _place_of(x)) not in self._rounded:
             rounded = selection.attempt("matmul_operand", x, self.precision)
             self._rounded[key] = x.detach(), x if rounded is None else rounded  # keeps the address
         return self._rounded[key][1]
+
+    def known_operand(self, x: Tensor) -> Tensor | None:
+        pair = self._rounded.get(_place_of(x)) if self._rounded else None
+        return None if pair is None else pair[1]
+
+    def restore_operand(self, x: Tensor, rounded: Tensor) -> None:
+        self._rounded[_place_of(x)] = x.detach(), rounded
 
     def forget_operands(self, but: Tensor | None = None) -> None:
         if self._rounded:
