@@ -67,8 +67,9 @@ bench: .venv/peers .venv-paddlenlp/installed
 	$(INSTALL) ".[cpu,examples,test,lint]"
 	touch $@
 
+# Without these flags, GCC 12 builds a llama.cpp that dies of an illegal instruction on AMX.
 .venv/peers: .venv/installed
-	.venv/bin/pip install --quiet --editable ".[bench,llama-cpp]"
+	CXXFLAGS="-fno-tree-dse -fno-dse" .venv/bin/pip install --quiet --editable ".[bench,llama-cpp]"
 	touch $@
 
 .venv-oldest/installed: $(INPUTS)
