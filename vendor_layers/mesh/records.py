@@ -18,7 +18,7 @@ from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, EXPERT, PARTS, TENSOR
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
-from vendor_layers.paddle_internals.parameters import Parameter
+from vendor_layers.paddle_internals.parameters import Parameter, pickled_group, reduced
 
 _RECORD = "vendor_record"
 _MEGATRON_DEFAULTS = {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}
@@ -26,6 +26,7 @@ _PADDLE_MARKS = ("is_distributed", "split_axis", "is_firstly_shared", "no_sync",
 # Attributes of a weight: how it is quantised, why `parallel_matmul` must not use it, and whether
 # that has.
 ENCODING, NOT_A_HEAD, USED_AS_HEAD = "vendor_encoding", "vendor_not_a_head", "vendor_used_as_head"
+_WEIGHT_MARKS = frozenset({ENCODING, NOT_A_HEAD, USED_AS_HEAD})
 # How much a split's layout can be trusted.
 DECLARED, TAKEN_AS_EVEN, UNKNOWN = "declared", "taken as even", "unknown"
 
@@ -207,7 +208,7 @@ class _CopyWithMarks:
         original: Any = self._parameter()
         twin = type(original).__deepcopy__(original, memo)
         copy_marks(twin, original)
-        for name in {ENCODING, NOT_A_HEAD, USED_AS_HEAD} & set(vars(original)):
+        for name in _WEIGHT_MARKS & set(vars(original)):
             setattr(twin, name, copy.deepcopy(getattr(original, name), memo))
         return twin
 
@@ -215,10 +216,33 @@ class _CopyWithMarks:
         return type(None), ()
 
 
+class _PickleWithMarks(_CopyWithMarks):
+    """A parameter's own `__reduce_ex__`. Paddle's gives a bare tensor, or the codes alone."""
+
+    def __call__(self, protocol: Any) -> Any:
+        original: Any = self._parameter()
+        marks = _marks_to_copy(original)
+        record = marks[_RECORD]
+        marks[_RECORD] = replace(
+            record,
+            splits=tuple(replace(s, group=pickled_group(s.group)) for s in record.splits),
+            tie=record.tie and replace(record.tie, group=pickled_group(record.tie.group)),
+        )
+        marks |= {name: getattr(original, name) for name in _WEIGHT_MARKS & set(vars(original))}
+        return _unpickled, (*reduced(original), marks)
+
+
+def _unpickled(build: Any, arguments: tuple[Any, ...], marks: dict[str, Any]) -> Tensor:
+    parameter = build(*arguments)
+    _set_marks(parameter, marks)
+    return parameter
+
+
 def _store(tensor: Tensor, record: Record) -> None:
     setattr(tensor, _RECORD, record)
     if isinstance(tensor, Parameter):
         tensor.__deepcopy__ = _CopyWithMarks(tensor)
+        vars(tensor)["__reduce_ex__"] = _PickleWithMarks(tensor)
 
 
 def set_mark(parameter: Tensor, name: str, value: object) -> None:
@@ -300,13 +324,22 @@ def take_from_reducer(parameter: Tensor) -> None:
     _store(parameter, _without_reducer(_stored(parameter)))
 
 
-def copy_marks(destination: Tensor, source: Tensor) -> None:
-    _store(destination, _without_reducer(_stored(source)))
+def _marks_to_copy(source: Tensor) -> dict[str, Any]:
+    names = (*_MEGATRON_DEFAULTS, *_PADDLE_MARKS)
+    marks = {name: getattr(source, name) for name in names if hasattr(source, name)}
     if has_partial_gradient(source):
-        destination.sequence_parallel = True
-    for name in (*_MEGATRON_DEFAULTS, *_PADDLE_MARKS):
-        if hasattr(source, name):
-            setattr(destination, name, getattr(source, name))
+        marks["sequence_parallel"] = True
+    return marks | {_RECORD: _without_reducer(_stored(source))}
+
+
+def _set_marks(tensor: Tensor, marks: dict[str, Any]) -> None:
+    _store(tensor, marks[_RECORD])
+    for name, value in marks.items():
+        setattr(tensor, name, value)
+
+
+def copy_marks(destination: Tensor, source: Tensor) -> None:
+    _set_marks(destination, _marks_to_copy(source))
 
 
 def fill_in_megatron_marks(tensor: Tensor) -> None:
