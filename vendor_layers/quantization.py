@@ -16,7 +16,7 @@ from paddle import Tensor, nn
 from vendor_layers import codes
 from vendor_layers.checkpoint.formats.dtypes import STORAGE, convert
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layers import PORTABLE, conversion
+from vendor_layers.layers import PORTABLE, conversion, direct_use
 from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.records import ENCODING, copy_marks, declare_shard, set_mark
@@ -53,8 +53,11 @@ def quantize(model: nn.Layer, kind: str, *, skip: str | Iterable[str] = ()) -> n
     if kind not in codes.KINDS:
         raise UsageError(f"quantize takes one of {', '.join(codes.KINDS)}, not {kind!r}.")
     conversion.require_changeable(model, "quantize")
-    chosen = _chosen(conversion.named_layers(model), [skip] if isinstance(skip, str) else [*skip])
+    named = list(conversion.named_layers(model))
+    chosen = _chosen(named, [skip] if isinstance(skip, str) else [*skip])
     replacements = [(layer, _replacement(name, layer, kind)) for layer, name in chosen.items()]
+    weights = [layer.weight for layer in chosen]
+    direct_use.require_visible(named, weights, "quantize")
     for layer, replacement in replacements:
         if encoding_of(layer.weight) is None:
             _encode(layer, kind)
@@ -62,6 +65,7 @@ def quantize(model: nn.Layer, kind: str, *, skip: str | Iterable[str] = ()) -> n
             conversion.become(layer, replacement)
         lazy.keep_dtypes(layer)
         layer.is_quantized = True
+    direct_use.watch(named, weights)
     return model
 
 

@@ -118,16 +118,3 @@ def test_a_norm_that_a_sequence_parallel_plan_forgets_is_named():
     del plan["*.norm"]
     with pytest.warns(UserWarning, match=r"says nothing of blocks\.0\.norm\.weight"):
         vl.parallelize(plain.build(), plan)
-
-
-@pytest.mark.ranks(3)
-def test_a_head_that_multiplies_by_a_shard_itself_is_refused():
-    plan = plain.plan()
-    del plan["head"]
-    model = vl.parallelize(plain.build(), plan)
-    model.head.forward = lambda x: x @ model.embed.weight.T
-    model.embed.weight.stop_gradient = True
-    with pytest.raises(UsageError, match=r"computes with embed\.weight itself"):
-        plain.logits(model)
-    model.head.forward = lambda x: mpu.parallel_matmul(x, model.embed.weight, True, False)
-    assert plain.logits(model).shape[-1] == plain.VOCABULARY

@@ -17,7 +17,7 @@ from paddle import Tensor, nn
 from vendor_layers.checkpoint.formats.naming import is_head
 from vendor_layers.checkpoint.formats.plain import FUSED
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layers import PORTABLE, conversion, layer_class
+from vendor_layers.layers import PORTABLE, conversion, direct_use, layer_class
 from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import records
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
@@ -35,7 +35,7 @@ from vendor_layers.parallel.tensor.adapters import (
 
 _ALL_LINEAR = "all-linear"
 _PASSED_BY = (
-    "parallel_matmul would leave out the adapter of this weight's layer. Call the layer itself, or "
+    "A product by this weight would leave out the adapter of its layer. Call the layer itself, or "
     "leave it out of LoRA's targets."
 )
 
@@ -86,7 +86,14 @@ def is_also_the_head(model: nn.Layer, layer: nn.Layer) -> bool:
     config = getattr(model, "config", None)
     is_tied = getattr(config, "tie_word_embeddings", False)
     is_tied = is_tied and weight_shard(layer).layout.shape[0] == getattr(config, "vocab_size", None)
-    return is_tied or getattr(layer.weight, records.USED_AS_HEAD, False)
+    return is_tied or getattr(layer.weight, records.USED_AS_HEAD, False) or is_read(model, layer)
+
+
+def is_read(model: nn.Layer, layer: nn.Layer) -> bool:
+    """Whether the model's own code computes with the weight that this very layer holds."""
+    return direct_use.is_used_directly(layer) or id(layer.weight) in direct_use.hidden_references(
+        conversion.named_layers(model)
+    )
 
 
 def sites_of(model: nn.Layer) -> list[Site]:
@@ -196,6 +203,9 @@ def require_room(site: Site, new: Adapter) -> None:
 def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
     for site, adapter in adapters:
         require_room(site, adapter)
+    named = list(conversion.named_layers(model))
+    linear = [site.layer.weight for site, _ in adapters if not site.is_embedding]
+    direct_use.require_visible(named, linear, "LoRA")
     trained = set(map(id, factors_in(model)))
     for parameter in model.parameters():
         if id(parameter) not in trained:
@@ -209,6 +219,10 @@ def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
         set_adapters(layer, [*adapters_of(layer), adapter])
         if not site.is_embedding:
             records.set_mark(layer.weight, records.NOT_A_HEAD, _PASSED_BY)
+    # An embedding's adapter does not reach a tied head, but `merge` and `save` must know of one.
+    for site in sites_of(model):
+        if site.is_embedding or adapters_of(site.layer):
+            direct_use.watch([(site.name, site.layer)], [site.layer.weight])
 
 
 def factors_in(model: nn.Layer) -> list[Tensor]:

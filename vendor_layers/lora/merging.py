@@ -50,7 +50,8 @@ def merge(model: nn.Layer) -> nn.Layer:
     for layer in adapted:
         if lazy.is_lazy(layer.weight):
             raise UsageError(f"{layers[layer]} has no weight yet. Load the model before merging.")
-        if holders[id(layer.weight)] == 1 and attaching.is_also_the_head(model, layer):
+        is_untied = holders[id(layer.weight)] > 1 and not attaching.is_read(model, layer)
+        if attaching.is_also_the_head(model, layer) and not is_untied:
             raise UnsupportedError(
                 f"The table of {layers[layer]} is also the output head, which merging its adapter "
                 "would change. Keep the adapter, or use checkpoint.export, which unties the two."

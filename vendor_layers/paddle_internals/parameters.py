@@ -38,6 +38,10 @@ def parameter_table(layer: nn.Layer) -> dict[str, Tensor | None]:
     return layer._parameters
 
 
+def set_parameter_table(layer: nn.Layer, table: dict[str, Tensor | None]) -> None:
+    vars(layer)["_parameters"] = table
+
+
 def share_parameter_table(layer: nn.Layer, source: nn.Layer) -> None:
     layer._parameters = source._parameters
 

@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 
 from vendor_layers.checkpoint.formats.stored import some
 from vendor_layers.errors import UsageError
-from vendor_layers.layers import conversion
+from vendor_layers.layers import conversion, direct_use
 from vendor_layers.layers.head import TiedHead
 from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh import collectives, records
@@ -23,8 +23,6 @@ from vendor_layers.parallel.tensor import regions
 from vendor_layers.parallel.tensor.adapters import EMBEDDINGS, adapters_of
 from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.plan.styles import Replicated, Style, Vocabwise, style_of
-from vendor_layers.plan.tables import TableWatch
-from vendor_layers.resolver import resolve
 
 
 @dataclass
@@ -54,15 +52,15 @@ def parallelize(model: nn.Layer, plan: Mapping[str, Style | str]) -> nn.Layer:
     changes = [_prepared(*match) for match in _matches(named, plan)]
     shards = _shards(changes)
     _require_ties_followed(named, changes, shards)
+    split = [parameter for parameter, shard, _ in shards.values() if shard.is_split]
+    direct_use.require_visible(named, split, "parallelize")
     for parameter, shard, _ in shards.values():
         _cut(parameter, shard, team)
     for change in changes:
         _apply(change)
     if any(change.style.sequence_parallel for change in changes):
         _warn_of_unplanned(model, changes)
-    tables = {c.name: c.layer for c in changes if isinstance(c.style, Vocabwise)}
-    if tables and team.degree > 1 and resolve().implementations["parallel_matmul"] is None:
-        TableWatch(tables).attach(named[0][1])
+    direct_use.watch(named, split, are_split=True)
     return model
 
 

@@ -11,6 +11,7 @@ from paddle import nn
 from vendor_layers.errors import UsageError
 from vendor_layers.layers import conversion, layer_class
 from vendor_layers.layers.head import TiedHead
+from vendor_layers.plan.heads import require_plain_product
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,8 +88,8 @@ class Vocabwise(Style):
 class Head(Style):
     """Splits an output head's vocabulary.
 
-    The layer is an `nn.Linear`, or any layer whose `weight` is a split embedding's table: its
-    `forward` then becomes `x @ weight.T + bias`. The input is as for `Colwise`. The logits are
+    The layer is an `nn.Linear`, or any layer whose `weight` is a split embedding's table and
+    whose `forward` is `x @ weight.T + bias`. The input is as for `Colwise`. The logits are
     whole, or without `gather_output` this rank's, for `mpu.vocab_parallel_cross_entropy`.
     """
 
@@ -102,6 +103,7 @@ class Head(Style):
                 "Head takes an nn.Linear, or a layer that has only a tied weight and perhaps a "
                 f"bias, not this {type(layer).__name__}. Name the layer that makes the logits."
             )
+        require_plain_product(layer)
         return TiedHead(self.gather_output, self.sequence_parallel)
 
 
