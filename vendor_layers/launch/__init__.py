@@ -65,6 +65,7 @@ def started(
     relay: bool = False,
 ) -> Iterator[Job]:
     """A running job. No process or file outlives the block."""
+    settings.check_names()
     ranks = whole_number("The number of ranks", ranks)
     if devices is not None and not len(set(devices)) == len(devices) == ranks:
         raise UsageError(f"{ranks} rank(s) need as many different devices, not {list(devices)}.")

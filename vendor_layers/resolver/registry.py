@@ -11,8 +11,8 @@ from vendor_layers import settings
 from vendor_layers.backend import OPERATIONS, Backend, Device, Refusal
 from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.resolver.fallbacks import Fallbacks
+from vendor_layers.settings import ENTRY_POINT_GROUP
 
-ENTRY_POINT_GROUP = "vendor_layers.backends"
 _LIKENESS = 0.75
 _BUILT_IN = {
     "cpu": "vendor_layers.backends.cpu:CpuBackend",
@@ -108,6 +108,7 @@ def _rank(verdict: Verdict) -> tuple[float, str]:
 
 
 def choose_backend(device: Device) -> tuple[Backend, list[Verdict], Fallbacks]:
+    settings.check_names()
     fallbacks = Fallbacks()
     forced = settings.backend()
     verdicts = _examine_all(device, forced)  # the built-in ones import `ops`, which declares all
