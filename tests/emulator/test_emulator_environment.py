@@ -1,12 +1,16 @@
 """What environment() returns and refuses, in the calling process."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import plugins
 import pytest
 
 from vendor_layers.errors import BackendError, UsageError
+from vendor_layers.launch import plugin_build
 from vendor_layers.testing.emulator import environment
 
 
@@ -66,3 +70,54 @@ def test_paddle_is_not_imported():
         "environment('npu', 1); sys.exit('paddle' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], timeout=900).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("meant", "names"),
+    [
+        ("npu", "ascend Ascend-910B acsend huawei_npu nup npu0 npus 910b ascendnpu my_npu"),
+        ("xpu", "kunlun KunlunXin klunlun p800"),
+        ("mlu", "cambricon cambrcion mlu370"),
+        ("sdaa", "tecorigin sdda"),
+        ("gcu", "enflame inflame"),
+        (None, "nvidia cuda0 metax_gpu intel_hpu tpu"),
+    ],
+)
+def test_a_name_like_a_vendors_is_refused(meant, names):
+    for name in names.split():
+        with pytest.raises(UsageError, match=f"Did you mean {meant}" if meant else "not emulated"):
+            environment(name, 1)
+
+
+def test_a_generic_device_says_so_and_a_backend_may_claim_a_name(capsys, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(plugins.register(tmp_path, metax_gpu="absent:Backend"))
+    for name in ("chip", "acme", "emu", "my_device", "fake", "metax_gpu"):
+        assert environment(name, 1)["VENDOR_LAYERS_EMULATED"] == name
+        assert f"{name} is a generic device" in capsys.readouterr().err
+
+
+DAMAGE = {
+    "truncated": lambda library: os.truncate(library, 100),
+    "empty": lambda library: os.truncate(library, 0),
+    "zeroed": lambda library: library.write_bytes(bytes(9) + library.read_bytes()[9:]),
+    "missing": Path.unlink,
+    "a folder": lambda library: (library.unlink(), library.mkdir()),
+    "in a file": lambda library: (shutil.rmtree(library.parent), library.parent.touch()),
+    "beside a stray": lambda library: library.with_name("half.so").touch(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache_is_repaired(monkeypatch, empty_cache, damage):
+    def build(compiler, paddle, scratch):
+        (scratch / "built").write_bytes(b"code" * 100)
+        (scratch / "built").chmod(0o777)
+        return scratch / "built"
+
+    monkeypatch.setattr(plugin_build, "_build", build)
+    library = Path(environment("npu", 1)["CUSTOM_DEVICE_ROOT"], plugin_build.LIBRARY)
+    whole = library.read_bytes()
+    DAMAGE[damage](library)
+    environment("npu", 1)
+    assert list(library.parent.iterdir()) == [library] and library.read_bytes() == whole
+    assert whole.startswith(b"code" * 100) and not library.stat().st_mode & 0o022

@@ -5,8 +5,10 @@ Nothing here imports Paddle: a plug-in has to be in the environment before Paddl
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+import sys
 
 from vendor_layers import settings
 from vendor_layers.errors import UsageError
@@ -16,13 +18,26 @@ _STAND_INS = EMULATOR / "stand_ins"
 _MAX_DEVICES = 64
 # Names that Paddle or VENDOR_LAYERS_DEVICE would not read as a plug-in's type.
 _RESERVED = re.compile(r"auto|cpu|cuda|rocm|dcu|ipu|(gpu|xpu).*")
+# Each emulated type, and what else people call its vendor, its chips and their software.
+_VENDORS = {
+    "npu": ("npu", "ascend", "huawei", "shengteng", "atlas", "cann", "hccl", "910", "310", "950"),
+    "xpu": ("xpu", "kunlun", "baidu", "p800"),
+    "mlu": ("mlu", "cambricon", "hanwuji", "siyuan"),
+    "sdaa": ("sdaa", "tecorigin", "teco", "taichu"),
+    "gcu": ("gcu", "enflame", "suiyuan"),
+}
+_NOT_EMULATED: tuple[str, ...] = ("cpu", "gpu", "cuda", "nvidia", "a100", "h100", "amd", "rocm")
+_NOT_EMULATED += ("dcu", "hygon", "ipu", "graphcore", "tpu", "hpu", "intel", "habana", "gaudi")
+_NOT_EMULATED += ("mps", "apple", "iluvatar", "metax", "biren", "musa", "mthreads", "trainium")
+_SHORT = 5  # letters; a shorter word turns up inside others by chance
 
 
 def environment(device: str, device_count: int) -> dict[str, str]:
     """The variables that give a new Python process `device_count` emulated devices.
 
     `device` is "npu", "mlu", "sdaa" or "gcu" (a plug-in with the vendor's operators), "xpu" (a
-    stand-in `paddle_xpu` over CPU tensors) or any other plug-in type (a plug-in alone).
+    stand-in `paddle_xpu` over CPU tensors) or a type of your own (a plug-in alone). A name that
+    reads like a vendor's is refused, unless an installed backend has it.
     `device_count` must exceed the highest device index in use. The first call for a plug-in
     compiles it, and raises BackendError if it cannot.
     """
@@ -62,14 +77,43 @@ def environment(device: str, device_count: int) -> dict[str, str]:
 
 def _device_type(device: object) -> str:
     name = device.strip().lower() if isinstance(device, str) else ""
-    if not re.fullmatch(r"[a-z][a-z0-9_]{0,30}", name):
-        raise UsageError(
-            f"{device!r} is not a device type. Use npu, xpu or a plug-in's type such as mlu: "
-            "up to 31 letters, digits and underscores, starting with a letter, with no index."
-        )
-    if name != "xpu" and _RESERVED.fullmatch(name):
+    if name in _VENDORS:
+        return name
+    if _RESERVED.fullmatch(name):
         raise UsageError(
             f"Cannot emulate {name!r}: the name is reserved for Paddle's built-in devices. "
             "Use npu, xpu or a plug-in's type such as mlu."
         )
+    is_valid = re.fullmatch(r"[a-z][a-z0-9_]{0,30}", name)
+    if (lookalike := _lookalike(name)) and not (is_valid and name in settings.outside_backends()):
+        meant = next((kind for kind, words in _VENDORS.items() if lookalike in words), None)
+        remedy = f"Did you mean {meant}?" if meant else "That vendor's device is not emulated."
+        raise UsageError(
+            f"Cannot emulate {device!r}: it reads like {lookalike}, but would have none of that "
+            f"device's limits. {remedy} Use npu, xpu or a plug-in's type such as mlu, sdaa or gcu. "
+            "For a generic device, use chip, or the name of a backend that you have installed."
+        )
+    if not is_valid:
+        raise UsageError(
+            f"{device!r} is not a device type. Use npu, xpu or a plug-in's type such as mlu: "
+            "up to 31 letters, digits and underscores, starting with a letter, with no index."
+        )
+    print(
+        f"vendor_layers: the emulated {name} is a generic device, with no vendor's operators or "
+        "limits. For a vendor's, emulate npu, mlu, sdaa or gcu.",
+        file=sys.stderr,
+    )
     return name
+
+
+def _lookalike(name: str) -> str | None:
+    """The vendor's or product's name that this one contains, or misspells."""
+    known = [*itertools.chain(*_VENDORS.values()), *_NOT_EMULATED]
+    parts = [name, *re.findall(r"[a-z]+", name), *re.findall(r"[a-z0-9]+", name)]
+
+    def typos(word: str) -> int:
+        is_inside = word in name if len(word) > _SHORT else name.startswith(word)
+        return 0 if is_inside else min(settings.typos(part, word) for part in parts)
+
+    near = [word for word in known if typos(word) <= (2 if len(word) > _SHORT else 1)]
+    return min(near, key=typos, default=None)

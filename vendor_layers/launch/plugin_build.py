@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
+import os
 import platform
 import re
 import shlex
@@ -25,29 +26,62 @@ _FLAGS = ("-std=c++17", "-fPIC", "-pthread", "-w")
 _OPTIMISED = ("arithmetic.cc", "collectives.cc", "memory.cc", "staging.cc", "streams.cc")
 _STEP_TIMEOUT_SECONDS = 600
 _PARALLEL_STEPS = 4
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_OWNER_WRITES = 0o755  # whatever the umask, no other user may replace code that we load
 
 
 def plugin_folder() -> Path:
-    """The folder that holds the compiled plug-in and no other library."""
+    """The folder that holds the compiled plug-in and no other library. Damage is repaired."""
     if sys.platform != "linux":
         raise BackendError("The device emulator needs Linux. Run it in a Linux container.")
     paddle = _paddle_folder()
     folder = settings.cache_folder() / "emulator" / _cache_key(paddle)
-    if (folder / LIBRARY).is_file():
-        return folder
-    compiler = _compiler()
-    print(f"vendor_layers: compiling the device emulator, once, into {folder}.", file=sys.stderr)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Concurrent builds need no lock: each has its own folder, and the rename is atomic.
-        with tempfile.TemporaryDirectory(prefix="build-", dir=folder.parent) as scratch:
-            _build(compiler, paddle, Path(scratch)).replace(folder / LIBRARY)
+        if not _is_intact(folder / LIBRARY):
+            _install(paddle, folder)
+        for stray in set(folder.glob("*.so")) - {folder / LIBRARY}:  # Paddle would load it
+            _remove(stray)
     except OSError as error:
         raise BackendError(
             f"Cannot build the device emulator in {folder}: {error}. "
             "Set XDG_CACHE_HOME to a writable folder."
         ) from error
     return folder
+
+
+def _is_intact(library: Path) -> bool:
+    """A library ends with the checksum of the rest, so that one rename puts both in place."""
+    try:
+        content = library.read_bytes()
+    except OSError:
+        return False
+    return content[-_CHECKSUM_BYTES:] == hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest()
+
+
+def _install(paddle: Path, folder: Path) -> None:
+    compiler, library = _compiler(), folder / LIBRARY
+    why = "again, since its library is damaged" if os.path.lexists(library) else "once"
+    print(f"vendor_layers: compiling the device emulator, {why}, into {folder}.", file=sys.stderr)
+    for level in (settings.cache_folder(), folder.parent, folder):
+        if level != settings.cache_folder() and os.path.lexists(level) and not level.is_dir():
+            level.unlink(missing_ok=True)
+        level.mkdir(_OWNER_WRITES, parents=True, exist_ok=True)
+    # Concurrent builds need no lock: each has its own folder, and the rename is atomic.
+    with tempfile.TemporaryDirectory(prefix="build-", dir=folder.parent) as scratch:
+        built = _build(compiler, paddle, Path(scratch))
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())
+        built.chmod(built.stat().st_mode & _OWNER_WRITES)
+        if library.is_dir():
+            _remove(library)
+        built.replace(library)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _paddle_folder() -> Path:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Mapping, MutableMapping
 
+from vendor_layers.errors import UsageError
 from vendor_layers.launch.cores import usable_cores
 from vendor_layers.launch.emulation import environment
 
@@ -48,6 +49,12 @@ def for_launcher(
 
 def _emulating(given: Mapping[str, str], device: str, count: int) -> dict[str, str]:
     emulated = environment(device, count)
+    requested = given.get("VENDOR_LAYERS_DEVICE", "").partition(":")[0].strip().lower()
+    if requested == "cpu" and emulated["CUSTOM_DEVICE_ROOT"]:  # the xpu stand-in is on the CPU
+        raise UsageError(
+            f"VENDOR_LAYERS_DEVICE=cpu would keep the job off the emulated {device}, and so away "
+            "from its limits. Unset the variable, or do not emulate."
+        )
     if "PYTHONPATH" in emulated:
         paths = emulated["PYTHONPATH"].split(os.pathsep)[0], given.get("PYTHONPATH")
         emulated["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
