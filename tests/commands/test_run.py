@@ -1,9 +1,11 @@
+import argparse
 import json
 import signal
+from unittest import mock
 
 import pytest
 
-from vendor_layers.cli import main
+from vendor_layers.cli import main, run
 from vendor_layers.launch.cores import usable_cores
 from vendor_layers.launch.endings import Ending, failures
 
@@ -33,14 +35,15 @@ import paddle, vendor_layers as vl
 vl.mpu.initialize_model_parallel(2)
 assert vl.mpu.reduce_from_tensor_model_parallel_region(paddle.ones([1])).item() == 2
 """
-    job = start(code, "--devices", "two words", **OF_AN_OUTER_JOB, **THE_USERS)
+    given = ["--", "--devices", "two words", "--r", "-h", "", "-m", "x"]
+    job = start(code, *given, **OF_AN_OUTER_JOB, **THE_USERS)
     out, errors = job.communicate(timeout=120)
     assert job.returncode == 0, errors
     lines = [line for line in out.splitlines() if "--devices" in line]
     first, second = sorted(lines, key=lambda line: line[1] == "r")
     assert second.startswith("[rank 1] ")
     arguments, environment = json.loads(first)
-    assert arguments == ["--devices", "two words"]
+    assert arguments == given
     assert environment.items() >= (THE_USERS | {"RANK": "0", "WORLD_SIZE": "2"}).items()
     assert environment["OMP_NUM_THREADS"] == str(max(1, usable_cores() // 2))
     assert environment["PADDLE_CURRENT_ENDPOINT"].startswith("127.0.0.1:")
@@ -114,8 +117,45 @@ def test_a_failing_rank_gives_its_own_error_and_status(start):
         (["--ranks", "0", __file__], "at least 1"),
         (["--ranks", "3", "--devices", "0,1", __file__], "as many different devices"),
         (["--emulate", "gpu", __file__], "reserved"),
+        (["--emulate", "Ascend", __file__], "Did you mean npu?"),
     ],
 )
 def test_a_mistake_is_one_message(capsys, arguments, message):
     assert main(["run", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [[], ["--"], ["--ranks", "2"], ["--ranks=2", "--retrofit"], ["--prof", "--trace", "t", "--"]],
+)
+@pytest.mark.parametrize(
+    "given",
+    [[], ["--r", "16"], ["--r=1"], ["--", "--", "a"], ["-h"], ["--version"], ["--=", "--ranks"]],
+)
+def test_all_that_follows_the_script_is_its_own(ours, given):
+    with mock.patch.object(run, "launch", return_value=mock.Mock(status=0)) as launch:
+        assert main(["run", *ours, __file__, *given]) == 0
+    assert list(map(str, launch.call_args.args[0])) == [__file__, *given]
+
+
+def test_the_script_is_found_after_every_option():
+    run.add_arguments(parser := argparse.ArgumentParser())
+    for name, action in parser._option_string_actions.items():
+        ours = [name, *["1"] * (action.nargs != 0), "job.py"]
+        assert run.split_at_script([*ours, "a", "b"]) == (ours, ["a", "b"])
+
+
+@pytest.mark.parametrize("command", [["explain"], ["conform"], ["run", __file__]])
+def test_every_command_refuses_a_vendors_name_and_a_misspelt_variable(command, capsys, monkeypatch):
+    assert main([command[0], "--emulate", "huawei", *command[1:]]) == 2
+    assert "Did you mean npu?" in capsys.readouterr().err
+    monkeypatch.setenv("VENDOR_LAYERS_STRCIT", "1")
+    assert main(command) == 2
+    assert "Did you mean VENDOR_LAYERS_STRICT?" in capsys.readouterr().err
+
+
+def test_a_leftover_choice_of_the_cpu_does_not_undo_the_emulator(capsys, monkeypatch):
+    monkeypatch.setenv("VENDOR_LAYERS_DEVICE", " CPU")
+    assert main(["run", "--emulate", "npu", __file__]) == 2
+    assert "off the emulated npu" in capsys.readouterr().err

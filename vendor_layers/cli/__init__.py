@@ -9,7 +9,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from vendor_layers import __version__
+from vendor_layers import __version__, settings
+from vendor_layers.cli.run import split_at_script
 from vendor_layers.errors import VendorLayersError
 
 # A module has HELP, add_arguments(parser) and run(arguments), and imports Paddle only in `run`.
@@ -34,10 +35,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:1] != ["run"]:
+        return _parser().parse_args(words)
+    ours, scripts = split_at_script(words[1:])
+    arguments = _parser().parse_args(["run", *ours])
+    arguments.args = scripts
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, on every import
     try:
+        settings.check_names()
         status = arguments.handler(arguments)
         sys.stdout.flush()
     except VendorLayersError as error:

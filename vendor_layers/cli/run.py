@@ -14,6 +14,7 @@ from vendor_layers.layout import whole_number
 HELP = "Run a script on several ranks of this host, through paddle.distributed.launch."
 _TRACE = Path("vendor-layers-trace.json")
 _GRACE_SECONDS = 300.0  # enough to finish a step and write some hundred gigabytes
+_WITHOUT_A_VALUE = ("-h", "--help", "--retrofit", "--profile")
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser, default_ranks: int) -> None:
@@ -74,6 +75,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("script", type=Path, help="the Python file that every rank runs")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+
+
+def split_at_script(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our words, which end with the script's name, and the script's.
+
+    argparse must not see the latter: it drops a `--`, and refuses what could abbreviate two of
+    our options.
+    """
+    position = 0
+    while position < len(words) and (word := words[position]).startswith("-"):
+        position += 1
+        if word == "--":
+            break
+        if "=" not in word and not any(option.startswith(word) for option in _WITHOUT_A_VALUE):
+            position += 1
+    return words[: position + 1], words[position + 1 :]
 
 
 def run(arguments: argparse.Namespace) -> int:
