@@ -15,6 +15,7 @@ from vendor_layers.backend import OPERATIONS, Refusal
 from vendor_layers.columns import aligned
 from vendor_layers.layers import PORTABLE
 from vendor_layers.mesh.axes import DATA, EXPERT_DATA, TENSOR, TENSOR_X, current_mesh
+from vendor_layers.paddle_internals import loopback
 from vendor_layers.paddle_internals.layers import MISSING_SEQUENCE_LAYERS
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import Selection
@@ -127,6 +128,12 @@ def explain() -> Report:
     """
     selection = resolve()
     notes = list(selection.backend.notes())
+    notes += [f"{name} is set, but nothing reads it." for name in settings.unread_variables()]
+    if not loopback.is_one_host():
+        notes.append(
+            "The job may span hosts, so its TCP stores listen on every interface, with no "
+            "authentication. Keep it on a network that you trust."
+        )
     if MISSING_SEQUENCE_LAYERS:
         notes.append(
             f"Paddle's sequence-parallel module is missing ({MISSING_SEQUENCE_LAYERS}). Our "

@@ -2,7 +2,8 @@
 
 Neither has a name in any file system. The sockets are in Linux's abstract namespace, and the
 segment is an anonymous file handed over them, so nothing is left behind however a rank ends, and
-the size of /dev/shm does not matter.
+the size of /dev/shm does not matter. Abstract sockets have no permissions, so both ends of each
+connection check that the other is the same user before they send anything.
 """
 
 from __future__ import annotations
@@ -118,6 +119,9 @@ class Connections:
                 peer = socket.socket(socket.AF_UNIX)
                 peer.settimeout(self._timeout)
                 peer.connect(f"\0{names[rank]}")
+                if not _same_user(peer):
+                    peer.close()
+                    raise PermissionError(f"another user holds the address of rank {rank}")
                 peer.sendall(self._rank.to_bytes(4, "little"))
                 self._peers[rank] = peer
             while len(self._peers) < len(names) - 1:

@@ -8,7 +8,7 @@ import Paddle.
 COPY_PATCHES = {
     "paddle.Tensor.set_value": [{"patch_import": f"{__name__}.storage.set_value_wrapper"}],
 }
-# And where there are several: quick stores, and one for each gloo group.
+# And where there are several: quick stores on loopback, and one for each gloo group.
 START_UP_PATCHES = {
     "paddle.base.core.create_or_get_global_tcp_store": [
         {"patch_import": f"{__name__}.stores.prompt_store_wrapper"}

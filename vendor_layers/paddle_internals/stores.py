@@ -1,4 +1,4 @@
-"""Paddle's TCP stores, without their needless pauses."""
+"""Paddle's TCP stores, without their needless pauses, and on loopback in a job on one host."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from paddle.distributed import collective
 
 from vendor_layers import settings
 from vendor_layers.errors import CollectiveError
+from vendor_layers.paddle_internals import loopback
 
 _LISTENER_SECONDS = 30  # after which Paddle's own retries and deadline take over
 # What Paddle's store raises, by version and by call, once its host has gone.
@@ -61,7 +62,7 @@ class Store:
 
 def _free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((loopback.ADDRESS, 0))
         return probe.getsockname()[1]
 
 
@@ -78,6 +79,7 @@ def _send_promptly(address: str | None) -> None:
 @functools.cache
 def global_store() -> Store:
     """The job's store. It ends with rank 0."""
+    loopback.confine()
     return Store(core.create_or_get_global_tcp_store(), settings.text("PADDLE_MASTER"))
 
 
@@ -95,7 +97,8 @@ def _end_verbose_logging() -> None:
 
 
 def host_store() -> Store:
-    host = paddle.distributed.ParallelEnv().current_endpoint.rpartition(":")[0] or "127.0.0.1"
+    own = paddle.distributed.ParallelEnv().current_endpoint.rpartition(":")[0]
+    host = loopback.ADDRESS if loopback.confine() or not own else own
     port, seconds = _free_port(), math.ceil(settings.timeout())
     return Store(core.TCPStore(host, port, True, 0, seconds), f"{host}:{port}")
 
@@ -121,13 +124,14 @@ def _wait_for_listener(address: str) -> None:
 
 def prompt_store_wrapper(get_store: Callable[[], Any]) -> Callable[[], Any]:
     """Wraps `paddle.base.core.create_or_get_global_tcp_store`."""
+    loopback.confine()  # now, since Paddle's C++ can start the store without this function
 
     @functools.cache
     def get_store_promptly() -> Any:
+        separate_gloo_stores()
         master = settings.text("PADDLE_MASTER")
         if master and paddle.distributed.ParallelEnv().rank:
             _wait_for_listener(master)
-        separate_gloo_stores()
         store = get_store()
         _send_promptly(master)
         return store
@@ -155,11 +159,12 @@ def _group_store(group_id: int, is_host: bool) -> Store:
 
 @functools.cache
 def separate_gloo_stores() -> None:
-    """From now on, give each new gloo group a store of its own.
+    """From now on, give each new gloo group a store of its own, on loopback if it can be.
 
     Paddle's all publish their addresses under the same keys of one store, so a new group can read
     those of an earlier one. From three or four ranks on, that ends in "Connection refused".
     """
+    loopback.confine()
     create = collective._new_process_group_impl
 
     @functools.wraps(create)
