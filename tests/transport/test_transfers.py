@@ -1,17 +1,20 @@
-"""Send, receive and all-to-all; threads; and communicators written for earlier releases."""
+"""Send, receive and all-to-all; threads; a backend's own transport; and what listens."""
 
+import json
 import random
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import paddle
+import psutil
 import pytest
 from support import degree, rank, variables
 
 import vendor_layers as vl
-from vendor_layers import mpu
-from vendor_layers.comm import Communicator
+from vendor_layers import mpu, toolkit
+from vendor_layers.comm import Communicator, mailboxes
 from vendor_layers.errors import CollectiveError, UsageError
 from vendor_layers.mesh.team import Team
 
@@ -167,37 +170,82 @@ def test_one_thread_at_a_time_may_have_any_name_and_each_may_have_a_group(comm):
     assert in_threads(serve, beside) == []
 
 
-class WrittenFor8c93d79(Communicator):
-    """It overrides the collectives that there were, through Paddle's public functions."""
-
-    on_host = True
+class OwnTransport(Communicator):
+    """Everything travels as JSON through the store, and Paddle's library is out of reach."""
 
     def __init__(self, group):
         super().__init__(group)
-        self.transport, self.reductions = "old", 0
+        self._paddles, self.carried = mock.NonCallableMock(["is_gloo"], is_gloo=False), []
 
-    def all_reduce(self, x, op="sum", *, overwrite=False):
-        self.reductions += 1
-        out = x.detach().clone()
-        paddle.distributed.all_reduce(
-            out, getattr(paddle.distributed.ReduceOp, op.upper()), self.group
-        )
-        return out
+    def everyones(self, name, value):
+        self.carried.append(name)
+        return toolkit.exchange(self.group, "a test", value)
 
-    def all_gather(self, x, sizes=None):
-        pieces = []
-        paddle.distributed.all_gather(pieces, x, self.group)
-        return paddle.concat(pieces)
+    def run_all_reduce(self, call, x, op, overwrite):
+        terms = self.everyones("all_reduce", x.tolist())
+        return paddle.to_tensor(getattr(np, op)(terms, axis=0), x.dtype)
+
+    def run_all_gather(self, call, x, sizes):
+        return paddle.to_tensor(np.concatenate(self.everyones("all_gather", x.tolist())), x.dtype)
+
+    def run_reduce_scatter(self, call, x, sizes):
+        total = np.sum(self.everyones("reduce_scatter", x.tolist()), axis=0)
+        return paddle.to_tensor(np.split(total, np.cumsum(sizes))[self.rank], x.dtype)
+
+    def run_broadcast(self, call, x, source):
+        return paddle.to_tensor(self.everyones("broadcast", x.tolist())[source], x.dtype)
+
+    def run_share_integers(self, call, values):
+        return self.everyones("integers", list(values))
+
+    def run_transfer(self, call, x, source, destination):
+        self.carried.append("transfer")
+        text = json.dumps(x.tolist() if self.rank == source else None)
+        sent = mailboxes.exchange("a test", self.rank, [source, destination], text, "a test")[0]
+        x.copy_(paddle.to_tensor(json.loads(sent), x.dtype), True)
 
 
-def test_an_old_communicator_serves_and_gains_the_new_calls(monkeypatch):
+@pytest.fixture
+def own(monkeypatch):
     with variables():
-        monkeypatch.setattr(Team().selection.backend, "communicator", WrittenFor8c93d79)
-        comm = Team().comm
-        layer = vl.RowParallelLinear(6, 1, paddle.nn.initializer.Constant(1.0))
-        assert layer(paddle.ones([1, 6])).item() == 6 and comm.reductions == 1
-        assert (
-            comm.start_all_reduce(paddle.ones([1]))().item() == comm.size and comm.reductions == 2
-        )
-        assert comm.gather_integers(rank()) == tuple(range(comm.size))
-        assert comm.all_to_all(paddle.full([comm.size], rank())).tolist() == list(range(comm.size))
+        monkeypatch.setattr(Team().selection.backend, "communicator", OwnTransport)
+        yield Team().comm
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+def test_an_own_transport_carries_backward(own, sequence):
+    kind = vl.ColumnSequenceParallelLinear if sequence else vl.ColumnParallelLinear
+    layer = kind(4, 6, paddle.nn.initializer.Constant(1.0), gather_output=False)
+    x = paddle.to_tensor(np.ones([2, 4], "float32"), stop_gradient=False)
+    out = layer(x)
+    own.carried.clear()
+    out.sum().backward()
+    assert ("reduce_scatter" if sequence else "all_reduce") in own.carried
+    assert (x.grad.numpy() == 6).all()
+
+
+def test_an_own_transport_carries_started_sums_integers_and_all_to_all(own):
+    ranks, mine = list(range(own.size)), paddle.full([own.size], rank())
+    assert own.start_all_reduce(mine.clone())().tolist() == [sum(ranks)] * own.size
+    assert own.start_reduce_scatter(mine)().tolist() == [sum(ranks)]
+    assert own.gather_integers(rank()) == tuple(ranks)
+    assert own.all_to_all(mine).tolist() == ranks
+    assert set(own.carried) == {"all_reduce", "reduce_scatter", "integers", "transfer"}
+
+
+def test_overriding_a_public_call_is_refused():
+    kind = type("Old", (Communicator,), {"all_reduce": lambda self, x: x})
+    with pytest.raises(UsageError, match=r"Old overrides all_reduce.*Override run_all_reduce"):
+        kind(Team().group)
+
+
+def test_the_rank_and_its_launcher_listen_on_loopback_only(comm):
+    comm.all_to_all(paddle.ones([comm.size]))  # on gloo, with a store for each pair
+    me = psutil.Process()
+    listening = [
+        found.laddr.ip
+        for process in [me, *me.parents()[:2]]
+        for found in process.net_connections("inet")
+        if found.status == psutil.CONN_LISTEN
+    ]
+    assert set(listening) == {"127.0.0.1"}

@@ -25,6 +25,16 @@ Sizes = Sequence[int]
 _Result = TypeVar("_Result")
 _LABEL = "A collective"
 _LENGTHS = calls.describe("all_gather", "lengths", (1,), ())
+# Each public call, and the method that a transport overrides to carry it.
+_CARRIED_BY = {
+    "all_reduce": "run_all_reduce",
+    "all_gather": "run_all_gather",
+    "reduce_scatter": "run_reduce_scatter",
+    "broadcast": "run_broadcast",
+    "all_to_all": "run_all_to_all",
+    "send": "run_transfer",
+    "receive": "run_transfer",
+}
 failed_groups: WeakSet[Group] = WeakSet()  # whose library may be stuck in a call
 
 
@@ -56,7 +66,8 @@ class Communicator:
     means equal lengths. Ranks are numbered within the group. One thread at a time may call.
 
     A transport overrides the `run_` methods. They get checked arguments, and `call`: bytes that are
-    equal on all ranks unless these have made different calls.
+    equal on all ranks unless these have made different calls. The `start_` calls go
+    through them too, and then finish before they return.
 
     Attributes:
         group: Paddle's group. `rank` and `size` are within it.
@@ -71,6 +82,12 @@ class Communicator:
     closed = False
 
     def __init__(self, group: Group) -> None:
+        for name, carrier in _CARRIED_BY.items():
+            if self._overrides(name):
+                raise UsageError(
+                    f"{type(self).__name__} overrides {name}, which not every collective passes "
+                    f"through. Override {carrier} instead."
+                )
         self.group = group
         self.rank: int = group.rank
         self.size: int = group.nranks
@@ -79,9 +96,8 @@ class Communicator:
         self.transport: str = self._paddles.name
         self._in_use = threading.RLock()
         self._out_of_order: str | None = None
-        if type(self).run_transfer is Communicator.run_transfer:
-            # Now and not at first use, so that the others can tell if this rank dies.
-            mailboxes.open_own(group.ranks[self.rank])
+        # Now and not at first use, so that the others can tell if this rank dies.
+        mailboxes.open_own(group.ranks[self.rank])
 
     def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
         """The elementwise "sum", "max" or "min". `overwrite=True` lets it reuse `x`'s memory."""
@@ -146,7 +162,7 @@ class Communicator:
 
     def start_all_reduce(self, x: Tensor) -> Pending:
         """Begin a sum that may overwrite `x`. Call the result to wait for it."""
-        if self.on_host or 0 in x.shape:
+        if self.on_host or 0 in x.shape or self._overrides("run_all_reduce"):
             done = self.all_reduce(x, overwrite=True)
             return lambda: done
         call, out = self._describe("all_reduce(sum)", x, x.shape), _writable(x, overwrite=True)
@@ -155,7 +171,7 @@ class Communicator:
 
     def start_reduce_scatter(self, x: Tensor, sizes: Sequence[int] | None = None) -> Pending:
         """Begin a `reduce_scatter`. Call the result to wait for it."""
-        if self.on_host or 0 in x.shape:
+        if self.on_host or 0 in x.shape or self._overrides("run_reduce_scatter"):
             done = self.reduce_scatter(x, sizes)
             return lambda: done
         sizes = checks.scatter_sizes(x, sizes, self.size)
@@ -170,10 +186,8 @@ class Communicator:
         return result
 
     def gather_integers(self, value: int) -> tuple[int, ...]:
-        """Every rank's `value`. On an accelerator the host waits for the device."""
-        if type(self).run_share_integers is Communicator.run_share_integers:
-            return tuple(self.all_gather(paddle.to_tensor([value], "int64")).tolist())
-        return tuple([row[0] for row in self.share_integers(_LENGTHS, [value])])
+        """Every rank's `value`. It never waits for a device."""
+        return tuple([row[0] for row in self.share_integers(_LENGTHS, [int(value)])])
 
     def share_integers(self, call: bytes, values: Sizes) -> Sequence[Sizes]:
         """Every rank's `values`, if all make this `call`. It never waits for a device."""
@@ -237,16 +251,18 @@ class Communicator:
         x, out = contiguous(x.detach()), _empty_rows(x, sum(received))
         if 0 in x.shape[1:]:
             return out
-        if not self._paddles.is_gloo and all(map(all, counts)):
+        has_own_transfers = self._overrides("run_transfer")
+        if not has_own_transfers and not self._paddles.is_gloo and all(map(all, counts)):
             self._paddles.all_to_all(out, x, received, sent)
             return out
+        move = self.run_transfer if has_own_transfers else self._move  # the ranks have met already
         # In one order on all ranks, so that no two wait for each other.
         outgoing, pieces = _runs(x, sent), [_empty_rows(x, rows) for rows in received]
         pieces[self.rank] = outgoing[self.rank]
         for source, destination in itertools.permutations(range(self.size), 2):
-            if self.rank in (source, destination):
+            if self.rank in (source, destination) and counts[source][destination]:
                 piece = outgoing[destination] if source == self.rank else pieces[source]
-                self._move(call, contiguous(piece), source, destination)
+                move(call, contiguous(piece), source, destination)
         filled = [piece for piece in pieces if piece.shape[0]]
         return paddle.concat(filled) if filled else out
 
@@ -254,6 +270,10 @@ class Communicator:
         """Called on these two ranks only. The source's contiguous `x` fills the destination's."""
         self._meet(sorted([source, destination]), call, ())
         self._move(call, x, source, destination)
+
+    def _overrides(self, method: str) -> bool:
+        """Whether a transport has its own, which a short cut to Paddle's library would pass by."""
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Communicator, method)
 
     def _meet(self, members: Sizes, call: bytes, values: Sizes) -> Sequence[Sizes]:
         if self.size > 2:  # two others may be in a first transfer, which waits for this rank

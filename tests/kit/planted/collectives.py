@@ -113,9 +113,9 @@ def all_to_all_loses_the_end_of_a_long_row(right, state, *arguments):
     return out
 
 
-@fault("send", "send-plain")
-def send_ignores_strides(right, state, x, destination):
-    right(as_dense(x), destination)
+@fault("run_transfer", "send-plain")
+def a_transfer_loses_its_last_row(right, state, call, x, source, destination):
+    right(call, x[:-1] if x.ndim else x, source, destination)
 
 
 @fault("gather_integers", "gather_integers-plain-int64")
