@@ -20,8 +20,7 @@ class Pool:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._take, self._release = library.pool_take, library.pool_release
         self._take.argtypes = [ctypes.c_char_p, *[ctypes.c_int64] * 3]
-        self._release.argtypes = [ctypes.c_int64]
-        self._take.restype, self._release.restype = ctypes.c_void_p, ctypes.c_int64
+        self._take.restype, self._release.restype = ctypes.c_void_p, None
 
     def take(self, shape: Sequence[int], dtype: Any) -> Tensor | None:
         if dtype not in _TYPES:
@@ -29,6 +28,6 @@ class Pool:
         address = self._take(struct.pack(f"{len(shape)}q", *shape), len(shape), *_TYPES[dtype])
         return address and from_dlpack_address(address)
 
-    def release(self) -> int:
-        """Give back the slabs that hold no tensor. Returns the bytes of the others."""
-        return self._release(0)
+    def release(self) -> None:
+        """Give the system back all the memory that holds no tensor."""
+        self._release()

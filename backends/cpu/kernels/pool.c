@@ -3,16 +3,27 @@
 // Blocks are cut from slabs, lowest address first, and merge with their neighbours when they are
 // freed. Paddle gets each as a DLPack tensor, whose deleter brings it back. The process's own
 // allocator is left as it is.
+//
+// A slab is address space, and only the pages that blocks have covered are resident. Free pages
+// go back to the system when the pool outgrows the most that was live at once, or when they idle.
 #include <pthread.h>
 #include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "runtime.h"
 
-#define SLAB_BYTES (256L << 20)
-#define HUGE_PAGE (2L << 20)
-#define IDLE_SECONDS 30  // after which an empty slab is given back for good
+#define PAGE (2L << 20)  // the unit of account, which is a huge page
+#define SLAB_BYTES (1L << 30)
+#define SPARE_BYTES (32L << 20)  // may be resident besides the peak and a quarter of it
+#define IDLE_SECONDS 10
 #define MOST_AXES 9
+
+struct slab {
+  char *mapping, *start;  // the second is aligned to a page
+  i64 bytes, number;
+  time_t used_at[];  // by page; 0 if it is not resident
+};
 
 struct block {
   struct {  // a DLManagedTensor
@@ -28,14 +39,13 @@ struct block {
   i64 shape[MOST_AXES], strides[MOST_AXES], bytes;
   struct block *before, *after;
   struct block *next_free, **link_to_it;  // the free blocks, in no order: there are few
-  char *slab;
-  i64 slab_number;
+  struct slab *slab;
   int is_free;
-  time_t freed_at;
 };
 
 static struct block ends = {.before = &ends, .after = &ends};
 static struct block *first_free;
+static i64 live_bytes, peak_bytes, resident_bytes;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
@@ -52,18 +62,17 @@ static void mark_used(struct block *b) {
   if (b->next_free) b->next_free->link_to_it = b->link_to_it;
 }
 
-static struct block *insert_after(struct block *before, char *slab, char *data, i64 bytes) {
+static struct block *insert_after(struct block *before, struct slab *slab, char *data, i64 bytes) {
   struct block *new = malloc(sizeof *new);
   if (!new) return NULL;
   *new = (struct block){.tensor.data = data, .bytes = bytes, .slab = slab,
-                        .slab_number = before->slab_number + (slab != before->slab),
                         .before = before, .after = before->after};
   mark_free(new);
   return before->after = new->after->before = new;
 }
 
 static int comes_before(const struct block *a, const struct block *b) {
-  return a->slab == b->slab ? a->tensor.data < b->tensor.data : a->slab_number < b->slab_number;
+  return a->slab == b->slab ? a->tensor.data < b->tensor.data : a->slab->number < b->slab->number;
 }
 
 static void drop(struct block *old) {
@@ -72,52 +81,86 @@ static void drop(struct block *old) {
   free(old);
 }
 
-static int is_empty_slab(const struct block *b) {
-  return b->is_free && b->before->slab != b->slab && b->after->slab != b->slab;
+static i64 offset_of(const struct block *b) { return b->tensor.data - b->slab->start; }
+
+static void note_use(const struct block *b) {
+  const time_t now = time(NULL);
+  for (i64 page = offset_of(b) / PAGE; page * PAGE < offset_of(b) + b->bytes; page++) {
+    resident_bytes += b->slab->used_at[page] ? 0 : PAGE;
+    b->slab->used_at[page] = now;
+  }
 }
 
-// Returns how many bytes of the pool are left, in use or not.
-EXPORT i64 pool_release(i64 idle_seconds) {
-  const time_t now = time(NULL);
-  i64 left = 0;
-  lock();
-  for (struct block *b = ends.after, *next; next = b->after, b != &ends; b = next) {
-    if (is_empty_slab(b) && now - b->freed_at >= idle_seconds)
-      munmap(b->slab, b->bytes), drop(b);
-    else
-      left += b->bytes;
+// Gives back free pages that have idled, and others until `most` bytes are resident. It begins
+// with the last, which a new block is least likely to cover.
+static void trim(i64 most) {
+  const time_t idle_since = time(NULL) - IDLE_SECONDS;
+  for (struct block *b = ends.before, *next; next = b->before, b != &ends; b = next) {
+    if (!b->is_free) continue;
+    struct slab *slab = b->slab;
+    int keeps_any = 0;
+    for (i64 page = (offset_of(b) + b->bytes) / PAGE; page-- > CEIL_DIV(offset_of(b), PAGE);) {
+      if (slab->used_at[page] && (resident_bytes > most || slab->used_at[page] < idle_since)) {
+        madvise(slab->start + page * PAGE, PAGE, MADV_DONTNEED);
+        slab->used_at[page] = 0, resident_bytes -= PAGE;
+      }
+      keeps_any |= slab->used_at[page] != 0;
+    }
+    if (b->bytes == slab->bytes && !keeps_any)
+      munmap(slab->mapping, slab->bytes + PAGE), free(slab), drop(b);
   }
+  peak_bytes = MIN(peak_bytes, resident_bytes);
+}
+
+// Gives back all that is free, even where it shares a page with a tensor.
+EXPORT void pool_release(void) {
+  const i64 small_page = sysconf(_SC_PAGESIZE);
+  lock();
+  trim(0);
+  for (struct block *b = first_free; b; b = b->next_free) {
+    const i64 start = CEIL_DIV(offset_of(b), small_page) * small_page;
+    const i64 stop = (offset_of(b) + b->bytes) / small_page * small_page;
+    if (start < stop) madvise(b->slab->start + start, stop - start, MADV_DONTNEED);
+  }
+  peak_bytes = live_bytes;
   unlock();
-  return left;
 }
 
 static void give_back(struct block *b) {
   lock();
+  note_use(b);
+  live_bytes -= b->bytes;
   mark_free(b);
   if (b->after->is_free && b->after->slab == b->slab) b->bytes += b->after->bytes, drop(b->after);
   if (b->before->is_free && b->before->slab == b->slab)
     b = b->before, b->bytes += b->after->bytes, drop(b->after);
-  b->freed_at = time(NULL);
   unlock();
 }
 
 static struct block *new_slab(i64 bytes) {
-  bytes = MAX(SLAB_BYTES, CEIL_DIV(bytes, HUGE_PAGE) * HUGE_PAGE);
-  char *slab = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (slab == MAP_FAILED) return NULL;
+  static i64 slabs_made;
+  bytes = CEIL_DIV(bytes, PAGE) * PAGE;
+  char *mapping =
+      mmap(NULL, bytes + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return NULL;
+  char *start = mapping + (-(uintptr_t)mapping & (PAGE - 1));
+  struct slab *slab = calloc(1, sizeof *slab + bytes / PAGE * sizeof(time_t));
+  struct block *b = slab ? insert_after(ends.before, slab, start, bytes) : NULL;
+  if (!b) {
+    munmap(mapping, bytes + PAGE), free(slab);
+    return NULL;
+  }
+  *slab = (struct slab){mapping, start, bytes, slabs_made++};
 #ifdef MADV_HUGEPAGE
-  madvise(slab, bytes, MADV_HUGEPAGE);  // only advice, so it may well be declined
+  madvise(start, bytes, MADV_HUGEPAGE);  // only advice, so it may well be declined
 #endif
-  struct block *b = insert_after(ends.before, slab, slab, bytes);
-  if (!b) munmap(slab, bytes);
   return b;
 }
 
 // A contiguous CPU tensor with DLPack's type code, or NULL if there is no memory.
 EXPORT struct block *pool_take(const i64 *shape, i64 axes, i64 type_code, i64 bits) {
-  static time_t tidied_at;
+  static time_t trimmed_at;
   if (axes > MOST_AXES) return NULL;
-  if (time(NULL) != tidied_at) tidied_at = time(NULL), pool_release(IDLE_SECONDS);
   i64 bytes = bits / 8;
   for (i64 axis = 0; axis < axes; axis++) bytes *= shape[axis];
   bytes = CEIL_DIV(bytes, 64) * 64;
@@ -125,7 +168,8 @@ EXPORT struct block *pool_take(const i64 *shape, i64 axes, i64 type_code, i64 bi
   struct block *b = NULL;
   for (struct block *other = first_free; other; other = other->next_free)
     if (other->bytes >= bytes && (!b || comes_before(other, b))) b = other;
-  if (!b) b = new_slab(bytes);
+  if (!b) b = new_slab(MAX(SLAB_BYTES, 2 * bytes));  // with room for batches that grow
+  if (!b) trim(0), b = new_slab(bytes);
   if (b) {
     if (b->bytes > bytes && insert_after(b, b->slab, b->tensor.data + bytes, b->bytes - bytes))
       b->bytes = bytes;
@@ -134,6 +178,12 @@ EXPORT struct block *pool_take(const i64 *shape, i64 axes, i64 type_code, i64 bi
                                     b->strides, 0, b, give_back};
     for (i64 axis = axes - 1, stride = 1; axis >= 0; stride *= shape[axis--])
       b->shape[axis] = shape[axis], b->strides[axis] = stride;
+    const i64 was_resident = resident_bytes;
+    note_use(b);
+    live_bytes += b->bytes, peak_bytes = MAX(peak_bytes, live_bytes);
+    const i64 most = peak_bytes + peak_bytes / 4 + SPARE_BYTES;
+    if (resident_bytes > MAX(most, was_resident) || time(NULL) != trimmed_at)
+      trimmed_at = time(NULL), trim(most);
   }
   unlock();
   return b;
