@@ -128,7 +128,7 @@ class Backend:
     def recording(self, lasting: Sequence[Tensor]) -> Recording | Refusal | None:
         """A way to record one call of a `Replay`, or None if this backend has none.
 
-        `lasting` are the tensors that the call may read: their values change, but not their place.
+        `lasting` are the weights that the call may read: their values change, but not their place.
         They are alive at every replay, so the recording need not keep them.
         """
         return None

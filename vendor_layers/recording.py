@@ -16,13 +16,19 @@ if TYPE_CHECKING:
 class Recording:
     """One call, which really runs while it is watched, whether or not it can be replayed."""
 
-    def watching(self) -> AbstractContextManager[None]:
-        """The block within which the backend puts its kernels' calls on record."""
+    def watching(self, arguments: Sequence[Tensor]) -> AbstractContextManager[None]:
+        """The block within which the backend records this thread's kernel calls.
+
+        `arguments` are the call's tensors. A replay gets others, of the same shapes and strides.
+        """
         raise NotImplementedError
 
     def add(self, a: Tensor, b: Tensor) -> Tensor | None:
         """`a + b` on record, or None to leave it to Paddle."""
         return None
+
+    def copy(self, source: Tensor, result: Tensor) -> None:
+        """Paddle has just copied the view `source` to `result`. Record that, if it can be."""
 
     def append(self, cache: Tensor, x: Tensor, length: int) -> bool:
         """`cache[:, length:] = x` on record. Attention then reads as far as a replay has written.
@@ -46,7 +52,7 @@ class Recording:
         """
         raise NotImplementedError
 
-    def replay(self, lengths: Sequence[int]) -> None:
+    def replay(self, arguments: Sequence[Tensor], lengths: Sequence[int]) -> None:
         """With a new `length` for each `append`. The results go where the recorded ones went."""
         raise NotImplementedError
 

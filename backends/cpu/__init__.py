@@ -125,7 +125,7 @@ class CpuBackend(Backend):
     def recording(self, lasting: Sequence[Tensor]) -> Recording | Refusal:
         if refusal := next(iter(self._missing.values()), None):
             return refusal
-        return KernelRecording(self._kernels, self._onednn, lasting)
+        return KernelRecording(self._kernels, lasting)
 
     def release_memory(self) -> None:
         if memory.pool is not None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.util
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,8 @@ SIGNATURES = {
     "swiglu_backward": "pppooiii",
     "to_bfloat16": "poiii",
 }
+# A recording is told of each call, after it: its name, its function and its arguments.
+listener: ContextVar[Callable[[str, Any, Any], None] | None] = ContextVar("listener", default=None)
 
 
 def _bind(library: ctypes.CDLL, name: str, signature: str) -> Any:
@@ -62,6 +66,14 @@ class OneDnn:
         has_instructions = library.dnnl_get_effective_cpu_isa() & _AVX512_BF16 == _AVX512_BF16
         if has_instructions and hasattr(library, "dnnl_gemm_bf16bf16f32"):
             self.gemm_bfloat16 = _bind(library, "dnnl_gemm_bf16bf16f32", _GEMM)
+        for gemm in filter(None, (self.gemm, self.gemm_bfloat16)):
+            gemm.errcheck = _after_gemm
+
+
+def _after_gemm(status: int, function: Any, arguments: Any) -> int:
+    if (listen := listener.get()) is not None:
+        listen("gemm", function, arguments)
+    return status
 
 
 def load_onednn() -> OneDnn | Refusal:
@@ -84,7 +96,7 @@ class Kernels:
         self.library = library
         for name, signature in SIGNATURES.items():
             function = _bind(library, f"{name}_{self.instruction_set}", signature)
-            function.errcheck = _check_memory
+            function.errcheck = functools.partial(_after_kernel, name)
             setattr(self, name, function)
         self.run_calls = _bind(library, "run_calls", "pi")
         self.run_calls.errcheck = _check_memory
@@ -100,6 +112,13 @@ class Kernels:
 def _check_memory(status: int, function: Any, arguments: Any) -> None:
     if status:
         raise MemoryError(f"{function.__name__} could not allocate its working memory.")
+
+
+def _after_kernel(name: str, status: int, function: Any, arguments: Any) -> None:
+    if status:
+        _check_memory(status, function, arguments)
+    if (listen := listener.get()) is not None:
+        listen(name, function, arguments)
 
 
 def load_kernels(instruction_set: str | None = None) -> Kernels | Refusal:

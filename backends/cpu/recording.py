@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-import functools
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,9 +20,8 @@ from paddle import Tensor
 from vendor_layers.backend import Recording, Refusal
 from vendor_layers.backends.cpu import memory
 from vendor_layers.backends.cpu.functions import address, integers
-from vendor_layers.backends.cpu.libraries import SIGNATURES, Kernels, OneDnn
+from vendor_layers.backends.cpu.libraries import SIGNATURES, Kernels, listener
 from vendor_layers.backends.cpu.program import Program
-from vendor_layers.paddle_internals.storage import memory_span
 
 _REMEDY = "Move it out of the replayed function, or use vendor_layers' layers and operations."
 _FOREIGN = Refusal(
@@ -35,6 +32,8 @@ _MANY_ROWS = Refusal(
     "a matmul has too many rows for the kernels that are recorded", "Decode fewer."
 )
 _GROWING = Refusal("only attention without a mask can read a cache, and only whole", _REMEDY)
+_OVERLAP = Refusal("an argument shares memory with another, or with a weight", "Pass a clone.")
+_USES_ARGUMENT = Refusal("the function all-reduces an argument, or returns a view of one", _REMEDY)
 _KEYS, _STRIDES = 2, {1: 12, 2: 15}  # in `struct geometry`: keys; the strides of key and value
 _CAPACITY = 8  # in the geometry of `append`
 
@@ -51,15 +50,19 @@ class _Cache:
 
 
 def _extent(x: Tensor) -> tuple[int, int]:
-    x = x if x.is_contiguous() else memory_span(x)
-    return x.data_ptr(), math.prod(x.shape) * x.element_size()
+    """The lowest address of its elements, and the bytes from there to the end of the highest."""
+    reaches = [(size - 1) * stride for size, stride in zip(x.shape, x.get_strides(), strict=True)]
+    before = sum(reach for reach in reaches if reach < 0)
+    return x.data_ptr() + before * x.element_size(), (sum(map(abs, reaches)) + 1) * x.element_size()
 
 
 class KernelRecording(Recording):
-    def __init__(self, kernels: Kernels, onednn: OneDnn, lasting: Sequence[Tensor]) -> None:
-        self._kernels, self._onednn = kernels, onednn
+    def __init__(self, kernels: Kernels, lasting: Sequence[Tensor]) -> None:
+        self._kernels = kernels
         self._lasting = [(x, x.inplace_version) for x in lasting]
         self._extents = sorted(map(_extent, lasting))
+        self._arguments: dict[tuple[int, int], tuple[int, int]] = {}  # by extent: number, address
+        self._offsets: list[tuple[int, int, int]] = []  # a cell, its argument's number, what to add
         self._made: list[Tensor] = []
         self._admitted = 0
         self._contents: dict[tuple[int, int], bytes] = {}
@@ -67,36 +70,34 @@ class KernelRecording(Recording):
         self._caches: dict[int, _Cache] = {}
         self._lengths: list[tuple[int, int, int]] = []  # a cell, its cache's number, what to add
         self._refusal: Refusal | None = None
-        self._thread = threading.get_ident()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        originals = {name: getattr(self._kernels, name) for name in SIGNATURES}
-        gemms = {name: gemm for name, gemm in vars(self._onednn).items() if gemm is not None}
-        token = memory.made.set(self._made)
-        for name, function in originals.items():
-            setattr(self._kernels, name, functools.partial(self._call, name, function))
-        for name, gemm in gemms.items():  # else the next kernel would pass for its result's writer
-            setattr(self._onednn, name, functools.partial(self._unrecorded, gemm))
+    def watching(self, arguments: Sequence[Tensor]) -> Iterator[None]:
+        self._lasting += [(x, x.inplace_version) for x in arguments]
+        for number, x in enumerate(arguments):
+            if 0 not in x.shape:
+                start, size = extent = _extent(x)
+                if any(start < sum(other) and other[0] < start + size for other in self._extents):
+                    self._refuse(_OVERLAP)  # an address would not tell which of them is read
+                bisect.insort(self._extents, extent)
+                self._arguments[extent] = number, x.data_ptr()
+        made, listening = memory.made.set(self._made), listener.set(self._note_call)
         try:
             yield
         finally:
-            vars(self._kernels).update(originals)
-            vars(self._onednn).update(gemms)
-            memory.made.reset(token)
+            listener.reset(listening)
+            memory.made.reset(made)
 
     def _refuse(self, refusal: Refusal) -> None:
         self._refusal = self._refusal or refusal
-
-    def _unrecorded(self, function: Callable[..., int], *arguments: Any) -> int:
-        if threading.get_ident() == self._thread:
-            self._refuse(_MANY_ROWS)
-        return function(*arguments)
 
     def _extent_at(self, place: int) -> tuple[int, int] | None:
         index = bisect.bisect(self._extents, (place, math.inf))
         found = self._extents[index - 1] if index else (0, 0)
         return found if place < sum(found) else None
+
+    def _argument_at(self, place: int) -> tuple[int, int] | None:
+        return self._arguments.get(self._extent_at(place) or (0, 0))
 
     def _require_known(self, place: int) -> None:
         if (extent := self._extent_at(place)) is None:
@@ -115,16 +116,20 @@ class KernelRecording(Recording):
     def _remember(self, extents: Sequence[tuple[int, int]]) -> None:
         self._contents |= {extent: ctypes.string_at(*extent) for extent in extents}
 
-    def _call(self, name: str, function: Any, *arguments: Any) -> None:
-        if threading.get_ident() != self._thread or self._refusal:
-            function(*arguments)
+    def _note_call(self, name: str, function: Any, arguments: Sequence[Any]) -> None:
+        if name not in SIGNATURES:  # or the next kernel would pass for the writer of its result
+            self._refuse(_MANY_ROWS)
+        if self._refusal:
             return
         pairs = zip(SIGNATURES[name], arguments, strict=True)
         pointers = [(kind, at) for kind, at in pairs if kind in "op" and isinstance(at, int)]
         places = [at for _, at in pointers]
         written = self._admit([at for kind, at in pointers if kind == "o"])
         cells = self._program.add(function, arguments)
-        if name == "append":
+        for kind, at, cell in zip(SIGNATURES[name], arguments, cells, strict=False):
+            if kind == "p" and isinstance(at, int) and (argument := self._argument_at(at)):
+                self._offsets.append((cell, argument[0], at - argument[1]))
+        if name == "append" and not written:  # a copy uses this kernel too
             cache = self._caches[places.pop()]
             cache.places.append(cells[1])
             cache.capacity = cells[2] + _CAPACITY
@@ -133,7 +138,6 @@ class KernelRecording(Recording):
             del places[1:3]
         for place in places:
             self._require_known(place)
-        function(*arguments)
         self._remember(written)
 
     def _follows_caches(self, arguments: Sequence[Any], cells: list[int]) -> bool:
@@ -164,10 +168,25 @@ class KernelRecording(Recording):
         self._kernels.add(*map(address, (a, b, out)), math.prod(rows), math.prod(row))
         return out
 
+    def copy(self, source: Tensor, result: Tensor) -> None:
+        axes = [
+            pair for pair in zip(source.shape, source.get_strides(), strict=True) if pair[0] > 1
+        ]
+        is_new = result.is_contiguous() and self._extent_at(result.data_ptr()) is None
+        if is_new and len(axes) <= 4 and not memory.refuse_unless_float32(source, result):
+            sizes, strides = zip(*[(1, 0)] * (4 - len(axes)), *axes, strict=True)
+            self._made.append(result.detach())
+            geometry = integers([*sizes, *strides, sizes[1]])
+            self._kernels.append(source.data_ptr(), result.data_ptr(), geometry, 0)
+
     def append(self, cache: Tensor, x: Tensor, length: int) -> bool:
-        refusal = memory.refuse_unless_float32(cache, x)
-        if refusal or cache.data_ptr() in self._caches:
-            self._refuse(refusal or _GROWING)
+        if refusal := memory.refuse_unless_float32(cache, x):
+            self._refuse(refusal)
+        elif cache.data_ptr() in self._caches:
+            self._refuse(_GROWING)
+        elif self._argument_at(cache.data_ptr()):
+            self._refuse(_OVERLAP)
+        if self._refusal:
             return False
         batch, steps, heads, width = x.shape
         self._caches[cache.data_ptr()] = _Cache([batch, length + steps, heads, width], steps)
@@ -177,6 +196,8 @@ class KernelRecording(Recording):
 
     def call(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         self._require_known(x.data_ptr())
+        if self._argument_at(x.data_ptr()):
+            self._refuse(_USES_ARGUMENT)
         x = x.detach()
         out = function(x).detach()
         if not out.is_contiguous() or not x.is_contiguous():
@@ -199,6 +220,8 @@ class KernelRecording(Recording):
     def finish(self, outputs: Sequence[Tensor]) -> Refusal | None:
         for place in [x.data_ptr() for x in outputs] + [start for start, _ in self._contents]:
             self._require_known(place)
+        if any(self._argument_at(x.data_ptr()) for x in outputs):
+            self._refuse(_USES_ARGUMENT)
         self._contents.clear()
         # An operator that has changed nothing this time, such as a clip, may do so the next.
         watched = [*self._lasting, *((x, 0) for x in self._made)]
@@ -207,6 +230,7 @@ class KernelRecording(Recording):
         self._lasting.clear()  # or a model that drops its weights would not free them
         self._program.finish()
         self._length_cells = np.array(self._lengths, np.int64).reshape(-1, 3).T
+        self._argument_cells = np.array(self._offsets, np.int64).reshape(-1, 3).T
         return self._refusal
 
     def move(self, caches: Sequence[Tensor]) -> None:
@@ -215,7 +239,10 @@ class KernelRecording(Recording):
             cells[cache.places], cells[cache.capacity] = block.data_ptr(), block.shape[1]
             cells[cache.batch_strides] = math.prod(block.shape[1:])
 
-    def replay(self, lengths: Sequence[int]) -> None:
+    def replay(self, arguments: Sequence[Tensor], lengths: Sequence[int]) -> None:
+        cells, numbers, offsets = self._argument_cells
+        places = [0 if 0 in x.shape else x.data_ptr() for x in arguments]
+        self._program.cells[cells] = np.array(places, np.int64)[numbers] + offsets
         cells, caches, steps = self._length_cells
         self._program.cells[cells] = np.array(lengths, np.int64)[caches] + steps
         self._program.run()

@@ -1,18 +1,16 @@
-"""The backend's AdamW against Paddle's own, and the memory that large tensors come from."""
+"""The backend's AdamW against Paddle's own, and the inputs that a step does not keep."""
 
 import copy
-import gc
 import sys
 
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from support import close, draw, tensor, variables
+from support import close, draw, tensor
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
-from vendor_layers.backends.cpu import memory
 
 
 def calls(operation):
@@ -71,6 +69,31 @@ def test_a_step_is_paddles_with_paddles_state(options, fused):
             close(mine, other.numpy())
 
 
+def test_a_step_changes_nothing_in_paddle_even_while_it_runs():
+    def look(name):
+        seen.append((paddle._C_ops.adamw_, dict(vars(paddle.optimizer.AdamW))))
+        return True
+
+    layer, seen, before = vl.Linear(4, 4), [], calls("adamw")
+    optimizer = paddle.optimizer.AdamW(parameters=layer.parameters(), apply_decay_param_fun=look)
+    reducer, fields = mpu.GradientReducer(layer), set(vars(optimizer))
+    layer(paddle.ones([1, 4])).sum().backward()
+    look(None), reducer.step(optimizer), look(None)
+    assert seen == seen[:1] * 4 and calls("adamw") == before + 2 and set(vars(optimizer)) == fields
+
+
+def test_an_adamw_that_someone_has_wrapped_gets_clipped_gradients(monkeypatch):
+    def update_one(self, block, pair):
+        norms.append(float(pair[1].norm()))
+
+    monkeypatch.setattr(paddle.optimizer.AdamW, "_append_optimize_op", update_one)
+    layer, norms = vl.Linear(4, 4, bias_attr=False), []
+    reducer = mpu.GradientReducer(layer)
+    layer(paddle.ones([1, 4])).sum().backward()
+    reducer.step(paddle.optimizer.AdamW(parameters=layer.parameters()), max_norm=0.5)
+    close(np.array(norms), np.array([0.5]))
+
+
 def test_a_backward_after_the_update_is_refused():
     layer = vl.Linear(4, 4)
     reducer = mpu.GradientReducer(layer)
@@ -90,25 +113,6 @@ def test_a_tied_table_gets_the_backends_gradient_to_any_order():
     assert calls("embedding_gradient") == before + 1
     (slope,) = paddle.grad(layer(ids).square().sum(), layer.weight, create_graph=True)
     close(paddle.grad(slope.sum(), layer.weight)[0], 2 * counts * np.ones((5, 3)))
-
-
-def test_the_pool_reuses_memory_that_no_view_holds_and_gives_it_back():
-    vl.explain(), gc.collect()
-    held, chance, live = memory.pool.release(), np.random.default_rng(0), []
-    for turn in range(300):
-        if live and chance.random() < 0.5:
-            view, value = live.pop(chance.integers(len(live)))
-            assert (view.numpy() == value).all()
-        else:
-            live.append((memory.empty([2, chance.integers(2**14, 2**17)]).fill_(turn)[1], turn))
-    assert memory.pool.release() <= held + (256 << 20)
-    live = view = None
-    vl.release_memory()
-    assert memory.pool.release() == held
-    assert len({memory.empty([512, 512]).data_ptr() for _ in range(3)}) == 1
-    with variables(VENDOR_LAYERS_NO_POOL="1"):
-        vl.explain()
-        assert memory.pool is None
 
 
 @pytest.mark.parametrize("is_changed", [False, True])

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import paddle
 import pytest
@@ -69,15 +70,18 @@ def test_it_finds_the_slow_layer_and_the_rank_that_the_others_wait_for(shared_pa
         assert all(b["ts"] + b["dur"] <= a["ts"] + a["dur"] for b in inside)
 
 
-def test_outside_it_nothing_is_in_any_path():
+def test_its_patches_are_made_once_are_listed_and_do_nothing_outside_it():
     def functions():
         return nn.Layer.__call__, Communicator.all_reduce, paddle.base.core.eager.run_backward
 
-    before = functions()
     with pytest.raises(ZeroDivisionError), vl.profile() as result:
-        assert functions() != before
+        patched = functions()
         raise ZeroDivisionError
-    assert functions() == before and profiled_step().to_dict()["slowest"] is None
+    assert profiled_step().to_dict()["slowest"] is None and functions() == patched
+    targets = [patch["target"] for patch in vl.explain().to_dict()["patches"]]
+    assert targets.count("paddle.nn.layer.layers.Layer.__call__") == 1
+    with mock.patch("time.time_ns", side_effect=AssertionError):
+        nn.Linear(2, 2)(paddle.ones([1, 2])).sum().backward()
     with pytest.raises(UsageError, match="ready after its block"):
         result.to_dict()
     with pytest.raises(UsageError, match="cannot be written"), vl.profile("/no/such/folder/trace"):

@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import random
+import time
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +66,7 @@ def test_one_record_serves_a_cache_that_moves_is_new_or_has_run_on():
     assert run.steps(3) == 2
     for caches in run.caches:
         run.model.next_logits([3] * (caches[0].room - 3), caches)
-    assert run.steps(8) == 7
+    assert run.steps(8) == 8
     run.start(3)
     assert run.steps(3) == 3
     for caches in run.caches:
@@ -72,6 +74,17 @@ def test_one_record_serves_a_cache_that_moves_is_new_or_has_run_on():
             cache.length = 0
         run.model.next_logits([7] * 6, caches)
     assert run.steps(3) == 3
+
+
+def test_a_cache_that_is_cut_back_or_copied_is_replayed_and_leaves_the_others_alone():
+    run = Decoding()
+    assert run.steps(4) == 3
+    originals, run.caches = run.caches, [list(map(copy.copy, caches)) for caches in run.caches]
+    for cache in itertools.chain(*run.caches):
+        cache.length -= 3
+    assert run.steps(5) == 5
+    run.caches = originals
+    assert run.steps(2) == 2
 
 
 def attend(x, *caches):
@@ -87,9 +100,9 @@ def test_caches_of_any_capacity_length_and_order_give_what_a_call_gives():
             attend(tensor(draw(2, length, 3, 8, seed=length), False), cache)
         return caches
 
-    replay, random = vl.Replay(attend, nn.Layer()), np.random.default_rng(0)
+    replay, chance = vl.Replay(attend, nn.Layer()), np.random.default_rng(0)
     ours, theirs = filled([1, 7, 200, 300]), filled([1, 7, 200, 300])
-    for seed, pair in enumerate(random.integers(4, size=(40, 2)).tolist()):
+    for seed, pair in enumerate(chance.integers(4, size=(40, 2)).tolist()):
         x = tensor(draw(2, 2, 3, 8, seed=seed), False)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore" if pair[0] == pair[1] else "error", FallbackWarning)
@@ -105,19 +118,29 @@ def test_caches_of_any_capacity_length_and_order_give_what_a_call_gives():
         lambda x: x[:, -8:],  # a window that is not full yet
         lambda x: paddle.slice(x, [1], [0], [8]),
         lambda x: x.strided_slice([1], [0], [8], [1]),
+        lambda x: x.narrow(1, 0, 6),
+        lambda x: x.as_strided([1, 6, 2, 4], [2048, 8, 4, 1]),
+        lambda x: paddle.as_strided(x, [1, 6, 2, 4], [2048, 8, 4, 1]),
+        lambda x: paddle.reshape(x, [1, 6, 2, 4]),
+        lambda x: x if x.shape[1] < 8 else x[:, -8:],
+        lambda x: x if (x * 2).shape[1] < 8 else x[:, -8:],
+        lambda x: x if (2 - x).shape[1] < 8 else x[:, -8:],
     ],
 )
 def test_attention_over_part_of_a_cache_is_refused(cut):
     def over_part(x, cache):
-        return ops.attention(x, *map(cut, cache.append(x, x)))
+        return ops.attention(x, *[cut(half) for half in cache.append(x, x)])
 
     x, cache = tensor(draw(1, 3, 2, 4), False), ops.KeyValueCache()
     cache.append(x, x)
-    with variables(VENDOR_LAYERS_STRICT="1"), pytest.raises(FallbackError, match="only whole"):
+    with (
+        variables(VENDOR_LAYERS_STRICT="1"),
+        pytest.raises(FallbackError, match="pass them, whole"),
+    ):
         vl.Replay(over_part, nn.Layer())(x, cache)
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0), (1, -1)])
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)])
 def test_a_function_that_sets_the_length_of_a_cache_is_refused(before, after):
     def rewinding(x, cache):
         cache.length -= before
@@ -127,7 +150,7 @@ def test_a_function_that_sets_the_length_of_a_cache_is_refused(before, after):
 
     cache = ops.KeyValueCache()
     attend(paddle.ones([1, 3, 2, 4]), cache)
-    with variables(VENDOR_LAYERS_STRICT="1"), pytest.raises(FallbackError, match="length"):
+    with variables(VENDOR_LAYERS_STRICT="1"), pytest.raises(FallbackError, match="`length`"):
         vl.Replay(rewinding, nn.Layer())(paddle.ones([1, 1, 2, 4]), cache)
 
 
@@ -234,25 +257,35 @@ def test_every_change_of_a_weight_or_layer_is_seen():
         assert run.steps(3) == 0
 
 
-OUTSIDE = paddle.ones([1, 4])
+OUTSIDE, FOUR, ARRAY = paddle.ones([1, 4]), paddle.to_tensor(4), np.ones(1)
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (lambda layer, x: layer(x * 2), "one of Paddle's operators or"),
-        (lambda layer, x: layer(x).tanh(), "one of Paddle's operators or"),
+        (lambda layer, x: layer(x).tanh(), "calls tanh"),
         (lambda layer, x: layer(x) + OUTSIDE, "from outside the model"),
-        (lambda layer, x: layer(layer(x).scale_(2)), "in place"),
-        (lambda layer, x: layer(x).scale_(2), "in place"),
-        (lambda layer, x: layer(x).clip_(-30, 30), "in place"),
-        (lambda layer, x: layer(x).copy_(x, False), "in place"),
-        (lambda layer, x: layer(x)[paddle.zeros([], "int64")], "may branch"),
+        (lambda layer, x: layer(layer(x).scale_(2)), "calls scale_"),
+        (lambda layer, x: layer(x).clip_(-30, 30), "calls clip_"),
+        (lambda layer, x: layer(x).copy_(x, False), "calls copy_"),
+        (lambda layer, x: [y := layer(x), paddle.maximum(y, y, out=y)][0], "calls maximum"),
+        (lambda layer, x: layer(x).reshape([1, FOUR]), "may branch"),
+        (lambda layer, x: layer(x) if f"{x}" < "a" else x, "calls __format__"),
+        (lambda layer, x: layer(x) if x.numpy().sum() > 0 else x, "may branch"),
+        (lambda layer, x: layer(x) if time.time() else x, "calls time"),
+        (lambda layer, x: layer(x) if random.random() < 2 else x, "calls random"),
+        (lambda layer, x: layer(x) if ARRAY[0] else x, "`ARRAY`, of type numpy.ndarray"),
+        (lambda layer, x: getattr(layer, "for" + "ward")(x), "calls getattr"),
+        (lambda layer, x: next(map(layer, [x])), "uses map"),
+        (lambda layer, x: layer(x) if paddle.get_default_dtype() else x, "get_default_dtype"),
+        (lambda layer, x: x[0], "a view of one"),
+        (lambda layer, x: layer(x)[FOUR - 4], "may branch"),
         (
             lambda layer, x: ops.KeyValueCache().append(*[x.reshape([1, 1, 1, 4])] * 2)[0],
-            "no argument",
+            "__init__",
         ),
-        (lambda layer, x: layer(x.scale_(2)), "changes an argument"),
+        (lambda layer, x: layer(x.scale_(2)), "calls scale_"),
         (lambda layer, x: layer(x) if x[0, 0] > 0 else x, "may branch"),
         (lambda layer, x: layer(x.expand([17, 4])), "operators or|too many rows"),
     ],

@@ -1,47 +1,26 @@
-"""Standing in for one of Paddle's functions, for the length of a block and in one thread."""
+"""The places at which Paddle's backward, layers and AdamW kernel can be watched or taken over."""
 
 from __future__ import annotations
 
-import functools
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from paddle import Tensor, _C_ops
 from paddle.base import core
+from paddle.optimizer import adamw
 
-_ABSENT = object()
-
-
-@contextmanager
-def intercepted(owner: Any, name: str, instead: Callable[..., Any]) -> Iterator[None]:
-    """`instead` gets the original, and then the call's arguments."""
-    own, original, thread = (
-        vars(owner).get(name, _ABSENT),
-        getattr(owner, name),
-        threading.get_ident(),
-    )
-    is_over = False
-
-    @functools.wraps(original)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if is_over or threading.get_ident() != thread:
-            return original(*args, **kwargs)
-        return instead(original, *args, **kwargs)
-
-    setattr(owner, name, stand_in)
-    try:
-        yield
-    finally:
-        is_over = True
-        if vars(owner).get(name) is stand_in:  # else another has wrapped it since
-            delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
-
-
-def around_backward(instead: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Every `backward` goes through this."""
-    return intercepted(core.eager, "run_backward", instead)
+BACKWARD = core.eager, "run_backward"  # every `backward` goes through this
+LAYER_TABLES = (
+    "_parameters",
+    "_buffers",
+    "_sub_layers",
+    "_forward_pre_hooks",
+    "_forward_post_hooks",
+)
+VALUE_READERS = ("numpy", "_getitem_from_offset")  # a tensor's values reach Python through these
+_UPDATE_ONE = "_append_optimize_op"
 
 
 class AdamWCall(NamedTuple):
@@ -70,10 +49,27 @@ class AdamWCall(NamedTuple):
     is_amsgrad: bool
 
 
-def around_adamw(take_over: Callable[[AdamWCall], bool]) -> AbstractContextManager[None]:
-    """Paddle's kernel runs wherever `take_over` returns False."""
+def can_reroute_adamw(optimizer: Any) -> bool:
+    """Whether this optimizer calls its kernel from Paddle's own, unwrapped method."""
+    method = getattr(optimizer, _UPDATE_ONE)
+    is_paddles = getattr(method, "__globals__", None) is vars(adamw)
+    return is_paddles and _UPDATE_ONE not in vars(optimizer)
 
-    def kernel(original: Callable[..., Any], *arguments: Any) -> Any:
-        return (None,) * 7 if take_over(AdamWCall(*arguments)) else original(*arguments)
 
-    return intercepted(_C_ops, "adamw_", kernel)
+@contextmanager
+def rerouted_adamw(optimizer: Any, take_over: Callable[[AdamWCall], bool]) -> Iterator[None]:
+    """Paddle's kernel runs wherever `take_over` returns False.
+
+    This one optimizer gets a copy of its method that sees another kernel. Paddle stays as it is.
+    """
+
+    def kernel(*arguments: Any) -> Any:
+        return (None,) * 7 if take_over(AdamWCall(*arguments)) else _C_ops.adamw_(*arguments)
+
+    names = vars(adamw) | {"_C_ops": SimpleNamespace(adamw_=kernel)}
+    method = FunctionType(getattr(optimizer, _UPDATE_ONE).__code__, names)
+    setattr(optimizer, _UPDATE_ONE, MethodType(method, optimizer))
+    try:
+        yield
+    finally:
+        delattr(optimizer, _UPDATE_ONE)

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import chain
-from operator import attrgetter, is_not, itemgetter, methodcaller
 from typing import Any
 
 import paddle
@@ -19,8 +15,6 @@ ColumnParallelLinear = mp_layers.ColumnParallelLinear
 RowParallelLinear = mp_layers.RowParallelLinear
 VocabParallelEmbedding = mp_layers.VocabParallelEmbedding
 ParallelCrossEntropy = mp_layers.ParallelCrossEntropy
-_MEMBERS = itemgetter("_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
-_TENSORS = itemgetter("_parameters", "_buffers")
 
 # These two serve only in `isinstance`, so our layers work without them.
 MISSING_SEQUENCE_LAYERS: str | None = None
@@ -73,28 +67,6 @@ def padding_id(embedding: nn.Embedding) -> int | None:
 def is_plain_lookup(embedding: nn.Embedding) -> bool:
     """Whether it has none of the options that change its weight or its gradient."""
     return not (embedding._sparse or embedding._max_norm or embedding._scale_grad_by_freq)
-
-
-def fingerprint(layers: Sequence[nn.Layer]) -> list[Any]:
-    """It changes with the layers' members, hooks, mode or memory, but not with their values."""
-    # It runs for each decoded token, from a cold cache, so every loop is one of C's.
-    fields: list[Any] = list(map(vars, layers))
-    tables = list(chain.from_iterable(map(_MEMBERS, fields)))
-    held = _values(chain.from_iterable(map(_TENSORS, fields)))
-    tensors = list(filter(partial(is_not, None), held))
-    return [
-        *map(type, layers),
-        *map(itemgetter("training"), fields),
-        *map(methodcaller("get", "forward"), fields),
-        *map(len, tables),
-        *_values(tables),
-        *map(Tensor.data_ptr, tensors),
-        *map(attrgetter("dtype", "shape", "strides"), tensors),
-    ]
-
-
-def _values(tables: Iterable[dict[Any, Any]]) -> Iterator[Any]:
-    return chain.from_iterable(map(dict.values, filter(None, tables)))
 
 
 def is_static(layer: nn.Layer) -> bool:

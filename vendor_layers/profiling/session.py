@@ -1,4 +1,4 @@
-"""Puts a timeline in place for a block. Outside one, nothing of this package is in any path."""
+"""Puts a timeline in place for a block, in the thread that enters it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ import paddle
 from paddle import nn
 
 from vendor_layers.comm import Communicator, mailboxes
-from vendor_layers.paddle_internals.interception import around_backward, intercepted
+from vendor_layers.paddle_internals.interception import BACKWARD
+from vendor_layers.patching.interception import intercepted
 from vendor_layers.profiling.result import Profile, check_trace_path
 from vendor_layers.profiling.timeline import STEP, Timeline
 from vendor_layers.resolver import get_env_device
@@ -46,7 +47,7 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
     with ExitStack() as stack:
         stack.callback(setattr, timeline, "is_over", True)
         stack.enter_context(intercepted(nn.Layer, "__call__", timeline.call_layer))
-        stack.enter_context(around_backward(timeline.backward))
+        stack.enter_context(intercepted(*BACKWARD, timeline.backward))
         for name in ("step", "finish"):
             stepping = functools.partial(timeline.during, STEP, "step")
             stack.enter_context(intercepted(GradientReducer, name, stepping))

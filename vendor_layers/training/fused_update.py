@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from vendor_layers.backend import AdamWStep
 from vendor_layers.paddle_internals import optimizers
-from vendor_layers.paddle_internals.interception import AdamWCall, around_adamw
+from vendor_layers.paddle_internals.interception import AdamWCall, can_reroute_adamw, rerouted_adamw
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.storage import note_change
 from vendor_layers.resolver import resolve
@@ -25,6 +25,7 @@ def scale_and_step(optimizer: Any, factors: list[tuple[Tensor, float]]) -> None:
     shared, by_group = optimizers.clips(optimizer)
     is_plain = type(optimizer) is paddle.optimizer.AdamW and "step" not in vars(optimizer)
     is_plain &= shared is None and all(clip is None for clip, _ in by_group)
+    is_plain = is_plain and can_reroute_adamw(optimizer)
     fuses = is_plain and resolve().implementations["adamw"] is not None
     pending: dict[int, tuple[Tensor, float]] = {}
     for parameter, factor in factors:
@@ -47,7 +48,7 @@ def scale_and_step(optimizer: Any, factors: list[tuple[Tensor, float]]) -> None:
         return False
 
     try:
-        with around_adamw(update):
+        with rerouted_adamw(optimizer, update):
             optimizer.step()
     finally:
         for parameter, factor in pending.values():  # those of other optimizers
