@@ -78,7 +78,8 @@ def attributes():
     instances += [vl.ops.RMSNorm(4), vl.ops.KeyValueCache(), vl.mpu.GradientReducer(linear[0])]
     for instance in [*instances, vl.explain()]:
         for name in dir(instance):
-            if not name.startswith("_") and not hasattr(type(instance), name):
+            # An attribute may become a property.
+            if not name.startswith("_") and not callable(getattr(type(instance), name, None)):
                 yield f"{type(instance).__name__}().{name}", None
     report = vl.explain().to_dict()
     yield from ((f"explain()[{key}]", None) for key in report)

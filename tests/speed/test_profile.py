@@ -36,6 +36,8 @@ def profiled_step(trace=None):
     model = nn.Sequential(("column", column), ("</script>", Slow()), ("row", row))
     reducer, x = mpu.GradientReducer(model), paddle.ones([2, 4])
     x.stop_gradient = False
+    with vl.profile():  # it makes its patches, and the ranks leave it together
+        pass
     with vl.profile(trace) as result:
         model(x).sum().backward()
         reducer.step(paddle.optimizer.SGD(0.1, model.parameters()))

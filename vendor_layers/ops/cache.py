@@ -95,6 +95,21 @@ class Tokens:
         keys = self.keys.reserve(kinds[0], self.length, steps)
         return keys, self.values.reserve(kinds[1], self.length, steps)
 
+    def _copies(self) -> list[Tensor]:
+        """Without the room after the tokens, which holds whatever was in that memory before."""
+        return [x.clone().contiguous() for x in self.first(self.length) if x is not None]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tokens:
+        return Tokens(*self._copies())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_arrays, tuple(x.numpy() for x in self._copies())
+
+
+def _from_arrays(*arrays: Any) -> Tokens:
+    """On the current device. Paddle takes uint16 for the bfloat16 that it gave as such."""
+    return Tokens(*map(paddle.to_tensor, arrays))
+
 
 class KeyValueCache:
     """One attention layer's cache. It records no gradient.
@@ -156,16 +171,11 @@ class KeyValueCache:
         vars(twin).update(vars(self), _tokens=Tokens(*self._tokens.first(self.length)))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the room after the tokens, which holds whatever was in that memory before."""
-        held = self._tokens.first(self.length) if self.length else ()
-        return vars(self) | {"_tokens": [x.clone().contiguous() for x in held]}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "length" in state:  # as it was pickled with all its room
             halves = state["_keys"], state["_values"]
-            state = {"_tokens": [half.first(state["length"]) for half in halves]}
-        vars(self).update(state, _tokens=Tokens(*state["_tokens"]))
+            state = {"_tokens": Tokens(*(half.first(state["length"]) for half in halves))}
+        vars(self).update(state)
 
 
 def tokens_of(cache: KeyValueCache) -> Tokens:

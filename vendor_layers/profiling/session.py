@@ -54,6 +54,7 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
         for name in _COLLECTIVES:
             meeting = functools.partial(timeline.collective, name)
             stack.enter_context(intercepted(Communicator, name, meeting))
+        timeline.begin()  # only now, since the first block takes time to patch
         yield result
     result.fill(_everyones(timeline.finish()))
     if trace is not None and paddle.distributed.get_rank() == min(result.ranks):

@@ -48,6 +48,9 @@ class Timeline:
         self.unmatched: Counter[str] = Counter()
         self.spans: list[tuple[str, str, int, int]] = []
         self.meetings: dict[str, tuple[str, str, int, int]] = {}
+        self.start = self._since = 0
+
+    def begin(self) -> None:
         self.start = self._since = self._now()
 
     def _now(self) -> int:
