@@ -154,9 +154,7 @@ def main(words: Sequence[str] | None = None) -> None:
     order, losses = np.random.default_rng(arguments.seed), []
 
     if arguments.resume and checkpoint.exists(arguments.save):
-        saved = checkpoint.load(
-            arguments.save, model, optimizer, scaler=scaler, restore_random=True
-        )
+        saved = checkpoint.load(arguments.save, model, optimizer, scaler=scaler)
         order.bit_generator.state, losses = saved["order"], saved["losses"]
     elif arguments.load:
         checkpoint.load(arguments.load, model, optimizer)

@@ -77,8 +77,10 @@ def test_the_folder_has_the_models_values_in_the_sources_form(shared_path):
     extra = {"lm_head.weight": halves["model.embed_tokens.weight"], "steps": np.uint32([7])}
     like, out = publish(shared_path / "like", halves | extra), shared_path / "out"
     model = llama.Llama.from_pretrained(publish(shared_path / "trained", tensors(1)))
-    for _ in range(2):  # the second replaces the first
+    with pytest.raises(CheckpointError, match="no tensor for steps"):
         checkpoint.export(out, model, like=like)
+    for _ in range(2):  # the second replaces the first
+        checkpoint.export(out, model, like=like, strict=False)
     expected = tensors(1) | extra | {"lm_head.weight": tensors(1)["model.embed_tokens.weight"]}
     assert exported(out).keys() == expected.keys()
     for name, array in exported(out).items():
@@ -132,6 +134,47 @@ def test_a_failure_leaves_nothing_and_every_rank_hears_of_it(shared_path):
     assert {path.name for path in shared_path.iterdir()} == {"like", "other"}
     checkpoint.export(out, model, like, strict=False, dtype="float16")
     assert {array.dtype.name for array in exported(out).values()} == {"float16"}
+
+
+def small(**sizes):
+    return llama.Llama(llama.Config(**SIZES | sizes))
+
+
+def test_the_configuration_follows_the_vocabulary_and_the_layers(tmp_path):
+    second = {n.replace(".0.", ".1."): a for n, a in tensors(1).items() if ".0." in n}
+    head = {"lm_head.weight": tensors(1)["model.embed_tokens.weight"]}
+    stated = {"num_hidden_layers": 2, "layer_types": ["a", "b"], "tie_word_embeddings": False}
+    like = publish(tmp_path / "like", tensors(0) | second | head, rms_norm_eps=1e-5, **stated)
+    model = small(vocab_size=38, rms_norm_eps=1e-5, tie_word_embeddings=False)
+    checkpoint.export(out := tmp_path / "out", model, like)
+    changed = {"vocab_size": 38, "num_hidden_layers": 1, "layer_types": ["a"], "dtype": "float32"}
+    assert config_of(out) == config_of(like) | changed
+    assert exported(out).keys() == (tensors(0) | head).keys()
+    close(logits(llama.Llama.from_pretrained(out)), logits(model), 1e-6)
+    with pytest.raises(CheckpointError, match=r"no place for model\.layers\.2"):
+        checkpoint.export(out, small(num_hidden_layers=3, tie_word_embeddings=False), like)
+    with pytest.raises(CheckpointError, match=r"no tensor for lm_head\.weight"):
+        checkpoint.export(out, small(), like)
+
+
+def test_neither_a_bias_nor_the_scales_of_the_template_come_back(tmp_path):
+    layer = "model.layers.0.mlp.down_proj"
+    coded = {f"{layer}.weight": np.ones((16, 23), "int8"), f"{layer}.weight_scale": np.ones(16)}
+    bias = {f"{layer}.bias": np.ones(16, "float16")}
+    like = publish(tmp_path / "like", tensors(0) | coded | bias, quantization_config={"bits": 8})
+    checkpoint.export(out := tmp_path / "out", model := small(), like)
+    assert "quantization_config" not in config_of(out)
+    found = exported(out)
+    assert found.keys() == (tensors(0) | bias).keys()
+    np.testing.assert_array_equal(found[f"{layer}.bias"], np.zeros(16, "float32"), strict=True)
+    np.testing.assert_array_equal(found[f"{layer}.weight"].T, model.state_dict()[f"{layer}.weight"])
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 1e5), ("bfloat16", 3.4e38)])
+def test_a_value_that_would_overflow_is_refused(tmp_path, dtype, value):
+    (model := small()).state_dict()["model.norm.weight"].set_value(np.full(16, value, "float32"))
+    with pytest.raises(CheckpointError, match=f"norm.weight holds .* overflows {dtype}"):
+        checkpoint.export(tmp_path / "out", model, publish(tmp_path / "a", tensors(0)), dtype=dtype)
 
 
 def test_the_command_needs_to_be_told_what_an_old_checkpoint_does_not_say(tmp_path, capsys):

@@ -73,7 +73,7 @@ def weight(data):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.update(version=3, files=None), "format version 3.*Upgrade"),
+        (lambda data: data.update(version=4, files=None), "format version 4.*Upgrade"),
         (lambda data: data.pop("mesh"), "malformed: it lacks 'mesh'"),
         (lambda data: weight(data).update(pieces=[]), "up.weight lacks the shard of rank 0"),
         (lambda data: weight(data).update(dtype="float3"), "unknown dtype"),
@@ -112,8 +112,9 @@ def test_a_model_that_differs_is_refused(saved):
     model.up = vl.ColumnParallelLinear(8, 16, has_bias=True, output_sizes=(8, 8))
     refuses(saved, r"fused parts \[16\], but the model declares \[8, 8\]", model)
     del model.up
+    refuses(saved, "no place for up.bias, up.weight.*strict=False", model)
     with pytest.warns(UserWarning, match="no place for .* up.bias, up.weight"):
-        checkpoint.load(saved, model)
+        checkpoint.load(saved, model, strict=False)
 
 
 def test_an_optimizer_that_differs_is_refused(saved, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+import zipfile
 
 import numpy as np
 import paddle
@@ -135,49 +136,124 @@ def test_one_copy_of_what_the_configuration_ties_fills_both(tmp_path, kept):
 def test_a_dtype_that_paddle_lacks_matters_only_if_it_is_needed(tmp_path):
     publish(tmp_path, {"a.weight": WIDE.T, "b.weight": WIDE.T.astype("uint32")})
     with pytest.warns(UserWarning, match=r"no place .* b\.weight"):
-        checkpoint.load(tmp_path, model := linears(a=WIDE))
+        checkpoint.load(tmp_path, model := linears(a=WIDE), strict=False)
     assert_holds(model, a=WIDE)
     assert "U32" in succeeds("inspect", tmp_path)
     with pytest.raises(CheckpointError, match=r"b\.weight is stored as U32"):
         checkpoint.load(tmp_path, linears(b=WIDE))
 
 
-def test_of_several_sets_of_weights_it_reads_the_one_that_transformers_does(tmp_path):
-    publish(tmp_path, {"a.weight": 0 * WIDE.T}, file="old.safetensors")
-    index = {"weight_map": {"a.weight": "old.safetensors"}}
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+def test_a_tensor_is_left_out_only_if_the_model_computes_the_same_without_it(tmp_path):
+    def load(stored, **config):
+        (model := linears(a=WIDE))["wte"] = nn.Embedding(4, 4)
+        base = {"base.a.weight": WIDE.T, "base.wte.weight": SQUARE}
+        checkpoint.load(publish(tmp_path, base | stored, model_type="any", **config), model)
+        assert_holds(model, a=WIDE, wte=SQUARE)
+
+    load({"lm_head.weight": SQUARE, "base.rotary.inv_freq": WIDE})
+    with pytest.warns(UserWarning, match="no place .* classifier.weight"):
+        load({"classifier.weight": WIDE})
+    for name in ("base.a.bias", "base.q_norm.weight", "base.a.weight_scale", "lm_head.weight"):
+        with pytest.raises(CheckpointError, match=f"no place for {name}"):
+            load({name: 2 * SQUARE})
+    (tmp_path / "adapter_config.json").touch()
+    with pytest.raises(CheckpointError, match="also holds an adapter"):
+        load({})
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "fits", "overflows"),
+    [
+        ("float32", "float16", 65504, 65520),
+        ("bfloat16", "float16", 65280, 65536),
+        ("float32", "bfloat16", 2.0**127, 3.4e38),
+        ("float64", "float32", 2.0**127, 1e39),
+    ],
+)
+def test_no_finite_value_becomes_infinite(source, target, fits, overflows):
+    def load(value):
+        stored = paddle.to_tensor(np.array([[-value, np.inf]])).astype(source)
+        checkpoint.load({"a.weight": stored}, model)
+
+    model = linears(a=np.empty((1, 2))).to(dtype=target)
+    load(fits)
+    with pytest.raises(CheckpointError, match=f"a.weight holds .* overflows {target}"):
+        load(overflows)
+    assert model["a"].weight.astype("float64").tolist() == [[-fits, np.inf]]
+
+
+def make_newest(path):
+    os.utime(path, (2**32, 2**32))
+
+
+def test_two_sets_of_safetensors_are_refused_whatever_their_times(tmp_path):
+    publish(tmp_path, {"a.weight": 0 * WIDE.T}, file="shard.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a.weight": "shard.safetensors"}}))
     publish(tmp_path, {"a.weight": WIDE.T})
-    with pytest.warns(UserWarning, match="That of model.safetensors was read"):
-        checkpoint.load(tmp_path, model := linears(a=WIDE))
+    model = linears(a=WIDE)
+    for _ in range(2):
+        with pytest.raises(
+            CheckpointError, match=r"two sets of weights, that of model\.safetensors"
+        ):
+            checkpoint.load(tmp_path, model)
+        make_newest(index)
+    assert "two sets of weights" in succeeds("inspect", tmp_path)
+    checkpoint.load(index, model)
+    assert_holds(model, a=0 * WIDE)
+    checkpoint.load(publish(tmp_path, {"a.weight": WIDE.T}, file="shard.safetensors"), model)
     assert_holds(model, a=WIDE)
-    assert "several sets of weights" in succeeds("inspect", tmp_path)
-    publish(
-        tmp_path,
-        {"a.weight": 2 * WIDE.T},
-        "pt",
-        "b.safetensors",
-        transformers_weights="b.safetensors",
-    )
-    with pytest.warns(UserWarning, match="That of b.safetensors was read"):
-        checkpoint.load(tmp_path, model)
+    (tmp_path / "shard.safetensors").unlink()  # transformers leaves such an index
+    checkpoint.load(publish(tmp_path, {"a.weight": 3 * WIDE.T}), model)
+    assert_holds(model, a=3 * WIDE)
+    named = {"file": "b.safetensors", "transformers_weights": "b.safetensors"}
+    checkpoint.load(publish(tmp_path, {"a.weight": 2 * WIDE.T}, **named), model)
     assert_holds(model, a=2 * WIDE)
+    make_newest(tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"two sets of weights, that of b\.safetensors"):
+        checkpoint.load(tmp_path, model)
 
 
-def test_a_pickle_beside_them_is_mentioned_only_if_it_is_newer(tmp_path):
-    (pickled := tmp_path / "pytorch_model.bin").touch()
-    assert "save_pretrained" in refusal("inspect", tmp_path)
-    checkpoint.load(publish(tmp_path, {"a.weight": WIDE.T}), linears(a=WIDE))
-    os.utime(pickled, (2**32, 2**32))
-    with pytest.warns(UserWarning, match="pytorch_model.bin may be newer"):
-        checkpoint.load(tmp_path, linears(a=WIDE))
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model_state.pdparams"])
+def test_a_newer_pickle_beside_them_must_hold_the_same_weights(tmp_path, name):
+    def pickle(values):
+        if name.endswith(".bin"):
+            with zipfile.ZipFile(tmp_path / name, "w") as archive:
+                archive.writestr("archive/data/0", values.T.astype("float16").tobytes())
+        else:  # as PaddleNLP converts it
+            paddle.save({"llama.a.weight": paddle.to_tensor(values)}, str(tmp_path / name))
+        make_newest(tmp_path / name)
+
+    pickle(WIDE)
+    if name.endswith(".bin"):
+        assert "save_pretrained" in refusal("inspect", tmp_path)
+    publish(tmp_path, {"a.weight": WIDE.T.astype("float16")})
+    checkpoint.load(tmp_path, model := linears(a=WIDE))
+    pickle(np.where(WIDE == 17, 18, WIDE))
+    with pytest.raises(CheckpointError, match=f"two sets of weights.*{name}"):
+        checkpoint.load(tmp_path, model)
+    os.utime(tmp_path / name, (0, 0))
+    checkpoint.load(tmp_path, model)
+    assert_holds(model, a=WIDE)
 
 
-def test_older_weights_are_neither_kept_in_silence_nor_copied_by_reshard(tmp_path):
+def test_a_save_sets_older_weights_aside_and_later_ones_are_refused(tmp_path):
     (source := tmp_path / "a").mkdir()
-    publish(source, {"a.weight": WIDE.T}, model_type="llama")
+    download = (
+        publish(source, {"a.weight": WIDE.T}, model_type="llama") / "model.safetensors"
+    ).read_bytes()
     (source / "pytorch_model.bin").touch()
-    with pytest.warns(UserWarning, match="older weights that transformers would load"):
-        checkpoint.save(source, linears(a=WIDE))
+    with pytest.warns(UserWarning, match="older weights, in model.safetensors"):
+        checkpoint.save(source, model := linears(a=WIDE))
+    assert not [*source.glob("*.safetensors"), *source.glob("*.bin")]
     succeeds("reshard", source, tmp_path / "b", "--degree", 2)
     left = {path.name for path in (tmp_path / "b").iterdir() if "rank" not in path.name}
     assert left == {"config.json", "manifest.json"}
+    publish(source, {"a.weight": 2 * WIDE.T})
+    make_newest(source / "manifest.json")  # as a copy of the folder may
+    with pytest.raises(CheckpointError, match=r"two sets of weights, that of manifest\.json"):
+        checkpoint.load(source, model)
+    assert "two sets" in refusal("reshard", source, tmp_path / "c", "--degree", 2)
+    with pytest.warns(UserWarning, match="older weights"):
+        checkpoint.save(source, model)
+    assert (source / "model.safetensors.superseded").read_bytes() == download

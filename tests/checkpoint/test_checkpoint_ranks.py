@@ -52,14 +52,13 @@ def two_more_steps(source):
 
 @TWO
 def test_two_refuse_a_split_that_is_not_declared():
-    layer = models.fill(nn.Linear(4, 4), seed=RANK)
-    with pytest.raises(CheckpointError, match=r"different values for weight.*declare"):
-        checkpoint.save(FOLDER / "undeclared", layer)
+    layer = nn.Linear(4, 4)
     layer.weight.is_distributed = True
     with pytest.raises(vl.VendorLayersError, match="layout of weight is unknown"):
         checkpoint.save(FOLDER / "undeclared", layer)
-    with pytest.raises(CheckpointError, match="ranks disagree about weight"):
-        checkpoint.save(FOLDER / "undeclared", nn.Linear(4, 4 + RANK))
+    layer = vl.ColumnParallelLinear(4, 4 + 2 * RANK, has_bias=False)
+    with pytest.raises(CheckpointError, match="do not hold all of weight"):
+        checkpoint.save(FOLDER / "undeclared", layer)
     assert not (FOLDER / "undeclared").exists()
 
 
@@ -249,11 +248,15 @@ def test_four_change_pipeline_stages_and_back():
 
 
 @FOUR
-def test_four_refuse_stages_that_reuse_a_name():
+def test_four_give_stages_that_reuse_a_name_their_own_values():
     use(2, 2)
     model = models.fill(models.MLP(), seed=mpu.get_pipeline_model_parallel_rank())
-    with pytest.raises(CheckpointError, match="Stages must name layers"):
-        checkpoint.save(FOLDER / "reused", model)
+    checkpoint.save(FOLDER / "reused", model)
+    checkpoint.load(FOLDER / "reused", other := models.MLP())
+    models.assert_same_bits(models.snapshot(other), models.snapshot(model))
+    use(2, 1)
+    with pytest.raises(CheckpointError, match=r"up\.weight .* pipeline axis.*name layers"):
+        checkpoint.load(FOLDER / "reused", models.MLP())
 
 
 @FOUR

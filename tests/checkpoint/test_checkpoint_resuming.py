@@ -1,5 +1,6 @@
 """What a run needs besides its tensors: random streams, a loss scaler, and its own data."""
 
+import contextlib
 import random
 import warnings
 
@@ -10,6 +11,7 @@ import pytest
 from checkpoint_files import succeeds
 
 from vendor_layers import checkpoint, mpu
+from vendor_layers.comm import rendezvous
 from vendor_layers.errors import CheckpointError, UsageError
 
 RANK = paddle.distributed.get_rank()
@@ -52,27 +54,89 @@ def test_every_stream_goes_on_where_it_was_if_asked(shared_path):
     assert draws() == following
 
 
-@pytest.mark.ranks(2)
-def test_another_mesh_gets_what_has_a_meaning_and_is_told_of_the_rest(shared_path):
-    model = models.fill(models.MLP())
-    seed(1)
-    checkpoint.save(shared_path, model, extra=RANK)
-    following = draws()
+@contextlib.contextmanager
+def at_tensor_degree(degree):
+    before = mpu.get_tensor_model_parallel_world_size()
     mpu.destroy_model_parallel()
-    mpu.initialize_model_parallel(1)
+    mpu.initialize_model_parallel(degree)
     try:
-        model = models.MLP()
-        seed(20)
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            assert checkpoint.load(shared_path, model, restore_random=True) == 0
-        found = draws()
+        yield
     finally:
         mpu.destroy_model_parallel()
-        mpu.initialize_model_parallel(2)
-    assert {name for name in found if found[name] != following[name]} == {"forked"}
+        mpu.initialize_model_parallel(before)
+
+
+def start():
+    seed(1, per_data_rank=True)
+    return models.build("mlp")
+
+
+def test_an_optimizer_brings_the_streams_with_it(tmp_path):
+    run, first = start(), draws()
+    checkpoint.save(tmp_path, *run)
+    second = draws()
+    checkpoint.load(tmp_path, *start())
+    assert draws() == second
+    checkpoint.load(tmp_path, *start(), restore_random=False)
+    assert draws() == first
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.ranks(4, tensor=2)
+@pytest.mark.parametrize(("saved", "loaded"), [(2, 1), (1, 2)])
+def test_another_mesh_draws_nothing_again_and_keeps_its_ranks_apart(shared_path, saved, loaded):
+    def everyones():
+        found = rendezvous.exchange(paddle.distributed.get_group(), "a test", draws())
+        return {name: [str(own[name]) for own in found] for name in found[0]}
+
+    with at_tensor_degree(saved):
+        run, earlier = start(), [everyones()]
+        checkpoint.save(shared_path / "a", *run)
+        earlier.append(following := everyones())
+        checkpoint.save(shared_path / "b", *run)
+    with at_tensor_degree(loaded), warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        start()
+        earlier.append(fresh := everyones())
+        resumed = []
+        for name in "aab":
+            checkpoint.load(shared_path / name, *start())
+            resumed.append(everyones())
+    found, again, later = resumed
+    assert found == again
+    for name in ("python", "numpy"):
+        assert found[name] == following[name]
+    for name in ("default", "forked"):
+        assert list(map(found[name].index, found[name])) == list(
+            map(fresh[name].index, fresh[name])
+        )
+        for other in (earlier[0], fresh, later):
+            assert set(found[name]).isdisjoint(other[name])
+
+
+@pytest.mark.ranks(2)
+def test_data_ranks_that_drew_alike_part_once_they_are_seeded_apart(shared_path):
+    with at_tensor_degree(1):
+        run = start()
+        paddle.seed(1)
+        checkpoint.save(shared_path, *run)
+        checkpoint.load(shared_path, *start())
+        masks = rendezvous.exchange(paddle.distributed.get_group(), "a test", draws()["default"])
+    assert masks[0] != masks[1]
+
+
+@pytest.mark.ranks(2)
+def test_an_extra_of_each_ranks_own_resumes_only_on_its_mesh(shared_path):
+    checkpoint.save(shared_path, *start(), extra=RANK)
+    with at_tensor_degree(1), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        model, optimizer = start()
+        with pytest.raises(CheckpointError, match=r"extra in .* tensor axis.*first_copy"):
+            checkpoint.load(shared_path, model, optimizer)
+        assert checkpoint.load(shared_path, model, optimizer, first_copy=True) == 0
+        assert checkpoint.load(shared_path, model, restore_random=True) == 0
     text = " ".join(str(warning.message) for warning in said)
-    assert RANK or ("extra differed" in text and text.count("tensor 2 is now 1") == 2)
+    assert RANK or ("extra differed" in text and "rng stream: tensor 2 is now 1" in text)
 
 
 @pytest.mark.ranks(2, emulate="npu")

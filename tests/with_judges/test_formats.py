@@ -1,5 +1,7 @@
 """Files and values of transformers, peft and bitsandbytes, for tiny models."""
 
+import os
+
 import llama
 import numpy as np
 import paddle
@@ -79,6 +81,36 @@ def test_a_bare_model_from_a_folder_with_a_head_and_back(tmp_path):
     with pytest.warns(UserWarning, match="no tensor for cls"):
         checkpoint.export(tmp_path / "out", ours, like=tmp_path / "like")
     assert_mirrors(ours, loaded(tmp_path / "out", kind).bert)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_an_export_with_more_tokens_fewer_layers_and_no_biases(tmp_path, is_tied):
+    like = tiny("qwen2", num_hidden_layers=2, num_key_value_heads=2, tie_word_embeddings=is_tied)
+    for parameter in like.parameters():
+        torch.nn.init.ones_(parameter)
+    like.save_pretrained(tmp_path / "like")
+    sizes = {"num_key_value_heads": 2, "tie_word_embeddings": is_tied, "initializer_range": 0.2}
+    (theirs := tiny("llama", vocab_size=35, **sizes)).save_pretrained(tmp_path / "trained")
+    checkpoint.load(tmp_path / "trained", ours := mirror(theirs))
+    checkpoint.export(tmp_path / "out", ours, like=tmp_path / "like")
+    np.testing.assert_allclose(
+        logits(loaded(tmp_path / "out"), IDS), logits(theirs, IDS), atol=1e-5
+    )
+
+
+def test_a_later_pickle_is_compared_and_a_later_save_hides_both(tmp_path):
+    (theirs := tiny("gpt2")).save_pretrained(tmp_path)
+    torch.save(theirs.state_dict(), pickled := tmp_path / "pytorch_model.bin")
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    checkpoint.load(tmp_path, ours := mirror(theirs))
+    theirs.transformer.ln_f.bias.data[3] = 1
+    torch.save(theirs.state_dict(), pickled)
+    with pytest.raises(vl.VendorLayersError, match="two sets of weights"):
+        checkpoint.load(tmp_path, ours)
+    with pytest.warns(UserWarning, match="older weights"):
+        checkpoint.save(tmp_path, ours)
+    with pytest.raises(OSError, match="no file named"):
+        loaded(tmp_path)
 
 
 @pytest.mark.parametrize(

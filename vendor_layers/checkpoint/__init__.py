@@ -33,7 +33,8 @@ def save(
     """Write `model`, what else is given, and every random stream to the folder `path`.
 
     Every rank must call this. It replaces a checkpoint that is already there, atomically: a kill
-    or a full disk leaves the earlier one whole. Other files in the folder stay as they are.
+    or a full disk leaves the earlier one whole. Replicas that differ each get their values back.
+    Other files in the folder stay, but weights that transformers would load are renamed.
 
     Args:
         extra: Any JSON value, such as the step and the position in the data. `load` returns it.
@@ -60,10 +61,11 @@ def load(
     optimizer: Optimizer | None = None,
     *,
     scaler: GradScaler | None = None,
-    restore_random: bool = False,
+    restore_random: bool | None = None,
     rename: Rename = None,
     transpose: Transpose = None,
     strict: bool = True,
+    first_copy: bool = False,
 ) -> Any:
     """Fill `model`, and what else is given, from `path`. Returns the saved `extra`.
 
@@ -73,18 +75,21 @@ def load(
     Args:
         path: A folder that `save` or `vendor-layers reshard` wrote, at any degrees; a Hugging Face
             safetensors folder; or a state dict of whole tensors.
-        restore_random: Put back the random streams. A warning names any that has no meaning on
-            this mesh or device, which then stays as it is.
+        restore_random: Whether to put back the random streams; by default, if `optimizer` is given.
+            One that cannot go on with this mesh or device gets a seed made from the saved state.
         rename: From stored names to the model's: a function, or a dict whose keys are whole names
             or regular expressions to substitute.
         transpose: Whether linear weights are stored as `[out, in]`; or shell patterns of the
             tensors that are stored transposed; or a dict from such patterns to True or False.
-        strict: If False, a tensor that is not stored keeps its value, with a warning.
+        strict: If False, a tensor that is not stored keeps its value, and one that the model has no
+            place for is left out, each with a warning.
+        first_copy: Of values that differed along an axis whose size has changed, take the first
+            rank's. By default they are refused.
     """
     from vendor_layers.checkpoint.live import loading
     from vendor_layers.checkpoint.live.model import tensors_of
 
-    options = optimizer, scaler, restore_random, rename, transpose, strict
+    options = optimizer, scaler, restore_random, rename, transpose, strict, first_copy
     return loading.load(path, loading.Request(lambda: tensors_of(model), *options))
 
 
@@ -98,6 +103,7 @@ def export(
     transpose: Transpose = None,
     strict: bool = True,
     progress: bool = True,
+    first_copy: bool = False,
 ) -> None:
     """Write `model` to the folder `path`, for transformers. Every rank must call this.
 
@@ -105,17 +111,17 @@ def export(
     is. The folder appears whole or not at all. It replaces only an earlier export.
 
     Args:
-        like: The published folder whose names, orientation, shards and other files to take. Its
-            tensors that the model lacks are copied.
+        like: The published folder whose names, orientation, shards and other files to take.
         dtype: Of floating-point tensors; by default, the model's own.
         rename, transpose: As for a `load` from `like`.
-        strict: If False, leave out the model's tensors that `like` has no place for.
+        strict: If False, leave out the model's tensors that `like` has no place for, and copy
+            those of `like` that the model lacks.
         progress: Show a progress bar on the first rank.
+        first_copy: Of a tensor that differs between replicas, write the first rank's values.
     """
     from vendor_layers.checkpoint.formats.files import as_path
     from vendor_layers.checkpoint.live import exporting
     from vendor_layers.checkpoint.offline.exporting import Options
 
-    exporting.export(
-        path, model, Options(as_path(like), dtype, rename, transpose, strict), progress
-    )
+    options = Options(as_path(like), dtype, rename, transpose, strict, first_copy)
+    exporting.export(path, model, options, progress)

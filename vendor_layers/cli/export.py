@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from vendor_layers.cli.inspect import size, warn
+from vendor_layers.cli.inspect import add_first_copy_argument, size, warn
 from vendor_layers.errors import CheckpointError
 
 HELP = "Write a checkpoint as a folder that transformers loads, with its adapters merged."
@@ -34,8 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         text = f"tensors that lie in FOLDER {how}"
         parser.add_argument(flag, action="append", default=[], metavar="PATTERN", help=text)
     parser.add_argument(
-        "--no-strict", action="store_true", help="leave out tensors that FOLDER has no place for"
+        "--no-strict",
+        action="store_true",
+        help="leave out tensors that FOLDER has no place for, and copy those that SRC lacks",
     )
+    add_first_copy_argument(parser)
     parser.add_argument(
         "--force", action="store_true", help="replace all of DST, if it holds a checkpoint"
     )
@@ -68,8 +71,9 @@ def _export(source: Path, named: Path, arguments: argparse.Namespace) -> None:
     destination = check_destination(source, named, arguments.force)
     rules = dict.fromkeys(arguments.transpose, True) | dict.fromkeys(arguments.no_transpose, False)
     rename = dict(arguments.rename or ())
-    options = Options(like, arguments.dtype, rename, rules, not arguments.no_strict)
-    work = Export(detection.read_ours(source), options)
+    strict = not arguments.no_strict
+    options = Options(like, arguments.dtype, rename, rules, strict, arguments.first_copy)
+    work = Export(detection.open_for_load(source), options)
     warn(work.warnings)
     with (
         tqdm(

@@ -25,6 +25,14 @@ def add_layout_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_first_copy_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--first-copy",
+        action="store_true",
+        help="of a tensor that differs between ranks, keep only the first rank's values",
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path",
@@ -110,6 +118,7 @@ def _text(report: dict[str, Any]) -> str:
     for tensor in report["tensors"]:
         shape, stages = str(tensor["layout"]["shape"]), ",".join(map(str, tensor["stages"]))
         kind = tensor["encoding"]["kind"] if "encoding" in tensor else tensor["dtype"]
-        row = (tensor["name"], kind, shape, _split(tensor), stages)
+        copies = f", in {tensor['copies']} copies" if tensor.get("copies", 1) > 1 else ""
+        row = (tensor["name"], kind, shape, _split(tensor) + copies, stages)
         rows.append((*row, size(tensor["bytes"])))
     return "\n".join([*aligned(rows), "", *(f"{label:<11}{value}" for label, value in summary)])

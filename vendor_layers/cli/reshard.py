@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from vendor_layers.cli.inspect import add_layout_argument, size, warn
+from vendor_layers.cli.inspect import add_first_copy_argument, add_layout_argument, size, warn
 from vendor_layers.errors import UsageError
 
 HELP = "Rewrite a checkpoint at another tensor degree, without a device or the model's code."
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the new tensor degree; 1 gives whole tensors in model.safetensors",
     )
     add_layout_argument(parser)
+    add_first_copy_argument(parser)
     parser.add_argument("--dry-run", action="store_true", help="list the files, and write nothing")
     parser.add_argument(
         "--force", action="store_true", help="replace all of DST, if it holds a checkpoint"
@@ -50,8 +51,10 @@ def _reshard(source: Path, named: Path, arguments: argparse.Namespace) -> None:
     from vendor_layers.checkpoint.offline.destination import check_destination
 
     destination = check_destination(source, named, arguments.force)
-    work = commands.plan_resharding(source, arguments.degree, arguments.layout)
-    warn(work.contents.doubts)
+    work = commands.plan_resharding(
+        source, arguments.degree, arguments.layout, arguments.first_copy
+    )
+    warn(work.warnings)
     total = sum(work.sizes.values())
     if arguments.dry_run:
         for name, count in sorted(work.sizes.items()):

@@ -100,6 +100,16 @@ def shared_weights(model: Any) -> list[SharedWeight]:
     ]
 
 
+def shared_layers(model: Any) -> list[tuple[nn.Layer, tuple[int, ...]]]:
+    """Those that this stage holds, each with the numbers of the entries at which it uses it."""
+    uses: dict[str, list[int]] = {key: [] for key in model.shared_layers}
+    for index, description in enumerate(model._layers_desc if uses else ()):
+        key = _key(description)
+        if key in uses and model.get_stage_from_index(index) == model._stage_id:
+            uses[key].append(index)
+    return [(model.shared_layers[key], tuple(found)) for key, found in uses.items()]
+
+
 def layers_to_share_out(segmenter: Any) -> tuple[list[int], int]:
     """Under `seg_method="layer:Class"`: the places of such layers, and the number of parts."""
     if not isinstance(segmenter.method, str) or not segmenter.method.startswith("layer:"):

@@ -20,6 +20,7 @@ from vendor_layers.mesh.random import seeded_for_layer
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import pipeline, random
 from vendor_layers.tensors.views import view
+from vendor_layers.training import stage_copies
 from vendor_layers.training.gradients import FusedReduction, set_gradient
 from vendor_layers.training.recompute import checkpoint
 from vendor_layers.training.watch import drop_copy, listener_of, watch_of
@@ -132,6 +133,7 @@ def copy_shared_wrapper(copy: Function) -> Function:
     @functools.wraps(copy)
     @paddle.no_grad()
     def tie(self: Any) -> None:
+        stage_copies.note(self)
         if not _is_on_the_mesh(self):
             return copy(self)
         mesh = current_mesh()
@@ -152,6 +154,7 @@ def sum_shared_wrapper(reduce: Function) -> Function:
     @functools.wraps(reduce)
     @paddle.no_grad()
     def allreduce_shared_weight_gradients(self: Any) -> None:
+        stage_copies.note(self)
         if not _is_on_the_mesh(self):
             return reduce(self)
         for _, _, parameter in pipeline.shared_weights(self):

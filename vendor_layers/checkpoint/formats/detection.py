@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from vendor_layers.checkpoint.formats import limits, manifest, plain, weight_sets
+from vendor_layers.checkpoint.formats import limits, manifest, plain, rivals, weight_sets
 from vendor_layers.checkpoint.formats.files import os_errors, read_json
 from vendor_layers.checkpoint.formats.stored import Contents, some
 from vendor_layers.errors import CheckpointError
@@ -26,21 +26,23 @@ def _has_our_manifest(folder: Path) -> bool:
 
 def format_of(path: Path) -> str | None:
     if path.is_file():
-        return PLAIN if path.suffix == ".safetensors" else None
+        return (
+            PLAIN if path.name.removesuffix(plain.INDEX_ENDING).endswith(".safetensors") else None
+        )
     if _has_our_manifest(path):
         return OURS
     if any(path.glob("model_state*.pdparams")):
         return TRAINER
+    return PLAIN if has_safetensors(path) else None
+
+
+def has_safetensors(folder: Path) -> bool:
     # Not `exists`: a broken link is a missing file, and should be reported as one.
-    names = {entry.name for entry in path.glob("*")}
+    names = {entry.name for entry in folder.glob("*")}
     if {plain.SINGLE, plain.INDEX} & names:
-        return PLAIN
+        return True
     may_name_its_own = plain.CONFIG in names and any(n.endswith(".safetensors") for n in names)
-    return (
-        PLAIN
-        if may_name_its_own and plain.NAMED_WEIGHTS in read_json(path / plain.CONFIG)
-        else None
-    )
+    return may_name_its_own and plain.NAMED_WEIGHTS in read_json(folder / plain.CONFIG)
 
 
 def detect(path: Path) -> str:
@@ -68,15 +70,11 @@ def detect(path: Path) -> str:
 
 def open_for_load(path: Path) -> Contents:
     found = detect(path)
-    if found == TRAINER and not (path / plain.SINGLE).is_file():
+    if found == TRAINER and not has_safetensors(path):
         raise CheckpointError(
             f"{path} is a checkpoint of PaddleNLP's Trainer. Resume it in Trainer, or load its "
             f"weights after `vendor-layers reshard {path} DST --degree 1`."
         )
-    return read_ours(path) if found == OURS else plain.read(path)
-
-
-def read_ours(folder: Path) -> Contents:
-    contents = manifest.read(folder)
-    contents.doubts = weight_sets.doubts(folder, [manifest.NAME, *contents.files])
+    contents = manifest.read(path) if found == OURS else plain.read(path)
+    rivals.require_one_set(contents)
     return contents

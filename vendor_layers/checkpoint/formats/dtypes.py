@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from vendor_layers.errors import CheckpointError
+
 # Paddle's name: (the safetensors name, the NumPy type that holds it)
 _TYPES = {
     "bool": ("BOOL", "?"),
@@ -45,6 +47,25 @@ def convert(array: np.ndarray, source: str, target: str) -> np.ndarray:
     rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
     rounded[np.isnan(values)] = 0x7FC0
     return rounded.reshape(shape)
+
+
+def convert_in_range(what: str, array: np.ndarray, source: str, target: str) -> np.ndarray:
+    """As `convert`, but it refuses to make a finite number infinite."""
+    with np.errstate(over="ignore"):
+        result = convert(array, source, target)
+    if source != target and (lost := _is_infinite(result, target)).any():
+        values = convert(array[lost], source, "float64")
+        if finite := np.abs(values[np.isfinite(values)]).max(initial=0):
+            raise CheckpointError(
+                f"{what} holds {finite:g}, which overflows {target}. Choose a wider dtype."
+            )
+    return result
+
+
+def _is_infinite(array: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype in ("bfloat16", "float16"):  # NumPy is slow at float16
+        return array.view(np.uint16) & 0x7FFF == (0x7F80 if dtype == "bfloat16" else 0x7C00)
+    return np.isinf(array)
 
 
 def are_replicas(first: np.ndarray, second: np.ndarray, dtype: str) -> bool:

@@ -19,7 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.checkpoint.formats import manifest, permissions, rivals
 from vendor_layers.checkpoint.formats.files import os_errors, sync
 from vendor_layers.checkpoint.formats.stored import Contents
 from vendor_layers.errors import CheckpointError
@@ -147,7 +147,7 @@ class Transaction:
     """One save, as the first rank sees it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._privacy = folder, ExitStack()
         self.shards = f"shards-{secrets.token_hex(6)}"
 
     @contextmanager
@@ -161,8 +161,13 @@ class Transaction:
             with locked(folder):
                 self._previous = _current_files(folder)
                 _remove_shards(folder, self._previous)  # those of saves that were killed
+                self._earlier_sets = rivals.sets_in(folder, self._previous)
                 (folder / self.shards).mkdir()
                 try:
+                    if self._previous or self._earlier_sets:
+                        self._privacy.enter_context(
+                            permissions.private_while_filled(folder / self.shards)
+                        )
                     yield
                 except BaseException:
                     # The manifest on disk decides, since an interrupt can follow the rename.
@@ -171,11 +176,13 @@ class Transaction:
                             shutil.rmtree(folder / self.shards, ignore_errors=True)
                     raise
 
-    def commit(self, contents: Contents) -> None:
-        folder = self._folder
+    def commit(self, contents: Contents) -> list[str]:
+        """Returns the older sets of weights that it has renamed."""
+        folder, contents.earlier_sets = self._folder, sorted(self._earlier_sets)
         staged = folder / self.shards / manifest.NAME
         with os_errors(f"save to {folder}", UNCHANGED):
             manifest.write(contents, staged)
+            self._keep_permissions(staged.parent)
             for path in (staged, staged.parent, folder):
                 sync(path)
             os.replace(staged, folder / manifest.NAME)
@@ -185,3 +192,17 @@ class Transaction:
         for name in self._previous:  # `reshard` keeps its files beside the manifest
             with suppress(OSError):
                 (folder / name).unlink()
+        with os_errors(f"rename the older weights in {folder}", "The new checkpoint is whole."):
+            return rivals.set_aside(folder, self._earlier_sets)
+
+    def _keep_permissions(self, shards: Path) -> None:
+        """Each file gets those of its earlier namesake, or else those of the earlier weights."""
+        others = [name for files in self._earlier_sets.values() for name in files]
+        earlier = [self._folder / name for name in (*sorted(self._previous), *others)]
+        namesakes = {path.name: path for path in (*earlier, self._folder / manifest.NAME)}
+        for file in shards.iterdir():
+            permissions.inherit(
+                file, [namesakes.get(file.name, self._folder / file.name), *earlier]
+            )
+        self._privacy.close()
+        permissions.inherit(shards, (p.parent for p in earlier if is_shard_folder(p.parent.name)))

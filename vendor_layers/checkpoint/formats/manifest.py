@@ -20,6 +20,7 @@ from vendor_layers.checkpoint.formats.stored import (
     SECTIONS,
     TENSOR,
     Contents,
+    Copies,
     File,
     Piece,
     Split,
@@ -30,12 +31,14 @@ from vendor_layers.layout import Layout, whole_number
 
 NAME = "manifest.json"
 FORMAT = "vendor_layers"
-VERSION = 2
+VERSION = 3
+_VERSION_WITHOUT_COPIES = 2  # written wherever it will do, so that earlier releases can read it
 _OLDEST_VERSION = 1  # which is version 2 without the keys that have defaults
 _SCALER_KEYS = (
     *("scale", "incr_count", "decr_count", "incr_ratio", "decr_ratio"),
     *("incr_every_n_steps", "decr_every_n_nan_or_inf", "use_dynamic_loss_scaling"),
 )
+SETTINGS = ("optimizer", "scaler")  # which a rank has of its own, if the ranks' differ
 _SPARE_SHARDS = 1_000_000  # empty ones need no entry, and yet each takes time
 
 
@@ -64,6 +67,16 @@ def describe(stored: Stored) -> dict[str, Any]:
 
 
 def _entry(stored: Stored) -> dict[str, Any]:
+    if (copies := stored.copies) is not None:
+        ranks: dict[int, list[int]] = defaultdict(list)
+        for rank, copy in sorted(copies.by_rank.items()):
+            ranks[id(copy)].append(rank)
+        return {
+            "copies": [_entry(copy) | {"ranks": ranks[id(copy)]} for copy in stored.every_copy],
+            "along": copies.along,
+            "uses": {str(stage): uses for stage, uses in copies.uses.items()},
+            "trained": copies.trained,
+        }
     pieces = []
     for piece in stored.pieces:
         for run in piece.runs:
@@ -72,10 +85,16 @@ def _entry(stored: Stored) -> dict[str, Any]:
     return describe(stored) | {"pieces": pieces}
 
 
+def _has_copies(contents: Contents) -> bool:
+    ranks = contents.job["ranks"] if contents.job else ()
+    has_settings = any(key in rank for rank in ranks for key in SETTINGS)
+    return has_settings or any(stored.copies for _, stored in contents)
+
+
 def write(contents: Contents, path: Path) -> None:
     data = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if _has_copies(contents) else _VERSION_WITHOUT_COPIES,
         "mesh": contents.mesh,
         "files": {name: dataclasses.asdict(file) for name, file in contents.files.items()},
         "tensors": {
@@ -87,6 +106,7 @@ def write(contents: Contents, path: Path) -> None:
         "scaler": contents.scaler,
         "adapters": contents.adapters,
         "job": contents.job,
+        "earlier_sets": contents.earlier_sets,
     }
     text = json.dumps(data | {"crc32": checksum(data)}, separators=(",", ":")) + "\n"
     limits.require("the size of the new manifest in bytes", len(text), limits.MANIFEST_BYTES)
@@ -120,6 +140,9 @@ def read(folder: Path) -> Contents:
 
 def _parse(folder: Path, data: dict[str, Any]) -> Contents:
     contents = Contents(folder, FORMAT, aliases=dict(data["aliases"]), version=data["version"])
+    contents.entry = NAME
+    if data.get("earlier_sets") is not None:
+        contents.earlier_sets = list(map(str, data["earlier_sets"]))
     contents.mesh = {axis: whole_number(axis, data["mesh"][axis]) for axis in contents.mesh}
     for name, entry in data["files"].items():
         size, header_size = (whole_number(key, entry[key]) for key in ("size", "header_size"))
@@ -127,25 +150,31 @@ def _parse(folder: Path, data: dict[str, Any]) -> Contents:
         if header_size > size:
             raise ValueError(f"the header of {name} is longer than the file")
         contents.files[name] = File(entry["section"], size, header_size, entry["header_crc32"])
-    _require_bounded(folder / NAME, [e for s in SECTIONS for e in data["tensors"][s].values()])
+    entries = [entry for section in SECTIONS for entry in data["tensors"][section].values()]
+    _require_bounded(folder / NAME, [copy for e in entries for copy in e.get("copies", [e])])
+    if data.get("job"):
+        contents.job = _parse_job(contents, data["job"])
     for section in SECTIONS:
         for name, entry in data["tensors"][section].items():
-            contents.tensors[section][name] = _parse_tensor(contents, name, entry)
+            parse = _parse_copies if "copies" in entry else _parse_tensor
+            contents.tensors[section][name] = parse(contents, name, entry)
     _require_room(contents)
-    if data.get("scaler"):
-        contents.scaler = {key: _number(key, data["scaler"][key]) for key in _SCALER_KEYS}
+    contents.scaler = _parse_setting("scaler", data.get("scaler"))
     contents.adapters = {name: dict(found) for name, found in data.get("adapters", {}).items()}
     for name, adapter in contents.adapters.items():
         _require_tensors(contents, f"the adapter {name}", adapter["tensors"])
     for _, stored in contents:
         if stored.encoding is not None:
             _require_tensors(contents, stored.name, stored.encoding["tensors"].values())
-    if data.get("job"):
-        contents.job = _parse_job(contents, data["job"])
-    if data["optimizer"] is not None:
-        keys = ("class", "scheduler", "learning_rate")
-        contents.optimizer = {key: data["optimizer"][key] for key in keys}
+    contents.optimizer = _parse_setting("optimizer", data["optimizer"])
     return contents
+
+
+def _parse_setting(kind: str, entry: dict[str, Any] | None) -> dict[str, Any] | None:
+    if kind == "scaler":
+        return {key: _number(key, entry[key]) for key in _SCALER_KEYS} if entry else None
+    keys = ("class", "scheduler", "learning_rate")
+    return None if entry is None else {key: entry[key] for key in keys}
 
 
 def _number(name: str, value: Any) -> float:
@@ -174,7 +203,7 @@ def _require_bounded(path: Path, entries: Sequence[dict[str, Any]]) -> None:
 def _require_room(contents: Contents) -> None:
     """Pieces that share their bytes would make a small file a large read."""
     used: Counter[str] = Counter()
-    for _, stored in contents:
+    for stored in (copy for _, found in contents for copy in found.every_copy):
         for run in (run for piece in stored.pieces for run in piece.runs):
             used[run.file] += (size := stored.size_of(run))
             if max(run.offset + size, used[run.file]) > contents.files[run.file].size:
@@ -194,7 +223,8 @@ def _parse_job(contents: Contents, job: dict[str, Any]) -> dict[str, Any]:
         if contents.files[rank["file"]].section != RANK:
             raise ValueError(f"{rank['file']} is not the file of a rank")
         place = {axis: whole_number(axis, rank["place"][axis], 0) for axis in axes}
-        ranks.append({"file": rank["file"], "place": place})
+        own = {key: _parse_setting(key, rank[key]) for key in SETTINGS if key in rank}
+        ranks.append({"file": rank["file"], "place": place} | own)
     if len(ranks) != math.prod(axes.values()):
         raise ValueError("its job lacks some of its ranks")
     varies = {name: [str(axis) for axis in along] for name, along in job["varies"].items()}
@@ -204,6 +234,18 @@ def _parse_job(contents: Contents, job: dict[str, Any]) -> dict[str, Any]:
 def _parse_split(entry: dict[str, Any]) -> Split:
     degree = whole_number("degree", entry["degree"])
     return Split(Layout.from_dict(entry["layout"]), degree, str(entry.get("over", TENSOR)))
+
+
+def _parse_copies(contents: Contents, name: str, entry: dict[str, Any]) -> Stored:
+    job = contents.job or {"ranks": (), "axes": ()}
+    by_rank: dict[int, Stored] = {}
+    for copy in entry["copies"]:
+        by_rank |= dict.fromkeys(copy["ranks"], _parse_tensor(contents, name, copy))
+    has_axes = {*entry["along"], "pipeline", TENSOR} <= set(job["axes"])
+    if not (by_rank and has_axes and all(rank in range(len(job["ranks"])) for rank in by_rank)):
+        raise ValueError(f"the copies of {name} are not those of its job")
+    uses = {int(stage): list(map(int, found)) for stage, found in entry["uses"].items()}
+    return Copies(by_rank, tuple(entry["along"]), uses, tuple(entry["trained"])).as_tensor()
 
 
 def _parse_tensor(contents: Contents, name: str, entry: dict[str, Any]) -> Stored:

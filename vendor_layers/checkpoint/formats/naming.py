@@ -63,6 +63,11 @@ def is_head(name: str) -> bool:
     return _HEAD.search(name) is not None
 
 
+def is_table(name: str) -> bool:
+    """Whether it has a row for each token."""
+    return is_head(name) or _EMBEDDING.search(name) is not None
+
+
 def is_computed(name: str) -> bool:
     """Whether it is one of the tables in published files that models now make for themselves."""
     return _COMPUTED.search(name) is not None
@@ -171,6 +176,22 @@ class Naming:
             wanted += [form for name in names for form in _spellings(name)]
         self._prefixed = with_base_prefix(self._known, wanted)
         self._are_upright = self._upright_layers(needs)
+        found = {name: self._prefixed(name) for name in wanted}
+        added = {new.removesuffix(name) for name, new in found.items() if new in self._known}
+        prefix = added.pop() if len(added) == 1 else ""
+        is_bare = prefix.endswith(".") and not any(name.startswith(prefix) for name in wanted)
+        self._outside_base = {
+            stored
+            for name, stored in self._known.items()
+            if is_bare and not name.startswith(prefix)
+        }
+
+    def is_task_head(self, name: str) -> bool:
+        """Whether a stored tensor lies outside the base model, and the model is only that.
+
+        A language model's head does not count: a model may lack one because it ties it.
+        """
+        return name in self._outside_base and not is_head(name)
 
     def _find(self, name: str) -> Stored | None:
         for form in _spellings(name) if self._is_published else [name]:
@@ -242,8 +263,8 @@ class Naming:
 
     def _by_tie(self, need: Need) -> list[Source]:
         """A published folder holds one copy of what its configuration ties."""
-        is_table = any(map(_EMBEDDING.search, need.names))
-        if not (is_table or (self.is_tied and any(map(is_head, need.names)))):
+        is_embedding = any(map(_EMBEDDING.search, need.names))
+        if not (is_embedding or (self.is_tied and any(map(is_head, need.names)))):
             return []
         tables = self.tables[:1] if self._contents.config else []
         if tables and need.is_linear is None:

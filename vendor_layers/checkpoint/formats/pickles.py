@@ -167,6 +167,13 @@ def _plain(value: Any, note_bytes: Callable[[int], None]) -> Any:
     raise _Refused(f"a {type(value).__name__}")
 
 
+def array_of(value: Any) -> np.ndarray | None:
+    """`paddle.save` writes a tensor as an array, or as a pair of its generated name and one."""
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
+        value = value[1]
+    return value if isinstance(value, np.ndarray) else None
+
+
 def load(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing or is not a file. Restore it from a copy.")

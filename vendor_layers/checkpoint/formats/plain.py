@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.checkpoint.formats import limits, weight_sets
+from vendor_layers.checkpoint.formats import limits
 from vendor_layers.checkpoint.formats.dtypes import CODES
 from vendor_layers.checkpoint.formats.files import inside, read_json
 from vendor_layers.checkpoint.formats.safetensors import read_header
@@ -18,8 +18,8 @@ from vendor_layers.layout import Layout
 
 FORMAT = "safetensors"
 SINGLE = "model.safetensors"
-_INDEX_ENDING = ".index.json"
-INDEX = SINGLE + _INDEX_ENDING
+INDEX_ENDING = ".index.json"
+INDEX = SINGLE + INDEX_ENDING
 CONFIG = "config.json"
 NAMED_WEIGHTS = "transformers_weights"  # the key by which a configuration chooses its files
 # The layers that a fused layer's parts come from, in order.
@@ -28,20 +28,16 @@ _DTYPES = {code: name for name, code in CODES.items()}
 
 
 def read(path: Path) -> Contents:
-    """A folder, or one safetensors file. Of several sets, it takes the one transformers does."""
+    """A folder, one safetensors file or an index. In a folder it chooses as transformers does."""
     folder = path if path.is_dir() else path.parent
     contents = Contents(folder, FORMAT)
     if (folder / CONFIG).is_file():
         contents.config = read_json(folder / CONFIG)
     first = _chosen(folder, contents.config) if path.is_dir() else path.name
-    listed: Any = {}
+    listed: dict[str, str] = {}
     files = [first]
-    if first.endswith(_INDEX_ENDING):
-        listed = read_json(folder / first).get("weight_map")
-        if not isinstance(listed, dict) or not listed:
-            raise CheckpointError(f"{folder / first} has no weight_map. Download or copy it again.")
-        # The Hub's cache keeps every file as a link to a store of blobs.
-        files = sorted({inside(folder / first, f, links_may_leave=True) for f in listed.values()})
+    if first.endswith(INDEX_ENDING):
+        listed, files = read_index(folder / first)
         contents.index = first
     tensors, origins = contents.tensors["model"], set()
     for file in files:
@@ -54,9 +50,17 @@ def read(path: Path) -> Contents:
         if name not in tensors:
             raise CheckpointError(f"{folder / first} places {name} in {file}, which lacks it.")
     contents.from_torch = _from_torch(contents.config, origins)
-    if path.is_dir():
-        contents.doubts = weight_sets.doubts(folder, [first, *files])
+    contents.entry = first if path.is_dir() else None
     return contents
+
+
+def read_index(path: Path) -> tuple[dict[str, str], list[str]]:
+    """The file of each tensor, and those files."""
+    listed = read_json(path).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise CheckpointError(f"{path} has no weight_map. Download or copy it again.")
+    # The Hub's cache keeps every file as a link to a store of blobs.
+    return listed, sorted({inside(path, file, links_may_leave=True) for file in listed.values()})
 
 
 def _chosen(folder: Path, config: dict[str, Any]) -> str:

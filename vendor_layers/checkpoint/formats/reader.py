@@ -18,7 +18,8 @@ from contextlib import contextmanager
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from vendor_layers.checkpoint.formats.dtypes import STORAGE, raw
+from vendor_layers.checkpoint.formats.copies import one_for_all
+from vendor_layers.checkpoint.formats.dtypes import STORAGE, convert, raw
 from vendor_layers.checkpoint.formats.plan import Copy, plan
 from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored
 from vendor_layers.errors import CheckpointError
@@ -75,6 +76,13 @@ class Reader:
 
     def read_piece(self, stored: Stored, piece: Piece, into: memoryview | None = None) -> None:
         """Check a whole piece, and keep its bytes if there is somewhere to put them."""
+        if piece.mean_of and into is not None:
+            terms = np.empty((len(piece.mean_of), *piece.shape), STORAGE[stored.dtype])
+            for number, term in enumerate(piece.mean_of):
+                self.read_piece(stored, term, raw(terms[number : number + 1]))
+            mean = convert(terms, stored.dtype, "float64").mean(0, keepdims=True)
+            into[:] = raw(convert(mean, "float64", stored.dtype))
+            return
         if piece.segments:
             for segment in piece.segments:
                 size = stored.size_of(segment)
@@ -96,13 +104,14 @@ class Reader:
 
     def read(self, stored: Stored, wanted: Shard) -> np.ndarray:
         """A shard. It is not checked in full until `settle`."""
+        stored = one_for_all(self.contents, stored)
         out = np.empty(wanted.shape, STORAGE[stored.dtype])
         by_piece: dict[Piece, list[Copy]] = defaultdict(list)
         for copy in plan(stored, wanted):
             by_piece[copy.piece].append(copy)
         for piece, copies in by_piece.items():
             needed = sum(math.prod(copy.shape) for copy in copies)
-            if needed < math.prod(piece.shape) and not piece.segments:
+            if needed < math.prod(piece.shape) and not (piece.segments or piece.mean_of):
                 for copy in copies:
                     out[copy.target] = self._read_block(stored, copy)
             elif piece.shape == out.shape and all(c.source == c.target for c in copies):
@@ -122,9 +131,9 @@ class Reader:
             for index, start in enumerate(starts):
                 run = view[index * length : (index + 1) * length]
                 _fill(descriptor, run, piece.offset + start)
-                share, previous = _join(share, crc32(run), start - previous), start
+                share, previous = join_checksums(share, crc32(run), start - previous), start
         if piece.crc32 is not None:
-            share = _join(share, 0, stored.size_of(piece) - previous - length)
+            share = join_checksums(share, 0, stored.size_of(piece) - previous - length)
             self.shares[_key(piece)].append((starts[0], block.nbytes, share))
             self._partly_read[piece] = stored
         return block
@@ -142,7 +151,7 @@ class Reader:
                 self.read_piece(stored, piece)  # damaged, or no rank needed the rest of it
 
 
-def _join(first: int, second: int, distance: int) -> int:
+def join_checksums(first: int, second: int, distance: int) -> int:
     while distance >= 1 << 31:  # the binding takes a 32-bit length on some platforms
         first, distance = crc32_combine(first, 0, 1 << 30), distance - (1 << 30)
     return crc32_combine(first, second, distance)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Piece:
         ranges: What it holds along the split axis, in order. Empty if the tensor is not split.
         segments: If the data group had shared out its flattened elements, those runs, in order.
             Each then has a file, an offset and a checksum of its own.
+        mean_of: If its values are the mean of other pieces', those.
     """
 
     rank: int
@@ -48,6 +49,7 @@ class Piece:
     crc32: int | None = None
     segments: tuple[Piece, ...] = ()
     further: tuple[tuple[int, tuple[Range, ...]], ...] = ()
+    mean_of: tuple[Piece, ...] = ()
 
     @classmethod
     def of(
@@ -89,6 +91,7 @@ class Stored:
         encoding: If it holds a weight's codes and not its values, how to decode them.
         is_linear: Whether it is a linear layer's weight. None if the checkpoint does not say.
         has_known_parts: For a fused layer, whether `layout` has its parts. None likewise.
+        copies: If it differed between ranks, each one's own. The other fields describe the first.
     """
 
     name: str
@@ -102,6 +105,13 @@ class Stored:
     encoding: dict[str, Any] | None = field(default=None, hash=False)
     is_linear: bool | None = None
     has_known_parts: bool | None = None
+    copies: Copies | None = field(default=None, hash=False)
+
+    @property
+    def every_copy(self) -> list[Stored]:
+        if self.copies is None:
+            return [self]
+        return list({id(copy): copy for copy in self.copies.by_rank.values()}.values())
 
     @property
     def splits(self) -> tuple[Split, ...]:
@@ -118,6 +128,26 @@ class Stored:
 
     def size_of(self, piece: Piece) -> int:
         return math.prod(piece.shape) * self.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Copies:
+    """The values that the ranks held under one name.
+
+    Attributes:
+        by_rank: Ranks that held equal values share one object. A rank that had none is absent.
+        along: The axes of the mesh along which they differ.
+        uses: For a `SharedLayerDesc`'s, by stage: the entries of the `PipelineLayer` that use it.
+        trained: For such a tensor, the stages on which it has had a gradient.
+    """
+
+    by_rank: dict[int, Stored]
+    along: tuple[str, ...]
+    uses: dict[int, list[int]]
+    trained: tuple[int, ...]
+
+    def as_tensor(self) -> Stored:
+        return replace(self.by_rank[min(self.by_rank)], copies=self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +176,9 @@ class Contents:
         from_torch: Whether linear weights are `[out, in]`. None if the files do not say.
         config: A published folder's config.json.
         index: The file that lists a published folder's shards, if it has any.
-        doubts: Warnings about other weights in the folder.
+        entry: The file by which this set of weights was found in its folder. None if the caller
+            named a file.
+        earlier_sets: The other sets that the folder held at the save. None if that is not known.
     """
 
     folder: Path
@@ -163,7 +195,8 @@ class Contents:
     job: dict[str, Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
     index: str | None = None
-    doubts: list[str] = field(default_factory=list)
+    entry: str | None = None
+    earlier_sets: list[str] | None = None
 
     def __iter__(self) -> Iterator[tuple[str, Stored]]:
         for section in SECTIONS:

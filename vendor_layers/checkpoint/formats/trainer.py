@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import detection, limits, pickles, plain, weight_sets
+from vendor_layers.checkpoint.formats import detection, limits, pickles
 from vendor_layers.checkpoint.formats.dtypes import are_replicas, of_paddle_array, raw
 from vendor_layers.checkpoint.formats.files import os_errors, read_json
+from vendor_layers.checkpoint.formats.pickles import array_of
 from vendor_layers.checkpoint.formats.rules import Family, LayoutFile, Rule
 from vendor_layers.checkpoint.formats.stored import COUNTERS, MASTER, Contents, Piece, Stored, some
 from vendor_layers.errors import CheckpointError, UsageError
@@ -31,13 +32,6 @@ def is_shard_file(name: str) -> bool:
 def file_name(section: str, degree: int, rank: int) -> str:
     stem, suffix = _FILES[section]
     return f"{stem}.{suffix}" if degree == 1 else f"{stem}.tp{rank:02d}.{suffix}"
-
-
-def array_of(value: Any) -> np.ndarray | None:
-    """`paddle.save` writes a tensor as an array, or as a pair of its generated name and one."""
-    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
-        value = value[1]
-    return value if isinstance(value, np.ndarray) else None
 
 
 def _arrays(state: dict[str, Any]) -> dict[tuple[str, ...], np.ndarray]:
@@ -64,6 +58,7 @@ class TrainerCheckpoint:
         states: Rank 0's state dict for each section.
         held: For each section, the tensors by their keys in that state dict.
         generated: Paddle's generated name for each parameter, which keys the optimizer's state.
+        drifted: The replicated tensors whose copies differ, though too little to be shards.
     """
 
     def __init__(self, folder: Path, layout_file: Path | None) -> None:
@@ -75,8 +70,8 @@ class TrainerCheckpoint:
         self.contents = Contents(folder, detection.TRAINER)
         self.degree, sections = self._find_files(folder)
         self.contents.mesh["tensor"] = self.degree
-        own = [file_name("model", self.degree, 0), *[plain.SINGLE] * (self.degree == 1)]
-        self.contents.doubts = weight_sets.doubts(folder, own)
+        self.contents.entry = file_name("model", self.degree, 0)
+        self.drifted: list[str] = []
         self.states: dict[str, dict[str, Any]] = {}
         self.held: dict[str, dict[tuple[str, ...], Held]] = {}
         self._read_model(self._load("model"))
@@ -216,9 +211,11 @@ class TrainerCheckpoint:
         # Where Llama repeats key-value heads, each rank trains only those that it uses.
         exact = self.family is not None and re.search(r"\.[kv]_proj\.", name)
         for rank, array in enumerate(arrays[1:], 1):
-            if raw(array) != raw(arrays[0]) and (
-                exact or not are_replicas(arrays[0], array, dtype)
-            ):
+            if raw(array) == raw(arrays[0]):
+                continue
+            if name not in self.drifted:
+                self.drifted.append(name)
+            if exact or not are_replicas(arrays[0], array, dtype):
                 raise CheckpointError(
                     f"{name} should be replicated, but ranks 0 and {rank} hold different values "
                     f"in {self.contents.folder}, and keeping one would lose the other. If it is "

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from vendor_layers import codes
-from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert
+from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert_in_range
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Stored
 from vendor_layers.checkpoint.formats.tiles import cuts_of
@@ -99,7 +99,8 @@ class Values:
         """A span of a matrix's rows, or of its columns as rows, in float32."""
         assert self.dtype in FLOATS
         if self._stored.encoding is None:
-            found = convert(self._span(self._stored, axis, start, stop), self.dtype, "float32")
+            found = self._span(self._stored, axis, start, stop)
+            found = convert_in_range(self._stored.name, found, self.dtype, "float32")
             return found.T if axis else found
         if axis == self._row_axis:
             return self._decoded(start, stop)

@@ -4,99 +4,133 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from vendor_layers.checkpoint.formats.dtypes import are_replicas
+from vendor_layers.checkpoint.formats.dtypes import STORAGE
+from vendor_layers.checkpoint.formats.reader import join_checksums
 from vendor_layers.checkpoint.formats.stored import Piece, Split
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layout import Layout
+from vendor_layers.mesh.axes import CONTEXT, DATA, PIPELINE, SHARDING, TENSOR
+
+Run = tuple[int, ...]  # a shard's number, its first element and its end
+
+
+class _Holder(NamedTuple):
+    rank: int
+    run: Run
+    checksum: int
 
 
 @dataclass
-class Entry:
-    """A tensor of the whole job.
+class Version:
+    """One whole tensor. Replicas that are equal bit for bit share it.
 
     Attributes:
         splits: At least one, even if its layout has no axis.
-        writers: The global rank that writes each (shard's number, first element, end).
+        writers: The global rank that writes each run.
+        ranks: All that hold a run of it.
     """
 
     dtype: str
     splits: tuple[Split, ...]
-    stages: set[int] = field(default_factory=set)
-    writers: dict[tuple[int, ...], int] = field(default_factory=dict)
+    writers: dict[Run, int]
+    ranks: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Entry:
+    """A tensor of the whole job. `along` has the axes along which its ranks differ."""
+
+    versions: list[Version]
+    stages: set[int]
+    along: list[str]
+
+    def is_written_by(self, rank: int, run: Run) -> bool:
+        return any(version.writers.get(run) == rank for version in self.versions)
 
 
 def combine(
     reports: Sequence[dict[str, Any]],
 ) -> tuple[dict[tuple[str, str], Entry], dict[str, str]]:
     """The entries by section and name, and the aliases of tied tensors."""
-    entries: dict[tuple[str, str], Entry] = {}
-    holders: dict[tuple[str, str, tuple[int, ...]], list[tuple[int, Any]]] = defaultdict(list)
+    held: dict[tuple[str, str], dict[Any, list[_Holder]]] = defaultdict(lambda: defaultdict(list))
+    updaters: dict[str, list[int]] = defaultdict(list)
     aliases: dict[str, str] = {}
     for rank, report in enumerate(reports):
-        for section, (name, *others), dtype, splits, place, sample in report["tensors"]:
-            mine = Entry(dtype, tuple(Split(Layout.from_dict(d), *rest) for d, *rest in splits))
-            entry = entries.setdefault((section, name), mine)
-            if (entry.dtype, entry.splits) != (dtype, mine.splits):
-                raise CheckpointError(
-                    f"The ranks disagree about {name}: rank {rank} has {_words(mine)}, and an "
-                    f"earlier rank has {_words(entry)}. Build the same model on every rank, and "
-                    "declare splits with mpu.set_tensor_model_parallel_attributes."
-                )
-            entry.stages.add(report["stage"])
-            holders[section, name, tuple(place)].append((rank, sample))
+        for section, (name, *others), dtype, splits, run, checksum in report["tensors"]:
+            form = dtype, tuple(Split(Layout.from_dict(d), *rest) for d, *rest in splits)
+            held[section, name][form, report["stage"]].append(_Holder(rank, tuple(run), checksum))
             aliases.update(dict.fromkeys(others, name))
-    for (section, name, place), found in holders.items():
-        _require_replicas(name, found, reports)
-        entries[section, name].writers[place] = found[0][0]
-    for (_, name), entry in entries.items():
-        _require_complete(name, entry)
+        for name in report["updated"]:
+            updaters[name].append(rank)
+    entries, places = {}, [report["place"] for report in reports]
+    for (section, name), groups in held.items():
+        versions: dict[Any, Version] = {}
+        for ((dtype, splits), _), holders in groups.items():
+            for replica in _replicas(holders):
+                new = Version(
+                    dtype, splits, {holder.run: holder.rank for holder in reversed(replica)}
+                )
+                _require_complete(name, new)
+                version = versions.setdefault((dtype, splits, _checksums(replica, dtype)), new)
+                version.ranks.update(holder.rank for holder in replica)
+        # A parameter that has had no gradient on some rank has no optimizer state there.
+        numbers = dict.fromkeys(updaters[name.rpartition("/")[0]] * (section == "optimizer"), -1)
+        numbers |= {rank: n for n, found in enumerate(versions.values()) for rank in found.ranks}
+        stages = {stage for _, stage in groups}
+        entries[section, name] = Entry([*versions.values()], stages, _along(numbers, places))
     return entries, {a: name for a, name in aliases.items() if ("model", a) not in entries}
 
 
-def _require_complete(name: str, entry: Entry) -> None:
-    first, *further = entry.splits
-    reached = [0] * math.prod(split.degree for split in entry.splits)
-    for rank, start, stop in sorted(entry.writers):
+def _replicas(holders: list[_Holder]) -> Iterator[list[_Holder]]:
+    """Ranks lie on a grid, so the nth holders of all the shards belong together."""
+    by_run: dict[Run, list[_Holder]] = defaultdict(list)
+    for holder in holders:
+        by_run[holder.run].append(holder)
+    if len({(holder.run, holder.checksum) for holder in holders}) == len(by_run):
+        yield holders
+        return
+    for n in range(max(map(len, by_run.values()))):
+        yield [found[n] for found in by_run.values() if n < len(found)]
+
+
+def _checksums(replica: list[_Holder], dtype: str) -> frozenset[tuple[int, int]]:
+    """Of each shard, however it is cut into runs."""
+    shards: dict[int, int] = defaultdict(int)
+    for (number, start, stop), checksum in sorted({holder[1:] for holder in replica}):
+        size = (stop - start) * STORAGE[dtype].itemsize
+        shards[number] = join_checksums(shards[number], checksum, size)
+    return frozenset(shards.items())
+
+
+def _along(numbers: Mapping[int, int], places: Sequence[Mapping[str, int]]) -> list[str]:
+    """The fewest axes on which a rank's place tells the number of its version."""
+    if len(set(numbers.values())) == 1:
+        return []
+    # Sharding goes first: which rank holds an optimizer's state there is of no consequence.
+    axes = [SHARDING, TENSOR, CONTEXT, DATA, PIPELINE]
+    for axis in list(axes):
+        rest = [other for other in axes if other != axis]
+        pairs = {(tuple(places[rank][a] for a in rest), n) for rank, n in numbers.items()}
+        if len(pairs) == len(dict(pairs)):
+            axes = rest
+    return axes
+
+
+def _require_complete(name: str, version: Version) -> None:
+    first, *further = version.splits
+    reached = [0] * math.prod(split.degree for split in version.splits)
+    for rank, start, stop in sorted(version.writers):
         reached[rank] = stop if start == reached[rank] else -1
     for rank, count in enumerate(reached):
         if count != math.prod(
             Piece.of(first.layout, first.degree, rank, "", further=further).shape
         ):
             raise CheckpointError(
-                f"The running ranks do not hold all of {name}: shard {rank} of {len(reached)} is "
-                "incomplete. Save from a job that has every shard."
+                f"The running ranks do not hold all of {name}, as {version.dtype} "
+                f"{list(first.layout.shape)}: shard {rank} of {len(reached)} is incomplete. Save "
+                "from a job that has every shard, and declare one split on all its ranks."
             )
-
-
-def _words(entry: Entry) -> str:
-    real = [f"split {s.degree} ways on axis {s.layout.axis}" for s in entry.splits if s.degree > 1]
-    return f"{entry.dtype} {list(entry.splits[0].layout.shape)} {' and '.join(real) or 'unsplit'}"
-
-
-def _require_replicas(
-    name: str, found: list[tuple[int, Any]], reports: Sequence[dict[str, Any]]
-) -> None:
-    """Only one copy is written, so copies that differ would be lost without a word."""
-    first, expected = found[0]
-    for rank, sample in found[1:]:
-        if expected is None or sample == expected:
-            continue
-        if are_replicas(np.array(expected), np.array(sample), "float64"):
-            continue
-        if reports[rank]["stage"] != reports[first]["stage"]:
-            remedy = "Stages must name layers by their place in the whole model."
-        else:
-            remedy = (
-                "If it is split, declare how with mpu.set_tensor_model_parallel_attributes. "
-                "If not, give the ranks one seed, or let mpu.GradientReducer broadcast it."
-            )
-        raise CheckpointError(
-            f"Ranks {first} and {rank} hold different values for {name}, and no layout says "
-            f"why. {remedy}"
-        )

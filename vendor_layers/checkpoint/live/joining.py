@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vendor_layers.checkpoint.formats.files import as_path
+from vendor_layers.checkpoint.formats.files import as_path, os_errors
+from vendor_layers.checkpoint.formats.permissions import PRIVATE
 from vendor_layers.checkpoint.live import saving
 from vendor_layers.checkpoint.live.background import finish_earlier
 from vendor_layers.checkpoint.live.job import Job
@@ -29,8 +30,13 @@ def temporary_checkpoint(
         path = as_path(beside).resolve()
         return str(path.with_name(f"{path.name}.partial-{secrets.token_hex(4)}"))
 
+    def make() -> None:
+        with os_errors(f"write {folder}"):
+            folder.mkdir(PRIVATE, parents=True)
+
     folder = Path(job.together(activity, name)[0])
     try:
+        job.together(f"the start of {activity}", lambda: None if job.rank else make())
         saving.save(folder, describe)
         yield folder
     finally:

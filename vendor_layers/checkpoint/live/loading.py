@@ -13,7 +13,8 @@ from typing import Any
 
 import paddle
 
-from vendor_layers.checkpoint.formats import detection, folder, fused
+from vendor_layers.checkpoint.formats import copies, detection, folder, fused, plain, weight_sets
+from vendor_layers.checkpoint.formats.dtypes import raw
 from vendor_layers.checkpoint.formats.files import as_path
 from vendor_layers.checkpoint.formats.naming import (
     Naming,
@@ -21,10 +22,12 @@ from vendor_layers.checkpoint.formats.naming import (
     Source,
     Transpose,
     is_computed,
+    is_table,
     require_ruled,
 )
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import MASTER, Stored, some
+from vendor_layers.checkpoint.formats.values import Values
 from vendor_layers.checkpoint.live import changes, state_dicts, streams
 from vendor_layers.checkpoint.live.background import finish_earlier
 from vendor_layers.checkpoint.live.job import Job
@@ -37,6 +40,7 @@ from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import PIPELINE
 from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.lazy import is_lazy
+from vendor_layers.training import stage_copies
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,11 @@ class Request:
     describe: Callable[[], list[Live]]
     optimizer: Any = None
     scaler: Any = None
-    restore_random: bool = False
+    restore_random: bool | None = None
     rename: Rename = None
     transpose: Transpose = None
     strict: bool = True
+    first_copy: bool = False
 
 
 def load(path: object, request: Request) -> Any:
@@ -127,10 +132,11 @@ class _Loading:
         everything = request.describe()
         scales = {id(live.encoding.scales) for live in everything if live.encoding}
         tensors = [live for live in everything if id(live.tensor) not in scales]
+        self._choose_copies(everything)
         if require_scaler(request.scaler):
-            if contents.scaler is None:
+            if (scaler := self._setting("scaler")) is None:
                 raise CheckpointError(f"{path} holds no loss scaler's state. Load without scaler=.")
-            state = contents.scaler | {"scale": [contents.scaler["scale"]]}
+            state = scaler | {"scale": [scaler["scale"]]}
             self._last_steps.append(lambda: request.scaler.load_state_dict(state))
         needs = [live.need for live in tensors]
         self._naming = naming = Naming(contents, needs, request.rename, request.transpose)
@@ -163,12 +169,38 @@ class _Loading:
             self._read_state(self._optimizer, everything, sources)
         return {
             "place": self._job.place,
-            "digests": streams.digests(random.exported_streams()),
+            "seeds": streams.seeds(),
             "shares": self._reader.shares,
             "missing": [live.name for live in missing],
             "unused": [name for name in unused if not is_computed(name)],
+            "tables": [name for name in sorted(naming.used) if is_table(name)],
+            "task_heads": [name for name in unused if naming.is_task_head(name)],
             "ruled": sorted(naming.ruled),
         }
+
+    def _choose_copies(self, tensors: list[Live]) -> None:
+        """Where no copy fits, the tensor stays as it is, and is refused only if it is read."""
+        contents, lives = self._contents, {name: live for live in tensors for name in live.names}
+        for section, stored in [entry for entry in contents if entry[1].copies]:
+            live = lives.get(stored.name if section == "model" else stored.name.rpartition("/")[0])
+            uses = stage_copies.uses_of(live.tensor) if live else ()
+            position = copies.Position(self._job.axes, self._job.place, uses)
+            with suppress(CheckpointError):
+                if chosen := copies.choose(contents, stored, position, self._request.first_copy):
+                    contents.tensors[section][stored.name] = chosen
+                elif section == "optimizer":
+                    del contents.tensors[section][stored.name]
+            if live and uses and stored.copies and section == "model":
+                stages = {
+                    place[PIPELINE] for place, _ in copies.holders(contents, stored, position)
+                }
+                is_trained = not stages.isdisjoint(stored.copies.trained)
+                mark = functools.partial(stage_copies.mark_trained, live.tensor, is_trained)
+                self._last_steps.append(mark)
+
+    def _setting(self, key: str) -> Any:
+        position = copies.Position(self._job.axes, self._job.place)
+        return copies.setting(self._contents, key, position, self._request.first_copy)
 
     @property
     def _is_one_stage(self) -> bool:
@@ -194,9 +226,11 @@ class _Loading:
             )
         if self._request.transpose:
             raise UsageError("An optimizer's state cannot be transposed. Load without one of them.")
-        self._optimizer.check_settings(self._contents.optimizer)
+        self._optimizer.check_settings(settings := self._setting("optimizer"))
+        self._last_steps.append(functools.partial(self._optimizer.restore_settings, settings))
 
     def _fetch(self, live: Live, source: Source) -> Staged:
+        copies.one_for_all(self._contents, source.stored)  # which explains more than a wrong shape
         self._naming.require_fit(live.need, source)
         return Staged.read(self._reader, live, source)
 
@@ -245,39 +279,78 @@ class _Loading:
         require_ruled(self._naming.rules, {rule for report in reports for rule in report["ruled"]})
         unused = set.intersection(*(set(report["unused"]) for report in reports))
         missing = sorted({name for report in reports for name in report["missing"]})
-        if self._request.strict:
-            changes.require_adapters_used(self._contents, unused)
-        path, notes = self._path, self._resume(reports)
+        path = self._path
+        # Only the first rank compares tables, and so it alone knows what is left.
+        if self._job.rank == 0:
+            tables = {name for report in reports for name in report["tables"]}
+            unused -= {name for name in unused if is_table(name) and self._is_among(name, tables)}
+            if self._request.strict:
+                heads = set.intersection(*(set(report["task_heads"]) for report in reports))
+                self._require_nothing_dropped(unused - heads)
+        notes = self._resume(reports)
         messages = {
             f"The model has no place for these tensors of {path}: {some(sorted(unused))}.": unused,
             f"{path} has no tensor for {some(missing)}, which keep their values.": missing,
-            f"Not restored from {path}: {'; '.join(notes)}.": notes,
+            f"{path} also holds an adapter, which only lora.load applies.": self._has_adapter,
+            f"Not restored exactly from {path}: {'; '.join(notes)}.": notes,
         }
-        self.warnings = self._contents.doubts + [text for text, any_ in messages.items() if any_]
+        self.warnings = [text for text, applies in messages.items() if applies]
+
+    def _is_among(self, name: str, others: set[str]) -> bool:
+        """Whether it equals one of them, as a tied head that is stored again does."""
+        tensors = self._contents.tensors["model"]
+        stored = tensors[name]
+        form = stored.dtype, stored.layout.shape, None, None
+        return any(
+            raw(Values(self._reader, stored).whole()) == raw(Values(self._reader, other).whole())
+            for other in map(tensors.__getitem__, others)
+            if (other.dtype, other.layout.shape, stored.encoding, stored.copies) == form
+        )
+
+    @property
+    def _has_adapter(self) -> bool:
+        """Whether transformers would add one to these weights."""
+        is_published = self._contents.format == plain.FORMAT and self._contents.entry is not None
+        return is_published and (self._path / weight_sets.ADAPTER_CONFIG).is_file()
+
+    def _require_nothing_dropped(self, unused: set[str]) -> None:
+        changes.require_adapters_used(self._contents, unused)
+        if unused:
+            where = self._path / (self._contents.entry or "")
+            raise CheckpointError(
+                f"The model has no place for {some(sorted(unused))} of {where}, and would "
+                "compute something else without them. Build the model that was saved, or pass "
+                "rename=, or strict=False to leave them out."
+            )
+        if self._has_adapter:
+            raise CheckpointError(
+                f"{self._path} also holds an adapter, in {weight_sets.ADAPTER_CONFIG}, which "
+                "transformers would add to its weights. Move the adapter to a folder of its own, "
+                "or pass strict=False and then call lora.load."
+            )
 
     def _resume(self, reports: list[dict[str, Any]]) -> list[str]:
-        """Find `extra` and the random streams. Returns notes on what cannot be restored."""
-        restore_random = self._request.restore_random
-        if self._contents.job is None:
-            return ["the random streams: it holds none"] * restore_random
-        resumption = streams.Resumption(self._job, self._reader, self._contents.job)
-        self.extra = resumption.extra()
-        if restore_random:
-            varies = streams.varying_axes([(r["place"], r["digests"]) for r in reports])
-            states = resumption.streams(varies, paddle.get_device().partition(":")[0])
-            try:
-                self._last_steps.append(random.restorer(states))
-            except (LookupError, TypeError, ValueError, RuntimeError) as error:
-                raise CheckpointError(
-                    f"The random state in {self._path} does not fit this process: {error}. Load "
-                    "without restore_random."
-                ) from error
-        return resumption.notes
+        """Find `extra` and the random streams. Returns notes on what cannot go on exactly."""
+        request, resumption = self._request, streams.Resumption(self._job, self._reader)
+        resumes = request.optimizer is not None
+        self.extra = resumption.extra(must_be_own=resumes and not request.first_copy)
+        if not (resumes if request.restore_random is None else request.restore_random):
+            return resumption.notes
+        ranks = [(report["place"], report["seeds"]) for report in reports]
+        try:
+            states, causes = resumption.streams(ranks, paddle.get_device().partition(":")[0])
+            self._last_steps.append(random.restorer(states))
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            if isinstance(error, CheckpointError):
+                raise
+            raise CheckpointError(
+                f"The random state in {self._path} does not fit this process: {error}. Load "
+                "with restore_random=False."
+            ) from error
+        return resumption.notes + (causes if request.restore_random else [])
 
     def assign(self) -> None:
         while self._staged:
             self._staged.popitem()[1].assign()
-        if self._optimizer is not None and self._contents.optimizer is not None:
-            self._optimizer.restore_settings(self._contents.optimizer)
         for step in self._last_steps:
             step()

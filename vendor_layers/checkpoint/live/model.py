@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers.checkpoint.formats.copies import is_statistic
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
 from vendor_layers.checkpoint.formats.fused import FUSED_NAME
 from vendor_layers.checkpoint.formats.naming import Need
@@ -27,6 +28,7 @@ from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of
 from vendor_layers.parallel.tensor.encoded import Encoding, encoding_of
 from vendor_layers.tensors.kinds import dtype_name
 from vendor_layers.tensors.views import contiguous
+from vendor_layers.training import stage_copies
 
 # With the axis that each splits, which some of Paddle's own leave unsaid.
 _LINEAR_LAYERS = {
@@ -146,6 +148,17 @@ def tensors_of(model: nn.Layer) -> list[Live]:
         if id(parameter) in found:
             found[id(parameter)].has_unknown_parts = True
     return list(found.values())
+
+
+def shared_uses(tensors: Sequence[Live]) -> dict[str, tuple[Sequence[int], bool]]:
+    """For each tensor of a `SharedLayerDesc`: where this stage uses it, and if it trains it."""
+    trained = {live.name for live in tensors if stage_copies.is_trained(live.tensor)}
+    # A batch norm's statistics have no gradient. They change where its weight has one.
+    layers_trained = {name.rpartition(".")[0] for name in trained}
+    statistics = (live.name for live in tensors if is_statistic(live.name))
+    trained |= {name for name in statistics if name.rpartition(".")[0] in layers_trained}
+    uses = {live.name: stage_copies.uses_of(live.tensor) for live in tensors}
+    return {name: (found, name in trained) for name, found in uses.items() if found}
 
 
 def _undeclared_fused_parameters(model: nn.Layer) -> Iterator[Tensor]:

@@ -63,8 +63,13 @@ class LiveOptimizer:
 
     def state(self) -> list[Live]:
         self._state.create_queued_slots([parameter.tensor for parameter in self.parameters])
-        found = (live for parameter in self.parameters for live in self.slots(parameter).values())
-        return [live for live in found if live.window is None or live.shape != (0,)]
+        return [
+            live
+            for parameter in self.parameters
+            for live in self.slots(parameter).values()
+            # Paddle counts no steps for an empty shard, so the other ranks' count is the true one.
+            if has_share(parameter) or (parameter.window is None and 0 in live.shape)
+        ]
 
     def with_state_for(self, parameters: Sequence[Live]) -> AbstractContextManager[None]:
         """Give these parameters their slots and drop the others', unless the block fails."""
@@ -117,6 +122,11 @@ class LiveOptimizer:
             ):  # its state omits its place in a cycle
                 rate.step(state["last_epoch"])
             rate.set_state_dict(state)
+
+
+def has_share(parameter: Live) -> bool:
+    """False if this rank holds no element of it, and others do."""
+    return 0 not in parameter.shape or 0 in parameter.shard.layout.shape
 
 
 def require_scaler(scaler: Any) -> bool:

@@ -14,28 +14,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+from zlib_ng.zlib_ng import crc32
 
-from vendor_layers.checkpoint.formats import manifest, plain, rank_files
-from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert, raw
+from vendor_layers.checkpoint.formats import manifest, rank_files
+from vendor_layers.checkpoint.formats.dtypes import raw
 from vendor_layers.checkpoint.formats.files import as_path, os_errors
 from vendor_layers.checkpoint.formats.folder import UNCHANGED, Transaction
 from vendor_layers.checkpoint.formats.fused import has_fused_name
 from vendor_layers.checkpoint.formats.safetensors import Writer
-from vendor_layers.checkpoint.formats.stored import Contents, File, Stored
+from vendor_layers.checkpoint.formats.stored import Contents, Copies, File, Stored
 from vendor_layers.checkpoint.formats.tiles import splits_of
+from vendor_layers.checkpoint.formats.weight_sets import SUPERSEDED
 from vendor_layers.checkpoint.live import changes, streams
 from vendor_layers.checkpoint.live.background import PendingSave, finish_earlier
-from vendor_layers.checkpoint.live.inventory import combine
+from vendor_layers.checkpoint.live.inventory import Entry, Version, combine
 from vendor_layers.checkpoint.live.job import Job
-from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live
-from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, require_scaler
+from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live, shared_uses
+from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, has_share, require_scaler
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
-from vendor_layers.paddle_internals.parameters import Parameter
 from vendor_layers.tensors import deferred
-
-_SAMPLE = 8
 
 
 def save(
@@ -71,18 +70,6 @@ def save(
 def _scaler_state(scaler: Any) -> dict[str, Any] | None:
     state = require_scaler(scaler) and scaler.state_dict()
     return {key: np.asarray(value).item() for key, value in state.items()} if state else None
-
-
-def _sample(live: Live) -> list[float] | None:
-    """A few of a parameter's values. Buffers, such as running means, may differ between ranks."""
-    is_statistic = live.name.rpartition(".")[2] in ("_mean", "_variance")  # of a batch norm
-    if is_statistic or not isinstance(live.tensor, Parameter) or 0 in live.shard.shape:
-        return None
-    flat = live.peek().reshape(-1)
-    values = flat[np.linspace(0, flat.size - 1, min(flat.size, _SAMPLE)).astype(np.int64)]
-    if live.dtype in FLOATS:
-        values = convert(values, live.dtype, "float64")
-    return values.real.astype(np.float64).tolist()
 
 
 def _own_name(shards: str, rank: int) -> str:
@@ -128,6 +115,7 @@ class _Saving:
             message = f"{fused[0]} is a fused layer, and is right only at this tensor degree."
             warnings.warn(f"{message} {DECLARE_PARTS}", stacklevel=2)
         live_optimizer = None if optimizer is None else LiveOptimizer(optimizer, tensors)
+        updated = live_optimizer.parameters if live_optimizer else []
         stored, encodings = changes.as_stored(tensors)
         self._mine = {
             "model": stored,
@@ -151,6 +139,8 @@ class _Saving:
             "shards": self._transaction.shards,
             "stage": mesh.rank(PIPELINE),
             "optimizer": live_optimizer.settings() if live_optimizer else None,
+            "updated": [p.name for p in updated if has_share(p)],
+            "shared": shared_uses(tensors),
             "tensors": [
                 self._line(section, live) for section, lives in self._mine.items() for live in lives
             ],
@@ -159,8 +149,8 @@ class _Saving:
     def _line(self, section: str, live: Live) -> tuple[Any, ...]:
         splits = [(s.layout.to_dict(), s.degree, s.over) for s in splits_of(live.shard)]
         has_copies = self._job.size > math.prod(degree for _, degree, _ in splits)
-        sample = _sample(live) if has_copies and section == "model" else None
-        return section, live.names, live.dtype, splits, live.place, sample
+        checksum = crc32(raw(live.peek())) if has_copies else 0
+        return section, live.names, live.dtype, splits, live.place, checksum
 
     def begin(self, reports: Sequence[dict[str, Any]], stack: ExitStack, copies: bool) -> None:
         """After this, if it `copies`, nothing touches the model or Paddle."""
@@ -177,7 +167,7 @@ class _Saving:
             section: [
                 _Duty.of(live, copies)
                 for live in lives
-                if self._entries[section, live.name].writers[live.place] == self._job.rank
+                if self._entries[section, live.name].is_written_by(self._job.rank, live.place)
             ]
             for section, lives in self._mine.items()
         }
@@ -205,7 +195,7 @@ class _Saving:
                     offset, crc = writer.write(duty.name, [raw(duty.get())])
                     piece = {"rank": duty.place[0], "file": name, "offset": offset, "crc32": crc}
                     piece |= {"elements": duty.shape[0]} if duty.is_run else {}
-                    pieces.append((section, duty.name, duty.place, piece))
+                    pieces.append((section, duty.name, piece))
             files[name] = dataclasses.asdict(writer.record)
         name = _own_name(shards, rank)
         with os_errors(f"write {self._folder / name}", UNCHANGED):
@@ -219,6 +209,9 @@ class _Saving:
             {"place": place, "file": _own_name(self._first["shards"], rank)}
             for rank, (place, _) in enumerate(self._ranks)
         ]
+        for key in manifest.SETTINGS:
+            if len({json.dumps(report[key]) for report in self._reports}) > 1:
+                ranks = [rank | {key: r[key]} for rank, r in zip(ranks, self._reports, strict=True)]
         job = {"axes": self._job.axes, "device": self._device, "ranks": ranks}
         contents = Contents(
             self._folder,
@@ -229,40 +222,52 @@ class _Saving:
             scaler=self._first["scaler"],
             job=job | {"varies": streams.varying_axes(self._ranks)},
         )
-        places: dict[tuple[str, str], list[Any]] = {key: [] for key in self._entries}
-        for report in written:
+        self._pieces: dict[tuple[str, str, int], dict[str, Any]] = {}
+        for rank, report in enumerate(written):
             contents.files.update({name: File(**file) for name, file in report["files"].items()})
-            for section, name, *place in report["pieces"]:
-                places[section, name].append(place)
-        encodings = {name: e for r in self._reports for name, e in r["encodings"].items()}
-        unknown = {name for report in self._reports for name in report["unknown_parts"]}
-        linear = {name for report in self._reports for name in report["linear"]}
+            self._pieces |= {(section, name, rank): p for section, name, p in report["pieces"]}
+        self._encodings = {name: e for r in self._reports for name, e in r["encodings"].items()}
+        self._unknown = {name for report in self._reports for name in report["unknown_parts"]}
+        self._linear = {name for report in self._reports for name in report["linear"]}
         for (section, name), entry in self._entries.items():
-            first, *further = entry.splits
-            layout, degree = first.layout, first.degree
-            in_order = [piece for _, piece in sorted(places[section, name])]
-            pieces = manifest.pieces_of(name, layout, degree, in_order, further)
-            stages = tuple(sorted(entry.stages))
-            is_fused = section == "model" and has_fused_name(name)
-            contents.tensors[section][name] = Stored(
-                name,
-                entry.dtype,
-                layout,
-                degree,
-                pieces,
-                stages,
-                first.over,
-                tuple(further),
-                encoding=encodings.get(name),
-                is_linear=name in linear if (section, len(layout.shape)) == ("model", 2) else None,
-                has_known_parts=name not in unknown if is_fused else None,
-            )
+            contents.tensors[section][name] = self._with_copies(section, name, entry)
         adapted = [layer for report in self._reports for layer in report["adapted"]]
         contents.adapters = changes.adapters_entry(adapted, list(contents.tensors["model"]))
-        self._transaction.commit(contents)
-        if published := [n for n in (plain.SINGLE, plain.INDEX) if (self._folder / n).exists()]:
+        if older := self._transaction.commit(contents):
             warnings.warn(
-                f"{self._folder} also holds {published[0]}, with older weights that transformers "
-                "would load. Save to a folder of its own, and serve what checkpoint.export writes.",
+                f"{self._folder} held older weights, in {older[0]}. Their files' names now end in "
+                f"{SUPERSEDED}, so that transformers cannot take them for this checkpoint's.",
                 stacklevel=2,
             )
+
+    def _with_copies(self, section: str, name: str, entry: Entry) -> Stored:
+        stored = [self._stored(section, name, v, entry.stages) for v in entry.versions]
+        if not entry.along:
+            return stored[0]
+        pairs = zip(entry.versions, stored, strict=True)
+        by_rank = {rank: copy for version, copy in pairs for rank in version.ranks}
+        owner = name if section == "model" else name.rpartition("/")[0]
+        shared = [(r["stage"], *r["shared"][owner]) for r in self._reports if owner in r["shared"]]
+        uses = {stage: found for stage, found, _ in shared}
+        trained = sorted({stage for stage, _, is_trained in shared if is_trained})
+        return Copies(by_rank, tuple(entry.along), uses, tuple(trained)).as_tensor()
+
+    def _stored(self, section: str, name: str, version: Version, stages: set[int]) -> Stored:
+        first, *further = version.splits
+        layout, degree = first.layout, first.degree
+        written = [self._pieces[section, name, rank] for _, rank in sorted(version.writers.items())]
+        is_matrix = section == "model" and len(layout.shape) == 2
+        is_fused = section == "model" and has_fused_name(name)
+        return Stored(
+            name,
+            version.dtype,
+            layout,
+            degree,
+            manifest.pieces_of(name, layout, degree, written, further),
+            tuple(sorted(stages)),
+            first.over,
+            tuple(further),
+            encoding=self._encodings.get(name),
+            is_linear=name in self._linear if is_matrix else None,
+            has_known_parts=name not in self._unknown if is_fused else None,
+        )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert, raw
+from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert_in_range, raw
 from vendor_layers.checkpoint.formats.naming import Source
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.values import Values
@@ -48,11 +48,13 @@ class Staged:
         else:
             array = values.shard(live.shard)
         staged = cls(live, (live.cut(array),), values.dtype)
-        return staged.converted() if live.tensor.element_size() < array.itemsize else staged
+        # Only widening, which cannot overflow, waits for the assignment.
+        return staged.converted() if live.tensor.element_size() <= array.itemsize else staged
 
     def converted(self, dtype: str | None = None) -> Staged:
         dtype = dtype or self.live.dtype
-        return Staged(self.live, tuple(convert(a, self.dtype, dtype) for a in self.arrays), dtype)
+        arrays = (convert_in_range(self.live.name, a, self.dtype, dtype) for a in self.arrays)
+        return Staged(self.live, tuple(arrays), dtype)
 
     def equals(self, other: Staged) -> bool:
         pairs = zip(self.arrays, other.converted(self.dtype).arrays, strict=True)

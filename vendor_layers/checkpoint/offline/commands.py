@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.checkpoint.formats import detection, folder, manifest, plain
+from vendor_layers.checkpoint.formats import detection, folder, manifest, plain, rivals
 from vendor_layers.checkpoint.formats.reader import Reader
-from vendor_layers.checkpoint.formats.stored import Contents
+from vendor_layers.checkpoint.formats.stored import Contents, Stored
 from vendor_layers.checkpoint.formats.trainer import TrainerCheckpoint
 from vendor_layers.checkpoint.offline.resharding import Resharding, SafetensorsResharding
 from vendor_layers.checkpoint.offline.trainer_writer import TrainerResharding
@@ -24,16 +24,18 @@ def _detect(path: Path, layout_file: Path | None) -> str:
     return found
 
 
-def plan_resharding(path: Path, degree: int, layout_file: Path | None = None) -> Resharding:
+def plan_resharding(
+    path: Path, degree: int, layout_file: Path | None = None, first_copy: bool = False
+) -> Resharding:
     found = _detect(path, layout_file)
     if found == detection.TRAINER:
-        return TrainerResharding(TrainerCheckpoint(path, layout_file), degree)
+        return TrainerResharding(TrainerCheckpoint(path, layout_file), degree, first_copy)
     if found == detection.PLAIN:
         raise CheckpointError(
             f"{path} holds whole tensors, and no layouts to split them by. It needs no "
             "resharding: checkpoint.load slices it at any degree."
         )
-    return SafetensorsResharding(detection.read_ours(path), degree)
+    return SafetensorsResharding(detection.open_for_load(path), degree, first_copy)
 
 
 def inspect(path: Path, layout_file: Path | None = None) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def _inspect(path: Path, layout_file: Path | None) -> dict[str, Any]:
     if found == detection.TRAINER:
         contents = TrainerCheckpoint(path, layout_file).contents
     else:
-        contents = detection.read_ours(path) if found == detection.OURS else plain.read(path)
+        contents = manifest.read(path) if found == detection.OURS else plain.read(path)
     problems = _problems(contents)
     if problems and folder.has_changed(path, earlier):
         raise CheckpointError(problems[0])  # and so it is read again
@@ -62,10 +64,11 @@ def _inspect(path: Path, layout_file: Path | None) -> dict[str, Any]:
         "axes": contents.job and contents.job["axes"],
         "scaler": contents.scaler,
         "adapters": contents.adapters,
-        "warnings": contents.doubts,
+        "warnings": list(filter(None, [rivals.clash(contents)])),
         "tensors": [
             {"name": stored.name, "section": section, "bytes": stored.nbytes}
             | manifest.describe(stored)
+            | _copies(stored)
             for section, stored in contents
         ],
         "integrity": {
@@ -76,6 +79,10 @@ def _inspect(path: Path, layout_file: Path | None) -> dict[str, Any]:
     }
 
 
+def _copies(stored: Stored) -> dict[str, Any]:
+    return {"copies": len(stored.every_copy), "along": stored.copies.along} if stored.copies else {}
+
+
 def _problems(contents: Contents) -> list[str]:
     """At most one for each file. Formats without checksums were checked as they were opened."""
     reader, problems = Reader(contents), {}
@@ -84,7 +91,7 @@ def _problems(contents: Contents) -> list[str]:
             reader.check_file(name)
         except CheckpointError as error:
             problems[name] = str(error)
-    for _, stored in contents:
+    for stored in (copy for _, found in contents for copy in found.every_copy):
         for piece in (run for held in stored.pieces for run in held.runs):
             if piece.crc32 is not None and piece.file not in problems:
                 try:

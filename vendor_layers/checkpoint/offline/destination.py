@@ -6,12 +6,13 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from vendor_layers.checkpoint.formats import detection
+from vendor_layers.checkpoint.formats import detection, permissions
 from vendor_layers.checkpoint.formats.files import os_errors, sync
 from vendor_layers.checkpoint.formats.folder import locked
+from vendor_layers.checkpoint.formats.weight_sets import holds_tensors
 from vendor_layers.errors import CheckpointError, UsageError
 
 
@@ -52,6 +53,14 @@ def copy_into(folder: Path, entries: Iterable[Path]) -> None:
             shutil.copyfile(entry, folder / entry.name)
 
 
+def _keep_permissions(folder: Path, destination: Path) -> None:
+    """Each entry gets those of its namesake. Weights under a new name get the earlier weights'."""
+    weights = sorted(path for path in destination.rglob("*") if holds_tensors(path.name))
+    for path in folder.rglob("*"):
+        namesake = destination / path.relative_to(folder)
+        permissions.inherit(path, [namesake, *(weights if holds_tensors(path.name) else ())])
+
+
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -59,11 +68,20 @@ def staged(destination: Path) -> Iterator[Path]:
     folder = destination.with_name(f"{destination.name}.partial-{token}")
     replaced = destination.with_name(f"{destination.name}.replaced-{token}")
     replacing = destination.exists() and any(destination.iterdir())
-    folder.mkdir()
+    earlier = permissions.Permissions.of(destination) if destination.exists() else None
+    folder.mkdir(0o777 if earlier is None else permissions.PRIVATE)
     try:
-        yield folder
-        for path in (*folder.rglob("*"), folder):
-            sync(path)
+        with ExitStack() as privacy:
+            if earlier is not None:  # first, so that files get the group that they would there
+                earlier.writable.give_to(folder)
+                privacy.enter_context(permissions.private_while_filled(folder))
+            yield folder
+            for path in (*folder.rglob("*"), folder):
+                sync(path)
+            if earlier is not None:
+                _keep_permissions(folder, destination)
+        if earlier is not None:
+            earlier.give_to(folder)
         if replacing:
             with locked(destination):
                 destination.rename(replaced)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,8 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import detection, fused, manifest, plain, weight_sets
-from vendor_layers.checkpoint.formats.dtypes import FLOATS, STORAGE, convert, raw
+from vendor_layers.checkpoint.formats import (
+    copies,
+    detection,
+    fused,
+    links,
+    manifest,
+    plain,
+    rivals,
+    weight_sets,
+)
+from vendor_layers.checkpoint.formats.dtypes import FLOATS, STORAGE, convert, convert_in_range, raw
 from vendor_layers.checkpoint.formats.files import os_errors
 from vendor_layers.checkpoint.formats.naming import (
     Naming,
@@ -27,7 +37,8 @@ from vendor_layers.checkpoint.formats.naming import (
 from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer, read_header
 from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored, some
-from vendor_layers.checkpoint.formats.values import Values
+from vendor_layers.checkpoint.formats.values import Values, layout_of
+from vendor_layers.checkpoint.offline.configuration import QUANTIZATION_FILES, Configuration
 from vendor_layers.checkpoint.offline.destination import copy_into
 from vendor_layers.checkpoint.offline.merged import Weight, weights_of
 from vendor_layers.errors import CheckpointError, UsageError
@@ -35,6 +46,7 @@ from vendor_layers.layout import Layout, Range, Shard
 
 _WRITER = {"exported_by": "vendor_layers"}
 _HEAD = "lm_head.weight"
+_LAYER = re.compile(r"(.*?\.|)(\d+)\.")
 _TRAINING_FILES = (manifest.NAME, weight_sets.ADAPTER_CONFIG, "trainer_state.json")
 
 
@@ -47,6 +59,7 @@ class Options:
     rename: Rename = None
     transpose: Transpose = None
     strict: bool = True
+    first_copy: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,11 +87,13 @@ class _Origin:
 
 
 def read_template(like: Path) -> Contents:
-    if not like.is_dir() or detection.detect(like) != detection.PLAIN:
+    is_published = like.is_dir() and detection.detect(like) != detection.OURS
+    if not (is_published and detection.has_safetensors(like)):
         raise UsageError(
             f"{like} is not a published folder, with model.safetensors or its index. Give the "
             "folder that the model was loaded from, such as huggingface_hub.snapshot_download's."
         )
+    links.require_inside(like, _companions(like))
     return plain.read(like)
 
 
@@ -94,23 +109,50 @@ class Export:
         if options.dtype not in (None, *FLOATS):
             raise UsageError(f"dtype must be one of {', '.join(FLOATS)}, not {options.dtype!r}.")
         self._options, self._like = options, read_template(options.like)
+        copies.keep_one(source, ["model"], options.first_copy)
         self._ours, self._theirs = Reader(source), Reader(self._like)
         for name, file in source.files.items():
             if file.section == "model":
                 self._ours.check_file(name)
-        self._tensors, self._config = dict(self._like.tensors["model"]), dict(self._like.config)
+        self._config, weights = Configuration(self._like.config), weights_of(source)
+        self._resized = self._resize_vocabulary(weights)
+        self._tensors = dict(self._like.tensors["model"])
         self._origins: dict[str, _Origin] = {}
         self._by_tie: dict[str, _Origin] = {}
-        self.warnings = [*source.doubts, *fused.check_new_degree(source, 1)]
-        self._match(weights_of(source))
+        self._zeros: set[str] = set()
+        self.warnings = fused.check_new_degree(source, 1)
+        self.extras = [e for e in _companions(options.like) if e.name != self._like.index]
+        self._match(weights)
         self._settle_ties()
-        if kept := [n for n in self._tensors if n not in self._origins and not is_computed(n)]:
-            self.warnings.append(
-                f"The model has no tensor for {some(kept)}, so those of {options.like} are kept."
-            )
+        self._drop_last_layers()
+        self._drop_quantization()
+        self._settle_the_rest()
         self._state_dtype()
-        self.extras = _companions(options.like, self._like.index)
         self.size = sum(map(self._size, self._tensors))
+
+    def _resize_vocabulary(self, weights: dict[str, Weight]) -> set[str]:
+        """Give the template the model's number of tokens. Returns the tensors that change."""
+        options, needs = self._options, [weight.need(name) for name, weight in weights.items()]
+        naming = Naming(self._like, needs, options.rename, options.transpose)
+        tensors, tables = self._like.tensors["model"], naming.tables[:1]
+        sizes = {
+            (layout_of(table).shape[0], need.layout.shape[-1 if source.is_transposed else 0])
+            for need in needs
+            for source in naming.sources(need)
+            for table in tables
+            if source.stored is table and len(need.layout.shape) == 2
+        }
+        old, new = sizes.pop() if len(sizes) == 1 else (0, 0)
+        if old == new or not self._config.resize_vocabulary(old, new):
+            return set()
+        names = {tables[0].name, *(table.name for table in naming.tables)}
+        names |= {n for n in tensors if is_head(re.sub(r"\.bias$", ".weight", n))}
+        names |= {n for n in tensors if n.endswith("predictions.bias")}
+        names = {name for name in names if tensors[name].layout.shape[:1] == (old,)}
+        for name in names:
+            layout = Layout((new, *tensors[name].layout.shape[1:]))
+            tensors[name] = dataclasses.replace(tensors[name], layout=layout)
+        return names
 
     def _match(self, weights: dict[str, Weight]) -> None:
         options, needs = self._options, {name: w.need(name) for name, w in weights.items()}
@@ -161,7 +203,7 @@ class Export:
         for stored in tables:
             if stored.layout.shape == tables[0].layout.shape:
                 self._origins.setdefault(stored.name, head if is_head(stored.name) else table)
-        classes = self._config.get("architectures") or ["ForCausalLM"]
+        classes = self._like.config.get("architectures") or ["ForCausalLM"]
         has_head = heads or any(word in str(classes) for word in ("LM", "Generation", "Training"))
         if not (self._naming.is_tied and has_head) or self._are_equal(table, head):
             return
@@ -170,29 +212,101 @@ class Export:
                 f"{self._like.folder} ties the head to the embedding, but the model's differ, and "
                 "only a causal language model can be untied. Give a folder that stores both."
             )
-        self._config["tie_word_embeddings"] = False
+        self._config.untie()
         if not any(is_head(stored.name) for stored in tables):
             name = heads[0] if heads else _HEAD
             self._tensors[name], self._origins[name] = tables[0], head
 
+    def _drop_last_layers(self) -> None:
+        """If the model has only the first of the layers that the configuration counts."""
+        stacks: dict[str, dict[str, int]] = defaultdict(dict)
+        for name in self._tensors:
+            if match := _LAYER.match(name):
+                stacks[match[1]][name] = int(match[2])
+        counts = {stack: max(numbers.values()) + 1 for stack, numbers in stacks.items()}
+        for stack, numbers in stacks.items():
+            old = counts[stack]
+            new = max((n + 1 for name, n in numbers.items() if name in self._origins), default=0)
+            is_unmistakable = list(counts.values()).count(old) == 1
+            if 0 < new < old and is_unmistakable and self._config.keep_layers(old, new):
+                for name in (name for name, number in numbers.items() if number >= new):
+                    del self._tensors[name]
+
+    def _drop_quantization(self) -> None:
+        """The template's scales would be applied to weights that are no longer its codes."""
+        if not self._config.is_quantized:
+            return
+        weights = [name for name in self._tensors if name.endswith("weight")]
+        were_codes = [name for name in weights if self._tensors[name].dtype not in FLOATS]
+        codes = [name for name in were_codes if self._dtype(name) not in FLOATS]
+        if codes == were_codes != []:
+            return
+        if codes:
+            raise CheckpointError(
+                f"{self._like.folder} is quantised, and the result would hold codes for {codes[0]} "
+                "but values for other layers. Give the folder of the unquantised model."
+            )
+        layers = tuple(name.removesuffix("weight") for name in were_codes)
+        for name in [name for name in self._tensors if name not in self._origins]:
+            if name.startswith(layers) and not name.endswith(".bias"):
+                del self._tensors[name]
+        self._config.drop_quantization()
+        self.extras = [entry for entry in self.extras if entry.name not in QUANTIZATION_FILES]
+
+    def _settle_the_rest(self) -> None:
+        """What the template has and the model lacks must not come back to life."""
+        like, is_head_of_task = self._like, self._naming.is_task_head
+        rest = [name for name in self._tensors if name not in self._origins]
+        self._zeros = {  # a layer without a bias computes what it would with one of zeros
+            name
+            for name in rest
+            if name.endswith(".bias") and not is_computed(name) and not is_head_of_task(name)
+            if name.removesuffix("bias") + "weight" in self._origins
+        }
+        if copied := [name for name in rest if name not in self._zeros]:
+            links.require_inside(
+                like.folder, {like.folder / self._tensors[name].pieces[0].file for name in copied}
+            )
+        if not (kept := [name for name in copied if not is_computed(name)]):
+            return
+        if resized := sorted(self._resized.intersection(kept)):
+            raise CheckpointError(
+                f"The model's vocabulary is not that of {like.folder}, and it has no tensor for "
+                f"{some(resized)}. Export a model that has its head."
+            )
+        if self._options.strict and (revived := [n for n in kept if not is_head_of_task(n)]):
+            raise CheckpointError(
+                f"The model has no tensor for {some(revived)} of {like.folder}, so the result "
+                "would not compute what the model does. Give the folder of this architecture, or "
+                "turn strict off to copy them from there."
+            )
+        rivals.require_one_set(like)
+        self.warnings.append(
+            f"The model has no tensor for {some(kept)}, so those of {like.folder} are kept."
+        )
+
     def _are_equal(self, first: _Origin, second: _Origin) -> bool:
+        dtype = "float64" if "float64" in (first.weight.dtype, second.weight.dtype) else "float32"
+
         def values(origin: _Origin) -> np.ndarray:
-            return convert(origin.read(self._ours), origin.weight.dtype, "float32")
+            return convert(origin.read(self._ours), origin.weight.dtype, dtype)
 
         return first == second or np.array_equal(values(first), values(second))
 
     def _dtype(self, name: str) -> str:
-        if name not in self._origins:
+        if name in self._zeros:
+            return self._dtype(name.removesuffix("bias") + "weight")
+        if name not in self._origins and is_computed(name):
             return self._tensors[name].dtype
-        dtype = self._origins[name].weight.dtype
+        dtype = (self._origins[name].weight if name in self._origins else self._tensors[name]).dtype
         return (dtype in FLOATS and self._options.dtype) or dtype
 
     def _state_dtype(self) -> None:
         """Loaders take the configuration's, and would round wider tensors to it."""
-        dtypes = {self._dtype(name) for name in self._origins} & set(FLOATS)
-        widest = "float64" if "float64" in dtypes else "float32"
-        for key in {"dtype", "torch_dtype"} & set(self._config) if dtypes else ():
-            self._config[key] = next(iter(dtypes)) if len(dtypes) == 1 else widest
+        dtypes = {self._dtype(n) for n in self._tensors if not is_computed(n)} & set(FLOATS)
+        if dtypes:
+            widest = "float64" if "float64" in dtypes else "float32"
+            self._config.set_dtype(dtypes.pop() if len(dtypes) == 1 else widest)
 
     def _size(self, name: str) -> int:
         return math.prod(self._tensors[name].layout.shape) * STORAGE[self._dtype(name)].itemsize
@@ -211,8 +325,8 @@ class Export:
         if self._like.index:
             index = {"metadata": {"total_size": self.size}, "weight_map": files}
             _write_json(folder / self._like.index, index)
-        if self._config != self._like.config:
-            _write_json(folder / plain.CONFIG, self._config)
+        if self._config.data != self._like.config:
+            _write_json(folder / plain.CONFIG, self._config.data)
 
     def _write_file(self, path: Path, tensors: dict[str, Stored]) -> Iterator[int]:
         listing = [(name, self._dtype(name), s.layout.shape) for name, s in tensors.items()]
@@ -227,6 +341,9 @@ class Export:
             for name, stored in tensors.items():
                 if origin := self._origins.get(name):
                     values, dtype = origin.read(self._ours), origin.weight.dtype
+                elif name in self._zeros:
+                    dtype = self._dtype(name)
+                    values = np.zeros(stored.layout.shape, STORAGE[dtype])
                 else:
                     values = self._theirs.read(stored, Shard(Layout(stored.layout.shape)))
                     dtype = stored.dtype
@@ -250,15 +367,10 @@ def _chunks(name: str, values: np.ndarray, source: str, target: str) -> Iterator
     rows = np.atleast_1d(values)
     step = max(1, CHUNK // max(1, rows[:1].nbytes))
     for start in range(0, len(rows), step):
-        try:
-            with np.errstate(over="raise"):
-                chunk = convert(rows[start : start + step], source, target)
-        except FloatingPointError as error:
-            raise CheckpointError(f"{name} overflows {target}. Choose a wider dtype.") from error
-        yield raw(chunk)
+        yield raw(convert_in_range(name, rows[start : start + step], source, target))
 
 
-def _companions(like: Path, index: str | None) -> list[Path]:
+def _companions(like: Path) -> list[Path]:
     """The configuration, the tokenizer and so on. Every other set of weights stays behind."""
 
     def is_weights(entry: Path) -> bool:
@@ -266,8 +378,8 @@ def _companions(like: Path, index: str | None) -> list[Path]:
         return any(weight_sets.holds_tensors(path.name) for path in within)
 
     with os_errors(f"read {like}"):
-        left = (*_TRAINING_FILES, index)
-        entries = [e for e in sorted(like.iterdir()) if e.name not in left and e.name[0] != "."]
+        entries = [e for e in sorted(like.iterdir()) if e.name not in _TRAINING_FILES]
+        entries = [entry for entry in entries if not entry.name.startswith(".")]
         return [entry for entry in entries if not is_weights(entry)]
 
 

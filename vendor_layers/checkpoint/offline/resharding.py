@@ -12,14 +12,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import detection, fused, manifest
+from vendor_layers.checkpoint.formats import copies, detection, fused, links, manifest
 from vendor_layers.checkpoint.formats.dtypes import STORAGE, raw
 from vendor_layers.checkpoint.formats.files import os_errors
 from vendor_layers.checkpoint.formats.folder import is_shard_folder
 from vendor_layers.checkpoint.formats.plan import plan
 from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer
-from vendor_layers.checkpoint.formats.stored import RANK, TENSOR, Contents, Piece, Stored
+from vendor_layers.checkpoint.formats.stored import RANK, SECTIONS, TENSOR, Contents, Piece, Stored
 from vendor_layers.checkpoint.formats.weight_sets import is_a_models
 from vendor_layers.checkpoint.offline.destination import copy_into, staged
 from vendor_layers.layout import Layout, Shard
@@ -34,6 +34,7 @@ class Resharding(Protocol):
     contents: Contents
     sizes: dict[str, int]  # the files to write, each with the bytes of its tensors
     extras: list[Path]  # what is copied as it is, such as a tokenizer
+    warnings: list[str]
 
     def write(self, folder: Path, progress: Progress) -> None: ...
 
@@ -42,19 +43,23 @@ def other_entries(folder: Path, is_replaced: Callable[[str], object]) -> list[Pa
     """What to copy. Other weights stay behind: they could be loaded in place of the new ones."""
     with os_errors(f"read {folder}"):
         entries = sorted(entry for entry in folder.iterdir() if not is_replaced(entry.name))
-        return [
+        others = [
             entry
             for entry in entries
             if not (detection.format_of(entry) if entry.is_dir() else is_a_models(entry.name))
         ]
+    links.require_inside(folder, others)
+    return others
 
 
 class SafetensorsResharding:
     """Of a checkpoint in our format."""
 
-    def __init__(self, contents: Contents, degree: int) -> None:
+    def __init__(self, contents: Contents, degree: int, first_copy: bool = False) -> None:
+        links.require_inside(contents.folder, [contents.folder / manifest.NAME])
+        copies.keep_one(contents, SECTIONS, first_copy)
         self.contents, self._degree = contents, degree
-        contents.doubts += fused.check_new_degree(contents, degree)
+        self.warnings = fused.check_new_degree(contents, degree)
         self._reader = Reader(contents)
         for name in contents.files:
             self._reader.check_file(name)
@@ -88,7 +93,7 @@ class SafetensorsResharding:
         source, mesh = self.contents, {"data": 1, "pipeline": 1, "tensor": self._degree}
         result = Contents(folder, manifest.FORMAT, mesh, optimizer=source.optimizer)
         result.aliases, result.adapters = source.aliases, source.adapters
-        result.scaler = source.scaler
+        result.scaler, result.earlier_sets = source.scaler, []
         held = (sum(map(stored.size_of, stored.pieces)) for _, stored in source)
         buffer = np.empty(max(held, default=0), np.uint8)
         with ExitStack() as stack:

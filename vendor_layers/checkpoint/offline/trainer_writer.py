@@ -10,10 +10,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.checkpoint.formats import pickles, plain
+from vendor_layers.checkpoint.formats import copies, links, pickles, plain, rivals
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
 from vendor_layers.checkpoint.formats.rules import Rule
 from vendor_layers.checkpoint.formats.safetensors import Writer
+from vendor_layers.checkpoint.formats.stored import TENSOR
 from vendor_layers.checkpoint.formats.trainer import (
     MASTERS,
     Held,
@@ -29,9 +30,15 @@ _LINEAR = re.compile(r"((?:column|row)_sequence_parallel_)?linear_\d+(?=\.)")
 
 
 class TrainerResharding:
-    def __init__(self, source: TrainerCheckpoint, degree: int) -> None:
+    def __init__(self, source: TrainerCheckpoint, degree: int, first_copy: bool = False) -> None:
         self.contents, self._source, self._degree = source.contents, source, degree
-        model = self.contents.tensors["model"]
+        folder, model = self.contents.folder, self.contents.tensors["model"]
+        read = [e for e in folder.iterdir() if is_shard_file(e.name) or e.name == plain.CONFIG]
+        links.require_inside(folder, read)
+        rivals.require_one_set(self.contents)
+        if source.drifted and not first_copy:
+            raise copies.refusal(folder, source.drifted[0], [TENSOR])
+        self.warnings: list[str] = []
         if source.family is not None:
             source.family.check_degree(degree, list(model))
         self._layouts = {
