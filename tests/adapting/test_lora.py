@@ -9,7 +9,7 @@ import plain_models as plain
 import pytest
 from paddle import nn
 from safetensors.numpy import load_file, save_file
-from support import close, draw, fill, on_both_cpu_backends, tensor, whole
+from support import close, draw, fill, from_all, on_both_cpu_backends, rank, tensor, whole
 from test_quantize import rounded_model
 
 import vendor_layers as vl
@@ -19,6 +19,7 @@ from vendor_layers.mesh.records import shard_of
 
 WHOLE = ["embed", "qkv_proj", "o_proj", "up", "down", "head"]
 PARTS = ["q_proj", "v_proj", "down"]
+WEIGHTS = "adapter_model.safetensors"
 COLUMNS = {"": slice(None), "_q_proj": slice(0, 12), "_v_proj": slice(16, 20)}
 
 
@@ -152,6 +153,67 @@ def test_save_and_load(targets, shared_path):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "unfrozen", ["bias", "norm.weight", "embed.weight", "qkv_proj.weight", "o_proj.weight"]
+)
+def test_what_was_trained_is_saved_even_if_it_is_frozen_again(tied, unfrozen, shared_path):
+    model = adapted(plain.split(tied=tied), PARTS)
+    chosen = [p for name, p in model.named_parameters() if name.endswith(unfrozen)]
+    for parameter in chosen:
+        parameter.stop_gradient = False
+    plain.backward(model)
+    paddle.optimizer.SGD(0.01, chosen).step()
+    for parameter in chosen:
+        parameter.stop_gradient = True
+    for name in "ab":  # what was loaded is saved again
+        lora.save(shared_path / name, model, keep_fused=False)
+        again = lora.load(shared_path / name, plain.split(tied=tied))
+        close(plain.logits(again), plain.logits(model).numpy())
+        model = again
+    assert not any("up.weight" in key for key in load_file(shared_path / "b" / WEIGHTS))
+
+
+@pytest.mark.ranks(3)
+def test_one_part_of_a_fused_bias_loads_and_the_others_stay(shared_path):
+    model = adapted(plain.split(), ["down"])
+    fill(bias := model.blocks[0].qkv_proj.bias, expected := draw(sum(plain.SIZES)))
+    lora.save(shared_path / "a", model)
+    expected[12:16] = part = np.arange(4, dtype="float32")
+    if rank() == 0:
+        file = shared_path / "a" / WEIGHTS
+        save_file(load_file(file) | {"base_model.model.blocks.0.k_proj.bias": part}, file)
+    from_all(None)
+    lora.load(shared_path / "a", model)
+    close(whole(bias), expected)
+
+
+def test_statistics_and_merged_adapters_are_saved_too(tmp_path):
+    def build():
+        paddle.seed(0)
+        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1D(4), nn.Linear(4, 4))
+
+    model, x = adapted(lora.merge(adapted(build(), ["0"])), ["2"]), tensor(draw(5, 4))
+    model(x)
+    lora.save(tmp_path, model)
+    assert "base_model.model.1.running_var" in load_file(tmp_path / WEIGHTS)
+    again = lora.load(tmp_path, build())
+    again.eval(), model.eval()
+    close(again(x), model(x).numpy())
+
+
+def test_a_table_that_peft_replaced_is_no_plain_head(tmp_path):
+    model = adapted(plain.split(tied=False), ["down"])
+    model.embed.weight.stop_gradient = False
+    model.lm_head = model.head
+    lora.save(tmp_path, model)
+    del (other := plain.split(tied=False)).head
+    other.head = lambda x: x @ other.embed.weight.T
+    with pytest.raises(UsageError, match="a head of its own"):
+        plain.logits(lora.load(tmp_path, other))
+
+
+@pytest.mark.ranks(3)
 def test_a_checkpoint_resumes_qlora(shared_path):
     def start(alpha=6):
         model = lora.attach(vl.quantize(plain.split(tied=False), "nf4"), PARTS, 3, alpha)
@@ -230,15 +292,11 @@ def test_files_that_would_give_another_model_are_refused(tmp_path):
     lora.save(tmp_path, adapted(plain.split(), ["down"]))
     with pytest.raises(CheckpointError, match="would add up"):
         lora.load(tmp_path, adapted(plain.split(), PARTS))
-    with pytest.raises(UsageError, match="keep_fused cannot"):
-        lora.save(tmp_path, adapted(plain.split(), PARTS), keep_fused=True)
-    weights = tmp_path / "adapter_model.safetensors"
-    table = {"base_model.model.embed.weight": np.ones((plain.VOCABULARY, plain.WIDTH), "float32")}
-    save_file(load_file(weights) | table, weights)
+    model = adapted(plain.split(tied=False), ["down"])
+    model.embed.weight.stop_gradient = model.head.weight.stop_gradient = False
+    lora.save(tmp_path, model, rename={"head": "lm_head"})
     with pytest.raises(CheckpointError, match="which peft unties"):
-        lora.load(tmp_path, plain.split(tied=True))
-    with pytest.warns(UserWarning, match=r"embed\.weight can be trained too"):
-        lora.save(tmp_path / "again", lora.load(tmp_path, plain.split(tied=False)))
+        lora.load(tmp_path, plain.split(tied=True), rename={"lm_head": "head"})
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(UsageError, match="a folder of its own"):
         lora.save(tmp_path, adapted(plain.split(), PARTS))
@@ -272,6 +330,9 @@ def test_mistakes_in_targets():
         ({"use_dora": True}, "use_dora=True"),
         ({"peft_type": "IA3"}, "only plain LoRA"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"init_lora_weights": "astra"}, "init_lora_weights='astra'"),
+        ({"a_later_variant": {"on": 1}}, "has a_later_variant="),
+        ({"use_rslora": "false"}, "use_rslora='false'"),
         ({"r": 4}, "should have rank 4"),
         ({"lora_alpha": "many"}, "malformed"),
         ({"alpha_pattern": {"(": 1}}, "malformed"),

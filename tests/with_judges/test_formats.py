@@ -136,10 +136,9 @@ def test_pefts_adapters_load_and_go_back(tmp_path, options):
     theirs.save_pretrained(tmp_path / "theirs")
     ours = lora.load(tmp_path / "theirs", llama.Llama.from_pretrained(folder))
     np.testing.assert_allclose(ours.next_logits(IDS, None), logits(theirs, IDS)[-1], atol=1e-4)
-    if "modules_to_save" not in options:
-        lora.save(tmp_path / "ours", ours, base_model=str(folder), task_type="CAUSAL_LM")
-        again = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours")
-        np.testing.assert_allclose(logits(again, IDS), logits(theirs, IDS), atol=1e-5)
+    lora.save(tmp_path / "ours", ours, base_model=str(folder), task_type="CAUSAL_LM")
+    again = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours")
+    np.testing.assert_allclose(logits(again, IDS), logits(theirs, IDS), atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(96, 128), (50, 77), (3, 5), (300, 4000)])

@@ -1,7 +1,8 @@
 """Low-rank adapters on linear layers and embeddings, in peft's format. See docs/fine-tuning.md."""
 
 from vendor_layers.lora.attaching import attach
-from vendor_layers.lora.files import load, save
+from vendor_layers.lora.loading import load
 from vendor_layers.lora.merging import merge
+from vendor_layers.lora.saving import save
 
 __all__ = ["attach", "load", "merge", "save"]

@@ -19,6 +19,7 @@ from vendor_layers.checkpoint.formats.plain import FUSED
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import PORTABLE, conversion, direct_use, layer_class
 from vendor_layers.layout import Layout, Shard, whole_number
+from vendor_layers.lora import trained
 from vendor_layers.mesh import records
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.initialization import create_sharded_parameter
@@ -72,6 +73,10 @@ class Site:
     def adapter(self, rank: int, scale: float, dropout: float) -> Adapter:
         start = sum(weight_shard(self.layer).layout.parts[: self.index])
         return Adapter(rank, scale, dropout, self.part, self.index, start)
+
+
+def within(layer: str, leaf: str) -> str:
+    return f"{layer}.{leaf}".removeprefix(".")
 
 
 def holders(model: nn.Layer) -> Counter[int]:
@@ -206,9 +211,12 @@ def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
     named = list(conversion.named_layers(model))
     linear = [site.layer.weight for site, _ in adapters if not site.is_embedding]
     direct_use.require_visible(named, linear, "LoRA")
-    trained = set(map(id, factors_in(model)))
+    trained.track(model)
+    factors = set(map(id, factors_in(model)))
+    if factors:  # what the user has unfrozen since the first adapters
+        trained.note_changes(model, [p for p in model.parameters() if not p.stop_gradient])
     for parameter in model.parameters():
-        if id(parameter) not in trained:
+        if id(parameter) not in factors:
             parameter.stop_gradient = True
     for site, adapter in adapters:
         layer = site.layer

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import conversion
-from vendor_layers.lora import attaching
+from vendor_layers.lora import attaching, trained
 from vendor_layers.mesh import records
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.paddle_internals import lazy
@@ -59,6 +59,7 @@ def merge(model: nn.Layer) -> nn.Layer:
     for layer in adapted:
         holders[id(layer.weight)] -= 1
         _merge(layer, is_shared=holders[id(layer.weight)] > 0)
+    trained.note_changes(model, [layer.weight for layer in adapted])  # for a later adapter's folder
     return model
 
 

@@ -30,13 +30,26 @@ _ENDINGS = {
     False: (".lora_A.weight", ".lora_B.weight"),
     True: (".lora_embedding_A", ".lora_embedding_B"),
 }
-# With any of these, the change of a weight is not `scale * B @ A`.
-_VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "arrow_config"),
-    *("alora_invocation_tokens", "trainable_token_indices", "target_parameters", "kasa_config"),
-    *("monteclora_config", "ensure_weight_tying"),
-)
-_CHANGING_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
+# The settings under which a weight changes by `scale * B @ A`, and the base model's stay as they
+# are. Any other must be off. These are read, or tell only what the tensors show, or how the factors
+# were trained:
+_ANY_VALUE = {
+    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "modules_to_save"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version"),
+    *("inference_mode", "runtime_config", "eva_config"),
+    # These take effect only with another setting, which is refused.
+    *("megatron_core", "qalora_group_size", "loftq_config", "corda_config", "astra_config"),
+}
+_VALUES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+    "bias": ("none", "all", "lora_only"),
+    **dict.fromkeys(("use_rslora", "fan_in_fan_out", "ensure_weight_tying"), (True, False, None)),
+}
+# The further copies that peft stores of a table in `modules_to_save`, once tokens were added.
+_SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
+_GPT2_WEIGHT = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
 
 @dataclass
@@ -61,13 +74,23 @@ class Module:
 
 @dataclass
 class Folder:
-    """`others` are the model's own tensors that peft stores too. `replaced` names trained ones."""
+    """`others` are the model's own tensors that peft stores too.
+
+    `replaced` names those that peft gives a layer as a copy of its own, and `trainable` those
+    that it goes on to train.
+    """
 
     modules: list[Module]
     others: dict[str, np.ndarray]
     replaced: set[str]
+    trainable: set[str]
     dropout: float
     are_upright: bool
+
+
+def may_be_upright(name: str) -> bool:
+    """Whether transformers keeps a linear layer's weight of this name as `[in, out]` in GPT-2."""
+    return _GPT2_WEIGHT.search(name) is not None
 
 
 def read(path: Path) -> Folder:
@@ -83,6 +106,7 @@ def read(path: Path) -> Folder:
     arrays = {
         name.removeprefix(_PREFIX): array_of(reader, stored)
         for name, stored in reader.contents.tensors["model"].items()
+        if not _SPARE_COPY.search(name) or not _has_first_copy(name, reader)
     }
     modules = []
     try:
@@ -90,6 +114,9 @@ def read(path: Path) -> Folder:
             for name in [key.removesuffix(first) for key in arrays if key.endswith(first)]:
                 down, up = arrays.pop(name + first).T, arrays.pop(name + second).T
                 modules.append(Module(name, is_embedding, down, up, _scale(config, name, down, up)))
+        layers = config.get("modules_to_save") or []
+        if not isinstance(layers, list):
+            raise TypeError("modules_to_save is not a list")
         dropout = float(config.get("lora_dropout") or 0)
         if not 0 <= dropout < 1:
             raise ValueError(f"lora_dropout is {dropout}")
@@ -99,27 +126,31 @@ def read(path: Path) -> Folder:
     if not modules:
         raise CheckpointError(f"{path / ADAPTER_WEIGHTS} holds no LoRA factors. Save it again.")
     others = {name.replace(".base_layer.", "."): array for name, array in arrays.items()}
-    replaced = {name for name in arrays if ".base_layer." not in name}
-    return Folder(modules, others, replaced, dropout, bool(config.get("fan_in_fan_out")))
+    replaced = {name for name in others if any(f".{layer}." in f".{name}" for layer in layers)}
+    biases = {name for name in others if name.endswith(".bias") and config.get("bias") != "none"}
+    are_upright = bool(config.get("fan_in_fan_out"))
+    return Folder(modules, others, replaced, replaced | biases, dropout, are_upright)
+
+
+def _has_first_copy(name: str, reader: Reader) -> bool:
+    layer, leaf = _SPARE_COPY.split(name)[0], name.rpartition(".")[2]
+    return f"{layer}.{leaf}" in reader.contents.tensors["model"]
 
 
 def array_of(reader: Reader, stored: Stored) -> np.ndarray:
     whole = Values(reader, stored).whole()
-    is_half = stored.dtype in ("float16", "bfloat16")
+    is_half = stored.encoding is None and stored.dtype in ("float16", "bfloat16")
     return convert(whole, stored.dtype, "float32") if is_half else whole
 
 
 def _require_plain_lora(path: Path, config: dict[str, Any]) -> None:
-    found = [key for key in _VARIANTS if config.get(key)]
-    if _CHANGING_THE_BASE.match(str(config.get("init_lora_weights"))):
-        found.append("init_lora_weights")
-    if config.get("peft_type") != "LORA":
-        found = ["peft_type"]
-    if found:
-        raise CheckpointError(
-            f"{path} has {found[0]}={config.get(found[0])!r}, and only plain LoRA is supported. "
-            "Merge the adapter with peft, and load that model with checkpoint.load."
-        )
+    for key, value in ({"peft_type": None} | config).items():
+        is_off = value is None or value is False or value in ([], {})
+        if not (value in _VALUES[key] if key in _VALUES else is_off or key in _ANY_VALUE):
+            raise CheckpointError(
+                f"{path} has {key}={value!r}, and only plain LoRA is supported. Merge the adapter "
+                "with peft, and load that model with checkpoint.load."
+            )
 
 
 def _setting(config: dict[str, Any], patterns: str, key: str, name: str) -> float:
@@ -140,7 +171,9 @@ def _scale(config: dict[str, Any], name: str, down: np.ndarray, up: np.ndarray) 
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def write(path: Path, modules: Sequence[Module], settings: dict[str, Any]) -> None:
+def write(
+    path: Path, modules: Sequence[Module], others: dict[str, np.ndarray], settings: dict[str, Any]
+) -> None:
     """Each file is replaced whole. Other files in the folder stay."""
     (rank, alpha), _ = Counter((m.rank, m.alpha) for m in modules).most_common(1)[0]
     config = settings | {
@@ -157,6 +190,7 @@ def write(path: Path, modules: Sequence[Module], settings: dict[str, Any]) -> No
             _ENDINGS[module.is_embedding], (module.down, module.up), strict=True
         )
     }
+    arrays |= {_PREFIX + name: array for name, array in others.items()}
     listing = [(name, array.dtype.name, array.shape) for name, array in arrays.items()]
     token = secrets.token_hex(4)
     staged = {name: path / f"{name}.partial-{token}" for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG)}

@@ -33,6 +33,13 @@ def initialize_from(parameter: Tensor, values: Tensor) -> None:
     values._share_underline_tensor_to(parameter)
 
 
+def after_gradient(parameter: Tensor, hook: Callable[[], None]) -> None:
+    """Call `hook` after each addition to its `grad`, even if it is frozen now."""
+    is_frozen, parameter.stop_gradient = parameter.stop_gradient, False
+    parameter._register_backward_hook(hook)
+    parameter.stop_gradient = is_frozen
+
+
 def parameter_table(layer: nn.Layer) -> dict[str, Tensor | None]:
     """The layer's own table of parameters, in which any tensor may be put."""
     return layer._parameters
