@@ -187,6 +187,11 @@ def test_under_to_static():
         run(paddle.jit.to_static(model, full_graph=False))
 
 
+def test_a_forward_that_ends_all_profiling_does_not_end_the_check():
+    run(vl.quantize(Tied(lambda x, weight: sys.setprofile(None)), "int8"))  # as Replay does
+    assert_refused(vl.quantize(Tied(PLAIN_HEADS["cast"]), "int8"), "turned into int8")
+
+
 def test_a_profiler_goes_on():
     model = vl.quantize(Tied(ours), "int8")
     with cProfile.Profile() as profile:

@@ -188,6 +188,14 @@ def test_one_part_of_a_fused_bias_loads_and_the_others_stay(shared_path):
     close(whole(bias), expected)
 
 
+def test_saving_again_keeps_the_files_private(tmp_path):
+    lora.save(tmp_path, model := adapted(plain.split(), ["down"]))
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    lora.save(tmp_path, model)
+    assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600] * 2
+
+
 def test_statistics_and_merged_adapters_are_saved_too(tmp_path):
     def build():
         paddle.seed(0)

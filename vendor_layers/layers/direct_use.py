@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -224,13 +223,10 @@ def _notice(table: _Table, key: str, parameter: Tensor, reader: FrameType) -> No
     path = [(f.f_code.co_filename, f.f_lineno, f.f_lasti) for f in callers if _is_the_models(f)]
     is_training = getattr(callers[-1].f_locals.get("self"), "training", None)
     read = _Read(table, parameter, objection, (objection, is_training, *path))
-    if (follower := getattr(_thread, "follower", None)) is not None:
+    if isinstance(follower := getattr(sys.getprofile(), "__self__", None), _Follower):
         follower.reads.append(read)
     elif read.place not in table.cleared:
         _Follower(callers[-1], read).start()
-
-
-_thread = threading.local()
 
 
 class _Follower:
@@ -243,7 +239,6 @@ class _Follower:
         self._understood: list[_Read] = []
 
     def start(self) -> None:
-        _thread.follower = self
         sys.setprofile(self._see)
 
     @untraced
@@ -270,7 +265,6 @@ class _Follower:
                     self._understood.append(read)
 
     def _finish(self) -> None:
-        _thread.follower = None
         sys.setprofile(self._earlier if callable(self._earlier) else None)
         if hasattr(self._earlier, "enable"):  # cProfile's
             self._earlier.enable()

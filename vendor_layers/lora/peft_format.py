@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import re
-import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +15,8 @@ import numpy as np
 
 from vendor_layers.checkpoint.formats import plain
 from vendor_layers.checkpoint.formats.dtypes import convert, raw
-from vendor_layers.checkpoint.formats.files import os_errors, read_json, sync
+from vendor_layers.checkpoint.formats.files import os_errors, read_json
+from vendor_layers.checkpoint.formats.permissions import replacing_files
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import Stored
@@ -174,7 +173,7 @@ def _scale(config: dict[str, Any], name: str, down: np.ndarray, up: np.ndarray) 
 def write(
     path: Path, modules: Sequence[Module], others: dict[str, np.ndarray], settings: dict[str, Any]
 ) -> None:
-    """Each file is replaced whole. Other files in the folder stay."""
+    """Each file is replaced whole, and keeps its permissions. Other files in the folder stay."""
     (rank, alpha), _ = Counter((m.rank, m.alpha) for m in modules).most_common(1)[0]
     config = settings | {
         "peft_type": "LORA",
@@ -192,19 +191,8 @@ def write(
     }
     arrays |= {_PREFIX + name: array for name, array in others.items()}
     listing = [(name, array.dtype.name, array.shape) for name, array in arrays.items()]
-    token = secrets.token_hex(4)
-    staged = {name: path / f"{name}.partial-{token}" for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG)}
-    with os_errors(f"write {path}"):
-        path.mkdir(parents=True, exist_ok=True)
-        try:
-            with Writer(staged[ADAPTER_WEIGHTS], "model", listing, {"format": "pt"}) as writer:
-                for name, array in arrays.items():
-                    writer.write(name, [raw(array)])
-            staged[ADAPTER_CONFIG].write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-            sync(staged[ADAPTER_CONFIG])
-            for name, file in staged.items():
-                os.replace(file, path / name)
-            sync(path)
-        finally:
-            for file in staged.values():
-                file.unlink(missing_ok=True)
+    with os_errors(f"write {path}"), replacing_files(path) as staging:
+        with Writer(staging / ADAPTER_WEIGHTS, "model", listing, {"format": "pt"}) as writer:
+            for name, array in arrays.items():
+                writer.write(name, [raw(array)])
+        (staging / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
