@@ -36,7 +36,6 @@ from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, require_scale
 from vendor_layers.checkpoint.live.staging import Staged
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.layout import Shard
-from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import PIPELINE
 from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.lazy import is_lazy
@@ -339,7 +338,7 @@ class _Loading:
         ranks = [(report["place"], report["seeds"]) for report in reports]
         try:
             states, causes = resumption.streams(ranks, paddle.get_device().partition(":")[0])
-            self._last_steps.append(random.restorer(states))
+            self._last_steps += streams.restoring_steps(states)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             if isinstance(error, CheckpointError):
                 raise
