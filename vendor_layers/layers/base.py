@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.backend import Refusal
-from vendor_layers.errors import UnsupportedError
+from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh.axes import TENSOR, current_mesh
 from vendor_layers.mesh.initialization import create_sharded_parameter
@@ -26,9 +26,22 @@ from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.training import guards
 
 _BUILT_EARLY = Refusal(
-    "it was built before the tensor group, so it runs at degree 1 and takes its input as whole",
+    "it was built before the tensor group, so every rank holds and computes all of it",
     "Build it after mpu.initialize_model_parallel or fleet.init.",
 )
+
+
+def missed_tensor_group(team: Team) -> bool:
+    """Whether `team` was taken before the groups were made, and these have a tensor axis."""
+    return team.group is None and current_mesh().is_running(TENSOR)
+
+
+def built_too_early(layer: nn.Layer) -> UsageError:
+    return UsageError(
+        f"This {type(layer).__name__} was built before the tensor group, so it holds whole "
+        "weights, and the layers around it would take its input or output for a shard. Call "
+        "mpu.initialize_model_parallel or fleet.init before you build the model."
+    )
 
 
 def takes_paddles_operator(layer: nn.Layer) -> bool:
@@ -50,19 +63,19 @@ class ParallelLayer(nn.Layer):
         self.is_mp = self.world_size > 1
         self._name = name
         self._dtype = paddle.get_default_dtype()
+        if mp_group is not None and self.is_mp:
+            current_mesh().own_groups[self] = mp_group
         guards.install()
 
     def _new_parameter(self, layout: Layout, attr: Any, is_bias: bool = False) -> Tensor:
         shard = Shard(layout, self.world_size, self.rank)
         return create_sharded_parameter(self, shard, self._team.group, attr, is_bias)
 
-    def _check_alone(self) -> None:
-        """At degree 1: put on record a layer that missed the tensor group by being built early."""
-        if (
-            self._team.group is None
-            and TENSOR in (mesh := current_mesh()).groups
-            and mesh.size(TENSOR) > 1
-        ):
+    def _check_alone(self, expects_shards: bool = False) -> None:
+        """At degree 1. A layer that was built early is right only from whole input to whole output."""
+        if missed_tensor_group(self._team):
+            if expects_shards:
+                raise built_too_early(self)
             self._team.selection.fallbacks.record(type(self).__name__, _BUILT_EARLY)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelLayer:

@@ -36,7 +36,6 @@ class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding
         rows = whole_number("num_embeddings", num_embeddings)
         layout = Layout((rows, whole_number("embedding_dim", embedding_dim)), 0)
         shard = Shard(layout, self.world_size, self.rank)
-        self._team.note_layer(shard)
         self.num_embeddings = self.origin_num_embeddings = rows
         self.vocab_start_index, self.vocab_end_index = shard.ranges[0]
         self._size = list(shard.shape)

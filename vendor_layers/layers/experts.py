@@ -174,6 +174,7 @@ class MixtureOfExperts(MeshLayer):
 
     @untraced
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        self._refuse_if_built_early()
         self._check_input(x)
         if self._row_team is None:
             whole, leave_rows = regions.enter_replicated(x, self._team)

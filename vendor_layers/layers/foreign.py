@@ -17,12 +17,14 @@ from vendor_layers.backend import Refusal
 from vendor_layers.errors import BackendError
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import TENSOR, current_mesh
+from vendor_layers.mesh.propagation import declared
 from vendor_layers.mesh.random import get_rng_tracker
 from vendor_layers.mesh.records import copy_marks, has_partial_gradient, mark_partial
 from vendor_layers.paddle_internals import lazy, parameters
 from vendor_layers.parallel.tensor.encoded import encoding_of
 from vendor_layers.parallel.tensor.functional import QUANTISED, is_even, sequence_length_of
 from vendor_layers.resolver import resolve
+from vendor_layers.tensors.placement import FEATURES, TOKENS, UNKNOWN, WHOLE, Placement
 
 # An even split of one part is the same whatever these say; any other is refused.
 _OUR_KEYWORDS = ("granularity", "output_sizes", "kv_heads")
@@ -112,10 +114,18 @@ def _refuse_input(twin: Any, name: str, x: Tensor, length: int | None) -> Refusa
     if name.startswith("ColumnSequence"):
         shares = team.shares("sequence", sequence_length_of(x), length)
     elif name.startswith("RowSequence"):
-        shares = team.split("sequence", sequence_length_of(x))
+        shares = team.split(sequence_length_of(x))
     else:
         shares = ()
     return _UNEVEN_INPUT if len(set(shares)) > 1 or 0 in x.shape else None
+
+
+def _placements(twin: Any, name: str) -> tuple[Placement, Placement]:
+    """Of its input and its output."""
+    outer = TOKENS if "Sequence" in name else WHOLE
+    if name.startswith("Row"):
+        return FEATURES, outer
+    return outer, WHOLE if twin.gather_output else FEATURES
 
 
 class _Choosing(type(nn.Layer)):  # type: ignore[misc]
@@ -165,7 +175,13 @@ def guarded(vendor: Any, portable: Any, module: str) -> type:
                 team.selection.fallbacks.record(name, refusal)
                 return self._twin.forward(x, **kwargs)
             team.selection.calls[name] += 1
-            bias = self.bias
+            if team.degree == 1:
+                return super().forward(x)
+            takes, gives = _placements(self._twin, name)  # the graph cannot show the vendor's
+            return declared(self._product(declared(x, team, takes, takes)), team, UNKNOWN, gives)
+
+        def _product(self, x: Tensor) -> Tensor:
+            bias, team = self.bias, self._twin._team
             if not self._completes_bias or has_partial_gradient(bias):
                 return super().forward(x)
             # The vendor leaves this gradient to Paddle's hooks; ours is complete without them.

@@ -53,8 +53,7 @@ class _Linear2D(MeshLayer):
         self.in_features, self.out_features = layout.shape
         self._gather, self._scatter = Team(axis=outputs.axis), Team(axis=inputs.axis)
         self._even = is_even(inputs.shard) and is_even(outputs.shard)
-        self._has_replicas, self._has_run = outputs.shard.has_replicas, False
-        self._gather.note_layer(outputs.shard)
+        self._has_replicas = outputs.shard.has_replicas
         self.weight = create_split_parameter(self, [inputs, outputs], weight_attr)
         self.bias = None
         if has_bias:
@@ -63,9 +62,7 @@ class _Linear2D(MeshLayer):
 
     @untraced
     def forward(self, x: Tensor) -> Tensor:
-        if not self._has_run:
-            self._has_run = True
-            self._gather.forget_shares("sequence")
+        self._refuse_if_built_early()
         weight, bias = self._completed(self.weight), self._completed(self.bias)
         teams = self._gather, self._scatter
         return grid_linear(*teams, x, weight, bias, even=self._even, layer=self)
@@ -165,24 +162,26 @@ class _Norm2D(MeshLayer):
 
 
 class RMSNorm2D(_Norm2D):
-    """Of `[sequence / x, ..., hidden / y]`. `GradientReducer` sums the weight's gradient over x."""
+    """Of `[sequence / x, ..., hidden / y]`. The weight's gradient is summed over x at the step."""
 
     def __init__(self, hidden_size: int, epsilon: float = 1e-6) -> None:
         super().__init__(hidden_size, epsilon, has_bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._team.degree == 1:
+            self._refuse_if_built_early()
             return ops.rms_norm(x, self.weight, self.epsilon)
         return self._split_norm(x, centre=False)
 
 
 class LayerNorm2D(_Norm2D):
-    """Of `[sequence / x, ..., hidden / y]`. `GradientReducer` sums its gradients over x."""
+    """Of `[sequence / x, ..., hidden / y]`. Its gradients are summed over x at the step."""
 
     def __init__(self, hidden_size: int, epsilon: float = 1e-5, has_bias: bool = True) -> None:
         super().__init__(hidden_size, epsilon, has_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._team.degree == 1:
+            self._refuse_if_built_early()
             return ops.layer_norm(x, self.weight, self.bias, self.epsilon)
         return self._split_norm(x, centre=True)

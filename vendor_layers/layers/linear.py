@@ -56,7 +56,6 @@ class _SplitLinear(ParallelLayer):
                 "sizes: some rank would have no query head of its own. Use a lower degree."
             )
         self._even = functional.is_even(shard)
-        self._team.note_layer(shard)
         self._weight_attr = weight_attr
         self.weight = self._new_parameter(layout, weight_attr)
         self.bias = None
@@ -75,10 +74,10 @@ class _SplitLinear(ParallelLayer):
             "mp_fused_linear_param_grad_add"
         )
 
-    def _dense(self, x: Tensor) -> Tensor:
+    def _dense(self, x: Tensor, expects_shards: bool) -> Tensor:
         if takes_paddles_operator(self):
             return nn.functional.linear(x, self.weight, self.bias)
-        self._check_alone()
+        self._check_alone(expects_shards)
         return functional.local_linear(
             self._team.selection,
             x,
@@ -210,7 +209,7 @@ class ColumnParallelLinear(ColumnLayer, paddle_layers.ColumnParallelLinear):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._column(x) if self.is_mp else self._dense(x)
+        return self._column(x) if self.is_mp else self._dense(x, not self.gather_output)
 
 
 class RowParallelLinear(RowLayer, paddle_layers.RowParallelLinear):
@@ -221,4 +220,8 @@ class RowParallelLinear(RowLayer, paddle_layers.RowParallelLinear):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._row(x, sequence_parallel=False) if self.is_mp else self._dense(x)
+        return (
+            self._row(x, sequence_parallel=False)
+            if self.is_mp
+            else self._dense(x, self.input_is_parallel)
+        )

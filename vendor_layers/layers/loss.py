@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from vendor_layers.layers.base import ParallelLayer
+from vendor_layers.layers.base import ParallelLayer, missed_tensor_group
+from vendor_layers.mesh.propagation import is_split
+from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
@@ -29,6 +31,8 @@ class ParallelCrossEntropy(ParallelLayer, paddle_layers.ParallelCrossEntropy):
 
     @untraced
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
-        self._check_alone()
-        loss = cross_entropy(self._team, input, label, self.label_smoothing, self.ignore_index)
+        team = self._team
+        if missed_tensor_group(team) and is_split(input, Team()):  # it has no weight to split
+            team = Team()
+        loss = cross_entropy(team, input, label, self.label_smoothing, self.ignore_index)
         return loss.unsqueeze(-1)

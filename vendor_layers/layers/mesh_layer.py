@@ -7,7 +7,9 @@ from typing import Any
 from paddle import nn
 
 from vendor_layers.errors import UnsupportedError
+from vendor_layers.layers.base import built_too_early, missed_tensor_group
 from vendor_layers.mesh.records import record_of
+from vendor_layers.mesh.team import Team
 from vendor_layers.resolver import resolve
 from vendor_layers.training import guards
 
@@ -20,7 +22,12 @@ class MeshLayer(nn.Layer):
     def __init__(self) -> None:
         resolve()  # first, since it may move Paddle to another device
         super().__init__()
+        self._tensor_team = Team()
         guards.install()
+
+    def _refuse_if_built_early(self) -> None:
+        if missed_tensor_group(self._tensor_team):
+            raise built_too_early(self)
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         if any(record_of(parameter).real_splits for parameter in self.parameters()):

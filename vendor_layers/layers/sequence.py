@@ -23,16 +23,12 @@ class ColumnSequenceParallelLinear(ColumnLayer, paddle_layers.ColumnSequencePara
         super()._join(mp_group, name)
         self.sp_async_reduce_scatter = tensor_option("sp_async_reduce_scatter")
         self.recompute_allgather = tensor_option("recompute_allgather")
-        self._has_run = False
 
     @untraced
     def forward(self, x: Tensor, *, sequence_length: int | None = None) -> Tensor:
         """`sequence_length`, the whole length, saves the ranks asking each other for theirs."""
         if not self.is_mp:
-            return self._dense(x)
-        if not self._has_run:
-            self._has_run = True
-            self._team.forget_shares("sequence")
+            return self._dense(x, expects_shards=True)
         lengths = self._team.shares("sequence", sequence_length_of(x), sequence_length)
         return self._column(x, lengths, self.recompute_allgather)
 
@@ -47,4 +43,8 @@ class RowSequenceParallelLinear(RowLayer, paddle_layers.RowSequenceParallelLinea
     mp_scale = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._row(x, sequence_parallel=True) if self.is_mp else self._dense(x)
+        return (
+            self._row(x, sequence_parallel=True)
+            if self.is_mp
+            else self._dense(x, expects_shards=True)
+        )

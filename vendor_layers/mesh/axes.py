@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import paddle
@@ -16,7 +17,6 @@ from vendor_layers.comm import rendezvous
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh import spares
 from vendor_layers.mesh.degrees import Degrees
-from vendor_layers.mesh.shares import Shares
 from vendor_layers.paddle_internals import fleet, random
 from vendor_layers.paddle_internals.groups import Group, all_ranks, group_of_one
 from vendor_layers.paddle_internals.stores import separate_gloo_stores
@@ -38,8 +38,10 @@ class Mesh:
         hybrid: Fleet's HybridCommunicateGroup, or None.
         groups: This rank's group along each axis, and along each of `PARTS`.
         sizes, ranks: What mpu's setters say in place of the real ones.
-        shares: By group and by what is split: "sequence" or "features".
+        own_groups: The groups other than its own over which living layers are split.
         seed: What `model_parallel_manual_seed` was given.
+        has_cut_sequences: Whether this context rank has taken its share since the last backward.
+        unattended_passes: By group, how often backward has crossed it with no optimizer in sight.
         turns: By group, how many calls have asked backward to check its order.
     """
 
@@ -52,14 +54,17 @@ class Mesh:
         self.seed: int | None = None
         self.virtual_stages: int | None = None
         self.virtual_stage: int | None = None
-        self.shares: defaultdict[tuple[Group | None, str], Shares] = defaultdict(Shares)
+        self.own_groups: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
+        self.has_cut_sequences = False
+        self.unattended_passes: Counter[Group] = Counter()
         self.turns: Counter[Group] = Counter()
         self._made: dict[tuple[int, ...], Group] = {}
         self._owned: list[Group] = []
+        self._background: Group | None = None
 
     def follow(self, hybrid: Any) -> None:
         self.hybrid, self.is_adopted = hybrid, False
-        self.groups = {}
+        self.groups, self._background = {}, None
         if hybrid is not None:
             alone, built = group_of_one(paddle.distributed.get_rank()), fleet.axis_groups(hybrid)
             self.groups = dict.fromkeys((CONTEXT, EXPERT, TENSOR_Y), alone) | built
@@ -110,6 +115,10 @@ class Mesh:
         real = self.groups[wide[0]].rank if self._real_size(wide[0]) > 1 else 0
         return self.ranks.get(wide[0], real)
 
+    def is_running(self, axis: str) -> bool:
+        """Whether it has several ranks, and not only because mpu's setters pretend so."""
+        return self.size(axis) > 1 and self._real_size(axis) > 1
+
     def _real_size(self, axis: str) -> int:
         return self.groups[axis].nranks if axis in self.groups else 1
 
@@ -149,14 +158,32 @@ class Mesh:
         mine = None
         for ranks in (tuple(sorted(ranks)) for ranks in rank_lists):
             if ranks not in self._made:
-                if not paddle.distributed.is_initialized():
-                    paddle.distributed.init_parallel_env()
-                separate_gloo_stores()
-                self._made[ranks] = spares.new_group(paddle.distributed.new_group, ranks)
-                self._owned.append(self._made[ranks])
+                self._made[ranks] = self._new_group(ranks)
             if paddle.distributed.get_rank() in ranks:
                 mine = self._made[ranks]
         return mine
+
+    def background_group(self) -> Group | None:
+        """A second group of the first axis along which all gradients are reduced.
+
+        Its collectives may be under way during backward, whatever the ranks do in the first group.
+        All ranks make it together.
+        """
+        wide = [axis for axis in (*BATCH_AXES, CONTEXT) if self._real_size(axis) > 1]
+        if wide and self._background is None:
+            for line in self.lines(wide[0]):
+                group = self._new_group(line)
+                self._background = (
+                    group if paddle.distributed.get_rank() in line else self._background
+                )
+        return self._background
+
+    def _new_group(self, ranks: Sequence[int]) -> Group:
+        if not paddle.distributed.is_initialized():
+            paddle.distributed.init_parallel_env()
+        separate_gloo_stores()
+        self._owned.append(spares.new_group(paddle.distributed.new_group, ranks))
+        return self._owned[-1]
 
     def release(self) -> None:
         resolver.close_communicators()

@@ -18,6 +18,7 @@ from vendor_layers.layout import Shard
 from vendor_layers.mesh.axes import current_mesh
 from vendor_layers.tensors.function import Function, Map, Mapping, Saved
 from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.placement import FEATURES, TOKENS, WHOLE, Boundary, Placement
 from vendor_layers.tensors.views import join, narrow, take_rows, view
 
 
@@ -109,12 +110,16 @@ def sum_replicas(x: Tensor, comm: Communicator, shard: Shard) -> Tensor:
     return join(pieces, axis)
 
 
+def between(comm: Communicator, before: Placement, after: Placement) -> Boundary:
+    return Boundary(comm.group, (before,), after)
+
+
 def copy_to(x: Tensor, comm: Communicator) -> Tensor:
-    return Mapping(view, comm.all_reduce)(x)
+    return Mapping(view, comm.all_reduce, between(comm, WHOLE, FEATURES))(x)
 
 
 def reduce_from(x: Tensor, comm: Communicator) -> Tensor:
-    return Mapping(comm.all_reduce, view)(x)
+    return Mapping(comm.all_reduce, view, between(comm, FEATURES, WHOLE))(x)
 
 
 class _ScaledGradient(Function):
@@ -154,11 +159,12 @@ def _feature_maps(comm: Communicator, shard: Shard) -> tuple[Map, Map]:
 
 
 def gather_features(x: Tensor, comm: Communicator, shard: Shard) -> Tensor:
-    return Mapping(*_feature_maps(comm, shard))(x)
+    return Mapping(*_feature_maps(comm, shard), between(comm, FEATURES, WHOLE))(x)
 
 
 def scatter_features(x: Tensor, comm: Communicator, shard: Shard) -> Tensor:
-    return Mapping(*reversed(_feature_maps(comm, shard)))(x)
+    gather, scatter = _feature_maps(comm, shard)
+    return Mapping(scatter, gather, between(comm, WHOLE, FEATURES))(x)
 
 
 def own_share(comm: Communicator, sizes: Sequence[int], axis: int) -> Map:
@@ -174,21 +180,32 @@ def all_to_all_rows(
     )(x)
 
 
-def gather_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
+def gather_rows(
+    x: Tensor, comm: Communicator, sizes: Sequence[int], rows: Placement = TOKENS
+) -> Tensor:
     """Gather for work that every rank repeats, so that the gradient arrives whole."""
-    return Mapping(lambda t: comm.all_gather(t, sizes), own_share(comm, sizes, 0))(x)
+    boundary = between(comm, rows, WHOLE)
+    return Mapping(lambda t: comm.all_gather(t, sizes), own_share(comm, sizes, 0), boundary)(x)
 
 
 def all_gather_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
     """Gather for work that the ranks share, so that the gradient arrives in parts."""
-    mapping = Mapping(lambda t: comm.all_gather(t, sizes), lambda t: comm.reduce_scatter(t, sizes))
+    mapping = Mapping(
+        lambda t: comm.all_gather(t, sizes),
+        lambda t: comm.reduce_scatter(t, sizes),
+        between(comm, TOKENS, FEATURES),
+    )
     if 0 in sizes:
         check_order(mapping, comm)
     return mapping(x)
 
 
 def reduce_scatter_rows(x: Tensor, comm: Communicator, sizes: Sequence[int]) -> Tensor:
-    mapping = Mapping(lambda t: comm.reduce_scatter(t, sizes), lambda t: comm.all_gather(t, sizes))
+    mapping = Mapping(
+        lambda t: comm.reduce_scatter(t, sizes),
+        lambda t: comm.all_gather(t, sizes),
+        between(comm, FEATURES, TOKENS),
+    )
     if 0 in sizes:
         check_order(mapping, comm)
     return mapping(x)

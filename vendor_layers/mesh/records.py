@@ -66,6 +66,7 @@ class Record:
         distinct: The axes along which ranks hold different parameters, as they do experts.
         is_synchronised: Whether its copies are to start out equal.
         tie: The stages between which its gradient is summed.
+        is_staged: Whether the rest of its model is on other pipeline stages.
         is_first_copy: False if an earlier pipeline stage holds it too.
         is_clipped: Whether it counts in a norm, and is scaled by one.
         declared_by_user: Whether its parts were stated, through `mpu` or by `retrofit()`.
@@ -79,6 +80,7 @@ class Record:
     distinct: frozenset[str] = frozenset()
     is_synchronised: bool = True
     tie: Tie | None = None
+    is_staged: bool = False
     is_first_copy: bool = True
     is_clipped: bool = True
     declared_by_user: bool = False
@@ -303,9 +305,16 @@ def mark_tied(parameter: Tensor, is_first_copy: bool, tie: Tie | None = None) ->
     parameter.is_firstly_shared = is_first_copy
 
 
-def hand_to_reducer(parameter: Tensor, record: Record, sums_it: bool) -> None:
+def mark_staged(parameter: Tensor) -> None:
+    if not (record := _stored(parameter)).is_staged:
+        _store(parameter, replace(record, is_staged=True))
+
+
+def hand_to_reducer(parameter: Tensor, record: Record, sums_it: bool, is_staged: bool) -> None:
     """If the reducer sums it, Paddle's mark moves into the record, where no hook will see it."""
-    stored = replace(_stored(parameter), splits=record.splits, has_reducer=True)
+    stored = replace(
+        _stored(parameter), splits=record.splits, is_staged=is_staged, has_reducer=True
+    )
     if sums_it:
         stored, parameter.sequence_parallel = (
             replace(stored, summed=stored.summed | {TENSOR}),

@@ -133,6 +133,8 @@ def _adopt(mesh: Mesh, degrees: Degrees) -> None:
     mesh.group(*BATCH_AXES)
     mesh.group(CONTEXT, TENSOR_Y)
     mesh.ends()
+    if resolver.resolve().device != "cpu":
+        mesh.background_group()
 
 
 def _adopted_mesh() -> Mesh:

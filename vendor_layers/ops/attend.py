@@ -17,6 +17,7 @@ import vendor_layers.ops.masks as masks
 import vendor_layers.ops.ulysses as ulysses
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
+from vendor_layers.mesh.dropout import is_masking, masking
 from vendor_layers.mesh.team import Team
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.declaration import Operation, Reference, sum_to
@@ -207,8 +208,7 @@ def attention(
         mask: Floats to add to the scores, or bools in which **True attends**, as in Paddle's
             `scaled_dot_product_attention`. It applies in addition to `causal`.
         scale: `width ** -0.5` by default.
-        dropout: The chance that a weight of the softmax is dropped. Pass 0 outside training. Where
-            the heads are split, call it under `mpu.get_rng_tracker().fork()`.
+        dropout: The chance that a weight of the softmax is dropped. Pass 0 outside training.
         return_lse: Also return the log-sum-exp of each query's scores, before dropout:
             `[batch, heads, queries]`, at least float32, differentiable, and -inf with no key.
         group: The ranks that share the sequence, for Ulysses attention. The inputs and results are
@@ -219,6 +219,10 @@ def attention(
     _check(query, key, value, None if is_shared else mask)
     if not isinstance(dropout, numbers.Real) or not 0 <= dropout < 1:
         raise UsageError(f"dropout must be at least 0 and less than 1, not {dropout!r}.")
+    if dropout and not is_masking():  # here, since a rank with no heads draws nothing
+        with masking(query):
+            given = {"causal": causal, "mask": mask, "scale": scale, "return_lse": return_lse}
+            return attention(query, key, value, dropout=dropout, group=group, **given)
     if team is not None and is_shared:
         options = {"causal": causal, "scale": scale, "dropout": dropout, "return_lse": return_lse}
         return ulysses.attend(partial(attention, **options), team, query, key, value, mask)

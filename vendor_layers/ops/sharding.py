@@ -133,11 +133,14 @@ class _ToLocal(_Boundary):
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         x = inputs[0]
         self.shape, self.was_at, self.was_dist = x.shape, _placements(x, self.mesh), x.is_dist()
+        self.is_leaf = x.is_leaf
         return view(move(_local(x), x.shape, self.axes, self.was_at, self.at)), ()
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor]:
+        # Paddle adds to a leaf's gradient rank by rank, whatever the placements of the two.
+        may_stay = self.was_dist and not self.is_leaf
         target = [
-            gradient if self.was_dist and same(was, now) else gradient_placement(was)
+            gradient if may_stay and same(was, now) else gradient_placement(was)
             for was, now, gradient in zip(self.was_at, self.at, self.gradient_at, strict=True)
         ]
         grad = move(grads[0], self.shape, self.axes, self.gradient_at, target)

@@ -17,6 +17,7 @@ from vendor_layers.mesh.team import Team
 from vendor_layers.ops.arguments import zeros_from
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.kinds import cast, require_local, widened
+from vendor_layers.tensors.placement import TOKENS, Boundary
 from vendor_layers.tensors.views import join, narrow, reshape, take_rows
 
 _TOKENS, _HEADS = 1, 2
@@ -93,6 +94,7 @@ class _Trade(Function):
 
     def __init__(self, comm: Communicator, plans: Sequence[Plan], for_heads: bool) -> None:
         self._comm, self._plans, self._for_heads = comm, plans, for_heads
+        self.boundary = Boundary(comm.group, (TOKENS,), TOKENS)
 
     def forward(self, *inputs: Any) -> tuple[Any, Saved]:
         move = _to_heads if self._for_heads else _to_tokens
@@ -133,7 +135,7 @@ def attend(
         return local(query, key, value, mask=None)
     # Swapped sizes would make trades of equal length, which the ranks could not tell apart.
     doing = f"attention, batch {batch}, heads {heads}/{key_heads}x{key.shape[3]}"
-    told = [divmod(both, 2**31) for both in team.tell(queries * 2**31 + keys, doing, strict=True)]
+    told = [divmod(both, 2**31) for both in team.tell(queries * 2**31 + keys, doing)]
     query_lengths, key_lengths = zip(*told, strict=True)
     own_queries, own_keys = share_out_heads(heads, key_heads, team.degree)
     if mask is not None:

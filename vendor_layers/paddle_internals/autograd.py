@@ -13,14 +13,19 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle import Tensor
 from paddle.autograd import PyLayerContext
 
 from vendor_layers.paddle_internals.parameters import Parameter
 
-_LEAF = "GradNodeAccumulation"
+# Every `backward` goes through the first, and every `paddle.grad` through the second.
+BACKWARD = "paddle.base.core.eager.run_backward"
+PARTIAL_BACKWARD = "paddle.base.core.eager.run_partial_grad"
+NEW_PARAMETER = "paddle.base.framework.EagerParamBase.__init__"
+LEAF = "GradNodeAccumulation"
+_PYLAYER = "GradNodePyLayer_"
 _contexts: ContextVar[list[Any] | None] = ContextVar("contexts", default=None)
 
 
@@ -31,13 +36,17 @@ def before_gradient(x: Tensor, hook: Callable[[Tensor], None]) -> None:
 
 def around_accumulation(
     leaf: Tensor, before: Callable[[Tensor], None], after: Callable[[], None]
-) -> None:
+) -> int:
     """Hook each addition to the leaf's `grad`, even if it is frozen now. What `after` raises is
-    lost, and a `main_grad` hook that was there first has added by the time of `before`."""
+    lost, and a `main_grad` hook that was there first has added by the time of `before`.
+
+    Returns how many gradient hooks the leaf had been given before.
+    """
     frozen, leaf.stop_gradient = leaf.stop_gradient, False
-    leaf._register_grad_hook(before)
+    earlier = leaf._register_grad_hook(before)
     leaf._register_backward_hook(after)
     leaf.stop_gradient = frozen
+    return earlier
 
 
 @functools.cache
@@ -105,30 +114,64 @@ def discarding_graph(refuse: Callable[..., None]) -> Iterator[None]:
 
 def parameter_nodes() -> set[int | None]:
     """The `node_of` every parameter there is. It is slow."""
-    return {node_of(item) for item in all_objects() if issubclass(type(item), Parameter)}
+    return set(map(node_of, all_parameters()))
+
+
+def all_parameters() -> list[Tensor]:
+    return [item for item in all_objects() if issubclass(type(item), Parameter)]
 
 
 def all_objects() -> list[Any]:
+    """Those that the garbage collector tracks, frozen ones too. Which are frozen stays as it is."""
+    young = gc.get_objects()
     if not gc.get_freeze_count():
-        return gc.get_objects()
+        return young
     gc.unfreeze()  # the list leaves frozen objects out
     objects = gc.get_objects()
     gc.freeze()
+    # Python freezes all or nothing, but an object that is tracked anew is young again.
+    untrack, track = ctypes.pythonapi.PyObject_GC_UnTrack, ctypes.pythonapi.PyObject_GC_Track
+    for item in map(ctypes.py_object, filter(gc.is_tracked, [*young, young, objects])):
+        untrack(item)
+        track(item)
     return objects
 
 
-def graph_behind(outputs: Iterable[Tensor]) -> tuple[list[str], list[int]]:
-    """The names of backward's steps from these tensors, and the `node_of` each leaf."""
-    steps, leaves, seen = [], [], set()
-    waiting: list[Any] = list(map(_node, outputs))
+class Node(NamedTuple):
+    """A step of backward. `inputs` has None for each that wants no gradient."""
+
+    name: str
+    inputs: list[int | None]
+
+    @property
+    def pylayer(self) -> str | None:
+        """The name of its class, if it is a PyLayer."""
+        if not self.name.startswith(_PYLAYER):
+            return None
+        return self.name.removeprefix(_PYLAYER).removesuffix("_backward")
+
+
+def graph_behind(
+    outputs: Iterable[Tensor], stops_at: Callable[[Node], bool] | None = None
+) -> dict[int, Node]:
+    """The steps of backward from these tensors by their `node_of`, each after those of its inputs.
+
+    It still works after backward.
+    """
+    graph: dict[int, Node] = {}
+    waiting: list[Any] = [node for node in map(_node, outputs) if node is not None]
+    begun: dict[int, Node] = {}
     while waiting:
-        node = waiting.pop()
-        if node is None or (address := node.node_ptr()) in seen:
+        step = waiting[-1]
+        if (address := step.node_ptr()) in begun:
+            graph.setdefault(address, begun[address])
+            waiting.pop()
             continue
-        seen.add(address)
-        if (name := node.name()) == _LEAF:
-            leaves.append(address)
-        else:
-            steps.append(name)
-            waiting += node.next_functions
-    return steps, leaves
+        inputs = step.next_functions
+        addresses = [None if x is None else x.node_ptr() for x in inputs]
+        begun[address] = node = Node(step.name(), addresses)
+        if stops_at is None or not stops_at(node):
+            waiting += [
+                x for x, at in zip(inputs, addresses, strict=True) if at and at not in begun
+            ]
+    return graph

@@ -13,6 +13,7 @@ from paddle import Tensor, nn
 UPDATE = "paddle.optimizer.optimizer.Optimizer._apply_optimize"
 LBFGS_STEPS = ("paddle.optimizer.lbfgs.LBFGS.step", "paddle.incubate.optimizer.lbfgs.LBFGS.step")
 CLIP_FUNCTION = "paddle.nn.utils.clip_grad_norm_"
+VALUE_CLIP_FUNCTION = "paddle.nn.utils.clip_grad_value_"
 CLIP_CALL = "paddle.nn.clip.ClipGradBase.__call__"
 # With which fleet's optimizer averages over its data ranks, and sums over `sep_degree`.
 FLEET_REDUCTION = "paddle.distributed.fleet.utils.hybrid_parallel_util.fused_allreduce_gradients"
@@ -20,6 +21,14 @@ FLEET_CLIP = (
     "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer"
     ".HybridParallelClipGrad.__init__"
 )
+
+_SHARDING = (
+    "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer"
+    ".DygraphShardingOptimizer"
+)
+# The second class is that of `split_param`.
+SHARDED_REDUCTIONS = f"{_SHARDING}.reduce_gradients", f"{_SHARDING}V2.reduce_gradients"
+SHARDED_CLEARING = f"{_SHARDING}V2.clear_grad"
 
 Pairs = list[tuple[Tensor, Tensor]]
 Clip = Callable[[Pairs], Pairs]
@@ -62,12 +71,21 @@ def _group_options(inner: Any) -> list[dict[str, Any]]:
     return [group for group in getattr(inner, "_param_groups", None) or () if type(group) is dict]
 
 
-def clips(optimizer: Any) -> tuple[Any, list[tuple[Any, list[Tensor]]]]:
-    """The optimizer's clip, and each parameter group's own, without fleet's wrappers."""
-    inner = nesting(optimizer)[-1]
-    shared = _bare(getattr(inner, "_grad_clip", None))
-    own = [(_bare(group.get("grad_clip")), group["params"]) for group in _group_options(inner)]
-    return shared, [(clip, members) for clip, members in own if clip is not shared]
+def clips(optimizer: Any) -> list[tuple[Any, list[Tensor]]]:
+    """Each parameter group with its clip, if it has one, without fleet's wrapper."""
+    inner, groups = nesting(optimizer)[-1], parameter_groups(optimizer)
+    shared = getattr(inner, "_grad_clip", None)
+    own = [group.get("grad_clip", shared) for group in _group_options(inner)]
+    own = own if len(own) == len(groups) else [shared] * len(groups)
+    return [(_bare(clip), group) for clip, group in zip(own, groups, strict=True) if clip]
+
+
+def fleets_global_clip(clip: Any) -> Any:
+    """The `ClipGradByGlobalNorm` inside fleet's own wrapper, if `clip` is that."""
+    is_fleets = type(clip).__name__ == "HybridParallelClipGrad" and type(
+        clip
+    ).__module__.startswith("paddle.")
+    return _bare(clip) if is_fleets and is_plain(_bare(clip), nn.ClipGradByGlobalNorm) else None
 
 
 def _bare(clip: Any) -> Any:
@@ -90,16 +108,28 @@ def without_global_clips(optimizer: Any) -> Iterator[None]:
             owner[key] = clip
 
 
+def unpatched_clip(clip: Any) -> Any:
+    """What calling `clip` does in dynamic mode, without our patch of that call."""
+    is_paddles = type(clip).__call__ is nn.clip.ClipGradBase.__call__
+    return clip._dygraph_clip if is_paddles else clip
+
+
 def is_plain(clip: Any, kind: type) -> bool:
     """Whether `clip` is of this class of Paddle's, with no arithmetic of a subclass's own."""
     return isinstance(clip, kind) and type(clip)._dygraph_clip is kind._dygraph_clip  # type: ignore[attr-defined]
+
+
+def _present_gradient(parameter: Tensor) -> Tensor | None:
+    main = getattr(parameter, "main_grad", None)
+    return parameter._grad_ivar() if main is None else main
 
 
 def update_wrapper_for(
     prepare: Callable[[Any, list[Tensor], Any], Any],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Makes a wrapper for `UPDATE`. `prepare(optimizer, parameters, clip)` sees each update in
-    dynamic mode, with all the parameters of its group, and returns the clip to use."""
+    dynamic mode, with all the parameters of its group, and returns the clip to use. A parameter
+    that it gives a gradient is updated too."""
 
     def wrapper(update: Callable[..., Any]) -> Callable[..., Any]:
         def _apply_optimize(
@@ -109,13 +139,16 @@ def update_wrapper_for(
                 return update(self, loss, startup_program, params_grads, param_group_idx)
             is_group, groups = not isinstance(params_grads, list), parameter_groups(self)
             members = [parameter for group in groups for parameter in group]
-            if is_group and (given := {id(pair[0]) for pair in params_grads["params"]}):
+            pairs = params_grads["params"] if is_group else params_grads
+            if is_group and (given := {id(pair[0]) for pair in pairs}):
                 members = next((g for g in groups if not given.isdisjoint(map(id, g))), members)
             elif is_group:
                 members = groups[param_group_idx]
+            lacking = [p for p in members if not p.stop_gradient and _present_gradient(p) is None]
             owner, key = (params_grads, "grad_clip") if is_group else (vars(self), "_grad_clip")
             clip = owner[key]
             owner[key] = prepare(self, members, clip)
+            pairs += [(p, grad) for p in lacking if (grad := _present_gradient(p)) is not None]
             try:
                 return update(self, loss, startup_program, params_grads, param_group_idx)
             finally:

@@ -8,9 +8,47 @@ import paddle
 from paddle.base import core
 from paddle.distributed.fleet.layers.mpu import random
 
+from vendor_layers.paddle_internals.devices import current_place
+
 RANK_STREAM: str = random.MODEL_PARALLEL_RNG
 tracker = random.get_rng_state_tracker
 seed_as_fleet_does = random.model_parallel_random_seed
+
+
+_FUNCTIONS = "paddle.nn.functional"
+# Each takes `training`, and the chance under this name. The other dropouts call the first.
+DROPOUTS = {
+    f"{_FUNCTIONS}.common.dropout": "p",
+    f"{_FUNCTIONS}.common.alpha_dropout": "p",
+    f"{_FUNCTIONS}.common.feature_alpha_dropout": "p",
+    f"{_FUNCTIONS}.scaled_dot_product_attention": "dropout_p",
+    f"{_FUNCTIONS}.flash_attn_qkvpacked": "dropout",
+    f"{_FUNCTIONS}.flashmask_attention": "dropout",
+    f"{_FUNCTIONS}.flash_attention.flash_attention": "dropout",
+    f"{_FUNCTIONS}.flash_attention.flash_attn_unpadded": "dropout",
+    "paddle.incubate.nn.functional.fused_dropout_add": "p",
+    "paddle.incubate.nn.functional.fused_bias_dropout_residual_layer_norm": "dropout_rate",
+}
+
+
+def device_generator() -> Any:
+    """The one from which this rank's kernels draw."""
+    place = current_place()
+    if isinstance(place, core.CustomPlace):
+        return core.default_custom_device_generator(place)
+    if isinstance(place, core.CUDAPlace):
+        return core.default_cuda_generator(place.get_device_id())
+    if isinstance(place, core.XPUPlace):
+        return core.default_xpu_generator(place.get_device_id())
+    return core.default_cpu_generator()
+
+
+def present_stream() -> str | None:
+    """The name of fleet's stream that is in use, or None for the default one."""
+    index = device_generator().get_state_index()
+    return next(
+        (name for name, own in tracker().states_.items() if own[_own_index(own)] == index), None
+    )
 
 
 def initial_seed() -> int:

@@ -19,8 +19,10 @@ import paddle
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.paddle_internals.autograd import all_objects
 from vendor_layers.paddle_internals.fleet import hybrid_groups
+from vendor_layers.paddle_internals.optimizers import nesting
 
 _SEQUENCE_MODULE = "paddle.distributed.fleet.utils.sequence_parallel_utils"
+_SHARDING_WRAPPERS = ("DygraphSharding", "GroupSharded", "_ShardOptimizer")
 _CAPTURED = ("param", "accumulation_steps")
 
 
@@ -41,10 +43,16 @@ class SequenceHook:
 
 @dataclass
 class OtherReducers:
-    """`averaged` has the `id` of each parameter inside a `DataParallel`, and that one's ranks."""
+    """Parameters and optimizers are given by their `id`.
+
+    Attributes:
+        averaged: Each parameter inside a `DataParallel`, and that one's ranks.
+        sharded: Each optimizer that updates only this rank's share, and its wrapper's class.
+    """
 
     hooks: list[SequenceHook] = field(default_factory=list)
     averaged: dict[int, list[int]] = field(default_factory=dict)
+    sharded: dict[int, str] = field(default_factory=dict)
 
 
 def find_other_reducers() -> OtherReducers:
@@ -59,6 +67,8 @@ def find_other_reducers() -> OtherReducers:
             found.hooks.append(SequenceHook(item))
         elif issubclass(kind, paddle.DataParallel) and "_reducer" in vars(item):
             found.averaged.update({id(p): item.group.ranks for p in item.parameters()})
+        elif kind.__name__.startswith(_SHARDING_WRAPPERS):
+            found.sharded.update({id(inner): kind.__name__ for inner in nesting(item)})
     if sample is not None and id(witness) not in [hook.parameter_id for hook in found.hooks]:
         raise UnsupportedError(
             f"Cannot tell which gradients the hooks of Paddle {paddle.__version__} already sum, so "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from paddle.autograd import PyLayer
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.autograd import before_gradient
+from vendor_layers.tensors.placement import Boundary
 from vendor_layers.tensors.views import contiguous
 
 Saved = tuple[Tensor | None, ...]
@@ -31,6 +33,7 @@ class Function:
         remembers_strides: Whether `backward` reads saved memory by strides noted in `forward`.
         needs: For each input, whether it wants a gradient. Set before `forward` runs.
         before_backward: A check to run first in backward.
+        boundary: If it communicates, how its inputs and its output are split over the ranks.
     """
 
     label = "This operation"
@@ -39,6 +42,7 @@ class Function:
     remedy = "Set VENDOR_LAYERS_BACKEND=native to use create_graph=True."
     needs: tuple[bool, ...]
     before_backward: Callable[[], None] | None = None
+    boundary: Boundary | None = None
     _inputs: Saved = ()
     _spent = False
 
@@ -60,7 +64,8 @@ class Function:
         self._inputs = inputs
         # Paddle counts a list as one input. Given several, `paddle.grad` on some of them demands
         # None for the others, and does not tell `backward` which those are.
-        output = _Node.apply(trainable, self)
+        node = _Node if self.boundary is None else _boundary_node(self.boundary, self.needs)
+        output = node.apply(trainable, self)
         first = output[0] if isinstance(output, tuple | list) else output
         before_gradient(first, self._refuse_second_pass)
         return output
@@ -119,6 +124,18 @@ class _Node(PyLayer):
         return ([grad for grad, need in zip(results, function.needs, strict=True) if need],)
 
 
+# Paddle's graph tells only the name of a node's class, so each kind of boundary gets a class.
+node_boundaries: dict[str, Boundary | None] = {_Node.__name__: None}
+
+
+@functools.cache
+def _boundary_node(boundary: Boundary, needs: tuple[bool, ...]) -> Any:
+    inputs = tuple(boundary.of_input(index) for index, need in enumerate(needs) if need)
+    name = f"{_Node.__name__}{len(node_boundaries)}"
+    node_boundaries[name] = boundary._replace(inputs=inputs)
+    return type(_Node)(name, (_Node,), {})
+
+
 Map = Callable[[Tensor], Tensor]
 
 
@@ -128,7 +145,8 @@ class Mapping(Function):
     label = "A model-parallel mapping"
     twice = True
 
-    def __init__(self, there: Map, back: Map) -> None:
+    def __init__(self, there: Map, back: Map, boundary: Boundary | None = None) -> None:
+        self.boundary = boundary
         self._there = there
         self._back = back
 
@@ -136,4 +154,6 @@ class Mapping(Function):
         return self._there(inputs[0]), ()
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor]:
-        return (Mapping(self._back, self._there)(grads[0]),)
+        if (boundary := self.boundary) is not None:
+            boundary = Boundary(boundary.group, (boundary.output,), boundary.inputs[0])
+        return (Mapping(self._back, self._there, boundary)(grads[0]),)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.mesh.axes import current_mesh
+from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.records import UNKNOWN, Record, record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
@@ -18,17 +19,23 @@ from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.optimizers import Pairs
 from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.training.duties import Duty
-from vendor_layers.training.gradients import gradient_of, owned_part, squares
+from vendor_layers.training.gradients import gradient_of, owned_part, set_gradient, squares
+from vendor_layers.training.watch import listener_of
 
 Member = tuple[Tensor, Duty]
 
 
-def _shard_squares(grad: Tensor | None, record: Record) -> Tensor:
+def _counted_part(grad: Tensor | None, record: Record) -> Tensor | None:
     if grad is None or 0 in grad.shape:
-        return paddle.zeros([1], "float32")
+        return None
     for split in record.real_splits:
         grad = owned_part(grad, split.shard) if split.shard.has_replicas else grad
-    return squares(grad)
+    return grad
+
+
+def _shard_squares(grad: Tensor | None, record: Record) -> Tensor:
+    part = _counted_part(grad, record)
+    return paddle.zeros([1], "float32") if part is None else squares(part)
 
 
 def own_squares(
@@ -57,12 +64,19 @@ def clip_factor(norm: float, max_norm: float) -> float:
     return float(max_norm) / norm if max_norm < norm < math.inf else 1.0
 
 
-def spread_of(record: Record) -> tuple[Group | None, ...]:
-    """The groups in which other ranks hold other shards or, under a reducer, other experts."""
+def spread_of(record: Record, has_experts: bool) -> tuple[Group | None, ...]:
+    """The groups in which other ranks hold other shards or, if `has_experts`, other experts."""
     mesh = current_mesh()
-    axes = sorted(record.distinct) if record.has_reducer else []
-    among = [mesh.groups[axis] for axis in axes if mesh.size(axis) > 1 and axis in mesh.groups]
+    axes = sorted(record.distinct) if has_experts else []
+    among = [mesh.groups[axis] for axis in axes if mesh.is_running(axis)]
     return (*(split.group for split in record.real_splits), *among)
+
+
+def other_stages(parameters: Iterable[Tensor]) -> list[Group]:
+    """The pipeline group, if these are one stage's parameters."""
+    mesh = current_mesh()
+    is_staged = mesh.is_running(PIPELINE) and any(record_of(p).is_staged for p in parameters)
+    return [mesh.groups[PIPELINE]] if is_staged else []
 
 
 def _shard_groups(parameter: Tensor, record: Record) -> tuple[Group | None, ...]:
@@ -75,42 +89,106 @@ def _shard_groups(parameter: Tensor, record: Record) -> tuple[Group | None, ...]
     return tuple(split.group for split in known)
 
 
-class WholeTensorClip:
-    """Paddle's `ClipGradByNorm` or `ClipGradByGlobalNorm`, on parameters spread over ranks.
+class Spread:
+    """Parameters whose gradients count in one norm, by the groups that hold the rest of them.
 
     It goes by all of `parameters`, since a rank may lack a gradient that another has.
     """
 
-    def __init__(self, clip: nn.ClipGradByNorm, parameters: Sequence[Tensor]) -> None:
-        self._limit: float = clip.clip_norm
-        self._is_global = isinstance(clip, nn.ClipGradByGlobalNorm)
-        self._by_groups: dict[tuple[Group | None, ...], dict[int, Record]] = {}
-        for parameter in parameters:
-            if not parameter.stop_gradient and (record := record_of(parameter)).is_clipped:
-                groups = spread_of(record) if self._is_global else _shard_groups(parameter, record)
-                self._by_groups.setdefault(groups, {})[id(parameter)] = record
+    def __init__(self, parameters: Iterable[Tensor], stages: Sequence[Group]) -> None:
+        self.stages = stages
+        self.by_groups: dict[tuple[Group | None, ...], dict[int, Record]] = {}
+        for parameter in (p for p in parameters if not p.stop_gradient):
+            record = record_of(parameter)
+            groups = spread_of(record, listener_of(parameter) is not None)
+            self.by_groups.setdefault(groups, {})[id(parameter)] = record
 
-    def __call__(self, pairs: Pairs) -> Pairs:
-        grads = {id(parameter): grad for parameter, grad in pairs}
-        whole: dict[int, Tensor] = {}
-        overall = paddle.zeros([], "float32")
-        for groups, records in self._by_groups.items():
-            totals = paddle.concat([_shard_squares(grads.get(k), r) for k, r in records.items()])
-            if self._is_global:  # first, since ranks may have different numbers of experts
-                totals = totals.sum(keepdim=True)
+    @property
+    def groups(self) -> list[Group | None]:
+        return [*dict.fromkeys(itertools.chain(*self.by_groups)), *self.stages]
+
+    def total(self, term: Callable[[int, Record], Tensor], op: str = "sum") -> Tensor:
+        """The "sum" or "max" of one float32 for each shard, over all the ranks."""
+
+        def across(terms: list[Tensor], groups: Sequence[Group | None]) -> Tensor:
+            found = getattr(paddle.concat([paddle.zeros([1], "float32"), *terms]), op)(keepdim=True)
             for group in groups:
-                totals = Team(group).comm.all_reduce(totals)
-            if self._is_global:
-                overall = overall + totals.sum()
-            else:
-                whole.update(zip(records, paddle.unstack(totals), strict=True))
-        if self._is_global:
-            whole = {key: overall for records in self._by_groups.values() for key in records}
-        return [(p, self._clipped(grad, whole.get(id(p)))) for p, grad in pairs]
+                found = Team(group).comm.all_reduce(found, op)
+            return found
 
-    def _clipped(self, grad: Tensor | None, total: Tensor | None) -> Tensor | None:
-        if grad is None or total is None or 0 in grad.shape:
-            return grad
-        wide, norm = widened(grad), total.sqrt()
-        factor = self._limit / paddle.maximum(norm, paddle.full_like(norm, self._limit))
-        return cast(wide * cast(factor, wide.dtype), grad.dtype)
+        def counted(records: dict[int, Record]) -> list[Tensor]:
+            return [
+                term(key, r) for key, r in records.items() if r.is_first_copy or not self.stages
+            ]
+
+        parts = [across(counted(records), groups) for groups, records in self.by_groups.items()]
+        return across(parts, self.stages).reshape([])
+
+
+def _scaled(grad: Tensor | None, factor: Tensor | None) -> Tensor | None:
+    if grad is None or factor is None or 0 in grad.shape:
+        return grad
+    wide = widened(grad)
+    return cast(wide * cast(factor, wide.dtype), grad.dtype)
+
+
+def _factor(squared_norm: Tensor, limit: float) -> Tensor:
+    norm = squared_norm.sqrt()
+    return limit / paddle.maximum(norm, paddle.full_like(norm, limit))
+
+
+def clip_by_global_norm(
+    limit: float, parameters: Sequence[Tensor], stages: Sequence[Group], pairs: Pairs
+) -> Pairs:
+    """Paddle's `ClipGradByGlobalNorm`, on parameters that are spread over ranks."""
+    grads = {id(parameter): grad for parameter, grad in pairs}
+    spread = Spread((p for p in parameters if record_of(p).is_clipped), stages)
+    factor = _factor(spread.total(lambda key, r: _shard_squares(grads.get(key), r)), limit)
+    return [(p, _scaled(grad, factor if record_of(p).is_clipped else None)) for p, grad in pairs]
+
+
+def clip_by_norm(limit: float, parameters: Sequence[Tensor], pairs: Pairs) -> Pairs:
+    """Paddle's `ClipGradByNorm`, which takes a norm of each whole tensor."""
+    grads = {id(parameter): grad for parameter, grad in pairs}
+    by_groups: dict[tuple[Group | None, ...], dict[int, Record]] = {}
+    for parameter in parameters:
+        if not parameter.stop_gradient and (record := record_of(parameter)).is_clipped:
+            by_groups.setdefault(_shard_groups(parameter, record), {})[id(parameter)] = record
+    factors: dict[int, Tensor] = {}
+    for groups, records in by_groups.items():
+        totals = paddle.concat([_shard_squares(grads.get(k), r) for k, r in records.items()])
+        for group in groups:
+            totals = Team(group).comm.all_reduce(totals)
+        factors.update(zip(records, paddle.unstack(_factor(totals, limit)), strict=True))
+    return [(p, _scaled(grad, factors.get(id(p)))) for p, grad in pairs]
+
+
+@paddle.no_grad()
+def clip_grad_norm(
+    parameters: Sequence[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """`paddle.nn.utils.clip_grad_norm_`, on parameters that are spread over ranks."""
+    if (order := float(norm_type)) not in (1, 2, math.inf):
+        raise UnsupportedError(f"On a split model, norm_type must be 1, 2 or inf, not {norm_type}.")
+    grads = {id(parameter): gradient_of(parameter) for parameter in parameters}
+
+    def term(key: int, record: Record) -> Tensor:
+        if order == 2 or (grad := _counted_part(grads[key], record)) is None:
+            return _shard_squares(grads[key], record)
+        sizes = widened(grad).abs()
+        return cast(sizes.sum() if order == 1 else sizes.max(), paddle.float32).reshape([1])
+
+    norm = Spread(parameters, other_stages(parameters)).total(term, "max" if order > 2 else "sum")
+    norm = norm.sqrt() if order == 2 else norm
+    if error_if_nonfinite and not math.isfinite(norm.item()):
+        raise RuntimeError(
+            "The total norm of the gradients is non-finite, so it cannot be clipped."
+        )
+    factor = (paddle.full_like(norm, float(max_norm)) / (norm + 1e-6)).clip(max=1.0)  # as Paddle's
+    for parameter in parameters:
+        if (grad := grads[id(parameter)]) is not None and 0 not in grad.shape:
+            set_gradient(parameter, _scaled(grad, factor))
+    return norm

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -20,14 +20,24 @@ from vendor_layers.mesh.axes import EXPERT, PIPELINE, TENSOR, current_mesh
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.paddle_internals.reducers import OtherReducers, SequenceHook, find_other_reducers
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors import deferred
 from vendor_layers.training import gradients
+from vendor_layers.training.audit import Audit
 from vendor_layers.training.duties import Duties, Duty
 from vendor_layers.training.gradients import gradient_of, set_gradient
 from vendor_layers.training.lanes import Lane
-from vendor_layers.training.watch import Carry, Watch, drop_copy, listener_of, tick, watch_of
+from vendor_layers.training.watch import (
+    Carry,
+    Watch,
+    drop_copy,
+    drop_tied_copy,
+    listener_of,
+    tick,
+    watch_of,
+)
 
 _SAMPLE = 1024
 # One change of weights between two backward passes may be a roll-back. So many are a training.
@@ -39,12 +49,23 @@ class Completion:
     """The listener of its parameters' watches.
 
     Attributes:
+        is_automatic: Whether it serves an optimizer that has no `GradientReducer`. Then the layers
+            go on summing replicated heads, and a pipeline's schedule its tied weights.
+        is_sharded: Whether that optimizer reduces over the replicas by itself.
         finished_at: The `tick` of the latest finish, or 0.
     """
 
-    def __init__(self, model: nn.Layer, tied: Sequence[Tensor], group: Group | None) -> None:
+    def __init__(
+        self,
+        parameters: dict[str, Tensor],
+        found: dict[int, records.Record],
+        tied: Sequence[Tensor] = (),
+        group: Group | None = None,
+    ) -> None:
+        """`found` has the record of each of the named `parameters`, by its `id`."""
         self.is_closed, self._is_deferring, self.finished_at = True, False, 0
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.is_automatic = self.is_sharded = self._is_stepping = False
+        self.parameters, self._hybrid = parameters, current_mesh().hybrid
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
         if any(id(parameter) not in self._names for parameter in tied):
             raise UsageError("Each of `tied` must be a parameter of the model on this stage.")
@@ -52,7 +73,7 @@ class Completion:
         ends = [self._ends] if self._ends else []
         for parameter, team in itertools.product(tied, ends):
             records.mark_tied(parameter, is_first_copy=team.rank == 0)
-        found = _records_of(model)
+            found[id(parameter)] = replace(found[id(parameter)], is_first_copy=team.rank == 0)
         self.duties = Duties(list(found.values()), group)
         self.duty = {
             id(p): self.duties.of(name, p, found[id(p)]) for name, p in self.parameters.items()
@@ -90,11 +111,20 @@ class Completion:
         finally:
             self._is_deferring = previous
 
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """For a reducer's step, in which the gradients are known to be complete."""
+        self._is_stepping = True
+        try:
+            yield
+        finally:
+            self._is_stepping = False
+
     def members(self) -> list[tuple[Tensor, Duty]]:
         return [(parameter, self.duty[id(parameter)]) for parameter in self.parameters.values()]
 
     def take_over(self, buckets: Sequence[Sequence[Tensor]], overlap: bool) -> None:
-        """`buckets` are in the order of backward."""
+        """For a `GradientReducer`. `buckets` are in the order of backward."""
         others = find_other_reducers() if self.duties.axes else OtherReducers()
         is_wrapped = self._leave_to_data_parallel(others)
         for parameter in self.parameters.values():
@@ -102,27 +132,65 @@ class Completion:
                 earlier.close()
         for parameter, duty in self.members():
             is_summed = self.duties.tensor in duty.summed
-            records.hand_to_reducer(parameter, duty.record, is_summed)
-            if parameter.is_floating_point() or parameter.is_complex():
-                self._watches.append(watch_of(parameter))
-                self._watches[-1].listen(self)
+            records.hand_to_reducer(parameter, duty.record, is_summed, PIPELINE in self.duties.axes)
         # They count additions, so a skipped batch or a recomputed block would throw them off.
         self._paused = [hook for hook in others.hooks if self._sums(hook.parameter_id)]
         for hook in self._paused:
             hook.pause()
-        self._plan_lanes(buckets)
+        self._begin(buckets, self._names.__getitem__, None)
         # DataParallel rewrites gradients at the end of backward, after a bucket has copied them.
         # On the host a collective takes the very cores that it would overlap with.
-        if overlap and self.lanes and not is_wrapped and not self.duties.has_own_groups:
-            first = self.lanes[0]
-            is_between_stages = first.team is self._ends or first.team in self._ties
-            self._early = None if is_between_stages or first.team.comm.on_host else first
+        if overlap and not (is_wrapped or self.duties.has_own_groups or resolve().device == "cpu"):
+            self._prepare_overlap()
+
+    def _prepare_overlap(self) -> None:
+        background = current_mesh().background_group() if self.duties.axes else None
+        if background is not None and self.lanes and self.lanes[0].team.ranks == background.ranks:
+            self._early = self.lanes[0]
+            self._early.run_in(Team(background))
+
+    def serve_optimizer(
+        self, buckets: Sequence[Sequence[Tensor]], others: OtherReducers, is_sharded: bool
+    ) -> None:
+        """In place of `take_over`. A sharded optimizer reduces over the replicas by itself."""
+        self.is_automatic, self.is_sharded = True, is_sharded
+        for _, duty in self.members():
+            duty.heads = None
+            duty.summed = [team for team in duty.summed if team not in self._ties]
+            if is_sharded:
+                duty.averaged = []
+                duty.summed = [team for team in duty.summed if team is self.duties.tensor]
+        self._begin(buckets, None, {hook.parameter_id for hook in others.hooks})
+
+    def _begin(
+        self,
+        buckets: Sequence[Sequence[Tensor]],
+        name_of: Callable[[int], str] | None,
+        hooked: Collection[int] | None,
+    ) -> None:
+        for parameter in self.parameters.values():
+            if parameter.is_floating_point() or parameter.is_complex():
+                self._watches.append(watch_of(parameter))
+                self._watches[-1].listen(self)
+        self._buckets = buckets
+        self._audit = Audit(
+            self.members(),
+            self.duties,
+            self._ties,
+            lambda p: Owners().name_of(p) if name_of is None else name_of(id(p)),
+            hooked,
+        )
+        self._plan_lanes()
         self.is_closed = False
+
+    @property
+    def reduces_replicas(self) -> bool:
+        return not (self.is_sharded or self._audit.left_to_loop)
 
     def _sums(self, key: int) -> bool:
         return key in self.duty and self.duties.tensor in self.duty[key].summed
 
-    def _plan_lanes(self, buckets: Sequence[Sequence[Tensor]]) -> None:
+    def _plan_lanes(self) -> None:
         duties = self.duty.values()
         # The other stage cannot know if such a gradient's bucket has to be done again.
         tied = {
@@ -130,14 +198,18 @@ class Completion:
         }
         order = [*self.duties.axes.values(), self.duties.tensor]
         order += [team for duty in duties for team in (*duty.averaged, *duty.summed)]
+        early, self.lanes = self._early, []
         for average, team in itertools.product((True, False), dict.fromkeys(order)):
             chosen = {
                 k for k, d in self.duty.items() if team in (d.averaged if average else d.summed)
             }
-            if chosen and team not in self._ties:
-                runs = ([p for p in bucket if id(p) in chosen] for bucket in buckets)
+            if early is not None and (early.team, early.average) == (team, average):
+                self.lanes.append(early)  # whose buckets may be under way
+            elif chosen and team not in self._ties and team not in self._audit.left_to_loop:
+                runs = ([p for p in bucket if id(p) in chosen] for bucket in self._buckets)
                 self.lanes.append(Lane(team, average, runs, never_early=tied))
-        self.lanes += [Lane(team, False, [run], tied) for team, run in self._ties.items()]
+        if not self.is_automatic:
+            self.lanes += [Lane(team, False, [run], tied) for team, run in self._ties.items()]
 
     def _leave_to_data_parallel(self, others: OtherReducers) -> bool:
         """Also refuse the two ways in which `DataParallel` silently spoils a split model."""
@@ -178,15 +250,13 @@ class Completion:
             raise error
 
     def after_addition(self, parameter: Tensor) -> None:
-        if self._is_deferring or not self.duty[id(parameter)].needs_others:
+        if self._is_deferring or self.is_automatic or not self.duty[id(parameter)].needs_others:
             return
         if not self.finished_at or parameter.place.is_cpu_place():  # a device is asked only once
             self._notice_training(parameter)
-        lane = self._early
-        # With idle ranks, a bucket would fall between different collectives of the layers.
-        if lane is not None and not lane.team.has_idle_ranks:
+        if self._early is not None:
             with paddle.no_grad():
-                lane.start_early(parameter)
+                self._early.start_early(parameter)
 
     def _notice_training(self, parameter: Tensor) -> None:
         """Catch a loop that updates the weights by hand and never calls `finish`."""
@@ -212,20 +282,21 @@ class Completion:
             elif is_training:
                 self._error = error
 
-    def before_update(self, parameter: Tensor) -> None:
-        watch = watch_of(parameter)
-        watch.used_at = tick()
-        if self.duty[id(parameter)].needs_others and watch.added_at > self.finished_at:
-            self._error = self._too_early(parameter)
-
     def _too_early(self, parameter: Tensor) -> UsageError:
         return UsageError(
             f"{self._names[id(parameter)]} was updated before its gradient was complete. Call "
-            "reducer.finish() between backward and optimizer.step(), or reducer.step()."
+            "reducer.finish() between backward and an update that you make by hand."
         )
 
-    def has_finished(self) -> bool:
-        return bool(self.finished_at)
+    def complete(self, parameters: Iterable[Tensor]) -> None:
+        """Finish, unless the gradients of these parameters are complete and not used yet."""
+        if self._is_stepping:
+            return
+        used = (watch_of(p).used_at for p in parameters if not p.stop_gradient)
+        is_due = not self.finished_at or max(used, default=0) > self.finished_at
+        is_due |= any(watch.added_at > self.finished_at for watch in self._watches)
+        if self.duties.each_on_the_stage([is_due])[0]:
+            self.reduce() if self.is_automatic else self.finish()
 
     def has_additions_since(self, moment: int) -> bool:
         """On any rank: one of them may have had no batch."""
@@ -268,12 +339,15 @@ class Completion:
         """`finish`, without its wait for an accelerator. `resolve_doubts` must follow."""
         self.require_open()
         self.before_addition()
-        self._check_marks()
+        if not self.is_automatic and (change := self.change_since_built()):
+            raise UsageError(f"{change} after this reducer was built. Build the reducer last.")
         for watch in self._watches:
             watch.raise_kept_error()
         trainable = [(p, duty) for p, duty in self.members() if not p.stop_gradient]
         for parameter, _ in trainable:
-            watch_of(parameter).carry_over()
+            watch_of(parameter).carry_over(but=drop_tied_copy if self.is_automatic else None)
+        if self._audit.run():
+            self._plan_lanes()
         carries: dict[int, tuple[Tensor, list[Carry]]] = {}
         for lane in self.lanes:
             for parameter in lane.finish(self.duties.stage_total if lane is self._early else None):
@@ -286,7 +360,11 @@ class Completion:
             watch_of(parameter).add_carries(own)
         self.finished_at, self._samples, self._passes = tick(), [], 0
 
-    def _check_marks(self) -> None:
+    def change_since_built(self) -> str | None:
+        """What makes its plan wrong now, if anything."""
+        hybrid = current_mesh().hybrid
+        if hybrid is not None and hybrid is not self._hybrid and hybrid.nranks > 1:
+            return "The groups were made"
         for parameter, duty in self.members():
             then, now = duty.record, records.record_of(parameter)
             if now.is_clipped != then.is_clipped:
@@ -296,10 +374,8 @@ class Completion:
                 or len(now.real_splits) > len(then.real_splits)
                 or (TENSOR in now.summed - then.summed and self.duties.tensor.degree > 1)
             ):
-                raise UsageError(
-                    f"{self._names[id(parameter)]} was marked after this reducer was built. "
-                    "Build the reducer last."
-                )
+                return f"{self._names[id(parameter)]} was marked"
+        return None
 
     def close(self) -> None:
         if self.is_closed:
@@ -309,14 +385,15 @@ class Completion:
             hook.resume()
         for watch in self._watches:
             watch.listen(None)
-        for parameter in self.parameters.values():
+            watch.observation.is_wanted = True
+        for parameter in () if self.is_automatic else self.parameters.values():
             records.take_from_reducer(parameter)
         self._early, self._paused, self._watches = None, [], []
 
     __del__ = close
 
 
-def _records_of(model: nn.Layer) -> dict[int, records.Record]:
+def records_of(model: nn.Layer) -> dict[int, records.Record]:
     found: dict[int, records.Record] = {}
     for layer in model.sublayers(include_self=True):
         group = getattr(layer, "model_parallel_group", None)

@@ -11,7 +11,7 @@ from paddle import Tensor
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Shard
-from vendor_layers.mesh.axes import AXES, CONTEXT, PARTS, PIPELINE, TENSOR, current_mesh
+from vendor_layers.mesh.axes import AXES, CONTEXT, PARTS, PIPELINE, TENSOR, TENSOR_Y, current_mesh
 from vendor_layers.mesh.records import Record
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group, world
@@ -49,38 +49,39 @@ class Duties:
         axes: The group along each axis of more than one rank. Together they span the job.
         parts: Likewise along each part of an axis.
         tensor: The group that sums partial gradients: `group`, or else the mesh's.
+        splitting: The smallest groups over which a whole parameter's gradient may be partial.
         has_own_groups: Whether some parameter is split over a group that is no axis.
     """
 
     def __init__(self, records: Sequence[Record], group: Group | None) -> None:
         mesh = current_mesh()
         mesh.require_known_axes("GradientReducer")
-        self.axes = {axis: Team(axis=axis) for axis in AXES if self._is_running(axis)}
+        self.axes = {axis: Team(axis=axis) for axis in AXES if mesh.is_running(axis)}
         parts = [part for axis in self.axes for part in PARTS.get(axis, ())]
-        self.parts = {part: Team(axis=part) for part in parts if self._is_running(part)}
+        self.parts = {part: Team(axis=part) for part in parts if mesh.is_running(part)}
         own = [
             s.group for r in records for s in r.real_splits if not self._is_axis(s.group, s.axis)
         ]
         self.has_own_groups = bool(own)
-        if group is None and own and TENSOR not in self.axes:
-            if any(TENSOR in record.summed for record in records):
+        own = list(dict.fromkeys(own)) if TENSOR not in self.axes else []
+        if group is None and own:
+            if len(own) > 1 and any(TENSOR in record.summed for record in records):
                 raise UsageError(
-                    "The model has layers with an mp_group, and parameters whose gradients are "
-                    "partial. Say over which ranks: GradientReducer(model, group=...)."
+                    "The model has layers with several mp_groups, and parameters whose gradients "
+                    "are partial. Say over which ranks: GradientReducer(model, group=...)."
                 )
-            group = own[0] if mesh.hybrid is None else None
+            group = own[0]
         self.tensor = (
             Team(group) if group is not None or TENSOR not in self.axes else self.axes[TENSOR]
         )
         if mesh.hybrid is None and group is not None and self.tensor.degree > 1:
             self.axes[TENSOR] = self.tensor
+        grid = [self.parts[part] for part in PARTS[TENSOR] if part in self.parts]
+        self.splitting = (
+            grid if TENSOR_Y in self.parts else [self.tensor] * (self.tensor.degree > 1)
+        )
+        self.splitting += [Team(other) for other in own if other is not group]
         self._holders: dict[Group, Team] = {}
-
-    @staticmethod
-    def _is_running(axis: str) -> bool:
-        """Not so if mpu's setters have merely pretended it."""
-        mesh = current_mesh()
-        return mesh.size(axis) > 1 and axis in mesh.groups and mesh.groups[axis].nranks > 1
 
     def _is_axis(self, group: Group | None, axis: str) -> bool:
         team = self.axes.get(axis) or self.parts.get(axis)
@@ -154,6 +155,14 @@ class Duties:
         for team in self.axes.values():
             flag = team.on_any_rank(flag, "a GradientReducer's step")
         return flag
+
+    def each_on_the_stage(self, flags: Sequence[bool]) -> list[bool]:
+        """For each, whether it holds on any rank of this pipeline stage."""
+        found = list(flags)
+        for axis, team in self.axes.items():
+            if axis != PIPELINE and found:
+                found = team.each_on_any_rank(found, "the completion of gradients")
+        return found
 
     def stage_total(self, values: Tensor) -> Tensor:
         """The sum over the ranks of this pipeline stage, in which some may count twice."""

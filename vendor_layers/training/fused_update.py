@@ -22,9 +22,8 @@ from vendor_layers.training.gradients import scale_gradient
 
 def scale_and_step(optimizer: Any, factors: list[tuple[Tensor, float]]) -> None:
     """Multiply these parameters' gradients, and step. Its global clips must be off."""
-    shared, by_group = optimizers.clips(optimizer)
     is_plain = type(optimizer) is paddle.optimizer.AdamW and "step" not in vars(optimizer)
-    is_plain &= shared is None and all(clip is None for clip, _ in by_group)
+    is_plain &= not optimizers.clips(optimizer)
     is_plain = is_plain and can_reroute_adamw(optimizer)
     fuses = is_plain and resolve().implementations["adamw"] is not None
     pending: dict[int, tuple[Tensor, float]] = {}

@@ -21,12 +21,12 @@ from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.tensors.views import join, narrow
 
 
-def gradient_of(parameter: Tensor) -> Tensor | None:
+def gradient_of(parameter: Tensor, skips_sparse: bool = False) -> Tensor | None:
     """`main_grad` where there is one, else `grad`."""
     grad = getattr(parameter, "main_grad", None)
     if grad is None:
         grad = parameter.grad
-    if grad is None or not has_value(grad):
+    if grad is None or not has_value(grad) or (skips_sparse and grad.is_selected_rows()):
         return None
     if grad.is_selected_rows():
         raise UnsupportedError(f"{parameter.name} has a sparse gradient. Pass sparse=False.")

@@ -1,7 +1,7 @@
-"""Keeps Paddle's optimizers, clips and scalers, which take a shard for the whole, right.
+"""Makes Paddle's optimizers, clips and scalers do on a mesh what they do on one rank.
 
 A loop may call them itself, where no argument of ours would see it. So in a job of several ranks
-they are patched. They do as before on parameters that are neither split nor under a reducer. On an
+they are patched: they complete the gradients first, and take norms over whole tensors. On an
 accelerator they also read the verdicts of deferred checks.
 """
 
@@ -15,19 +15,31 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers import patching
-from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.mesh.axes import EXPERT, TENSOR_X, current_mesh
-from vendor_layers.mesh.records import record_of
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.mesh.axes import (
+    BATCH_AXES,
+    EXPERT,
+    PIPELINE,
+    SHARDING,
+    TENSOR,
+    Mesh,
+    current_mesh,
+)
+from vendor_layers.mesh.records import has_reducer, record_of
 from vendor_layers.mesh.team import Team
-from vendor_layers.paddle_internals import amp, optimizers
+from vendor_layers.paddle_internals import COPY_PATCHES, amp, autograd, fleet, optimizers
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.paddle_internals.main_grad import uses_main_grad
+from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.tensors import deferred
-from vendor_layers.training.clipping import WholeTensorClip, spread_of
-from vendor_layers.training.watch import listener_of
+from vendor_layers.training import clipping, dropout, observing
+from vendor_layers.training.automatic import complete, completion_of
+from vendor_layers.training.clipping import Spread, other_stages
+from vendor_layers.training.gradients import gradient_of
+from vendor_layers.training.watch import existing_watch, tick
 
 Function = Callable[..., Any]
 _OVERFLOW = "a GradScaler's check for overflow"
-_NORM_CLIPS = (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm)
 
 
 def install() -> None:
@@ -37,20 +49,31 @@ def install() -> None:
 
 @functools.cache
 def _install() -> None:
-    def patch(wrapper: str, copies: object = False) -> list[dict[str, object]]:
-        return [{"patch_import": f"{__name__}.{wrapper}", "copies": copies}]
+    def patch(wrapper: Function, copies: object = False) -> list[dict[str, object]]:
+        return [{"patch_import": wrapper, "kind": "wrap", "copies": copies}]
 
-    patching.apply(
-        {
-            optimizers.UPDATE: patch("update_wrapper"),
-            **dict.fromkeys(optimizers.LBFGS_STEPS, patch("step_wrapper")),
-            amp.UNSCALE: patch("unscale_wrapper"),
-            optimizers.CLIP_CALL: patch("clip_call_wrapper"),
-            optimizers.CLIP_FUNCTION: patch("clip_function_wrapper", copies=True),
-            optimizers.FLEET_REDUCTION: patch("fleet_reduction_wrapper", copies=["paddle"]),
-            optimizers.FLEET_CLIP: patch("fleet_clip_wrapper"),
+    table = {
+        optimizers.UPDATE: patch(update_wrapper),
+        **dict.fromkeys(optimizers.LBFGS_STEPS, patch(step_wrapper)),
+        amp.UNSCALE: patch(unscale_wrapper),
+    }
+    if paddle.get_device() != "cpu":
+        table |= COPY_PATCHES
+    if paddle.distributed.get_world_size() > 1:
+        observing.note_existing_parameters()
+        table |= {
+            autograd.NEW_PARAMETER: patch(observing.new_parameter_wrapper),
+            autograd.BACKWARD: patch(observing.backward_wrapper),
+            optimizers.CLIP_CALL: patch(clip_call_wrapper),
+            optimizers.CLIP_FUNCTION: patch(clip_function_wrapper, copies=True),
+            optimizers.VALUE_CLIP_FUNCTION: patch(value_clip_wrapper, copies=True),
+            optimizers.FLEET_REDUCTION: patch(fleet_reduction_wrapper, copies=True),
+            optimizers.FLEET_CLIP: patch(fleet_clip_wrapper),
+            **dict.fromkeys(optimizers.SHARDED_REDUCTIONS, patch(sharded_reduction_wrapper)),
+            optimizers.SHARDED_CLEARING: patch(sharded_clearing_wrapper),
+            **{target: patch(wrapper, copies=True) for target, wrapper in dropout.WRAPPERS.items()},
         }
-    )
+    patching.apply(table)
     deferred.attend()
 
 
@@ -69,64 +92,88 @@ def refuse_statistics(taker: Any, parameters: Iterable[Tensor]) -> None:
         )
 
 
-def _refuse_without_reducer(parameter: Tensor) -> None:
-    """Fleet would average different experts, and nothing else sums a gradient over x."""
-    mesh = current_mesh()
-    if mesh.size(EXPERT) == mesh.size(TENSOR_X) == 1:
-        return
-    record = record_of(parameter)
-    if EXPERT in record.axes or (TENSOR_X in record.summed and mesh.size(TENSOR_X) > 1):
-        raise UsageError(
-            f"{parameter.name} belongs to experts or to a 2-D norm, whose gradients only "
-            "mpu.GradientReducer completes. Build one, and update with reducer.step(optimizer)."
-        )
+def _all_parameters(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizers.parameter_groups(optimizer) for parameter in group]
+
+
+def _note_use(parameters: Iterable[Tensor]) -> None:
+    for watch in filter(None, map(existing_watch, parameters)):
+        watch.used_at = tick()
 
 
 def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
-    deferred.settle()
     for taker in (optimizer, clip):
         refuse_statistics(taker, parameters)
-    for parameter in parameters:
-        if (listener := listener_of(parameter)) is not None:
-            listener.before_update(parameter)
-        elif not parameter.stop_gradient:
-            _refuse_without_reducer(parameter)
-    return _for_whole_tensors(clip, parameters)
+    everything = _all_parameters(optimizer)
+    if any(
+        not parameter.stop_gradient and not completion_of(parameter) for parameter in parameters
+    ):
+        complete(everything, optimizer)  # one plan for all its groups
+    else:
+        complete(parameters, optimizer)
+    deferred.settle()
+    _note_use(parameters)
+    clip = _for_whole_tensors(clip, parameters, other_stages(everything))
+    return optimizers.unpatched_clip(clip) if any(map(completion_of, parameters)) else clip
 
 
-def _for_whole_tensors(clip: Any, parameters: list[Tensor]) -> Any:
-    takes_norms = any(optimizers.is_plain(clip, kind) for kind in _NORM_CLIPS)
-    return WholeTensorClip(clip, parameters) if takes_norms and _spread(parameters) else clip
+def _for_whole_tensors(clip: Any, parameters: list[Tensor], stages: list[Group]) -> Any:
+    mesh = current_mesh()
+    # Fleet's own counts replicated heads twice, and has no rule for experts.
+    if (inner := optimizers.fleets_global_clip(clip)) and not _is_fleets_to_clip(mesh):
+        clip, stages = inner, [mesh.groups[PIPELINE]] * mesh.is_running(PIPELINE)
+    if optimizers.is_plain(clip, nn.ClipGradByGlobalNorm) and Spread(parameters, stages).groups:
+        return functools.partial(clipping.clip_by_global_norm, clip.clip_norm, parameters, stages)
+    if optimizers.is_plain(clip, nn.ClipGradByNorm) and _first_split(parameters) is not None:
+        return functools.partial(clipping.clip_by_norm, clip.clip_norm, parameters)
+    return clip
 
 
-def _spread(parameters: Iterable[Tensor]) -> list[Group | None]:
-    trained = (record_of(parameter) for parameter in parameters if not parameter.stop_gradient)
-    return list(dict.fromkeys(group for record in trained for group in spread_of(record)))
+def _is_fleets_to_clip(mesh: Mesh) -> bool:
+    return mesh.hybrid is None or mesh.size(SHARDING) > 1 or bool(fleet.other_degrees(mesh.hybrid))
 
 
 update_wrapper = optimizers.update_wrapper_for(_prepare)
 
 
 def step_wrapper(step: Function) -> Function:
+    """LBFGS runs its closure many times in a step, and reads the gradients after each."""
+
     @functools.wraps(step)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        for group in optimizers.parameter_groups(self):
-            refuse_statistics(self, group)
-        return step(self, *args, **kwargs)
+    def checked(self: Any, closure: Function) -> Any:
+        parameters = _all_parameters(self)
+        refuse_statistics(self, parameters)
+        if other_stages(parameters):
+            raise UnsupportedError("LBFGS needs the whole model, not a pipeline stage. Use AdamW.")
+
+        def on_all_data() -> Tensor:
+            loss, mesh = closure(), current_mesh()
+            complete(parameters, self)
+            is_shared = any(map(completion_of, parameters))
+            # Its line search must take the same turns on every data rank.
+            for axis in filter(mesh.is_running, BATCH_AXES) if is_shared else ():
+                loss = Team(axis=axis).comm.all_reduce(loss.detach()) * (1 / mesh.size(axis))
+            return loss
+
+        return step(self, on_all_data)
 
     return checked
 
 
 def unscale_wrapper(unscale: Function) -> Function:
-    """An overflow in one shard must make all the ranks that share the tensor skip the step."""
+    """An overflow in one shard or stage must make all the ranks skip the step."""
 
     @functools.wraps(unscale)
     def unscale_alike(self: Any, optimizer: Any) -> None:
+        if not self.is_enable():
+            return unscale(self, optimizer)
+        own = _all_parameters(optimizer)
+        complete(own, optimizer)
         deferred.settle()  # or a wrong id's NaN would pass for an overflow
         unscale(self, optimizer)
-        own = (p for group in optimizers.parameter_groups(optimizer) for p in group)
-        for group in _spread(own) if self.is_enable() else ():
+        for group in Spread(own, other_stages(own)).groups:
             amp.revise_overflow(self, functools.partial(Team(group).on_any_rank, doing=_OVERFLOW))
+        return None
 
     return unscale_alike
 
@@ -138,41 +185,88 @@ def clip_call_wrapper(call: Function) -> Function:
             return call(self, params_grads)
         pairs = list(params_grads)
         refuse_statistics(self, parameters := [parameter for parameter, _ in pairs])
-        clip = _for_whole_tensors(self, parameters)
+        complete(parameters)
+        clip = _for_whole_tensors(self, parameters, other_stages(parameters))
         return call(self, pairs) if clip is self else clip(pairs)
 
     return on_whole_tensors
 
 
+def _listed(parameters: Any) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
 def clip_function_wrapper(clip: Function) -> Function:
     @functools.wraps(clip)
-    def checked(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if (split := _first_split(parameters)) is not None:
-            raise UnsupportedError(
-                f"clip_grad_norm_ would see only this rank's shard of {split.name}. Use "
-                "reducer.clip_grad_norm(max_norm), or reducer.step(optimizer, max_norm=...)."
-            )
+    def clip_grad_norm_(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        complete(parameters := _listed(parameters))
+        is_spread = Spread(parameters, other_stages(parameters)).groups
+        return (clipping.clip_grad_norm if is_spread else clip)(parameters, *args, **kwargs)
+
+    return clip_grad_norm_
+
+
+def value_clip_wrapper(clip: Function) -> Function:
+    @functools.wraps(clip)
+    def clip_grad_value_(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        complete(parameters := _listed(parameters))
         return clip(parameters, *args, **kwargs)
 
-    return checked
+    return clip_grad_value_
 
 
 def fleet_reduction_wrapper(reduce: Function) -> Function:
     """Fleet's optimizer would sum over `sep_degree` a second time, and average experts."""
 
-    def is_left(parameter: Tensor) -> bool:
-        listener = listener_of(parameter)
-        return listener is None or not listener.has_finished()
+    def is_ours(parameter: Tensor) -> bool:
+        completion = completion_of(parameter)
+        return completion is not None and completion.reduces_replicas
 
     @functools.wraps(reduce)
     def reduce_the_rest(parameter_list: Sequence[Tensor], hcg: Any) -> None:
-        if rest := list(filter(is_left, parameter_list)):
-            for parameter in (p for p in rest if not p.stop_gradient):
-                _refuse_without_reducer(parameter)
+        has_experts = any(EXPERT in record_of(parameter).axes for parameter in parameter_list)
+        complete([p for p in parameter_list if has_experts or is_ours(p)])
+        if rest := [parameter for parameter in parameter_list if not is_ours(parameter)]:
             reduce(rest, hcg)
 
     return reduce_the_rest
+
+
+def _refuse_for_fleets_sharding(optimizer: Any, parameters: Sequence[Tensor]) -> None:
+    is_clipped = any(isinstance(c, nn.ClipGradByGlobalNorm) for c, _ in optimizers.clips(optimizer))
+    for parameter in (p for p in parameters if not (p.stop_gradient or has_reducer(p))):
+        splits = record_of(parameter).real_splits
+        is_miscounted = any(s.axis != TENSOR or s.shard.has_replicas for s in splits)
+        if any(s.axis == EXPERT for s in splits) or (is_clipped and is_miscounted):
+            raise UnsupportedError(
+                f"Fleet's sharded optimizer has no rule for how {Owners().name_of(parameter)} is "
+                "split. Build an mpu.GradientReducer, and update with reducer.step(optimizer)."
+            )
+
+
+def sharded_reduction_wrapper(reduce: Function) -> Function:
+    """Sums over the tensor group must come while this rank still has every gradient."""
+
+    @functools.wraps(reduce)
+    def reduce_gradients(self: Any, parameter_list: Sequence[Tensor], hcg: Any) -> None:
+        _refuse_for_fleets_sharding(self, parameter_list)
+        complete(parameter_list, self, is_sharded=True)
+        return reduce(self, parameter_list, hcg)
+
+    return reduce_gradients
+
+
+def sharded_clearing_wrapper(clear: Function) -> Function:
+    """Under `split_param`, gradients are views of a buffer, which a cleared one would leave."""
+
+    @functools.wraps(clear)
+    def clear_grad(self: Any, *args: Any, **kwargs: Any) -> None:
+        clear(self, *args, **kwargs)
+        for parameter in _all_parameters(self):
+            if not uses_main_grad(parameter) and gradient_of(parameter) is not None:
+                autograd.keep_gradient(parameter)
+
+    return clear_grad
 
 
 def fleet_clip_wrapper(construct: Function) -> Function:

@@ -13,14 +13,14 @@ from collections.abc import Callable, Collection, Iterable
 import paddle
 from paddle import Tensor
 
+from vendor_layers.mesh.checksums import checksum
 from vendor_layers.mesh.team import Team
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.kinds import cast
 from vendor_layers.training.gradients import (
     FusedReduction,
     gradient_of,
     gradient_or_zeros,
     set_gradient,
-    squares,
 )
 
 Run = list[Tensor]
@@ -28,13 +28,7 @@ Run = list[Tensor]
 
 def _fingerprint(run: Run) -> Tensor:
     """Of the values, since `clear_grad` and `set_value` leave no other trace on a tensor."""
-    parts = []
-    for grad in map(gradient_of, run):
-        if grad is None or 0 in grad.shape:
-            parts.append(paddle.zeros([2], "float32"))
-        else:
-            parts += [squares(grad), cast(widened(grad).sum().reshape([1]), paddle.float32)]
-    return paddle.concat(parts)
+    return paddle.concat([checksum(gradient_of(parameter)) for parameter in run])
 
 
 class Lane:
@@ -47,13 +41,19 @@ class Lane:
     def __init__(
         self, team: Team, average: bool, buckets: Iterable[Run], never_early: Collection[int] = ()
     ) -> None:
-        self.team, self.average = team, average
+        self.team, self.average, self._carrier = team, average, team
         self.is_stale: Tensor | None = None
         self._never_early = never_early
         self._unconfirmed: list[Run] = []
         self._used: set[int] = set()
         self.buckets = [bucket for bucket in buckets if bucket]
         self._reset()
+
+    def run_in(self, carrier: Team) -> None:
+        """Reduce in another group of the same ranks. A rank that skips a batch begins its buckets
+        late, and may make collective calls of its own before that."""
+        self._carrier = carrier
+        carrier.comm.all_reduce(paddle.zeros([1]))  # a group's first call waits for all its ranks
 
     def _reset(self) -> None:
         # Fixed now, when all ranks are here: they need not all take part in each backward.
@@ -69,7 +69,7 @@ class Lane:
         return [run for run in runs if run]
 
     def _start(self, run: Run) -> FusedReduction:
-        return FusedReduction(run, self.team.comm, self.average)
+        return FusedReduction(run, self._carrier.comm, self.average)
 
     def start_early(self, parameter: Tensor) -> None:
         """After an addition to this gradient, begin each bucket that has had one to all of its."""

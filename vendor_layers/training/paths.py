@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.amp import without_autocast
-from vendor_layers.paddle_internals.autograd import graph_behind, node_of, parameter_nodes
+from vendor_layers.paddle_internals.autograd import LEAF, graph_behind, node_of, parameter_nodes
 from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.tensors import deferred
 from vendor_layers.tensors.kinds import widened
@@ -43,7 +43,9 @@ class Path:
     def __init__(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], inner: Sequence[Path]
     ) -> None:
-        steps, leaves = graph_behind(outputs)
+        graph = graph_behind(outputs)
+        steps = [node.name for node in graph.values() if node.name != LEAF]
+        leaves = [address for address, node in graph.items() if node.name == LEAF]
         self.steps: Counter[str] = sum((path.steps for path in inner), Counter(steps))
         own = {node_of(x) for x in inputs}
         self.leaves = [leaf for leaf in leaves if leaf not in own]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -14,6 +13,7 @@ from paddle.utils import flatten, map_structure, pack_sequence_as
 
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import even_sizes, whole_number
+from vendor_layers.mesh.propagation import declared, placement_of, tensor_teams
 from vendor_layers.mesh.random import RandomState
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.amp import autocast_dtype, current_autocast
@@ -24,8 +24,11 @@ from vendor_layers.parallel.tensor.data import split_tensor_into_1d_equal_chunks
 from vendor_layers.precision import current_precision, matmul_precision
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.placement import OPAQUE, UNKNOWN, Placement
 from vendor_layers.tensors.views import as_matrix, view
 from vendor_layers.training.paths import Path, inner_paths
+from vendor_layers.training.recompute_grad import anchor, backward_to
+from vendor_layers.training.recompute_state import LayerStates
 
 _TENSOR = object()  # stands for a tensor among a call's arguments
 
@@ -97,14 +100,6 @@ def _hides_tensors(value: Any) -> bool:
     return any(map(_is_differentiable, flatten(held)))
 
 
-@functools.cache  # one for all calls, so that it is the same leaf in a nested call's every run
-def _anchor(device: str) -> Tensor:
-    """Without one input that wants a gradient, a function's parameters would silently get none."""
-    anchor = paddle.zeros([1])
-    anchor.stop_gradient = False
-    return anchor
-
-
 def _refuse_side_exit(*grads: Tensor) -> None:
     raise UsageError(
         "The loss uses a tensor that left the function of mpu.checkpoint by another way than its "
@@ -112,9 +107,30 @@ def _refuse_side_exit(*grads: Tensor) -> None:
     )
 
 
+Placements = list[list[tuple[Team, Placement]]]  # for each tensor, those that are known
+
+
+def _placements(tensors: Sequence[Tensor]) -> Placements:
+    teams = tensor_teams()
+    found = ([(team, placement_of(x, team)) for team in teams] for x in tensors)
+    return [
+        [(team, placement) for team, placement in own if placement is not UNKNOWN] for own in found
+    ]
+
+
+def _with_placements(tensors: Sequence[Tensor], placements: Placements) -> list[Tensor]:
+    """The graphs inside and outside a checkpoint are apart, so each is told of the other."""
+    found = list(tensors)
+    for index, own in enumerate(placements):
+        for team, placement in own:
+            found[index] = declared(found[index], team, UNKNOWN, placement)
+    return found
+
+
 class _Recompute(Function):
     label = "mpu.checkpoint"
     remedy = "Call the function directly to use create_graph=True."
+    boundary = OPAQUE
 
     def __init__(
         self, function: Callable[..., Any], arguments: Any, buffer: _Buffer | None
@@ -128,6 +144,7 @@ class _Recompute(Function):
         self._structure = pack_sequence_as(arguments, self._leaves)
         self._random = RandomState.with_rank_stream()
         self._autocast, self._precision = current_autocast(), current_precision()
+        self._states, self._input_placements = LayerStates(), _placements(self.tensors)
         self._split: tuple[Team, list[int], int] | None = None
 
     def _run(self, tensors: Sequence[Tensor]) -> Any:
@@ -149,7 +166,8 @@ class _Recompute(Function):
             with paddle.enable_grad():
                 # Views, so that a change in place is ours to report, and because Paddle takes
                 # each output of a backward call only once.
-                result = self._run([x if x.stop_gradient else view(x) for x in leaves])
+                views = [x if x.stop_gradient else view(x) for x in leaves]
+                result = self._run(_with_placements(views, self._input_placements))
                 outputs = [view(x) for x in flatten(result) if _is_differentiable(x)]
         finally:
             inner_paths.reset(token)
@@ -162,8 +180,9 @@ class _Recompute(Function):
         leaves = self._as_leaves(tensors)
         for leaf in (leaf for leaf in leaves if not leaf.stop_gradient):
             before_gradient(leaf, _refuse_side_exit)
-        with discarding_graph(_refuse_side_exit):
-            result, _, self._path = self._trace(leaves)
+        with discarding_graph(_refuse_side_exit), self._states.recording(self._function):
+            result, traced, self._path = self._trace(leaves)
+            self.output_placements = _placements(traced)
         if (enclosing := inner_paths.get()) is not None:
             enclosing.append(self._path)
         self.result = map_structure(lambda x: x.detach() if isinstance(x, Tensor) else x, result)
@@ -193,18 +212,20 @@ class _Recompute(Function):
             tensors[0] = team.comm.all_gather(tensors[0], sizes).reshape(shape)
         tensors = self._as_leaves(tensors)
         with self._random.replayed(), self._autocast(), matmul_precision(self._precision):
-            _, outputs, path = self._trace(tensors)
+            with self._states.replaying(self._function):
+                _, outputs, path = self._trace(tensors)
             narrow = autocast_dtype() or getattr(paddle, self._precision)
         # The outputs' hook holds this object, unseen by the collector, and a model may hold them.
-        del self._function, self._leaves, self._structure
+        del self._function, self._leaves, self._structure, self._states
         is_exact = outputs and outputs[0].place.is_cpu_place()
         self._path.require_same(path, 0.0 if is_exact else paddle.finfo(narrow).eps)
         live = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if not x.stop_gradient]
+        found: Sequence[Tensor | None] = [None] * len(tensors)
         if live:
-            paddle.autograd.backward(*map(list, zip(*live, strict=True)))
+            found = backward_to([x for x, _ in live], [grad for _, grad in live], tensors)
         return [paddle.zeros([1])] + [
-            paddle.zeros_like(x) if x.grad is None and not x.stop_gradient else x.grad
-            for x in tensors
+            paddle.zeros_like(x) if grad is None and not x.stop_gradient else grad
+            for x, grad in zip(tensors, found, strict=True)
         ]
 
 
@@ -225,8 +246,9 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = _Recompute(function, (args, kwargs), buffer)
     tensors, call.tensors = call.tensors, []
     require_local("mpu.checkpoint", *[x for x in tensors if not x.is_dist()])
-    outputs = call(_anchor(paddle.get_device()), *tensors)
-    outputs = iter([outputs] if isinstance(outputs, Tensor) else outputs)
+    outputs = call(anchor(), *tensors)
+    outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+    outputs = iter(_with_placements(outputs, call.output_placements))
     result, call.result = call.result, None
     leaves = [next(outputs) if _is_differentiable(leaf) else leaf for leaf in flatten(result)]
     return pack_sequence_as(result, leaves)

@@ -11,14 +11,14 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.errors import UsageError
+from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import optimizers, parameters
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.training import guards
 from vendor_layers.training.buckets import plan_buckets
-from vendor_layers.training.completion import Completion
+from vendor_layers.training.completion import Completion, records_of
 from vendor_layers.training.gradients import gradient_of
 from vendor_layers.training.stepping import Stepper
-from vendor_layers.training.watch import listener_of
 
 # A model keeps its reducer at work. Its parameters cannot: Paddle never frees a cycle through one.
 _at_work: weakref.WeakKeyDictionary[nn.Layer, Completion] = weakref.WeakKeyDictionary()
@@ -27,19 +27,20 @@ _at_work: weakref.WeakKeyDictionary[nn.Layer, Completion] = weakref.WeakKeyDicti
 class GradientReducer:
     """Completes a model's gradients. Call `finish` or `step` after backward, on every rank.
 
-    It sums over the tensor group the gradients of parameters marked by `mark_partial_gradient`
-    and of replicated key-value heads, sums `tied` ones between the first and last pipeline
-    stages, sums all over fleet's `sep` group, and averages all over the ranks that hold copies on
-    different data. It leaves alone one marked `no_sync`. Printing it shows the plan.
+    It sums over the tensor group the gradients of whole parameters that saw only this rank's
+    tokens or heads, and of replicated key-value heads. It sums `tied` ones between the first and
+    last pipeline stages, sums all over the context group, and averages all over the ranks that hold
+    copies on different data. It leaves alone one marked `no_sync`. Printing it shows the plan.
+
+    A plain `optimizer.step()` completes gradients too. A reducer adds overlap with backward, a
+    fused update, and a check of the whole model's norm.
 
     Args:
         bucket_size: The most bytes in one all-reduce; 25 MiB by default.
         bucket_indices: Instead, the index in `model.parameters()` of each bucket's last one.
         bucket_percentages: Instead, each bucket's share of the bytes, in that same order.
         tied: This stage's copies of weights that the pipeline's other end holds too.
-        overlap: On an accelerator, begin buckets during backward. Turn it off if the ranks of a
-            tensor group use different marked parameters in one step, or if some data ranks skip
-            backward and then all make another collective call before `finish`.
+        overlap: On an accelerator, begin buckets during backward.
         broadcast: First copy the parameters from the first rank that holds each.
         group: The group over which marked gradients are summed, if not the mesh's tensor group.
     """
@@ -62,7 +63,10 @@ class GradientReducer:
             )
         self.grad_norm: float | None = None
         self._model = weakref.ref(model)
-        self._completion = Completion(model, [tied] if isinstance(tied, Tensor) else tied, group)
+        tied = [tied] if isinstance(tied, Tensor) else tied
+        self._completion = Completion(
+            dict(model.named_parameters()), records_of(model), tied, group
+        )
         self._stepper = Stepper(self._completion)
         members = self._completion.members()
         sizes = [duty.nominal_bytes for _, duty in members]
@@ -123,7 +127,7 @@ class GradientReducer:
             `grad_norm` holds the whole model's norm before clipping.
         """
         own = [p for group in optimizers.parameter_groups(optimizer) for p in group]
-        if loose := {id(p) for p in own if listener_of(p) is None and not p.stop_gradient}:
+        if loose := {id(p) for p in own if not has_reducer(p) and not p.stop_gradient}:
             self._refuse_newcomers(lambda parameter: id(parameter) in loose)
         stepped = self._stepper.step(optimizer, max_norm, scaler)
         self.grad_norm = self._stepper.norm
@@ -133,7 +137,7 @@ class GradientReducer:
         self._completion.require_open()
         model = self._model() if self._completion.duties.axes else None
         for name, parameter in () if model is None else model.named_parameters():
-            if listener_of(parameter) is None and is_trained(parameter):
+            if not has_reducer(parameter) and is_trained(parameter):
                 raise UsageError(
                     f"{name} was added after this reducer was built. Build the reducer last."
                 )

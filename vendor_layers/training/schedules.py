@@ -14,6 +14,7 @@ from vendor_layers import patching
 from vendor_layers.errors import UsageError
 from vendor_layers.layout import whole_number
 from vendor_layers.mesh.axes import SHARDING, current_mesh
+from vendor_layers.mesh.records import has_reducer
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import fleet, pipeline
 from vendor_layers.paddle_internals.groups import Group
@@ -21,10 +22,10 @@ from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.pipeline import transfers
 from vendor_layers.parallel.pipeline.transfers import Tensors
 from vendor_layers.training import stages
+from vendor_layers.training.automatic import completion_of
 from vendor_layers.training.completion import Completion
 from vendor_layers.training.reducer import GradientReducer
 from vendor_layers.training.stepping import Stepper
-from vendor_layers.training.watch import listener_of
 
 Function = Callable[..., Any]
 _LEAST_INTERLEAVED = 3  # with two stages, a stage's next is also its previous
@@ -152,8 +153,9 @@ def share_loss(self: Any, return_micro_batch_loss: bool = False) -> Tensor | lis
 
 
 def _completion_of(schedule: Any) -> Completion | None:
-    listeners = (listener_of(p) for _, p in pipeline.model_of(schedule).named_parameters())
-    return next((listener for listener in listeners if isinstance(listener, Completion)), None)
+    """That of its model's `GradientReducer`."""
+    parameters = (p for _, p in pipeline.model_of(schedule).named_parameters())
+    return next(filter(None, map(completion_of, filter(has_reducer, parameters))), None)
 
 
 def forward_step_wrapper(forward: Function) -> Function:

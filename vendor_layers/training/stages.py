@@ -23,7 +23,7 @@ from vendor_layers.tensors.views import view
 from vendor_layers.training import stage_copies
 from vendor_layers.training.gradients import FusedReduction, set_gradient
 from vendor_layers.training.recompute import checkpoint
-from vendor_layers.training.watch import drop_copy, listener_of, watch_of
+from vendor_layers.training.watch import drop_tied_copy, watch_of
 
 Function = Callable[..., Any]
 _being_built: ContextVar[Any] = ContextVar("the PipelineLayer that is being built", default=None)
@@ -157,15 +157,17 @@ def sum_shared_wrapper(reduce: Function) -> Function:
         stage_copies.note(self)
         if not _is_on_the_mesh(self):
             return reduce(self)
+        for parameter in self.parameters():  # now, since adapters may have been added
+            records.mark_staged(parameter)
         for _, _, parameter in pipeline.shared_weights(self):
-            if parameter is None or parameter.stop_gradient or listener_of(parameter):
+            if parameter is None or parameter.stop_gradient or records.has_reducer(parameter):
                 continue
             tie, watch = records.record_of(parameter).tie, watch_of(parameter)
             assert tie is not None
             watch.carry_over()
             for _, total in FusedReduction([parameter], Team(tie.group).comm, False).wait():
                 set_gradient(parameter, total)
-            watch.add_carries([drop_copy] if tie.group.rank else [])
+            watch.add_carries([drop_tied_copy] if tie.group.rank else [])
         return None
 
     return allreduce_shared_weight_gradients

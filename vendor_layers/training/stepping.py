@@ -18,10 +18,12 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.errors import UsageError
-from vendor_layers.mesh.records import record_of
+from vendor_layers.mesh.axes import PIPELINE
+from vendor_layers.mesh.records import has_reducer, record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import amp, optimizers
 from vendor_layers.training import clipping, guards
+from vendor_layers.training.automatic import complete
 from vendor_layers.training.clipping import Member, clip_factor
 from vendor_layers.training.completion import Completion
 from vendor_layers.training.duties import Duty
@@ -111,12 +113,13 @@ class Stepper:
         scaler = scaler if scaler is not None and scaler.is_enable() else None
         own = [p for group in optimizers.parameter_groups(optimizer) for p in group]
         _check(optimizer, own, max_norm, scaler)
-        members = [*completion.members(), *self._outsiders(own)]
+        members = [*completion.members(), *self._outsiders(optimizer, own)]
         current = self._continued_round(optimizer)
         is_first = current is None
         self._round = current = current or self._new_round(scaler)
         self._optimizers.add(id(optimizer))
-        limits = _own_limits(optimizer, own)
+        limits = _own_limits(optimizer)
+        self._require_as_many_on_every_stage(len(limits))
         factors = {id(p): current.factors.get(id(p), current.scale) for p, _ in members}
         subsets: list[Collection[int]] = [completion.duty, *(subset for _, subset in limits)]
         norm, *own_norms = self._norms(members, subsets, factors)
@@ -136,7 +139,7 @@ class Stepper:
                 current.factors[key] = min([1.0, *wanted]) if duty.record.is_clipped else 1.0
                 if current.factors[key] != factors[key]:
                     changes.append((parameter, current.factors[key] / factors[key]))
-            with optimizers.without_global_clips(optimizer):
+            with optimizers.without_global_clips(optimizer), completion.stepping():
                 scale_and_step(optimizer, changes)
         elif scaler is None:
             warnings.warn("A gradient is not finite, so every rank skips this step.", stacklevel=5)
@@ -147,6 +150,15 @@ class Stepper:
                 other.follow_scale(scaler, current.scale)
         self._carry_unused(own, scaler, is_first, None if finite else current.scale)
         return finite
+
+    def _require_as_many_on_every_stage(self, norms: int) -> None:
+        stages = self._completion.duties.axes.get(PIPELINE)
+        if stages is not None and len(set(counts := stages.tell(norms, "a clipped step"))) > 1:
+            raise UsageError(
+                "The optimizer's clip takes a norm for each parameter group, and the pipeline's "
+                f"stages have {list(counts)} of those. Give all stages the same groups in the same "
+                "order, empty ones too, or clip with reducer.step(optimizer, max_norm=...)."
+            )
 
     def _continued_round(self, optimizer: Any) -> _Round | None:
         if self._round is None or id(optimizer) in self._optimizers:
@@ -171,9 +183,10 @@ class Stepper:
         shared.users.add(self)
         return shared
 
-    def _outsiders(self, own: list[Tensor]) -> list[Member]:
+    def _outsiders(self, optimizer: Any, own: list[Tensor]) -> list[Member]:
         """The optimizer's parameters that are not in the model."""
         found, asked = [], set()
+        complete([p for p in own if not has_reducer(p)], optimizer)
         for parameter in (p for p in own if id(p) not in self._completion.duty):
             if isinstance(other := listener_of(parameter), Completion):
                 if other not in asked and other.has_additions_since(other.finished_at):
@@ -250,7 +263,7 @@ def _check(optimizer: Any, own: list[Tensor], max_norm: float | None, scaler: An
     if max_norm is not None:
         clipping.check_limit(max_norm)
     layers = optimizers.nesting(optimizer)
-    for taker in (*layers, optimizers.clips(optimizer)[0]):
+    for taker in (*layers, *(clip for clip, _ in optimizers.clips(optimizer))):
         guards.refuse_statistics(taker, own)
     if scaler is not None and any(amp.has_unscaled(scaler, layer) for layer in layers):
         raise UsageError(
@@ -259,9 +272,9 @@ def _check(optimizer: Any, own: list[Tensor], max_norm: float | None, scaler: An
         )
 
 
-def _own_limits(optimizer: Any, own: list[Tensor]) -> list[tuple[float, set[int]]]:
-    """The limit of each `ClipGradByGlobalNorm` of the optimizer, and the ids that it covers."""
-    shared, by_group = optimizers.clips(optimizer)
-    apart = {id(parameter) for _, members in by_group for parameter in members}
-    found = [(shared, set(map(id, own)) - apart), *((c, set(map(id, m))) for c, m in by_group)]
-    return [(c.clip_norm, ids) for c, ids in found if isinstance(c, nn.ClipGradByGlobalNorm)]
+def _own_limits(optimizer: Any) -> list[tuple[float, set[int]]]:
+    """Paddle's `ClipGradByGlobalNorm` limits each parameter group's norm: these, by their ids."""
+    found = optimizers.clips(optimizer)
+    return [
+        (c.clip_norm, set(map(id, m))) for c, m in found if isinstance(c, nn.ClipGradByGlobalNorm)
+    ]

@@ -15,9 +15,11 @@ from typing import Any, Protocol
 import paddle
 from paddle import Tensor
 
+from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import main_grad
 from vendor_layers.paddle_internals.autograd import around_accumulation, before_assignment
 from vendor_layers.training.gradients import gradient_of, squares
+from vendor_layers.training.observation import Observation
 
 _WATCH = "vendor_watch"
 tick = itertools.count(1).__next__  # orders this process's additions, finishes and steps
@@ -26,12 +28,7 @@ Carry = Callable[[Tensor], None]  # changes a parameter's gradient in place
 
 class Listener(Protocol):
     def before_addition(self) -> None: ...
-
     def after_addition(self, parameter: Tensor) -> None: ...
-
-    def before_update(self, parameter: Tensor) -> None: ...
-
-    def has_finished(self) -> bool: ...
 
 
 class Watch:
@@ -40,7 +37,8 @@ class Watch:
     Attributes:
         added_at: The `tick` of the latest addition.
         used_at: The `tick` of the latest update from the gradient.
-        unattended: Called after each addition while there is no listener.
+        unattended: Called after each addition while no `GradientReducer` is at work.
+        observation: What backward has shown of the gradient.
     """
 
     def __init__(self, parameter: Tensor) -> None:
@@ -50,7 +48,8 @@ class Watch:
         self._error: Exception | None = None
         self.added_at = self.used_at = 0
         self.unattended: Callable[[Tensor], None] | None = None
-        around_accumulation(parameter, self._before, self._after)
+        earlier = around_accumulation(parameter, self._before, self._after)
+        self.observation = Observation(has_hooks=earlier > main_grad.uses_main_grad(parameter))
         before_assignment(_notice_assignment)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,11 +76,14 @@ class Watch:
     def drop_carry(self, carry: Carry) -> None:
         self._carries = [other for other in self._carries if other is not carry]
 
-    def carry_over(self) -> None:
+    def carry_over(self, but: Carry | None = None) -> None:
         """Apply the carries now, for a reduction of a gradient that nothing was added to."""
         if self._carries and (parameter := self._parameter()) is not None:
             self._drop_outdated_carries(parameter)
+            kept = [carry for carry in self._carries if carry is but]
+            self._carries = [carry for carry in self._carries if carry is not but]
             self._apply()
+            self._carries = kept
 
     def _drop_outdated_carries(self, parameter: Tensor) -> None:
         if getattr(parameter, "main_grad", None) is not None:
@@ -116,9 +118,11 @@ class Watch:
         self.added_at, parameter = tick(), self._parameter()
         self._carries.clear()  # left only if `main_grad` is a new tensor
         try:
+            if self.observation.is_wanted:
+                self.observation.note_addition(parameter)
             if (listener := self._listener()) is not None:
                 listener.after_addition(parameter)
-            elif self.unattended is not None:
+            if self.unattended is not None and not has_reducer(parameter):
                 self.unattended(parameter)
         except Exception as error:  # Paddle loses what this kind of hook raises
             self._error = error
@@ -152,3 +156,8 @@ def drop_copy(parameter: Tensor) -> None:
     """The carry of all but the first rank of a sum, which would count the gradient again."""
     if (grad := gradient_of(parameter)) is not None:
         grad.zero_()
+
+
+def drop_tied_copy(parameter: Tensor) -> None:
+    """Likewise after a pipeline's schedule has summed it between stages."""
+    drop_copy(parameter)

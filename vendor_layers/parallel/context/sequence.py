@@ -25,6 +25,7 @@ def _share(positions: range, axis: str) -> range:
 
 def get_context_parallel_positions(length: int) -> range:
     """Where this rank's tokens lie in a sequence of `length`, as `numpy.array_split` cuts it."""
+    current_mesh().has_cut_sequences = True
     return _share(range(whole_number("The sequence's length", length, 0)), CONTEXT)
 
 

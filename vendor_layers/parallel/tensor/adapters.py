@@ -28,6 +28,7 @@ from vendor_layers.parallel.tensor.lookup import own_rows
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.function import Mapping
 from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.placement import TOKENS, WHOLE
 from vendor_layers.tensors.views import join, view
 
 EMBEDDINGS = nn.Embedding, layers.VocabParallelEmbedding
@@ -139,7 +140,7 @@ def _dropped(layer: nn.Layer, x: Tensor, is_split: bool) -> Tensor:
 
 def _on_shares(factor: Tensor, team: Team, lengths: Sequence[int]) -> Tensor:
     """A whole factor that each rank uses on its own tokens."""
-    summing = Mapping(view, team.comm.all_reduce)
+    summing = Mapping(view, team.comm.all_reduce, collectives.between(team.comm, WHOLE, TOKENS))
     if 0 in lengths:
         collectives.check_order(summing, team.comm)
     return summing(factor)
@@ -166,6 +167,6 @@ def _row(layer: nn.Layer, shard: Shard, x: Tensor, down: Tensor, up: Tensor) -> 
     narrow = _product(_dropped(layer, x, is_split=True), down)
     if not isinstance(layer, _SEQUENCE_LAYERS):
         return _product(collectives.reduce_from(narrow, team.comm), up)
-    lengths = team.split("sequence", x.shape[0])
+    lengths = team.split(x.shape[0])
     narrow = collectives.reduce_scatter_rows(narrow, team.comm, lengths)
     return _product(narrow, _on_shares(up, team, lengths))

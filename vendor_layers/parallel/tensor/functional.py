@@ -12,7 +12,13 @@ from vendor_layers.backend import Refusal
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layout import Shard
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.records import NOT_A_HEAD, USED_AS_HEAD, says_how_it_is_split, shard_of
+from vendor_layers.mesh.records import (
+    NOT_A_HEAD,
+    USED_AS_HEAD,
+    has_partial_gradient,
+    says_how_it_is_split,
+    shard_of,
+)
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
@@ -22,6 +28,7 @@ from vendor_layers.parallel.tensor.products import Products
 from vendor_layers.precision import current_precision
 from vendor_layers.resolver.selection import Selection
 from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.placement import FEATURES, TOKENS, WHOLE, Boundary
 
 _NOT_PLAIN = Refusal(
     "the vendor's version takes only an even split over fleet's group, without sequence parallel",
@@ -109,9 +116,11 @@ def column_linear(
     products = _products(team, x, even, fuse_bias, lengths)
     if not lengths:
         plain = linear.ColumnLinear(products, transposed=transposed, accumulate=accumulate)
+        plain.boundary = Boundary(team.group, (WHOLE, FEATURES), FEATURES)
         return plain.run(x, weight, bias, layer)
     function = linear.ColumnSequenceLinear(products, transposed=transposed, accumulate=accumulate)
     function.lengths = lengths
+    function.boundary = Boundary(team.group, (TOKENS, FEATURES), FEATURES)
     function.regather = regather or team.selection.backend.regathers
     if 0 in lengths and (function.regather or not x.stop_gradient):
         collectives.check_order(function, team.comm)
@@ -131,10 +140,14 @@ def row_linear(
 ) -> Tensor:
     """A row-parallel product: whole on every rank, or this rank's share of the sequence."""
     if not sequence_parallel:
-        return linear.RowLinear(_products(team, x, even, fuse_bias)).run(x, weight, bias, layer)
-    lengths = team.split("sequence", sequence_length_of(x))
+        plain = linear.RowLinear(_products(team, x, even, fuse_bias))
+        plain.boundary = Boundary(team.group, (FEATURES, FEATURES, WHOLE), WHOLE)
+        return plain.run(x, weight, bias, layer)
+    lengths = team.split(sequence_length_of(x))
     function = linear.RowSequenceLinear(_products(team, x, even, fuse_bias, lengths))
     function.lengths = lengths
+    of_bias = TOKENS if bias is not None and has_partial_gradient(bias) else WHOLE
+    function.boundary = Boundary(team.group, (FEATURES, FEATURES, of_bias), TOKENS)
     if 0 in lengths:
         collectives.check_order(function, team.comm)
     return function.run(x, weight, bias, layer)

@@ -24,6 +24,7 @@ from vendor_layers.parallel.tensor.loss import cross_entropy
 from vendor_layers.parallel.tensor.products import Products
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.kinds import cast, require_local, widened
+from vendor_layers.tensors.placement import FEATURES, WHOLE
 from vendor_layers.tensors.views import as_matrix
 
 _CHUNK_LOGITS = 1 << 24
@@ -47,6 +48,8 @@ class _HeadLoss(Function):
     ) -> None:
         self.team, self.products, self.transposed = team, products, transposed
         self.chunk, self.options = chunk, options
+        if team.degree > 1:
+            self.boundary = collectives.between(team.comm, FEATURES, WHOLE)
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         *operands, shares = inputs

@@ -12,7 +12,7 @@ from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import CONTEXT, current_mesh
-from vendor_layers.mesh.records import has_partial_gradient, has_reducer
+from vendor_layers.mesh.records import has_partial_gradient
 from vendor_layers.ops.arguments import require_floats
 from vendor_layers.paddle_internals.amp import autocast_dtype
 from vendor_layers.paddle_internals.autograd import keep_gradient
@@ -25,7 +25,7 @@ from vendor_layers.tensors.remaking import recipe_of
 from vendor_layers.tensors.views import as_matrix, reshape
 
 _SUMMED_LATER = Refusal(
-    "under sep_degree, GradientReducer needs each weight gradient to pass through its hooks",
+    "under sep_degree, each weight gradient must pass through the hooks that complete it",
     "Leave mp_fused_linear_param_grad_add off.",
 )
 _NO_ACCUMULATION = Refusal(
@@ -174,8 +174,8 @@ class LocalLinear(Function):
         return self.products.matmul(x, grad, True)
 
     def _may_accumulate(self) -> bool:
-        """A reducer that sums over the context axis must see each addition coming."""
-        if has_reducer(self.weight) and current_mesh().size(CONTEXT) > 1:
+        """The sum over the context axis must see each addition coming."""
+        if current_mesh().size(CONTEXT) > 1:
             self.products.selection.decline("accumulate_weight_gradient", _SUMMED_LATER)
             return False
         return True

@@ -18,6 +18,7 @@ from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.tensors import deferred
 from vendor_layers.tensors.kinds import cast, require_local
+from vendor_layers.tensors.placement import FEATURES
 from vendor_layers.tensors.views import as_matrix
 
 _SAMPLED_LOGITS = 8
@@ -141,7 +142,7 @@ def cross_entropy(
         if may_be_whole and spoiler is not None:
             sample = cast(matrix.detach()[:, :_SAMPLED_LOGITS], terms.dtype)
             terms = paddle.concat([terms, sample], axis=1)
-        terms = collectives.gather_rows(terms.unsqueeze(0), team.comm, (1,) * team.degree)
+        terms = collectives.gather_rows(terms.unsqueeze(0), team.comm, (1,) * team.degree, FEATURES)
         if may_be_whole and spoiler is not None:
             _suspect_whole_logits(terms, target, width)
         elif may_be_whole and int(target.max()) < width:

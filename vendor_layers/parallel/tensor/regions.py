@@ -8,6 +8,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh.collectives import (
     all_gather_rows,
+    between,
     copy_to,
     gather_axis,
     gather_rows,
@@ -21,6 +22,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.tensors.function import Map, Mapping
 from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.placement import FEATURES, TOKENS, WHOLE
 from vendor_layers.tensors.views import join
 
 
@@ -58,7 +60,6 @@ def scatter_to_tensor_model_parallel_region(input_: Tensor, group: Group | None 
     if team.degree == 1:
         return input_
     shard = Shard(Layout((_length(input_, -1),), 0), team.degree, team.rank)
-    team.split("features", _length(input_, -1), begins_batch=True)
     return scatter_features(input_, team.comm, shard)
 
 
@@ -70,7 +71,7 @@ def gather_from_tensor_model_parallel_region(input_: Tensor, group: Group | None
         return input_
     comm, sizes = team.comm, team.shares("features", _length(input_, -1))
     gather: Map = lambda x: join(gather_axis(x, comm, sizes, -1), -1)  # noqa: E731
-    return Mapping(gather, own_share(comm, sizes, -1))(input_)
+    return Mapping(gather, own_share(comm, sizes, -1), between(comm, FEATURES, WHOLE))(input_)
 
 
 @untraced
@@ -79,8 +80,9 @@ def scatter_to_sequence_parallel_region(input_: Tensor, group: Group | None = No
     team = _team(group, input_)
     if team.degree == 1:
         return input_
-    comm, sizes = team.comm, team.split("sequence", _length(input_, 0), begins_batch=True)
-    return Mapping(own_share(comm, sizes, 0), lambda x: comm.all_gather(x, sizes))(input_)
+    comm, sizes = team.comm, team.split(_length(input_, 0))
+    boundary = between(comm, WHOLE, TOKENS)
+    return Mapping(own_share(comm, sizes, 0), lambda x: comm.all_gather(x, sizes), boundary)(input_)
 
 
 @untraced
@@ -114,4 +116,4 @@ def reduce_scatter_to_sequence_parallel_region(
     team = _team(group, input_)
     if team.degree == 1:
         return input_
-    return reduce_scatter_rows(input_, team.comm, team.split("sequence", _length(input_, 0)))
+    return reduce_scatter_rows(input_, team.comm, team.split(_length(input_, 0)))

@@ -29,7 +29,7 @@ from vendor_layers.mesh.axes import (
 )
 from vendor_layers.mesh.degrees import Degrees
 from vendor_layers.mesh.random import RandomState
-from vendor_layers.mesh.records import has_partial_gradient, record_of, splits_of
+from vendor_layers.mesh.records import has_partial_gradient, has_reducer, record_of, splits_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import pipeline
 from vendor_layers.paddle_internals.groups import all_ranks
@@ -136,7 +136,7 @@ def _one_verdict() -> Iterator[None]:
 
 def _finish(model: nn.Layer) -> None:
     for listener in dict.fromkeys(map(listener_of, model.parameters())):
-        if isinstance(listener, Completion):
+        if isinstance(listener, Completion) and not listener.is_automatic:
             listener.finish()
 
 
@@ -225,7 +225,7 @@ class _Pair:
         weights.share(self.shards, self.wholes, self.team, self.stages)
 
     def compare(self, run: Run | None, batch: Any, add_reducer: bool) -> None:
-        if add_reducer and not any(map(listener_of, self.shards.values())):
+        if add_reducer and not any(map(has_reducer, self.shards.values())):
             GradientReducer(self.parallel, broadcast=False)
         self.dense_trace, self.trace = Trace(self.dense), Trace(self.parallel)
         if self.stages.degree > 1:

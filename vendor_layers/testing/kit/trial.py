@@ -14,7 +14,6 @@ import numpy as np
 from paddle import Tensor
 
 from vendor_layers import mpu
-from vendor_layers.mesh.team import Team
 from vendor_layers.ops.declaration import TOLERANCES, Draw
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.selection import NO_ANSWER
@@ -73,8 +72,6 @@ class Trial:
         self._seed = [seed, zlib.crc32(str(case).encode()), mpu.get_data_parallel_rank()]
         self._shared_draws, self._private_draws = itertools.count(), itertools.count()
         self._chance = random.Random(str(self._seed))
-        for kind in ("sequence", "features"):  # a case must not depend on the one before it
-            Team().forget_shares(kind)
         self._calls = Counter(self.selection.calls)
         self._fallbacks = Counter(self.selection.fallbacks.counts)
 

@@ -1,0 +1,114 @@
+"""What is checked and decided before a step's gradients are reduced, in some steps only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from paddle import Tensor
+
+from vendor_layers.mesh.team import Team
+from vendor_layers.training import inference, replicas
+from vendor_layers.training.duties import Duties, Duty
+from vendor_layers.training.inference import AVERAGE, SUM
+from vendor_layers.training.watch import existing_watch, watch_of
+
+# Gradients that are zero or have overflowed show nothing, as is usual in the first steps.
+_STEPS_OF_RETRIES = 32
+
+
+class Audit:
+    """Compares the replicas of one model's parameters, and keeps their duties true to backward.
+
+    Args:
+        hooked: None under a `GradientReducer`. Otherwise the `id` of each parameter that Paddle's
+            sequence-parallel hooks sum.
+
+    Attributes:
+        left_to_loop: The data and context groups over which nothing remains to be reduced.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[tuple[Tensor, Duty]],
+        duties: Duties,
+        ties: dict[Team, list[Tensor]],
+        name_of: Callable[[Tensor], str],
+        hooked: Collection[int] | None,
+    ) -> None:
+        self._members, self._duties, self._ties = members, duties, ties
+        self._name_of, self._hooked = name_of, hooked
+        self._marked = {id(p) for p, duty in members if duties.tensor in duty.summed}
+        self._verdicts: dict[int, dict[Team, str]] = {}
+        self._steps = 0
+        self.left_to_loop: set[Team] = set()
+
+    def run(self) -> bool:
+        """Returns whether a duty, or `left_to_loop`, may have changed."""
+        self._steps += 1
+        if self._duties.axes and replicas.is_due(self._steps):
+            is_first = self._steps == 1
+            replicas.check_replicas(
+                self._members, self._duties, self._ties, self._name_of, is_first
+            )
+        watched = [(p, duty) for p, duty in self._members if existing_watch(p) is not None]
+        seen = [watch_of(parameter).observation for parameter, _ in watched]
+        decides = bool(self._duties.splitting) or self._hooked is not None
+        has_news = self._steps == 1 or any(observation.is_new for observation in seen)
+        unclear: set[int] = set()
+        if decides := decides and self._duties.each_on_the_stage([has_news])[0]:
+            trained = [(p, duty) for p, duty in watched if not p.stop_gradient]
+            unclear = self._decide_tensor_axis(trained) | self._decide_other_axes(trained)
+        is_next = self._steps % replicas.INTERVAL == replicas.INTERVAL - 1
+        for (parameter, _), observation in zip(watched, seen, strict=True):
+            is_retried = id(parameter) in unclear and self._steps < _STEPS_OF_RETRIES
+            observation.is_wanted &= not observation.is_new or is_retried
+            observation.is_wanted |= is_next
+            observation.is_new, observation.first_checksum = False, None
+        return decides
+
+    def _decide_tensor_axis(self, trained: Sequence[tuple[Tensor, Duty]]) -> set[int]:
+        """Returns the `id` of those whose gradients showed nothing."""
+        duties, unclear = self._duties, set()
+        whole = [(p, duty) for p, duty in trained if not duty.record.real_splits]
+        whole.sort(key=lambda member: bool(member[1].record.distinct))
+        common = sum(not duty.record.distinct for _, duty in whole)  # which all data ranks have
+        judge = inference.TensorAxisJudge(self._name_of, self._hooked)
+        for team in duties.splitting:
+            found = inference.gather_evidence([p for p, _ in whole], team, measures=True)
+            found[:common] = inference.on_the_stage(found[:common], duties)
+            for (parameter, _), evidence in zip(whole, found, strict=True):
+                verdicts = self._verdicts.setdefault(id(parameter), {})
+                if evidence.is_new or team not in verdicts:
+                    is_marked = id(parameter) in self._marked and self._is_in_tensor_group(team)
+                    verdicts[team] = judge.verdict(parameter, evidence, is_marked, team)
+                if not evidence.is_usable:
+                    unclear.add(id(parameter))
+        for parameter, duty in whole if duties.splitting else ():
+            verdicts = self._verdicts[id(parameter)]
+            duty.summed = self._with_verdict(duty.summed, verdicts, SUM)
+            duty.averaged = self._with_verdict(duty.averaged, verdicts, AVERAGE)
+        return unclear
+
+    def _is_in_tensor_group(self, team: Team) -> bool:
+        return set(team.ranks) <= set(self._duties.tensor.ranks)
+
+    def _with_verdict(self, teams: list[Team], verdicts: dict[Team, str], kind: str) -> list[Team]:
+        others = [t for t in teams if t not in verdicts and t is not self._duties.tensor]
+        return others + [team for team, verdict in verdicts.items() if verdict == kind]
+
+    def _decide_other_axes(self, trained: Sequence[tuple[Tensor, Duty]]) -> set[int]:
+        """Without a reducer, the loop may have its own way of reducing over replicas."""
+        if self._hooked is None:
+            return set()
+        duties, by_team, is_clear = self._duties, {}, True
+        for parameter, duty in trained:
+            for team in (*duty.averaged, *duty.summed):
+                if team is not duties.tensor and team not in duties.splitting:
+                    by_team.setdefault((team, team in duty.summed), []).append(parameter)
+        for (team, is_sum), parameters in by_team.items():
+            found = inference.gather_evidence(parameters, team, measures=False)
+            is_left = inference.is_left_to_the_loop(found, duties, is_sum)
+            is_clear &= is_left is not None
+            if is_left is not None:
+                (self.left_to_loop.add if is_left else self.left_to_loop.discard)(team)
+        return set() if is_clear else {id(parameter) for parameter, _ in trained}

@@ -1,0 +1,132 @@
+"""Completes gradients when Paddle's optimizer, clip or scaler is about to use them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import paddle
+from paddle import Tensor
+
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, TENSOR, current_mesh
+from vendor_layers.mesh.records import Record, record_of
+from vendor_layers.paddle_internals import fleet
+from vendor_layers.paddle_internals.owners import Owners
+from vendor_layers.paddle_internals.reducers import OtherReducers, find_other_reducers
+from vendor_layers.training.buckets import plan_buckets
+from vendor_layers.training.completion import Completion
+from vendor_layers.training.watch import existing_watch, listener_of
+
+# Parameters cannot keep these alive: Paddle never frees a cycle through one. So an optimizer does,
+# and before that, as after a clip, the list of those that no optimizer has come for.
+_of_optimizers: WeakKeyDictionary[Any, set[Completion]] = WeakKeyDictionary()
+_unclaimed: list[Completion] = []
+_sharded_by: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_MOST_UNCLAIMED = 8
+
+
+def completion_of(parameter: Tensor) -> Completion | None:
+    listener = listener_of(parameter)
+    return listener if isinstance(listener, Completion) else None
+
+
+def complete(parameters: Sequence[Tensor], optimizer: Any = None, is_sharded: bool = False) -> None:
+    """Every rank that shares these parameters must call it.
+
+    `is_sharded` says that the optimizer is about to reduce them over the replicas.
+    """
+    if paddle.distributed.get_world_size() == 1:
+        return
+    members = _by_completion(parameters)
+    for completion in members:
+        if completion is not None and completion.is_automatic and completion.change_since_built():
+            completion.close()
+    members = _by_completion(parameters)
+    if (loose := members.pop(None, [])) and (new := _new_completion(loose, optimizer, is_sharded)):
+        members[new] = loose
+        _unclaimed[:] = [*_unclaimed[-_MOST_UNCLAIMED:], new]
+    found = {completion: own for completion, own in members.items() if completion is not None}
+    if optimizer is not None and found:
+        kept = _of_optimizers.get(optimizer, set()) | {c for c in found if c.is_automatic}
+        _of_optimizers[optimizer] = {completion for completion in kept if not completion.is_closed}
+        _unclaimed[:] = [completion for completion in _unclaimed if completion not in found]
+    for completion, own in found.items():
+        completion.complete(own)
+
+
+def _by_completion(parameters: Sequence[Tensor]) -> dict[Completion | None, list[Tensor]]:
+    found: dict[Completion | None, list[Tensor]] = {}
+    for parameter in {id(parameter): parameter for parameter in parameters}.values():
+        if parameter.is_floating_point() or parameter.is_complex():
+            found.setdefault(completion_of(parameter), []).append(parameter)
+    return found
+
+
+def _meets_tensor_group(parameter: Tensor, record: Record) -> bool:
+    watch = existing_watch(parameter)
+    return bool(
+        record.real_splits or TENSOR in record.summed or (watch and watch.observation.crossed)
+    )
+
+
+def _concerns_others(parameters: Sequence[Tensor], records: Sequence[Record]) -> bool:
+    """A model with no parallel layer may be one that only this rank of a tensor group trains."""
+    mesh = current_mesh()
+    if mesh.hybrid is not None and fleet.other_degrees(mesh.hybrid):
+        return False  # left to fleet, as are the tensors of shard_tensor
+    if any(p.is_dist() or r.foreign_rule for p, r in zip(parameters, records, strict=True)):
+        return False
+    has_replicas = any(map(mesh.is_running, (*BATCH_AXES, CONTEXT)))
+    if has_replicas and not all(record.distinct for record in records):
+        return True
+    return any(map(_meets_tensor_group, parameters, records))
+
+
+def _new_completion(
+    parameters: list[Tensor], optimizer: Any, is_sharded: bool
+) -> Completion | None:
+    if all(parameter.stop_gradient for parameter in parameters):
+        return None
+    records = list(map(record_of, parameters))
+    if not _concerns_others(parameters, records):
+        return None
+    if optimizer is not None and optimizer in _sharded_by:
+        return None
+    others = find_other_reducers()
+    if not is_sharded and (wrapper := others.sharded.get(id(optimizer))):
+        _refuse_partial_gradients(parameters, records, wrapper, others)
+        _sharded_by[optimizer] = wrapper
+        return None
+    named = {f"{index} {parameter.name}": parameter for index, parameter in enumerate(parameters)}
+    completion = Completion(named, dict(zip(map(id, parameters), records, strict=True)))
+    runs = plan_buckets([duty.nominal_bytes for _, duty in completion.members()])
+    completion.serve_optimizer([parameters[r.start : r.stop] for r in runs], others, is_sharded)
+    return completion
+
+
+def _refuse_partial_gradients(
+    parameters: Sequence[Tensor], records: Sequence[Record], wrapper: str, others: OtherReducers
+) -> None:
+    """By the time that such an optimizer updates, it has kept only its share of each gradient."""
+    hooked = {hook.parameter_id for hook in others.hooks}
+    context = current_mesh().groups.get(CONTEXT)
+    for parameter, record in zip(parameters, records, strict=True):
+        watch = existing_watch(parameter)
+        if watch is None or watch.unattended or record.real_splits or id(parameter) in hooked:
+            continue
+        by_group = watch.observation.uses.items()
+        uses = [
+            use
+            for ranks, own in by_group
+            if context is None or [*ranks] != context.ranks
+            for use in own
+        ]
+        is_marked = TENSOR in record.summed and current_mesh().is_running(TENSOR)
+        if is_marked or any(use and use.is_split for use in uses):
+            raise UnsupportedError(
+                f"Each tensor rank has only a part of the gradient of {Owners().name_of(parameter)}"
+                f", and {wrapper} does not sum it. Use fleet's sharding_degree, or mark the "
+                "parameter and call Paddle's register_sequence_parallel_allreduce_hooks."
+            )
