@@ -72,7 +72,7 @@ class ParallelLayer(nn.Layer):
         return create_sharded_parameter(self, shard, self._team.group, attr, is_bias)
 
     def _check_alone(self, expects_shards: bool = False) -> None:
-        """At degree 1. A layer that was built early is right only from whole input to whole output."""
+        """At degree 1. If built early, it is right only from whole input to whole output."""
         if missed_tensor_group(self._team):
             if expects_shards:
                 raise built_too_early(self)

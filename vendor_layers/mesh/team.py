@@ -51,6 +51,14 @@ class Team:
     def __deepcopy__(self, memo: dict[int, Any]) -> Team:
         return self  # copies of a layer stay in its group
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.group is not None and self.group.process_group is not None:
+            raise UsageError(
+                "A layer of several ranks cannot be pickled: it holds their connections. Use "
+                "vendor_layers.checkpoint.save, or pickle its state_dict()."
+            )
+        return super().__reduce_ex__(protocol)
+
     @property
     def comm(self) -> Communicator:
         group = self.group

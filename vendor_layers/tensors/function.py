@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -133,7 +134,7 @@ def _boundary_node(boundary: Boundary, needs: tuple[bool, ...]) -> Any:
     inputs = tuple(boundary.of_input(index) for index, need in enumerate(needs) if need)
     name = f"{_Node.__name__}{len(node_boundaries)}"
     node_boundaries[name] = boundary._replace(inputs=inputs)
-    return type(_Node)(name, (_Node,), {})
+    return types.new_class(name, (_Node,))
 
 
 Map = Callable[[Tensor], Tensor]

@@ -100,7 +100,8 @@ class Audit:
         """Without a reducer, the loop may have its own way of reducing over replicas."""
         if self._hooked is None:
             return set()
-        duties, by_team, is_clear = self._duties, {}, True
+        duties, is_clear = self._duties, True
+        by_team: dict[tuple[Team, bool], list[Tensor]] = {}
         for parameter, duty in trained:
             for team in (*duty.averaged, *duty.summed):
                 if team is not duties.tensor and team not in duties.splitting:

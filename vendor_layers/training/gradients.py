@@ -52,6 +52,12 @@ def set_gradient(parameter: Tensor, value: Tensor) -> None:
     keep_gradient(parameter)
 
 
+def remove_gradient(parameter: Tensor) -> None:
+    if uses_main_grad(parameter):
+        parameter.main_grad = None
+    parameter.clear_gradient(False)
+
+
 def computable(x: Tensor) -> Tensor:
     """`x`, in float32 if it is 16-bit on the CPU, where Paddle has no arithmetic for it."""
     return x.astype(paddle.float32) if x.element_size() < 4 and x.place.is_cpu_place() else x

@@ -52,7 +52,7 @@ def _install() -> None:
     def patch(wrapper: Function, copies: object = False) -> list[dict[str, object]]:
         return [{"patch_import": wrapper, "kind": "wrap", "copies": copies}]
 
-    table = {
+    table: dict[str, Any] = {
         optimizers.UPDATE: patch(update_wrapper),
         **dict.fromkeys(optimizers.LBFGS_STEPS, patch(step_wrapper)),
         amp.UNSCALE: patch(unscale_wrapper),

@@ -1,4 +1,4 @@
-"""What backward shows of a parameter's gradient. It is taken in the first step, and at intervals."""
+"""What backward shows of a parameter's gradient, in the first step and at intervals."""
 
 from __future__ import annotations
 

@@ -56,7 +56,8 @@ def backward_wrapper(backward: Function) -> Function:
         if is_outermost := not running.levels:
             _watch_trainable_parameters()
             _pass.parameters, _pass.crossed = {}, {}
-        running.levels.append(added := {})
+        added: dict[int, Tensor] = {}
+        running.levels.append(added)
         try:
             backward(roots, *args)
         finally:

@@ -27,7 +27,7 @@ from vendor_layers.tensors.kinds import require_local
 from vendor_layers.tensors.placement import OPAQUE, UNKNOWN, Placement
 from vendor_layers.tensors.views import as_matrix, view
 from vendor_layers.training.paths import Path, inner_paths
-from vendor_layers.training.recompute_grad import anchor, backward_to
+from vendor_layers.training.recompute_grad import anchor, gradients_set_aside
 from vendor_layers.training.recompute_state import LayerStates
 
 _TENSOR = object()  # stands for a tensor among a call's arguments
@@ -220,12 +220,12 @@ class _Recompute(Function):
         is_exact = outputs and outputs[0].place.is_cpu_place()
         self._path.require_same(path, 0.0 if is_exact else paddle.finfo(narrow).eps)
         live = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if not x.stop_gradient]
-        found: Sequence[Tensor | None] = [None] * len(tensors)
         if live:
-            found = backward_to([x for x, _ in live], [grad for _, grad in live], tensors)
+            with gradients_set_aside(path.leaves):
+                paddle.autograd.backward(*map(list, zip(*live, strict=True)))
         return [paddle.zeros([1])] + [
-            paddle.zeros_like(x) if grad is None and not x.stop_gradient else grad
-            for x, grad in zip(tensors, found, strict=True)
+            paddle.zeros_like(x) if x.grad is None and not x.stop_gradient else x.grad
+            for x in tensors
         ]
 
 

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import paddle
 from paddle import Tensor
 
 from vendor_layers import patching
-from vendor_layers.paddle_internals.autograd import PARTIAL_BACKWARD, graph_behind, node_of
+from vendor_layers.paddle_internals.autograd import (
+    PARTIAL_BACKWARD,
+    all_objects,
+    graph_behind,
+    node_of,
+)
+from vendor_layers.tensors.kinds import cast
+from vendor_layers.training.gradients import gradient_of, remove_gradient, set_gradient
+from vendor_layers.training.watch import existing_watch
 
 Function = Callable[..., Any]
 
@@ -27,6 +37,7 @@ class _Request:
 
 _request: ContextVar[_Request | None] = ContextVar("the running paddle.grad", default=None)
 _anchors: dict[str, Tensor] = {}
+_leaves: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def anchor() -> Tensor:
@@ -71,18 +82,43 @@ def _has_checkpoint(outputs: Sequence[Tensor]) -> bool:
     return node_of(anchor()) in graph_behind(outputs)
 
 
-def backward_to(
-    outputs: list[Tensor], grads: list[Tensor], leaves: Sequence[Tensor]
-) -> list[Tensor | None]:
-    """The gradients of `leaves`. Under `paddle.grad`, no parameter's `grad` is added to."""
+def _tensors_of(nodes: Collection[int]) -> dict[int, Tensor]:
+    """The leaves with these `node_of`. Paddle has no way from one to the other but a search."""
+
+    def known() -> dict[int, Tensor]:
+        return {n: x for n in nodes if (x := _leaves.get(n)) is not None and node_of(x) == n}
+
+    if len(known()) < len(set(nodes)):
+        tensors = (item for item in all_objects() if issubclass(type(item), Tensor))
+        _leaves.update({node: x for x in tensors if (node := node_of(x)) in nodes and node})
+    return known()
+
+
+@contextmanager
+def gradients_set_aside(leaves: Collection[int]) -> Iterator[None]:
+    """Under `paddle.grad`, what the block adds to these leaves goes to its result and not to them.
+
+    The block cannot call `paddle.grad` itself: Paddle keeps the state of only one at a time.
+    """
     if (request := _request.get()) is None:
-        paddle.autograd.backward(outputs, grads)
-        return [leaf.grad for leaf in leaves]
-    asked = [x for x in (*leaves, *request.inputs) if not x.stop_gradient]
-    found = dict(
-        zip(map(id, asked), paddle.grad(outputs, asked, grads, allow_unused=True), strict=True)
-    )
-    for index, x in enumerate(request.inputs):
-        if (part := found.get(id(x))) is not None:
-            request.found[index] = request.found[index] + part if index in request.found else part
-    return [found.get(id(leaf)) for leaf in leaves]
+        yield
+        return
+    held = []
+    for x in _tensors_of(set(leaves) - {node_of(anchor())}).values():
+        if (watch := existing_watch(x)) is not None:
+            watch.carry_over()
+        grad = gradient_of(x)
+        held.append((x, None if grad is None else grad.clone()))
+        if grad is not None:
+            grad.zero_()
+    try:
+        yield
+    finally:
+        for x, before in held:
+            indices = [index for index, asked in enumerate(request.inputs) if asked is x]
+            for index in indices if (part := gradient_of(x)) is not None else ():
+                request.found[index] = cast(part, x.dtype) + request.found.get(index, 0)
+            if before is None:
+                remove_gradient(x)
+            else:
+                set_gradient(x, before)

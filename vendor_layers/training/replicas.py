@@ -92,10 +92,11 @@ def check_hand_updates(parameters: Sequence[Tensor], team: Team) -> None:
     heard = rendezvous.exchange(team.group, "a comparison of the ranks' parameters", mine)
     if any([row[0] for row in theirs] != [row[0] for row in mine] for theirs in heard):
         return
+    ranks = tuple(team.ranks)
     for index, parameter in enumerate(whole):
         before, now = getattr(parameter, _CHECKSUM, {}), [theirs[index][1] for theirs in heard]
-        setattr(parameter, _CHECKSUM, before | {team.group.id: now})
-        is_updated = before.get(team.group.id, now) != now
+        setattr(parameter, _CHECKSUM, before | {ranks: now})
+        is_updated = before.get(ranks, now) != now
         if is_updated and len(set(now)) > 1 and _has_drifted(parameter, team):
             raise UsageError(
                 f"{Owners().name_of(parameter)} has drifted apart on ranks {team.ranks}. Each has "
