@@ -12,7 +12,6 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +103,7 @@ def _row(config: Config, features: int, **split: int) -> nn.Layer:
 def new_norm(config: Config) -> nn.Layer:
     if config.tp_2d:
         return vl.RMSNorm2D(config.hidden_size, config.rms_norm_eps)
-    return ops.RMSNorm(
-        config.hidden_size, config.rms_norm_eps, sequence_parallel=config.sequence_parallel
-    )
+    return ops.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
 def new_embedding(config: Config) -> nn.Layer:
@@ -240,12 +237,11 @@ class Block(nn.Layer):
         return x + self._dropped(mixed), balance
 
     def _dropped(self, x: Tensor) -> Tensor:
-        if not (self.training and self.config.dropout):
-            return x
-        # Ranks with the same tokens need the same mask, and ranks with others need their own.
-        is_split = self.config.sequence_parallel or self.config.tp_2d
-        with mpu.get_rng_tracker().fork() if is_split else nullcontext():
-            return nn.functional.dropout(x, self.config.dropout)
+        return (
+            nn.functional.dropout(x, self.config.dropout)
+            if self.training and self.config.dropout
+            else x
+        )
 
 
 def through(

@@ -133,7 +133,7 @@ def main(words: Sequence[str] | None = None) -> None:
     told_to_stop = threading.Event()
     if arguments.save:
         signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
-    mpu.model_parallel_manual_seed(arguments.seed, per_data_rank=True)
+    mpu.model_parallel_manual_seed(arguments.seed)
     config = Config(
         num_hidden_layers=arguments.layers,
         num_experts=arguments.experts,

@@ -56,7 +56,7 @@ def bare_matmuls(rows_of_experts: Sequence[int]) -> Callable[[], None]:
 
 def experts() -> dict[str, float]:
     mpu.initialize_model_parallel(expert_parallel_size=RANKS)
-    mpu.model_parallel_manual_seed(0, per_data_rank=True)
+    mpu.model_parallel_manual_seed(0)
     layer = vl.MixtureOfExperts(HIDDEN, EXPERT_WIDTH, EXPERTS, TOP_K)
     reducer, counts = mpu.GradientReducer(layer), []
     values, grad = (paddle.randn([TOKENS // RANKS, HIDDEN]) for _ in range(2))

@@ -113,8 +113,11 @@ def test_tied_layers_are_split_alike_or_refused():
         vl.parallelize(model, {"0": "colwise"})
 
 
-def test_a_norm_that_a_sequence_parallel_plan_forgets_is_named():
+@pytest.mark.ranks(3)
+def test_a_norm_that_a_sequence_parallel_plan_leaves_out_gets_the_dense_gradient():
     plan = plain.plan(sequence_parallel=True)
     del plan["*.norm"]
-    with pytest.warns(UserWarning, match=r"says nothing of blocks\.0\.norm\.weight"):
-        vl.parallelize(plain.build(), plan)
+    dense, model = plain.build(), vl.parallelize(plain.build(), plan)
+    close(plain.backward(model), plain.backward(dense))
+    paddle.optimizer.SGD(0.0, model.parameters()).step()
+    close(model.blocks[0].norm.weight.grad, dense.blocks[0].norm.weight.grad.numpy())

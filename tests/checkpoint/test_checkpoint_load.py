@@ -288,3 +288,20 @@ def test_tied_weights_are_stored_once_and_answer_to_either_name(tmp_path):
     checkpoint.save(tmp_path / "equal", untied)
     checkpoint.load(tmp_path / "equal", again := build(True, 2))
     models.assert_same_bits(models.snapshot(again), models.snapshot(tied))
+
+
+def test_an_excerpt_of_a_model_loads_unless_it_lacks_part_of_a_layer():
+    stored = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))).state_dict()
+    with pytest.warns(UserWarning, match="no place for"):
+        checkpoint.load(stored, model := nn.Sequential(nn.Linear(2, 2)))
+    assert model[0].weight.tolist() == stored["0.weight"].tolist()
+    with pytest.raises(CheckpointError, match=r"no place for 0\.bias of"):
+        checkpoint.load(stored, nn.Sequential(nn.Linear(2, 2, bias_attr=False)))
+
+
+def test_loading_a_model_alone_renews_its_optimizers_master_weights():
+    layer = nn.Linear(2, 2, bias_attr=False).to(dtype="bfloat16")
+    optimizer = paddle.optimizer.SGD(1.0, layer.parameters(), multi_precision=True)
+    master = optimizer._create_master_weight(layer.weight)
+    checkpoint.load({"weight": paddle.full([2, 2], 3.0)}, layer)
+    assert master.tolist() == [[3, 3], [3, 3]]

@@ -67,7 +67,7 @@ def test_optimizers_of_fleet_reduce_through_one_function_and_wrap_the_clip():
     layer, clip = nn.Linear(1, 1), nn.ClipGradByGlobalNorm(1)
     inner = paddle.optimizer.SGD(1.0, layer.parameters(), grad_clip=clip)
     optimizer = paddle_fleet.distributed_optimizer(inner)
-    assert optimizers.nesting(optimizer)[-1] is inner and optimizers.clips(optimizer)[0] is clip
+    assert optimizers.nesting(optimizer)[-1] is inner and optimizers.clips(optimizer)[0][0] is clip
     name = optimizers.FLEET_REDUCTION.rpartition(".")[2]
     with mock.patch(f"{type(optimizer).__module__}.{name}") as reduction:
         optimizer.step()

@@ -19,10 +19,12 @@ from vendor_layers.paddle_internals import (
     autograd,
     devices,
     fleet,
+    layer_state,
     layers,
     main_grad,
     operators,
     optimizers,
+    owners,
     parameters,
     random,
     storage,
@@ -140,16 +142,32 @@ def test_autograd_hooks_pass_on_an_error_from_before_an_addition():
 
 def test_autograd_graph_shows_its_steps_and_its_parameters():
     layer = linear()
-    steps, leaves = autograd.graph_behind([paddle.tanh(layer(paddle.ones([1, 2])))])
-    assert "Tanh" in steps[0]
-    assert set(leaves) == set(map(autograd.node_of, layer.parameters()))
-    assert set(leaves) <= autograd.parameter_nodes()
+    (out := paddle.tanh(layer(paddle.ones([1, 2])))).backward()
+    graph = autograd.graph_behind([out])
+    assert "Tanh" in list(graph.values())[-1].name
+    leaves = {address for address, node in graph.items() if node.name == autograd.LEAF}
+    assert leaves == set(map(autograd.node_of, layer.parameters())) <= autograd.parameter_nodes()
+
+
+def test_owners_give_a_parameter_its_layer_and_its_name():
+    model = nn.Sequential(("block", nn.Sequential(("up", linear()))))
+    found, weight = owners.Owners(), model.block.up.weight
+    assert found.layer_of(weight) is model.block.up
+    assert found.name_of(weight) == f"block.up.weight ({weight.name})"
+
+
+def test_layer_state_has_a_batch_norms_statistics():
+    layer = nn.BatchNorm1D(2)
+    state = layer_state.state_of(layer)
+    layer_state.put_state(layer, {key: x.clone() for key, x in state.items()})
+    layer(paddle.rand([3, 2]))
+    assert [x.tolist() for x in state.values()] == [[0, 0], [1, 1]] and layer._mean.all()
 
 
 def test_autograd_graph_is_freed_after_we_have_looked_at_it():
     function = Mapping(view, view)
     alive, out = weakref.ref(function), function(linear().weight)
-    assert autograd.graph_behind([out, out])[0] and autograd.node_of(out)
+    assert autograd.graph_behind([out, out]) and autograd.node_of(out)
     del function, out
     assert alive() is None
 
@@ -307,8 +325,7 @@ def test_optimizers_clips_can_be_read_and_set_aside(grouped):
     optimizer = mix_precision_utils.MixPrecisionOptimizer(inner)
     assert optimizers.nesting(optimizer) == [optimizer, inner]
     assert list(map(len, optimizers.parameter_groups(inner))) == ([1, 1] if grouped else [2])
-    found, by_group = optimizers.clips(optimizer)
-    assert found is shared and [clip for clip, _ in by_group] == [own] * grouped
+    assert [clip for clip, _ in optimizers.clips(optimizer)] == [shared, *[own] * grouped]
     backward(layer)
     with optimizers.without_global_clips(optimizer):
         inner.step()

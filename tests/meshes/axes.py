@@ -35,7 +35,7 @@ def use(tensor=None, pipeline=1, context=1, expert=1, x=None, y=None, seed=0):
         tp_x=x,
         tp_y=y,
     )
-    mpu.model_parallel_manual_seed(seed, per_data_rank=True)
+    mpu.model_parallel_manual_seed(seed)
 
 
 def named(mesh):

@@ -77,15 +77,17 @@ def test_attention_without_its_group_is_named(monkeypatch):
 
 
 @FOUR
-def test_every_stage_names_an_unreduced_gradient_of_the_last(monkeypatch):
+def test_every_stage_names_a_wrong_gradient_of_the_last(monkeypatch):
     use(pipeline=2, tensor=2)
 
-    def unmarked(self, config):
+    def doubled(self, config):
         nn.Layer.__init__(self)
         self.layer = ops.RMSNorm(config.hidden_size)
+        factor = mpu.get_tensor_model_parallel_world_size()
+        self.layer.weight.register_hook(lambda grad: grad * factor)
 
-    monkeypatch.setattr(stages.Norm, "__init__", unmarked)
-    with pytest.raises(AssertionError, match=r"(?s)parameter 3\.layer\.weight .*unreduced"):
+    monkeypatch.setattr(stages.Norm, "__init__", doubled)
+    with pytest.raises(AssertionError, match=r"(?s)parameter 3\.layer\.weight .*2 times too"):
         assert_matches_dense(build({"pipeline"}, sequence_parallel=True), batch())
 
 

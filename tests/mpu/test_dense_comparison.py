@@ -36,22 +36,22 @@ def test_right_models_pass():
 
 
 def test_it_finds_an_unreduced_norm_gradient():
-    def build():
+    assert_finds(Model, r"parameter last\.weight.*unreduced.*GradientReducer", reducer=False)
+
+
+def test_a_missing_or_a_needless_mark_changes_nothing():
+    def without_a_mark():
         model = Model()
         model.last = ops.RMSNorm(8)
         return model
 
-    assert_finds(build, r"gradient of parameter last\.weight.*unreduced.*mark_partial_gradient")
-    assert_finds(Model, r"parameter last\.weight.*unreduced.*GradientReducer", reducer=False)
-
-
-def test_it_finds_a_gradient_that_is_reduced_needlessly():
-    def build():
+    def with_a_needless_one():
         model = Model(sequence_parallel=False)
         mpu.mark_partial_gradient(model.first)
         return model
 
-    assert_finds(build, rf"parameter first\.weight.*{degree()} times too large.*Remove its")
+    for build in (without_a_mark, with_a_needless_one):
+        assert_matches_dense(build, tensor(draw(12, 2, 8)))
 
 
 class HandWrittenRow(nn.Layer):

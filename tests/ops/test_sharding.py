@@ -301,3 +301,15 @@ def test_a_vendors_own_rule():
     )
     with pytest.raises(UsageError, match="lists 2 input"):
         ops.register_sharding(lambda ranks, x: rule(ranks, x, x))(lambda x: x)(inputs[0])
+
+
+@pytest.mark.parametrize("order", [*itertools.product([Shard(0), Replicate()], repeat=2)], ids=str)
+@pytest.mark.parametrize("second", [ops.rms_norm, paddle.multiply], ids=["ours", "Paddle's"])
+def test_gradients_add_up_over_backward_calls_whatever_their_placements(order, second):
+    rows = draw(4, 8)
+    weight = distribute(draw(8), LINE, [Replicate()])
+    for placement, operation in zip(order, (ops.rms_norm, second), strict=True):
+        out = operation(distribute(rows, LINE, [placement]), weight)
+        out.backward(distribute(np.ones((4, 8)), LINE, out.placements))
+    normed = rows / np.sqrt((rows**2).mean(1, keepdims=True) + 1e-6)
+    assert_whole_is(weight.grad, (normed + (normed if second is ops.rms_norm else rows)).sum(0))

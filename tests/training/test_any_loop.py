@@ -1,6 +1,7 @@
 """A seeded draw of a model, a mesh and a training loop, against one dense process in float64."""
 
 import contextlib
+import functools
 import itertools
 import random
 
@@ -25,33 +26,41 @@ MESHES = {
 
 
 class Block(nn.Layer):
-    """A norm, five query heads with one key head that every rank holds, and two adapters."""
+    """Two norms, five query heads with one key head that every rank holds, and two adapters."""
 
-    def __init__(self, sequence_parallel):
+    def __init__(self, sequence_parallel, is_marked):
         super().__init__()
         kind = "Sequence" * sequence_parallel
         column, row = (getattr(vl, f"{side}{kind}ParallelLinear") for side in ("Column", "Row"))
         heads = {"granularity": HEAD, "kv_heads": 1}
-        self.norm = ops.RMSNorm(WIDTH, sequence_parallel=sequence_parallel)
+        self.norm = ops.RMSNorm(WIDTH, sequence_parallel=sequence_parallel and is_marked)
+        self.head_norm = ops.RMSNorm(HEAD, 0.1, sequence_parallel=is_marked)
         self.up = column(WIDTH, 6 * HEAD, None, True, False, output_sizes=(5 * HEAD, HEAD), **heads)
         self.down = row(5 * HEAD, WIDTH, input_is_parallel=True, **heads)
         self.adapters = nn.LayerList(vl.Linear(WIDTH, WIDTH, bias_attr=False) for _ in range(2))
-        if sequence_parallel:
+        if sequence_parallel and is_marked:
             mpu.mark_partial_gradient(self.adapters)
 
     def forward(self, x, adapter):
-        return x + self.down(mix(self.up(self.norm(x)))) + self.adapters[adapter](x)
+        mixed = mix(self.up(self.norm(x)), self.head_norm)
+        return x + self.down(mixed) + self.adapters[adapter](x)
 
 
-def mix(heads):
+def normalised(x, weight, epsilon):
+    return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + epsilon) * weight
+
+
+def mix(heads, norm):
+    heads = norm(heads.reshape([0, -1, HEAD])).flatten(1)
     key = heads[:, -HEAD:].tile([1, heads.shape[1] // HEAD - 1])
     return paddle.tanh(heads[:, :-HEAD] * key)
 
 
 def dense_forward(w, x, blocks, adapter):
     for n in range(blocks):
-        normed = x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * w[f"{n}.norm.weight"]
-        mixed = mix(normed @ w[f"{n}.up.weight"] + w[f"{n}.up.bias"])
+        normed = normalised(x, w[f"{n}.norm.weight"], 1e-6)
+        head_norm = functools.partial(normalised, weight=w[f"{n}.head_norm.weight"], epsilon=0.1)
+        mixed = mix(normed @ w[f"{n}.up.weight"] + w[f"{n}.up.bias"], head_norm)
         x = (
             x
             + mixed @ w[f"{n}.down.weight"]
@@ -120,7 +129,7 @@ def on_the_cpu():
 class Loop:
     """Each event happens to both. Every rank draws the same ones."""
 
-    def __init__(self, seed, hybrid, folder):
+    def __init__(self, seed, hybrid, folder, is_marked):
         self.random, self.folder, self.saved = random.Random(seed), folder, None
         choose = self.random.choice
         self.segments = hybrid.get_sep_parallel_world_size(), hybrid.get_sep_parallel_rank()
@@ -129,7 +138,8 @@ class Loop:
             mpu.get_data_parallel_rank(),
         )
         self.sequence_parallel, self.main_grad = choose([False, True]), choose([False, False, True])
-        self.model = nn.LayerList(Block(self.sequence_parallel) for _ in range(choose([1, 2])))
+        blocks = (Block(self.sequence_parallel, is_marked) for _ in range(choose([1, 2])))
+        self.model = nn.LayerList(blocks)
         self.parameters = dict(self.model.named_parameters())
         whole = {
             name: draw(*shard_of(p).layout.shape, seed=n) / 3
@@ -140,14 +150,16 @@ class Loop:
         self.dense = Dense(whole, self.replicas)
         if self.main_grad:
             mix_precision_utils.MixPrecisionLayer(self.model, "float16")
-        # The emulator runs a bucket at once, so one that an idle rank does not join would block.
-        self.idles = vl.get_env_device() == "cpu" or choose([False, True])
-        options = {"bucket_size": choose([1, 200, None]), "overlap": not self.idles}
-        self.reducer = mpu.GradientReducer(self.model, **options)
+        self.reducer = self._reducer()
         self.scaler = choose([None, None, meshes.scaler(incr_every_n_steps=2)])
+        if self.main_grad and not self.reducer:
+            self.scaler = None  # Paddle's own unscales only `grad`
         names, count = self.random.sample(list(whole), len(whole)), choose([1, 2, 3])
         self.shares = [names[n::count] for n in range(count)]
         self.optimizers = [self._optimizer(share) for share in self.shares]
+
+    def _reducer(self):
+        return mpu.GradientReducer(self.model, bucket_size=self.random.choice([1, 200, None]))
 
     def _optimizer(self, names):
         members = [self.parameters[name] for name in names]
@@ -158,9 +170,11 @@ class Loop:
     def backward(self):
         choose = self.random.choice
         seeds = [(self.random.randrange(10**6), choose([0, 1])) for _ in range(choose([1, 1, 2]))]
-        idle = choose([None, None, *range(self.replicas)]) if self.idles else None
+        idle = choose([None, None, *range(self.replicas)])
         call = choose([mpu.checkpoint, lambda block, *inputs: block(*inputs)])
-        context = choose([self.reducer.no_sync, contextlib.nullcontext])
+        context = choose(
+            [contextlib.nullcontext, getattr(self.reducer, "no_sync", contextlib.nullcontext)]
+        )
         for replica in set(range(self.replicas)) - {idle}:
             calls = [(*draw(2, TOKENS, WIDTH, seed=s + replica), adapter) for s, adapter in seeds]
             self.dense.backward(replica, len(self.model), calls)
@@ -237,8 +251,45 @@ class Loop:
         np.testing.assert_allclose(found.numpy(), mine, rtol=0, atol=error, err_msg=name)
 
 
+class PlainLoop(Loop):
+    """It has no reducer, and makes only Paddle's own calls."""
+
+    def _reducer(self):
+        return None
+
+    def finish(self):
+        """Nothing completes the gradients before they are used."""
+
+    def clip(self, limit=20.0):
+        if not (self.scaler or self.main_grad):  # Paddle's function reads only `grad`
+            norm = nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+            assert norm.item() == pytest.approx(self.dense.clip(limit), 1e-4, 1e-4)
+
+    def step(self):
+        if self.dense.finish() > 50:
+            self.clip(5.0)
+        self.dense.update()
+        for optimizer in self.random.sample(self.optimizers, len(self.optimizers)):
+            self.scaler.step(optimizer) if self.scaler else optimizer.step()
+        if self.scaler:
+            self.scaler.update()
+        if self.scaler or self.random.choice([True, True, False]):
+            self.clear()
+        for name, parameter in self.parameters.items():
+            self.compare(name, parameter, self.dense.weights[name])
+
+
 EVENTS = {"backward": 8, "step": 4, "finish": 2, "clear": 1, "drop_one_ranks_batch": 1, "clip": 1}
 EVENTS |= {"freeze_or_thaw": 1, "save": 1, "roll_back": 1}
+
+
+def run(kind, seed, folder, is_marked):
+    options = MESHES[meshes.WORLD]
+    loop = kind(seed, meshes.use(**options[seed % len(options)]), folder, is_marked)
+    events = loop.random.choices(list(EVENTS), EVENTS.values(), k=20)
+    for event in [*events, "backward", "finish", "step"]:
+        print(event)
+        getattr(loop, event)()
 
 
 @meshes.TWO
@@ -246,9 +297,12 @@ EVENTS |= {"freeze_or_thaw": 1, "save": 1, "roll_back": 1}
 @meshes.NPU
 @pytest.mark.parametrize("seed", range(20))
 def test_any_loop_trains_as_one_dense_process_does(seed, shared_path):
-    options = MESHES[meshes.WORLD]
-    loop = Loop(seed, meshes.use(**options[seed % len(options)]), shared_path)
-    events = loop.random.choices(list(EVENTS), EVENTS.values(), k=20)
-    for event in [*events, "backward", "finish", "step"]:
-        print(event)
-        getattr(loop, event)()
+    run(Loop, seed, shared_path, is_marked=seed % 3 > 0)
+
+
+@meshes.TWO
+@meshes.FOUR
+@meshes.NPU
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_so_does_any_loop_with_no_reducer_and_no_marks(seed, shared_path):
+    run(PlainLoop, seed, shared_path, is_marked=False)

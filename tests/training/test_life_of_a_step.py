@@ -181,7 +181,7 @@ def test_a_groups_parameters_may_be_listed_in_any_way(listing):
     groups = [{"params": model[0].weight}, {"params": listing(model[1].weight)}]
     backward(30, 40)
     reducer.step(SGD(1.0, groups, grad_clip=nn.ClipGradByGlobalNorm(1.0)))
-    assert values(model) == [-0.6, -0.8]
+    assert values(model) == [-1, -1]  # a norm for each group, as in Paddle
 
 
 @pytest.mark.parametrize("clears", [False, True])

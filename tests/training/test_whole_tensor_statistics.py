@@ -94,11 +94,12 @@ def test_lamb_may_have_the_parameters_that_are_whole():
     close(model[2].weight, WEIGHTS[2] - 0.1 * ratio * direction, 1e-4)
 
 
-def test_paddles_clipping_function_is_refused_on_shards_only():
+def test_paddles_clipping_function_counts_each_element_once():
     model, _ = model_with_gradients()
-    with pytest.raises(UnsupportedError, match=r"reducer\.clip_grad_norm"):
-        nn.utils.clip_grad_norm_(iter(model.parameters()), 1.0)
-    close(nn.utils.clip_grad_norm_(model[2].weight, 1.0), np.linalg.norm(GRADS[2]))
+    close(nn.utils.clip_grad_norm_(model[2].weight, 1e9), np.linalg.norm(GRADS[2]))
+    norm = np.linalg.norm(list(map(np.linalg.norm, GRADS)))
+    close(nn.utils.clip_grad_norm_(iter(model.parameters()), 1.0), norm)
+    close(model[2].weight.grad, GRADS[2] / norm)
 
 
 @pytest.mark.parametrize("clip", [nn.ClipGradByNorm, nn.ClipGradByGlobalNorm])

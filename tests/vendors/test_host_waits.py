@@ -52,13 +52,23 @@ def test_a_step_with_accumulation_waits_once(scaled):
     model, batch = Model(), ids(0, 3)
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
     reducer, scaler = mpu.GradientReducer(model), paddle.amp.GradScaler(scaled, 8.0, 2.0, 0.5, 1)
-    for step in range(3):
+    for step in range(1, 8):
         with waits(0):
             for _ in range(5):
                 scaler.scale(model(batch, batch)).backward()
-        with waits(1) if step or not scaled else contextlib.nullcontext():
+        is_checked = step in (1, 2, 4)  # in which the replicas are compared
+        with contextlib.nullcontext() if is_checked else waits(1):
             assert reducer.step(optimizer, max_norm=1.0, scaler=scaler)
             optimizer.clear_grad()
+
+
+def test_a_step_without_a_reducer_adds_no_wait():
+    model, x = vl.ops.RMSNorm(4, sequence_parallel=True), tensor(draw(3, 4))
+    optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+    for step in range(1, 8):
+        with contextlib.nullcontext() if step in (1, 2, 4) else waits(0):
+            model(x).sum().backward()
+            optimizer.step()
 
 
 UPDATES = {

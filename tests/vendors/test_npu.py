@@ -14,9 +14,8 @@ from support import close, draw, fill, reference, share, tensor, variables, whol
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.backends.npu import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
-from vendor_layers.comm import mailboxes, rendezvous
-from vendor_layers.errors import BackendError, CollectiveError
-from vendor_layers.mesh.axes import current_mesh
+from vendor_layers.comm import rendezvous
+from vendor_layers.errors import BackendError
 from vendor_layers.mesh.team import Team
 
 npu = ranks.stand_in("paddle_custom_device.npu")
@@ -175,7 +174,7 @@ def test_an_even_sequence_never_makes_the_host_wait():
     x = tensor(draw(8, 2, 256))
     with contextlib.ExitStack() as stack:
         reads = [(paddle.Tensor, name) for name in ("numpy", "item", "tolist", "cpu")]
-        for owner, name in [*reads, (rendezvous, "exchange"), (mailboxes, "meet")]:
+        for owner, name in [*reads, (rendezvous, "exchange")]:
             stack.enter_context(mock.patch.object(owner, name, side_effect=AssertionError(name)))
         row(column(mpu.scatter_to_sequence_parallel_region(x))).sum().backward()
     assert x.grad.shape == [8, 2, 256]
@@ -218,40 +217,13 @@ def test_the_mp_configs_flags_are_honoured_or_on_record():
             setattr(configs, flag, False)
 
 
-def test_after_an_uneven_batch_no_step_waits_for_the_device_and_the_asking_ends():
+@pytest.mark.parametrize("is_cut_by_hand", [False, True])
+def test_shares_may_change_on_some_ranks_only_with_no_wait_for_the_device(is_cut_by_hand):
     column = vl.ColumnSequenceParallelLinear(4, 4, gather_output=False)
-    current_mesh().shares.clear()
-    asked = []
-    for length in (8, 7, 8, 8, 8, 8, 9, 8):
-        with (
-            mock.patch.object(paddle.Tensor, "numpy", side_effect=AssertionError),
-            mock.patch.object(mailboxes, "meet", side_effect=mailboxes.meet) as meet,
-        ):
-            out = column(mpu.scatter_to_sequence_parallel_region(tensor(draw(length, 4))))
+    for length in (8, 8, 7, 8, 9, 8):
+        x = draw(length, 4)
+        mine = tensor(share(x, 0)) if is_cut_by_hand else tensor(x)
+        with mock.patch.object(paddle.Tensor, "numpy", side_effect=AssertionError):
+            out = column(mine if is_cut_by_hand else mpu.scatter_to_sequence_parallel_region(mine))
             out.sum().backward()
-        asked.append(meet.call_count)
-        close(out, draw(length, 4) @ column.weight.numpy())
-    assert asked == [1, 1, 1, 1, 0, 0, 1, 1]
-
-
-def test_shares_that_were_once_cut_unevenly_by_hand_stay_right():
-    column = vl.ColumnSequenceParallelLinear(4, 4, gather_output=False)
-    for length in (7, 8, 8, 8, 8, 7):
-        mpu.scatter_to_sequence_parallel_region(paddle.ones([8, 1]))
-        close(column(tensor(share(draw(length, 4), 0))), draw(length, 4) @ column.weight.numpy())
-    current_mesh().shares.clear()
-
-
-def test_a_length_that_changes_on_one_rank_only_is_an_error():
-    group = paddle.distributed.new_group([0, 1])
-    with variables(VENDOR_LAYERS_TIMEOUT="3"):
-        team = Team(group)
-        assert team.shares("sequence", 6) == (6, 6)
-    with variables(VENDOR_LAYERS_TIMEOUT="1"):
-        team = Team(group)
-        if team.rank == 0:
-            assert team.shares("sequence", 6) == (6, 6)
-        else:
-            with pytest.raises(CollectiveError, match="pass sequence_length="):
-                team.shares("sequence", 5)
-    assert whole(vl.ColumnParallelLinear(2, 2).weight).shape == (2, 2)
+        close(out, x @ column.weight.numpy())

@@ -142,8 +142,6 @@ def test_loss_and_gradients(case, references):
         assert ignored_options() > before
     else:
         model = load_split(case, references, sequence_parallel=True)
-        with pytest.warns(UserWarning, match="no hook sums them"):
-            tiny.loss_of(family, model)
     assert_step(family, model, expected.loss, expected.gradients)
 
 

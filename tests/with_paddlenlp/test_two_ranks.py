@@ -2,7 +2,6 @@
 
 import functools
 import tempfile
-import warnings
 
 import numpy as np
 import paddle
@@ -275,12 +274,18 @@ def test_uneven_shards_are_refused():
         model(paddle.ones([1, 7], "int64"))
 
 
-def test_sequence_parallel_without_hooks_warns():
-    with pytest.warns(UserWarning, match="no hook sums them"):
-        tiny.step(tiny.build("Llama", 2, sequence_parallel=True, hooks=False))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*no hook sums them")
-        tiny.step(tiny.build("Llama", 2, sequence_parallel=True))
+def test_sequence_parallel_without_hooks_gets_the_same_gradients_at_the_step():
+    found = []
+    for hooks in (True, False):
+        paddle.seed(0)
+        model = tiny.build("Llama", 2, sequence_parallel=True, hooks=hooks)
+        if found:
+            model.set_state_dict(found[0].state_dict())
+        tiny.step(model)
+        paddle.optimizer.SGD(0.0, model.parameters()).step()
+        found.append(model)
+    for hooked, plain in zip(*(model.parameters() for model in found), strict=True):
+        np.testing.assert_allclose(plain.grad.numpy(), hooked.grad.numpy(), atol=1e-6)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations.common import Function
 from vendor_layers.integrations.lora import keep_vendor_layer
 from vendor_layers.mesh.axes import TENSOR, current_mesh
-from vendor_layers.mesh.records import has_partial_gradient, record_of
+from vendor_layers.mesh.records import record_of
 from vendor_layers.parallel.tensor.functional import is_even
-from vendor_layers.training.watch import existing_watch
 
 
 def _require_even(name: str, layer: Any, assumer: str) -> None:
@@ -81,20 +78,3 @@ def lora_wrapper(replace_module: Function) -> Function:
         return result
 
     return checked
-
-
-def warn_if_never_summed(weight: Tensor) -> None:
-    """Without hooks, a sequence-parallel model trains on one rank's part of a norm's gradient."""
-    if (
-        has_partial_gradient(weight)
-        and not weight.stop_gradient
-        and paddle.is_grad_enabled()
-        and not ((watch := existing_watch(weight)) and (watch.unattended or watch.listener))
-        and current_mesh().size(TENSOR) > 1
-    ):
-        warnings.warn(
-            "vendor_layers: under sequence parallel each rank has only a part of the norms' "
-            "gradients, and no hook sums them. Call register_sequence_parallel_allreduce_hooks or "
-            "use mpu.GradientReducer, unless you sum them yourself.",
-            stacklevel=1,  # one place, so that it is shown once
-        )

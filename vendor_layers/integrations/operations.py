@@ -18,7 +18,6 @@ from vendor_layers.integrations.common import (
     only_the_library_fuses,
     remembered,
 )
-from vendor_layers.integrations.guards import warn_if_never_summed
 from vendor_layers.mesh.records import record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.amp import without_autocast
@@ -35,7 +34,6 @@ _HEAD_BIAS = Refusal(
 
 def _rms_norm(original: Function, layer: Any, x: Tensor, fused: bool) -> Tensor:
     weight = layer.weight
-    warn_if_never_summed(weight)
     if fused and only_the_library_fuses("rms_norm"):
         return original(layer, x)
     # The libraries' result has the weight's dtype, and ours has that of x.

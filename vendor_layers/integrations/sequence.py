@@ -11,7 +11,6 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp, Sca
 
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations.common import Function, in_dynamic_mode
-from vendor_layers.integrations.guards import warn_if_never_summed
 from vendor_layers.integrations.overrides import for_model_forward, overridden
 
 
@@ -115,9 +114,3 @@ def _check_length(config: Any, embedding: Any, inputs: tuple[Tensor, ...]) -> No
 
 def require_configured_length(embedding: Any, config: Any) -> None:
     embedding.register_forward_pre_hook(functools.partial(_check_length, config))
-
-
-@in_dynamic_mode
-def norm_wrapper(original: Function, norm: Any, *args: Any, **kwargs: Any) -> Tensor:
-    warn_if_never_summed(norm.weight)
-    return original(norm, *args, **kwargs)

@@ -16,6 +16,7 @@ import paddle
 from vendor_layers.layout import whole_number
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
 from vendor_layers.paddle_internals import random
+from vendor_layers.paddle_internals.generators import cpu_restorer
 from vendor_layers.paddle_internals.random import RANK_STREAM, has_stream
 
 _MEGATRON_NAME = "model-parallel-rng"
@@ -35,7 +36,7 @@ _draws_alike = ContextVar("the default stream is alike on all data ranks", defau
 def get_rng_tracker() -> Any:
     """Fleet's own tracker, with Megatron's `fork`, `get_states` and `set_states` added to it.
 
-    Use `with get_rng_tracker().fork():` around dropout on activations that are split.
+    Inside `with get_rng_tracker().fork():`, each tensor rank draws its own numbers.
     """
     tracker = random.tracker()
     tracker.fork = _fork
@@ -66,9 +67,9 @@ def model_parallel_manual_seed(seed: int, *, per_data_rank: bool = False) -> Non
     """Seed the default stream with `seed`, and the forked one differently on each model rank.
 
     Args:
-        per_data_rank: Make both streams differ between ranks that see different data, so that
-            their dropout masks do. The first data rank's stay as they are, and our layers draw
-            their weights alike on all. `GradientReducer` copies other layers' from the first.
+        per_data_rank: Make all draws, such as `paddle.rand`, differ between ranks that see
+            different data. Dropout masks differ anyway. Our layers still draw their weights alike
+            on all ranks, and `GradientReducer` copies other layers' from the first.
     """
     seed, mesh = whole_number("seed", seed, 0), current_mesh()
     mesh.seed = seed
@@ -174,10 +175,10 @@ def restorer(streams: Mapping[str, Any]) -> Callable[[], None]:
         elif is_named(name):
             stream = name.removeprefix(_TRACKED), random.imported_state(data)
             steps.append(functools.partial(random.set_stream, *stream))
+        elif name == _HOST:
+            steps.append(cpu_restorer(data))
         else:
-            device = "cpu" if name == _HOST else None
-            state = random.imported_state(data, device)
-            steps.append(functools.partial(paddle.set_rng_state, state, device))
+            steps.append(functools.partial(paddle.set_rng_state, random.imported_state(data)))
 
     def restore() -> None:
         for step in steps:

@@ -70,6 +70,7 @@ class Record:
         is_first_copy: False if an earlier pipeline stage holds it too.
         is_clipped: Whether it counts in a norm, and is scaled by one.
         declared_by_user: Whether its parts were stated, through `mpu` or by `retrofit()`.
+        is_known_whole: Whether it is certain to be no undeclared shard, as in a model built dense.
         foreign_rule: What another library has marked it with, if we cannot follow that.
         has_reducer: Whether a `GradientReducer` completes its gradient.
     """
@@ -84,6 +85,7 @@ class Record:
     is_first_copy: bool = True
     is_clipped: bool = True
     declared_by_user: bool = False
+    is_known_whole: bool = False
     foreign_rule: str = ""
     has_reducer: bool = False
 
@@ -303,6 +305,10 @@ def mark_tied(parameter: Tensor, is_first_copy: bool, tie: Tie | None = None) ->
     record = _stored(parameter)
     _store(parameter, replace(record, tie=tie or record.tie, is_first_copy=is_first_copy))
     parameter.is_firstly_shared = is_first_copy
+
+
+def mark_whole(parameter: Tensor) -> None:
+    _store(parameter, replace(_stored(parameter), is_known_whole=True))
 
 
 def mark_staged(parameter: Tensor) -> None:

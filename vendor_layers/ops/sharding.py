@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -33,6 +34,7 @@ from vendor_layers.tensors.kinds import require_local
 from vendor_layers.tensors.views import view
 
 _Operation = TypeVar("_Operation", bound=Callable[..., Any])
+_HAS_HOOK = "vendor_accumulates_alike"
 _INDICES = (paddle.int32, paddle.int64)
 
 
@@ -117,6 +119,26 @@ def _local(x: Tensor) -> Tensor:
     return local_piece(x) if x.is_dist() else x
 
 
+def _accumulate_alike(leaf: Tensor, mesh: ProcessMesh, axes: Sequence[MeshAxis]) -> None:
+    """Paddle adds to a leaf's gradient rank by rank, whatever the placements of the two."""
+    if getattr(leaf, _HAS_HOOK, False):
+        return
+    setattr(leaf, _HAS_HOOK, True)
+    owner = weakref.ref(leaf)
+
+    def as_the_gradient_so_far(grad: Tensor) -> Tensor | None:
+        total = getattr(owner(), "grad", None)
+        if total is None or not total.is_dist():
+            return None
+        source, target = _placements(grad, mesh), _placements(total, mesh)
+        if all(map(same, source, target)):
+            return None
+        moved = move(_local(grad), grad.shape, axes, source, target)
+        return _distributed(moved, grad.shape, mesh, target)
+
+    leaf.register_hook(as_the_gradient_so_far)
+
+
 class _Boundary(Function):
     label = "An operation on distributed tensors"
     remedy = "Call it on local tensors to use create_graph=True."
@@ -133,14 +155,13 @@ class _ToLocal(_Boundary):
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         x = inputs[0]
         self.shape, self.was_at, self.was_dist = x.shape, _placements(x, self.mesh), x.is_dist()
-        self.is_leaf = x.is_leaf
+        if self.was_dist and x.is_leaf and self.needs[0]:
+            _accumulate_alike(x, self.mesh, self.axes)
         return view(move(_local(x), x.shape, self.axes, self.was_at, self.at)), ()
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor]:
-        # Paddle adds to a leaf's gradient rank by rank, whatever the placements of the two.
-        may_stay = self.was_dist and not self.is_leaf
         target = [
-            gradient if may_stay and same(was, now) else gradient_placement(was)
+            gradient if self.was_dist and same(was, now) else gradient_placement(was)
             for was, now, gradient in zip(self.was_at, self.at, self.gradient_at, strict=True)
         ]
         grad = move(grads[0], self.shape, self.axes, self.gradient_at, target)

@@ -15,6 +15,8 @@ from paddle.optimizer import Optimizer
 
 from vendor_layers import settings
 from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.paddle_internals.autograd import all_objects
+from vendor_layers.paddle_internals.optimizers import parameter_groups
 
 _SLOT_FIELDS = ("_accumulators", "_master_weights", "_already_create_accumulator")
 
@@ -138,3 +140,13 @@ class OptimizerState:
                     and "FP32_DenseTensor" in lists
                 ):
                     lists.update({k: v and [[] for _ in v] for k, v in lists.items()})
+
+
+def refresh_master_weights(parameters: Sequence[Tensor]) -> None:
+    """After new values were put into 16-bit parameters, which the next update would overwrite."""
+    narrow = {id(parameter) for parameter in parameters if parameter.element_size() == 2}
+    for item in all_objects() if narrow else ():
+        masters = vars(item).get("_master_weights", {}) if issubclass(type(item), Optimizer) else {}
+        for parameter in (p for group in parameter_groups(item) for p in group) if masters else ():
+            if id(parameter) in narrow and parameter.name in masters:
+                masters[parameter.name].copy_(parameter.detach().astype("float32"), False)

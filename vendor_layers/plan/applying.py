@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import fnmatch
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers.checkpoint.formats.stored import some
 from vendor_layers.errors import UsageError
 from vendor_layers.layers import conversion, direct_use
 from vendor_layers.layers.head import TiedHead
@@ -58,8 +56,9 @@ def parallelize(model: nn.Layer, plan: Mapping[str, Style | str]) -> nn.Layer:
         _cut(parameter, shard, team)
     for change in changes:
         _apply(change)
-    if any(change.style.sequence_parallel for change in changes):
-        _warn_of_unplanned(model, changes)
+    for parameter in model.parameters():
+        if not records.record_of(parameter).splits:
+            records.mark_whole(parameter)
     direct_use.watch(named, split, are_split=True)
     return model
 
@@ -166,20 +165,3 @@ def _apply(change: _Change) -> None:
 
 def scatter_output(layer: nn.Layer, inputs: object, output: Tensor) -> Tensor:
     return regions.scatter_to_sequence_parallel_region(output)
-
-
-def _warn_of_unplanned(model: nn.Layer, changes: list[_Change]) -> None:
-    planned = {id(parameter) for change in changes for parameter in change.layer.parameters()}
-    if left := [
-        name
-        for name, parameter in model.named_parameters()
-        if id(parameter) not in planned
-        and not parameter.is_distributed
-        and not records.has_partial_gradient(parameter)
-    ]:
-        warnings.warn(
-            f"The plan is sequence-parallel, and says nothing of {some(left)}. One that sees only "
-            "a share of the tokens gets a wrong gradient: give its layer 'sequence_replicated'. "
-            "Give the others 'replicated'.",
-            stacklevel=3,
-        )

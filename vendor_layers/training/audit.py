@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from paddle import Tensor
 
+from vendor_layers.mesh.axes import PARTS, TENSOR
+from vendor_layers.mesh.records import Record
 from vendor_layers.mesh.team import Team
 from vendor_layers.training import inference, replicas
 from vendor_layers.training.duties import Duties, Duty
@@ -14,6 +16,11 @@ from vendor_layers.training.watch import existing_watch, watch_of
 
 # Gradients that are zero or have overflowed show nothing, as is usual in the first steps.
 _STEPS_OF_RETRIES = 32
+
+
+def _is_whole(record: Record) -> bool:
+    """Not so a 2-D norm's, which states its own sums."""
+    return not record.real_splits and record.summed.isdisjoint(PARTS[TENSOR])
 
 
 class Audit:
@@ -69,7 +76,7 @@ class Audit:
     def _decide_tensor_axis(self, trained: Sequence[tuple[Tensor, Duty]]) -> set[int]:
         """Returns the `id` of those whose gradients showed nothing."""
         duties, unclear = self._duties, set()
-        whole = [(p, duty) for p, duty in trained if not duty.record.real_splits]
+        whole = [(p, duty) for p, duty in trained if _is_whole(duty.record)]
         whole.sort(key=lambda member: bool(member[1].record.distinct))
         common = sum(not duty.record.distinct for _, duty in whole)  # which all data ranks have
         judge = inference.TensorAxisJudge(self._name_of, self._hooked)
@@ -104,7 +111,7 @@ class Audit:
         by_team: dict[tuple[Team, bool], list[Tensor]] = {}
         for parameter, duty in trained:
             for team in (*duty.averaged, *duty.summed):
-                if team is not duties.tensor and team not in duties.splitting:
+                if not self._is_in_tensor_group(team) and team not in duties.splitting:
                     by_team.setdefault((team, team in duty.summed), []).append(parameter)
         for (team, is_sum), parameters in by_team.items():
             found = inference.gather_evidence(parameters, team, measures=False)

@@ -16,6 +16,7 @@ from paddle import Tensor
 
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.checksums import checksum, differ_beyond_rounding, differing
+from vendor_layers.mesh.records import record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.tensors.placement import FEATURES, TOKENS, UNKNOWN, WHOLE
@@ -149,6 +150,9 @@ class TensorAxisJudge:
 
     def _is_shared_by_features(self, parameter: Tensor) -> bool:
         """Beside split features, anything but a norm or a number may be an undeclared shard."""
+        record = record_of(parameter)
+        if record.is_known_whole or record.declared_by_user:
+            return True
         owner = type(self._owners.layer_of(parameter))
         return parameter.size == 1 or any("norm" in c.__name__.lower() for c in owner.__mro__)
 

@@ -47,14 +47,16 @@ def check_replicas(
     is_first: bool,
 ) -> None:
     """Raise, on every rank of the stage, for the first parameter whose copies differ."""
-    shared = [(p, duty) for p, duty in members if duty.record.is_synchronised and has_value(p)]
+    shared = [(p, duty) for p, duty in members if duty.record.is_synchronised]
     by_team: dict[Team, list[Tensor]] = {}
     for parameter, duty in shared:
         for team in duty.copies:
             by_team.setdefault(team, []).append(parameter)
-    sums = {id(p): checksum(p) for group in (*by_team.values(), *ties.values()) for p in group}
+    sums = {id(p): checksum(p if has_value(p) else None) for p, _ in shared}
     drifted: dict[int, list[int]] = {}
-    for team, parameters in (*by_team.items(), *ties.items()):
+    for team, parameters in ties.items():
+        by_team[team] = [parameter for parameter in parameters if id(parameter) in sums]
+    for team, parameters in by_team.items():
         flags = differing([sums[id(parameter)] for parameter in parameters], team)
         for parameter, differs in zip(parameters, flags, strict=True):
             if differs and _has_drifted(parameter, team):

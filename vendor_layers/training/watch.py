@@ -118,7 +118,7 @@ class Watch:
         self.added_at, parameter = tick(), self._parameter()
         self._carries.clear()  # left only if `main_grad` is a new tensor
         try:
-            if self.observation.is_wanted:
+            if self.observation.is_wanted and parameter is not None:
                 self.observation.note_addition(parameter)
             if (listener := self._listener()) is not None:
                 listener.after_addition(parameter)

@@ -37,8 +37,10 @@ from vendor_layers.checkpoint.live.staging import Staged
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.layout import Shard
 from vendor_layers.mesh.axes import PIPELINE
+from vendor_layers.mesh.random import restorer
 from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.lazy import is_lazy
+from vendor_layers.paddle_internals.optimizer_state import refresh_master_weights
 from vendor_layers.training import stage_copies
 
 
@@ -150,6 +152,7 @@ class _Loading:
             )
         self._last_steps += [live.tensor.initialize for live in missing if is_lazy(live.tensor)]
         changes.require_same_scales(contents, tensors)
+        self._loaded = [live.tensor for live in tensors if sources[live.name]]
         for live in (live for live in tensors if sources[live.name]):
             self._allow_for_unknown_parts(live, sources[live.name][0].stored)
         if request.optimizer is not None:
@@ -314,6 +317,10 @@ class _Loading:
 
     def _require_nothing_dropped(self, unused: set[str]) -> None:
         changes.require_adapters_used(self._contents, unused)
+        stored = set(self._contents.tensors["model"])
+        if 2 * len(unused) > len(stored):  # an excerpt, which may leave out layers but not parts
+            layers = {name.rpartition(".")[0] for name in stored - unused}
+            unused = {name for name in unused if name.rpartition(".")[0] in layers}
         if unused:
             where = self._path / (self._contents.entry or "")
             raise CheckpointError(
@@ -338,7 +345,7 @@ class _Loading:
         ranks = [(report["place"], report["seeds"]) for report in reports]
         try:
             states, causes = resumption.streams(ranks, paddle.get_device().partition(":")[0])
-            self._last_steps += streams.restoring_steps(states)
+            self._last_steps.append(restorer(states))
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             if isinstance(error, CheckpointError):
                 raise
@@ -351,5 +358,7 @@ class _Loading:
     def assign(self) -> None:
         while self._staged:
             self._staged.popitem()[1].assign()
+        if self._optimizer is None:
+            refresh_master_weights(self._loaded)
         for step in self._last_steps:
             step()

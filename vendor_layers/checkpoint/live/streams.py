@@ -11,7 +11,7 @@ import hashlib
 import json
 import random as python_random
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from vendor_layers.checkpoint.live.job import Job
 from vendor_layers.errors import CheckpointError
 from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
-from vendor_layers.paddle_internals.generators import cpu_restorer, seeded_state
+from vendor_layers.paddle_internals.generators import seeded_state
 
 EXTRA = "extra"
 _PYTHON, _NUMPY, _HOST = "Python", "NumPy", "Paddle CPU"
@@ -68,12 +68,6 @@ def _new_stream(name: str, *entropy: Any) -> Any:
         kind = getattr(np.random, np.random.get_state(legacy=False)["bit_generator"])
         return np.random.RandomState(kind(seed)).get_state(legacy=False)
     return seeded_state(seed)
-
-
-def restoring_steps(states: Mapping[str, Any]) -> list[Callable[[], None]]:
-    """It checks the states, and changes nothing yet."""
-    others = random.restorer({name: state for name, state in states.items() if name != _HOST})
-    return [others, cpu_restorer(states[_HOST])] if _HOST in states else [others]
 
 
 class Resumption:
