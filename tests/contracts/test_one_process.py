@@ -19,6 +19,8 @@ from vendor_layers.paddle_internals import (
     autograd,
     devices,
     fleet,
+    generators,
+    layer_names,
     layer_state,
     layers,
     main_grad,
@@ -147,6 +149,23 @@ def test_autograd_graph_shows_its_steps_and_its_parameters():
     assert "Tanh" in list(graph.values())[-1].name
     leaves = {address for address, node in graph.items() if node.name == autograd.LEAF}
     assert leaves == set(map(autograd.node_of, layer.parameters())) <= autograd.parameter_nodes()
+
+
+def test_generators_give_a_seeds_state_and_take_one_back():
+    restore = generators.cpu_restorer(generators.seeded_state(7))
+    paddle.seed(7)
+    expected = paddle.rand([3]).tolist()
+    restore()
+    assert paddle.rand([3]).tolist() == expected
+
+
+def test_layer_names_list_a_layer_under_each_of_its_names():
+    shared = linear()
+    assert [name for name, _ in layer_names.named_layers(nn.Sequential(shared, shared))] == [
+        "",
+        "0",
+        "1",
+    ]
 
 
 def test_owners_give_a_parameter_its_layer_and_its_name():
@@ -325,7 +344,8 @@ def test_optimizers_clips_can_be_read_and_set_aside(grouped):
     optimizer = mix_precision_utils.MixPrecisionOptimizer(inner)
     assert optimizers.nesting(optimizer) == [optimizer, inner]
     assert list(map(len, optimizers.parameter_groups(inner))) == ([1, 1] if grouped else [2])
-    assert [clip for clip, _ in optimizers.clips(optimizer)] == [shared, *[own] * grouped]
+    assert [clip for clip, _ in optimizers.clips(inner)] == [shared, *[own] * grouped]
+    assert [clip for clip, _ in optimizers.clips(optimizer)] == [shared]  # it joins the groups
     backward(layer)
     with optimizers.without_global_clips(optimizer):
         inner.step()

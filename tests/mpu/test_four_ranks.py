@@ -107,12 +107,15 @@ def test_the_users_own_fleet_is_adopted():
 
 def test_a_layer_built_before_the_groups_says_that_it_stays_whole():
     mpu.destroy_model_parallel()
+    paddle.seed(0)
     column, loss = vl.ColumnParallelLinear(4, 4), vl.ParallelCrossEntropy()
     mpu.initialize_model_parallel(2)
     with pytest.warns(FallbackWarning, match="built before the tensor group"):
         logits = column(tensor(draw(1, 4)))
-    with pytest.warns(FallbackWarning, match="built before the tensor group"):
-        loss(logits, paddle.to_tensor([0]))
+    close(
+        loss(logits, paddle.to_tensor([0])),
+        -paddle.nn.functional.log_softmax(logits)[:, :1].numpy(),
+    )
 
 
 def test_sizes_that_do_not_fit_are_refused():

@@ -26,7 +26,7 @@ def attended(x):
         x.reshape([1, -1, 1, 2]),
         paddle.eye(x.size // 2).reshape([1, x.size // 2, 1, -1]),
     )
-    return (ops.attention(heads * 0, heads, value, dropout=0.5) == 0).astype("float32")
+    return (ops.attention(heads * 1e-3, heads, value, dropout=0.5) == 0).astype("float32")
 
 
 DROPOUTS = {

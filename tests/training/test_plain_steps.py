@@ -19,6 +19,7 @@ from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import at_degree_one
 from vendor_layers.mesh.records import shard_of
+from vendor_layers.training import lanes
 
 pytestmark = [TWO, NPU]
 X = draw(6, 4)
@@ -130,7 +131,7 @@ def on_own_batch(model, x):
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (regularised, r"norm\.weight .* both from work .* copy_to_tensor_model_parallel_region"),
+        (regularised, r"norm\.weight .* both from work .*copy_to_tensor_model_parallel_region"),
         (gated, r"last\.weight .* If it is this rank's shard"),
         (on_own_batch, r"last\.weight .* differs between ranks .* the same batch"),
     ],
@@ -162,7 +163,7 @@ def test_a_parameter_that_drifts_is_named(mesh, has_reducer):
     optimizer, reducer = SGD(0.01, model.parameters()), has_reducer and mpu.GradientReducer(model)
     with pytest.raises(UsageError, match=r"after\.bias.* differs between ranks \[0, 1\].* drifted"):
         for step in range(8):
-            model(tensor(X, False)).backward()
+            model(mpu.get_batch_on_this_cp_rank(tensor(X, False), 0)).backward()
             reducer.step(optimizer) if reducer else optimizer.step()
             optimizer.clear_grad()
             if (step, ME) == (4, 1):
@@ -179,7 +180,7 @@ def test_replicas_are_reduced_once(mesh, share, by_hand):
     for _ in range(3):
         backward(1 + ME, 10 * ME)
         for parameter in model.parameters() if by_hand else ():
-            paddle.distributed.all_reduce(parameter.grad.scale_(share))
+            paddle.distributed.all_reduce(parameter.grad.detach().scale_(share))
         optimizer.step()
         optimizer.clear_grad()
     assert values(model) == [-9 * share, -30 * share]
@@ -291,7 +292,7 @@ def test_an_overflow_on_one_stage_skips_the_step_on_both():
     before = [parameter.numpy() for parameter in model.parameters()]
     schedule.forward_backward_pipeline([x, x], own_scaler)
     if ME == 0:
-        model.parameters()[-1].grad.scale_(math.inf)
+        model.parameters()[-1].grad.detach().scale_(math.inf)
     own_scaler.step(SGD(1.0, model.parameters()))
     np.testing.assert_equal([parameter.numpy() for parameter in model.parameters()], before)
 
@@ -335,14 +336,18 @@ def test_fleets_sharded_optimizer_sees_each_steps_gradient(splits_parameters):
 
 
 @NPU
+@pytest.mark.parametrize("skipped", ["the batch", "one parameter"])
 @pytest.mark.parametrize("meeting", ["all_reduce", "barrier"])
-def test_a_rank_may_skip_a_batch_and_meet_the_others_before_the_step(meeting):
+def test_a_rank_may_skip_work_and_meet_the_others_before_the_step(meeting, skipped, monkeypatch):
+    monkeypatch.setattr(lanes, "_SECONDS_FOR_A_LATE_RANK", 0.3)
     use()
     model, backward = weights(0.0, 0.0)
     optimizer, reducer = SGD(1.0, model.parameters()), mpu.GradientReducer(model, bucket_size=1)
     for step in range(3):
         if (ME, step) != (1, 1):
             backward(1, 2)
+        elif skipped == "one parameter":
+            model[0].weight.sum().backward()
         if meeting == "barrier":
             paddle.distributed.barrier()
         else:
@@ -352,7 +357,7 @@ def test_a_rank_may_skip_a_batch_and_meet_the_others_before_the_step(meeting):
             assert one.item() == 2
         reducer.step(optimizer)
         optimizer.clear_grad()
-    assert values(model) == [-2.5, -5]
+    assert values(model) == [-2.5 if skipped == "the batch" else -3, -5]
 
 
 def test_what_was_built_before_the_groups_is_right_or_refused():

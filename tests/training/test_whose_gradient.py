@@ -10,7 +10,7 @@ from support import close, draw, fill, from_all, tensor
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
-from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.errors import UnsupportedError
 
 pytestmark = FOUR
 
@@ -107,11 +107,14 @@ def test_layers_with_a_group_of_their_own(tensor_degree, rank_lists):
     close(norm.weight.grad, dnorm)
 
 
-def test_partial_gradients_beside_an_own_group_need_that_group_named():
+def test_partial_gradients_beside_an_own_group_are_summed_over_it():
     use()
-    column = vl.ColumnParallelLinear(4, 4, mp_group=mpu.get_data_parallel_group())
-    with pytest.raises(UsageError, match="group="):
-        mpu.GradientReducer(nn.Sequential(ops.RMSNorm(4, sequence_parallel=True), column))
+    group, norm, x = mpu.get_data_parallel_group(), ops.RMSNorm(4), draw(8, 4)
+    column = vl.ColumnSequenceParallelLinear(4, 4, nn.initializer.Constant(1.0), mp_group=group)
+    reducer = mpu.GradientReducer(model := nn.Sequential(norm, column))
+    model(mpu.scatter_to_sequence_parallel_region(tensor(x), group)).sum().backward()
+    reducer.finish()
+    close(norm.weight.grad, 4 * (x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6)).sum(0))
 
 
 @TWO
@@ -125,15 +128,15 @@ def test_paddles_own_layer_tells_its_group():
     close(layer.weight, np.full((2, 2), ME))
 
 
-def test_dropout_differs_between_data_ranks_on_request_and_weights_do_not():
+def test_other_draws_differ_between_data_ranks_on_request_and_weights_do_not():
     use(mp=2)
 
     def start(**options):
         mpu.model_parallel_manual_seed(3, **options)
         weight = vl.ColumnParallelLinear(4, 4).weight.numpy().tobytes()
-        shared = nn.functional.dropout(paddle.ones([64])).numpy().tobytes()
+        shared = paddle.rand([64]).numpy().tobytes()
         with mpu.get_rng_tracker().fork():
-            forked = nn.functional.dropout(paddle.ones([64])).numpy().tobytes()
+            forked = paddle.rand([64]).numpy().tobytes()
         return [from_all(x, paddle.distributed.get_group()) for x in (weight, shared, forked)]
 
     default, varied = start(), start(per_data_rank=True)

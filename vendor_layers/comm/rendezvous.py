@@ -18,6 +18,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.stores import STORE_ERRORS, global_store
 
 _STORE_HOST = 0
+_PRESENT, _ABSENT = 1, 2
 _rounds: Counter[tuple[int, str]] = Counter()
 
 
@@ -87,3 +88,36 @@ def roll_call(group: Group, topic: str, seconds: float) -> list[int]:
     if group.ranks[group.rank] == _STORE_HOST:
         time.sleep(seconds)  # keeps the store up while later survivors finish their own count
     return silent
+
+
+class Quorum:
+    """Tells whether all of a group's ranks have come to one place, without waiting long for them.
+
+    Those that do come get the same answer, however late.
+    """
+
+    def __init__(self, group: Group, topic: str) -> None:
+        _rounds[group.id, topic] += 1
+        self._group, self._topic, self._turn = group, topic, 0
+        self._prefix = f"vendor_layers/{group.id}/{topic}/{_rounds[group.id, topic]}"
+
+    def is_complete(self, seconds: float) -> bool:
+        """A rank may ask once in each turn. The first to reach a verdict posts it for all."""
+        store, key, size = global_store(), f"{self._prefix}/{self._turn % 2}", self._group.nranks
+        count, deadline, pause = store.add(f"{key}/present", 1), time.monotonic() + seconds, 0.0002
+        while not store.add(f"{key}/verdict", 0) and count < size and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(2 * pause, 0.02)
+        if store.add(f"{key}/judges", 1) == 1:
+            store.add(f"{key}/verdict", _PRESENT if count == size else _ABSENT)
+        deadline = time.monotonic() + settings.timeout()
+        while not (verdict := store.add(f"{key}/verdict", 0)):
+            if time.monotonic() > deadline:
+                raise calls.stall(self._group.ranks, self._topic, settings.timeout())
+        return verdict == _PRESENT
+
+    def next_turn(self) -> None:
+        """Every rank calls it once it knows that no other will ask in this turn."""
+        for name in ("present", "judges", "verdict") if self._group.rank == 0 else ():
+            global_store().set(f"{self._prefix}/{self._turn % 2}/{name}", "0")
+        self._turn += 1

@@ -51,9 +51,9 @@ def copy_tensor_model_parallel_attributes(
 def mark_partial_gradient(*parameters: Tensor | nn.Layer) -> None:
     """Say that each rank uses these replicated parameters on a different part of the data.
 
-    `GradientReducer` then sums their gradients over the tensor group. That is right for a norm
-    under sequence parallel, a per-head norm, and the unsplit factor of a LoRA adapter. This is
-    Paddle's `sequence_parallel` mark. A layer stands for all its parameters.
+    Their gradients are then summed over the tensor group. The first step finds most such
+    parameters by itself, and names any that need this call. It sets Paddle's `sequence_parallel`
+    mark. A layer stands for all its parameters.
     """
     for item in parameters:
         for parameter in item.parameters() if isinstance(item, nn.Layer) else [item]:

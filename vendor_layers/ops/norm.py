@@ -193,9 +193,8 @@ class RMSNorm(nn.Layer):
     """`rms_norm` with a weight that starts at 1.
 
     Args:
-        sequence_parallel: Each rank of the tensor group gives it different data: its share of
-            the sequence, or its own heads. This marks the weight, so that `GradientReducer` or
-            Paddle's hooks sum its gradient.
+        sequence_parallel: Give the weight Paddle's mark of that name, as its hooks need. Our own
+            steps find out for themselves that a norm sees only this rank's tokens or heads.
     """
 
     def __init__(

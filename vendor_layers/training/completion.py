@@ -147,7 +147,7 @@ class Completion:
         background = current_mesh().background_group() if self.duties.axes else None
         if background is not None and self.lanes and self.lanes[0].team.ranks == background.ranks:
             self._early = self.lanes[0]
-            self._early.run_in(Team(background))
+            self._early.overlap_in(Team(background))
 
     def serve_optimizer(
         self, buckets: Sequence[Sequence[Tensor]], others: OtherReducers, is_sharded: bool

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable
 import paddle
 from paddle import Tensor
 
+from vendor_layers.comm.rendezvous import Quorum
 from vendor_layers.mesh.checksums import checksum
 from vendor_layers.mesh.team import Team
 from vendor_layers.tensors.kinds import cast
@@ -22,8 +23,10 @@ from vendor_layers.training.gradients import (
     gradient_or_zeros,
     set_gradient,
 )
+from vendor_layers.training.observation import running
 
 Run = list[Tensor]
+_SECONDS_FOR_A_LATE_RANK = 2.0  # after which this step goes without overlap
 
 
 def _fingerprint(run: Run) -> Tensor:
@@ -43,22 +46,24 @@ class Lane:
     ) -> None:
         self.team, self.average, self._carrier = team, average, team
         self.is_stale: Tensor | None = None
+        self._quorum: Quorum | None = None
         self._never_early = never_early
         self._unconfirmed: list[Run] = []
         self._used: set[int] = set()
         self.buckets = [bucket for bucket in buckets if bucket]
         self._reset()
 
-    def run_in(self, carrier: Team) -> None:
-        """Reduce in another group of the same ranks. A rank that skips a batch begins its buckets
-        late, and may make collective calls of its own before that."""
-        self._carrier = carrier
+    def overlap_in(self, carrier: Team) -> None:
+        """Begin buckets during backward, in another group of the same ranks: the model's own
+        collectives may fall between different buckets on different ranks."""
+        self._carrier, self._quorum = carrier, Quorum(carrier.group, "the start of backward")
         carrier.comm.all_reduce(paddle.zeros([1]))  # a group's first call waits for all its ranks
 
     def _reset(self) -> None:
         # Fixed now, when all ranks are here: they need not all take part in each backward.
         self._queue = self._trainable(excepting=self._never_early)
         self._started: list[tuple[FusedReduction, Tensor]] = []
+        self._all_take_part: bool | None = None
         self._added: set[int] = set()
         self._added_again: set[int] = set()
 
@@ -74,11 +79,23 @@ class Lane:
     def start_early(self, parameter: Tensor) -> None:
         """After an addition to this gradient, begin each bucket that has had one to all of its."""
         (self._added_again if id(parameter) in self._added else self._added).add(id(parameter))
+        # A device would wait for a bucket that another rank, with no batch, has yet to begin.
+        if self._all_take_part is None and self._quorum is not None and running.levels:
+            self._all_take_part = self._quorum.is_complete(_SECONDS_FOR_A_LATE_RANK)
+            running.at_the_end += [self._start_the_rest] * self._all_take_part
         # In order, so that ranks whose gradients arrive differently still agree.
-        for run in self._queue[len(self._started) :]:
+        for run in self._queue[len(self._started) :] if self._all_take_part else ():
             if not all(id(member) in self._added for member in run):
                 break
             self._started.append((self._start(run), _fingerprint(run)))
+
+    @paddle.no_grad()
+    def _start_the_rest(self) -> None:
+        """Those with a parameter that this rank has not used."""
+        self._started += [
+            (self._start(run), _fingerprint(run)) for run in self._queue[len(self._started) :]
+        ]
+        self._added.update(id(member) for run in self._queue for member in run)
 
     def finish(self, total_flag: Callable[[Tensor], Tensor] | None) -> list[Tensor]:
         """Reduce the gradients, and return their parameters. One that no rank has stays None.
@@ -97,6 +114,8 @@ class Lane:
         mine = [n < len(started) and not again.isdisjoint(map(id, r)) for n, r in enumerate(queue)]
         mine += [gradient_of(parameter) is not None for parameter in members]
         flags = self.team.each_on_any_rank(mine, "the search for unused parameters")
+        if self._quorum is not None:
+            self._quorum.next_turn()
         used = itertools.compress(members, flags[len(queue) :])
         self._used = {id(parameter) for parameter in used if not parameter.stop_gradient}
         is_current = [not is_outdated for is_outdated in flags[: len(queue)]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import paddle
@@ -16,10 +17,16 @@ Ranks = tuple[int, ...]
 
 
 class _Backward(threading.local):
-    """The observed parameters that each running `backward` has added to, outermost first."""
+    """This thread's running calls of `backward`.
+
+    Attributes:
+        levels: The observed parameters that each has added to, outermost first.
+        at_the_end: What to call when the outermost is done.
+    """
 
     def __init__(self) -> None:
         self.levels: list[dict[int, Tensor]] = []
+        self.at_the_end: list[Callable[[], None]] = []
 
 
 running = _Backward()

@@ -55,13 +55,15 @@ def backward_wrapper(backward: Function) -> Function:
             return backward(roots, *args)
         if is_outermost := not running.levels:
             _watch_trainable_parameters()
-            _pass.parameters, _pass.crossed = {}, {}
+            _pass.parameters, _pass.crossed, running.at_the_end = {}, {}, []
         added: dict[int, Tensor] = {}
         running.levels.append(added)
         try:
             backward(roots, *args)
         finally:
             running.levels.pop()
+        while is_outermost and running.at_the_end:
+            running.at_the_end.pop(0)()
         if added:
             _observe(roots, list(added.values()))
         if is_outermost and _pass.parameters:

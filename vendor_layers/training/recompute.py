@@ -221,7 +221,8 @@ class _Recompute(Function):
         self._path.require_same(path, 0.0 if is_exact else paddle.finfo(narrow).eps)
         live = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if not x.stop_gradient]
         if live:
-            with gradients_set_aside(path.leaves):
+            # Leaves of one run only are the function's own temporaries.
+            with gradients_set_aside(set(path.leaves).intersection(self._path.leaves)):
                 paddle.autograd.backward(*map(list, zip(*live, strict=True)))
         return [paddle.zeros([1])] + [
             paddle.zeros_like(x) if x.grad is None and not x.stop_gradient else x.grad

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,9 +15,11 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers import patching
+from vendor_layers.errors import UnsupportedError
 from vendor_layers.paddle_internals.autograd import (
     PARTIAL_BACKWARD,
     all_objects,
+    all_parameters,
     graph_behind,
     node_of,
 )
@@ -82,16 +85,20 @@ def _has_checkpoint(outputs: Sequence[Tensor]) -> bool:
     return node_of(anchor()) in graph_behind(outputs)
 
 
-def _tensors_of(nodes: Collection[int]) -> dict[int, Tensor]:
+def _tensors_of(nodes: set[int], likely: Sequence[Tensor]) -> list[Tensor]:
     """The leaves with these `node_of`. Paddle has no way from one to the other but a search."""
-
-    def known() -> dict[int, Tensor]:
-        return {n: x for n in nodes if (x := _leaves.get(n)) is not None and node_of(x) == n}
-
-    if len(known()) < len(set(nodes)):
-        tensors = (item for item in all_objects() if issubclass(type(item), Tensor))
-        _leaves.update({node: x for x in tensors if (node := node_of(x)) in nodes and node})
-    return known()
+    searches = [lambda: likely, all_parameters, lambda: gc.get_referents(*all_objects())]
+    while True:
+        known = [x for n in nodes if (x := _leaves.get(n)) is not None and node_of(x) == n]
+        if len(known) == len(nodes):
+            return known
+        if not searches:
+            raise UnsupportedError(
+                "paddle.grad would add to the gradient of a tensor that the function of "
+                "mpu.checkpoint closes over. Pass that tensor as an argument."
+            )
+        tensors = (item for item in searches.pop(0)() if issubclass(type(item), Tensor))
+        _leaves.update({node: x for x in tensors if (node := node_of(x)) and node in nodes})
 
 
 @contextmanager
@@ -104,7 +111,7 @@ def gradients_set_aside(leaves: Collection[int]) -> Iterator[None]:
         yield
         return
     held = []
-    for x in _tensors_of(set(leaves) - {node_of(anchor())}).values():
+    for x in _tensors_of({n for n in leaves if n != node_of(anchor())}, request.inputs):
         if (watch := existing_watch(x)) is not None:
             watch.carry_over()
         grad = gradient_of(x)

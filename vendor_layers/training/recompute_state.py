@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from paddle import nn
@@ -13,6 +14,8 @@ from vendor_layers.patching.interception import intercepted
 
 # A larger buffer is mostly a constant, such as a mask, and too costly to keep until backward.
 _MOST_KEPT_VALUES = 1 << 16
+# Outermost first: an inner checkpoint must keep the state that an outer one has lent.
+_visitors: ContextVar[tuple[Callable[[Any], None], ...]] = ContextVar("visitors", default=())
 
 
 @contextmanager
@@ -25,13 +28,18 @@ def _before_each_layer(function: Any, visit: Callable[[nn.Layer], None]) -> Iter
             seen.add(id(layer))
             visit(layer)
 
-    def call(original: Callable[..., Any], layer: nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
-        note(layer)
+    def call(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for visitor in visitors:
+            visitor(layer)
         return original(layer, *args, **kwargs)
 
-    note(getattr(function, "__self__", None))
-    with intercepted(nn.Layer, "__call__", call):
-        yield
+    token = _visitors.set(visitors := (*_visitors.get(), note))
+    try:
+        with intercepted(nn.Layer, "__call__", call):
+            call(lambda _: None, getattr(function, "__self__", None))
+            yield
+    finally:
+        _visitors.reset(token)
 
 
 class LayerStates:

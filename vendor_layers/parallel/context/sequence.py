@@ -65,7 +65,7 @@ def get_batch_on_this_cp_rank(batch: Any, axis: int = 1) -> Any:
 def context_parallel_loss(losses: Tensor, weights: Tensor | None = None) -> Tensor:
     """The mean of all the context group's tokens' losses, alike on its ranks.
 
-    Backward gives this rank's part of the gradient, and `GradientReducer` sums the parts.
+    Backward gives this rank's part of the gradient, and the step sums the parts.
 
     Args:
         weights: How much each token counts, such as `labels != -100`. With none, the loss is 0.

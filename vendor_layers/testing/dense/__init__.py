@@ -69,7 +69,7 @@ def assert_matches_dense(
             context parallel the model, or `run`, takes its share.
         run: `run(model, batch)` returns the loss or outputs, in place of calling the model.
         reducer: Complete the gradients with a `GradientReducer`, if `build_model` makes none.
-            Pass False if your training loop has none.
+            Pass False if your training loop reads gradients with no reducer or optimizer.
         tolerance: The largest error, as a fraction of a tensor's largest value. By default 1e-4
             for float32, 1e-9 for float64 and 5e-2 for 16 bits.
 

@@ -192,11 +192,11 @@ def activation_gradient_cause(found: Comparison) -> str:
 def parameter_gradient_cause(found: Comparison, is_marked: bool) -> str:
     degree = len(found.actual)
     if found.is_partial and is_marked:
-        return "it is unreduced: nothing sums its gradient. Use mpu.GradientReducer."
+        return "it is unreduced: nothing has summed its gradient. Use mpu.GradientReducer."
     if found.is_partial:
         return (
             "it is unreduced: each rank saw only a shard of the data, as a norm does under "
-            "sequence parallel. Call mpu.mark_partial_gradient on it before building the reducer."
+            "sequence parallel. Use one of Paddle's optimizers, or an mpu.GradientReducer."
         )
     if found.is_multiple(degree):
         remedy = "Remove its sequence_parallel mark." if is_marked else "Remove the extra sum."
