@@ -360,3 +360,22 @@ def test_an_adapter_that_would_load_wrongly_changes_nothing(tmp_path, change, me
     assert not factors(model)
     with pytest.raises(CheckpointError, match="only an adapter"):
         checkpoint.load(tmp_path, model)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("history", ["resumed", "trained before attach"])
+def test_save_writes_what_was_trained_before_this_adapter_was_attached(history, shared_path):
+    def build():
+        return nn.Sequential(("up", nn.Linear(2, 2)), ("head", nn.Linear(2, 2)))
+
+    model = build()
+    if history == "resumed":
+        lora.attach(model, ["up"]).head.weight.stop_gradient = False
+        checkpoint.save(shared_path / "run", model)
+        checkpoint.load(shared_path / "run", model := lora.attach(build(), ["up"]))
+    else:
+        model.head(paddle.ones([2])).sum().backward()
+        lora.attach(model, ["up"])
+    lora.save(shared_path / "adapter", model)
+    lora.load(shared_path / "adapter", other := build())
+    assert other.head.weight.tolist() == model.head.weight.tolist()

@@ -70,6 +70,8 @@ def test_experts_keep_their_own_shapes_moments_and_rates(shared_path):
     def build(seed):
         data = mpu.get_data_parallel_rank()
         model = nn.LayerList([nn.Linear(2, 3 + data), nn.Linear(2, 2)])
+        for parameter in model.parameters():
+            parameter.no_sync = True
         model.register_buffer("slopes", paddle.full([1 + RANK], seed + RANK, "int64"))
         return with_adam(models.fill(model, seed + data), 0.1 * (seed + data))
 

@@ -148,9 +148,6 @@ def test_three_ranks():
 def test_what_would_silently_spoil_experts_is_refused():
     use(expert=3)
     layer = vl.MixtureOfExperts(HIDDEN, INNER, 4)
-    layer(paddle.ones([2, HIDDEN]))[0].sum().backward()
-    with pytest.raises(UsageError, match=r"only mpu\.GradientReducer completes"):
-        paddle.optimizer.SGD(parameters=layer.parameters()).step()
     with pytest.raises(UnsupportedError, match=r"checkpoint\.save"):
         layer.sharded_state_dict()
     other = vl.MixtureOfExperts(HIDDEN, INNER, 4 + (mpu.get_expert_model_parallel_rank() == 2))

@@ -113,10 +113,6 @@ def test_refusals():
     use(x=3)
     with pytest.raises(UsageError, match="tp_x of at most 2"):
         vl.RowParallelLinear2D(8, 6, granularity=4)
-    norm = vl.RMSNorm2D(6)
-    norm(paddle.ones([2, 6])).sum().backward()
-    with pytest.raises(UsageError, match=r"only mpu\.GradientReducer completes"):
-        paddle.optimizer.SGD(parameters=norm.parameters()).step()
     use(y=3)
     with pytest.raises(UsageError, match="scatter_to_2d_parallel_region"):
         vl.LayerNorm2D(6)(paddle.ones([2, 6]))

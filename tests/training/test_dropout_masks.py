@@ -89,6 +89,23 @@ def test_recompute_draws_the_same_masks(again):
     close(*found)
 
 
+def test_tensor_replicas_draw_alike_however_they_were_seeded():
+    use(mp=2)
+    out = vl.ColumnParallelLinear(4, 256)(tensor(draw(1, 4)))
+    paddle.seed(ME)
+    assert kinds((functional.dropout(out.exp(), 0.5) == 0).astype("float32")) == 1
+
+
+@TWO
+def test_data_ranks_draw_other_masks_in_a_static_graph_and_in_a_recurrent_layer():
+    use()
+    paddle.seed(0)
+    static = paddle.jit.to_static(nn.Sequential(nn.Dropout(0.5)), full_graph=True)
+    assert kinds(static(paddle.ones([256]))) == 2
+    out = nn.GRU(4, 16, num_layers=2, dropout=0.5)(paddle.ones([1, 3, 4]))[0]
+    assert len(set(from_all(out.numpy().tobytes(), paddle.distributed.get_group(0)))) == 2
+
+
 def test_a_context_rank_without_heads_stays_in_step():
     use(sep=2)
     paddle.seed(0)

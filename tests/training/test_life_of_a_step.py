@@ -129,19 +129,24 @@ def test_weights_may_be_rolled_back_or_perturbed_between_two_backward_passes():
     assert values(model) == [-1]
 
 
-def test_updates_by_hand_without_finish_are_caught():
+@pytest.mark.parametrize("has_reducer", [False, True])
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_updates_by_hand_are_caught_if_the_replicas_go_apart(has_reducer, is_reduced):
     use()
     model, backward = weights(0.0)
-    reducer = mpu.GradientReducer(model, overlap=False)
-    if paddle.get_device() == "cpu":
-        reducer.finish()
-    with pytest.raises(Exception, match=r"reducer\.finish"):
-        for _ in range(5):
-            backward(1)
-            model[0].weight.set_value(model[0].weight - model[0].weight.grad)
-        assert paddle.get_device() != "cpu"
-        for _ in range(64):  # a device is asked once, and late
-            backward(1)
+    weight, caught = model[0].weight, []
+    if has_reducer:
+        mpu.GradientReducer(model, overlap=False)
+    for _ in range(14):
+        try:
+            backward(1 + ME)
+        except UsageError as error:
+            caught.append(str(error))
+        grad = weight.grad.detach()
+        paddle.distributed.all_reduce(grad if is_reduced else paddle.ones([1]))
+        weight.set_value(weight - grad)
+        model.clear_gradients()
+    assert len(caught) == (not is_reduced) and all("reducer.finish()" in text for text in caught)
 
 
 def test_a_layer_added_after_the_reducer_is_refused():

@@ -1,6 +1,7 @@
 """With no reducer and no mark, Paddle's own calls give the dense update, or name the parameter."""
 
 import gc
+import itertools
 import math
 
 import numpy as np
@@ -145,14 +146,95 @@ def test_a_sum_that_cannot_be_inferred_is_refused_by_name_before_the_update(loss
     np.testing.assert_equal([parameter.numpy() for parameter in model.parameters()], before)
 
 
+def test_a_use_that_begins_in_a_later_step_is_judged_then():
+    use(mp=2)
+    losses = iter([Model.forward] * 5 + [regularised])
+    with pytest.raises(UsageError, match=r"norm\.weight .* both from work"):
+        trained(Model(), lambda model, x: next(losses)(model, x), steps=6)
+
+
+def test_a_parameter_may_see_shares_in_some_steps_and_everything_in_others():
+    def run():
+        turns = itertools.cycle(
+            [
+                Model.forward,
+                lambda m, x: (
+                    m.after(x).square().mean()
+                    + 0 * m.up(mpu.scatter_to_sequence_parallel_region(x)).sum()
+                ),
+            ]
+        )
+        return trained(
+            Model(), lambda model, x: next(turns)(model, x), steps=5
+        ).after.weight.numpy()
+
+    use(mp=2)
+    with at_degree_one(()):
+        expected = run()
+    close(run(), expected, 1e-4)
+
+
+def test_a_whole_activation_among_split_heads_is_refused_even_if_only_shards_come_before_it():
+    use(mp=2)
+    table, up = vl.VocabParallelEmbedding(4, 4), vl.ColumnParallelLinear(4, 8, gather_output=False)
+    down, x = vl.RowParallelLinear(8, 4, input_is_parallel=True), table(paddle.arange(4))
+    with pytest.raises(UsageError, match=r"weight .* is wrong.*copy_to_tensor_model_parallel"):
+        down(up(x) * x).sum().backward()
+
+
+def test_a_norm_with_a_weight_for_each_channel_may_be_a_shard():
+    use(mp=2)
+    up, down = (
+        vl.ColumnParallelLinear(4, 8, gather_output=False),
+        vl.RowParallelLinear(8, 4, input_is_parallel=True),
+    )
+    model = nn.Sequential(up, ("norm", nn.BatchNorm1D(4)), down)
+    with pytest.raises(UsageError, match=r"norm\.weight .* If it is this rank's shard"):
+        trained(model, lambda model, x: model(x).square().sum())
+
+
+@TWO
+def test_running_statistics_and_plain_tensors_are_each_data_ranks_own():
+    use()
+    norm, own = nn.BatchNorm1D(4), tensor(np.zeros((6, 4)))
+    optimizer = SGD(1.0, [*norm.parameters(), own])
+    for _ in range(2):
+        (norm(tensor(X + ME, False)).sum() + (own * ME).sum()).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    close(own, np.full((6, 4), -2.0 * ME))
+    close(norm._mean, 0.19 * (X + ME).mean(0))
+
+
+@TWO
+@pytest.mark.parametrize("mesh", [{"mp": 2}, {"sep": 2}], ids=str)
+def test_data_parallel_over_ranks_that_are_not_replicas_is_refused(mesh):
+    use(**mesh)
+    with pytest.raises(UsageError, match="DataParallel is averaging"):
+        trained(paddle.DataParallel(Model()))
+
+
+def test_a_penalty_on_context_ranks_is_shared_among_them_or_refused():
+    def loss(layer, x, share):
+        losses = layer(mpu.get_batch_on_this_cp_rank(x[:, :1], 0))
+        return mpu.context_parallel_loss(losses) + share(layer.weight.sum())
+
+    use(sep=2)
+    (layer,), _ = weights(0.0)
+    trained(layer, lambda *given: loss(*given, mpu.context_parallel_loss), steps=1)
+    assert values(layer) == [-0.1 * (X[:, 0].mean() + 1)]
+    with pytest.raises(UsageError, match="would count 2 times"):
+        trained(layer, lambda *given: loss(*given, lambda term: term), steps=1)
+
+
 def test_a_loop_that_updates_by_hand_is_caught():
     use(mp=2)
     model = Model()
     with pytest.raises(UsageError, match=r"has drifted apart .* by hand"):
-        for _ in range(4):
+        for _ in range(16):
             model(tensor(X, False)).backward()
             for parameter in model.parameters():
-                parameter.set_value(parameter - 0.1 * parameter.grad)
+                parameter.set_value(parameter - 0.001 * parameter.grad)
 
 
 @pytest.mark.parametrize("has_reducer", [False, True])

@@ -10,9 +10,11 @@ from paddle import Tensor, nn
 
 from vendor_layers.checkpoint.formats.naming import is_computed
 from vendor_layers.layers import conversion
+from vendor_layers.mesh.records import TRAINED
 from vendor_layers.paddle_internals.parameters import after_gradient, parameter_table
 from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.training.gradients import gradient_of
 
 # Paddle's names for a batch norm's statistics, and PyTorch's.
 STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
@@ -33,7 +35,7 @@ class _History:
 
 
 def track(model: nn.Layer) -> None:
-    """Take the model's present values for those of the base model."""
+    """Take the model's present values for the base model's, but those that have a gradient."""
     for _, layer in conversion.named_layers(model):
         if _HISTORY in vars(layer):
             continue
@@ -41,6 +43,9 @@ def track(model: nn.Layer) -> None:
         history.checksums = {leaf: _checksum(state) for leaf, state in _states(layer).items()}
         for leaf, parameter in parameter_table(layer).items():
             if parameter is not None and encoding_of(parameter) is None:
+                history.changed.update(
+                    [leaf] * (gradient_of(parameter, skips_sparse=True) is not None)
+                )
                 after_gradient(parameter, functools.partial(history.changed.add, leaf))
 
 
@@ -54,7 +59,7 @@ def note_changes(model: nn.Layer, tensors: list[Tensor]) -> None:
 
 def changed_ids(model: nn.Layer) -> set[int]:
     """Those that can be trained now count too, since a resumed run has no history."""
-    found = {id(parameter) for parameter in model.parameters() if not parameter.stop_gradient}
+    found = {id(p) for p in model.parameters() if not p.stop_gradient or hasattr(p, TRAINED)}
     for _, layer in conversion.named_layers(model):
         history, states = vars(layer).get(_HISTORY, _History()), _states(layer)
         own = layer.state_dict(include_sublayers=False, use_hook=False)

@@ -41,7 +41,9 @@ class Mesh:
         own_groups: The groups other than its own over which living layers are split.
         seed: What `model_parallel_manual_seed` was given.
         has_cut_sequences: Whether this context rank has taken its share since the last backward.
-        unattended_passes: By group, how often backward has crossed it with no optimizer in sight.
+        has_completed_gradients: Whether an optimizer or a reducer has, on this mesh.
+        known_graphs: What the graphs of recent calls of backward have shown.
+        suspect_passes: By group, how many of those have seemed to lack a collective.
         turns: By group, how many calls have asked backward to check its order.
     """
 
@@ -56,7 +58,9 @@ class Mesh:
         self.virtual_stage: int | None = None
         self.own_groups: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
         self.has_cut_sequences = False
-        self.unattended_passes: Counter[Group] = Counter()
+        self.has_completed_gradients = False
+        self.known_graphs: dict[Any, Any] = {}
+        self.suspect_passes: Counter[Group] = Counter()
         self.turns: Counter[Group] = Counter()
         self._made: dict[tuple[int, ...], Group] = {}
         self._owned: list[Group] = []

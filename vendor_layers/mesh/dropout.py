@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from paddle import Tensor
 
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
 from vendor_layers.mesh.propagation import is_split, tensor_teams
-from vendor_layers.mesh.random import mixed_seed
 from vendor_layers.paddle_internals import random
 from vendor_layers.paddle_internals.tracing import building_graph
 
@@ -18,21 +17,24 @@ _is_masking = ContextVar("the stream for a dropout has been chosen", default=Fal
 is_masking = _is_masking.get
 
 
-def _place(x: Tensor) -> list[int] | None:
-    """Numbers that are equal on the ranks that hold the same `x`. None if there is only one."""
+def _seed_for(x: Tensor) -> int | None:
+    """One that is equal on the ranks that hold the same `x`. None if there is only one rank."""
     mesh, teams = current_mesh(), tensor_teams()
     axes = [axis for axis in (*BATCH_AXES, CONTEXT, PIPELINE) if mesh.is_running(axis)]
     if not (axes or teams):
         return None
-    place = list(map(mesh.rank, axes))
+    place, stream = list(map(mesh.rank, axes)), random.present_stream()
     if teams and not mesh.is_running(TENSOR):  # a layer's own group takes up other axes' ranks
         place = [min(team.ranks[0] for team in teams)]
-    if (stream := random.present_stream()) is not None:  # the program has chosen for itself
-        return place + [team.rank for team in teams if stream == random.RANK_STREAM]
-    # Before the first collective nothing is split, and the other ranks need not be here.
-    return place + [
-        team.rank if team.has_communicated and is_split(x, team) else 0 for team in teams
-    ]
+    seed = random.device_generator().random() >> 1
+    for team in teams:
+        if stream:  # the program has chosen for itself
+            is_own = stream == random.RANK_STREAM
+        # Before the first collective nothing is split, and the other ranks need not be here.
+        elif not (is_own := team.has_communicated and is_split(x, team)) and team.has_communicated:
+            seed = team.tell(seed, "a dropout of a whole tensor")[0]  # however each was seeded
+        place.append(team.rank * is_own)
+    return hash((seed, *place)) % 2**31
 
 
 @contextmanager
@@ -42,12 +44,14 @@ def masking(x: Tensor) -> Iterator[None]:
     Its seed is the next number of the present stream, so seeding, recompute and checkpoints need
     know nothing of it. That stream moves on alike on every rank, whatever the size of `x`.
     """
-    place = None if is_masking() or building_graph() or not x.is_dense() else _place(x)
-    with ExitStack() as stack:
-        stack.callback(_is_masking.reset, _is_masking.set(True))
-        if place is not None:
-            generator = random.device_generator()
-            seed = generator.random()
-            stack.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(mixed_seed(seed, *place))
+    seed = None if is_masking() or building_graph() or not x.is_dense() else _seed_for(x)
+    token = _is_masking.set(True)
+    if seed is not None:
+        state = (generator := random.device_generator()).get_state()
+        generator.manual_seed(seed)
+    try:
         yield
+    finally:
+        _is_masking.reset(token)
+        if seed is not None:
+            generator.set_state(state)

@@ -18,6 +18,7 @@ from vendor_layers.mesh.axes import TENSOR, TENSOR_X, TENSOR_Y, current_mesh
 from vendor_layers.mesh.checksums import differ_beyond_rounding
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.autograd import LEAF, Node, graph_behind, node_of
+from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.tensors.function import Mapping as LinearMap
 from vendor_layers.tensors.function import node_boundaries
 from vendor_layers.tensors.placement import (
@@ -116,12 +117,16 @@ class GradientPlacements:
         of_leaves: By `node_of` each leaf, the placements of the work that it is used in. None
             stands for a use in the loss itself, with no collective in between.
         crosses: Whether it has a collective of this group.
+        reduces: Whether one of those has a whole result.
+        suspects: The leaves before a whole result that seems to get a partial gradient.
         is_consistent: Whether values and gradients agree at every boundary. They do not where a
             collective is missing, or is made outside the graph.
     """
 
     of_leaves: dict[int, set[Placement | None]] = field(default_factory=dict)
     crosses: bool = False
+    reduces: bool = False
+    suspects: list[int] = field(default_factory=list)
     is_consistent: bool = True
 
 
@@ -133,9 +138,10 @@ def gradient_placements(
     boundaries = {address: _boundary(node, ranks) for address, node in graph.items()}
     values, result = _value_placements(graph, boundaries, leaves), GradientPlacements()
     uses: defaultdict[int | None, set[Placement | None]] = defaultdict(set)
-    losses = {node_of(root) for root in roots if root.size == 1}
-    for root in roots:
-        uses[node_of(root)].update(() if root.size == 1 else [UNKNOWN])
+    losses = {node_of(root) for root in roots if has_value(root) and root.size == 1}
+    spoilt: set[int | None] = set()
+    for start in set(map(node_of, roots)) - losses:
+        uses[start].add(UNKNOWN)
     for address, node in reversed(list(graph.items())):
         own, value = uses.pop(address, set()), values[address]
         if address in losses and node.name in _ARITHMETIC:
@@ -153,7 +159,13 @@ def gradient_placements(
                 uses[x] |= own
         else:
             result.crosses |= boundary.group is not None
-            result.is_consistent &= value is not WHOLE or not any(u and u.is_split for u in own)
+            result.reduces |= value is WHOLE
+            if value is WHOLE and any(use and use.is_split for use in own):
+                result.is_consistent = False
+                spoilt.add(address)
             for index, x in enumerate(node.inputs):
                 uses[x].add(boundary.of_input(index))
+        if address in spoilt:
+            spoilt.update(node.inputs)
+            result.suspects += [address] * (node.name == LEAF)
     return result

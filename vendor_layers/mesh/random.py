@@ -59,7 +59,7 @@ def _add_rank_stream(seed: int) -> None:
     random.tracker().add(RANK_STREAM, seed + 1 + place)  # as fleet numbers them
 
 
-def mixed_seed(*numbers: int) -> int:
+def _mixed(*numbers: int) -> int:
     return int(np.random.SeedSequence(list(numbers)).generate_state(1)[0] >> 1)
 
 
@@ -78,7 +78,7 @@ def model_parallel_manual_seed(seed: int, *, per_data_rank: bool = False) -> Non
     if per_data_rank and any(replica):
         random.tracker().add(_WEIGHT_STREAM, seed)
         # Hashed, or one replica's masks would be those of another under the next seed.
-        seed = mixed_seed(seed, *replica)
+        seed = _mixed(seed, *replica)
     _add_rank_stream(seed)
     paddle.seed(seed)
 
@@ -94,8 +94,8 @@ def weight_stream() -> AbstractContextManager[None]:
 def seeded_for_layer(place: int) -> Iterator[None]:
     """Streams that depend on the job's seed and on `place`, and not on what was drawn before."""
     mesh, present = current_mesh(), RandomState.with_rank_stream()
-    seed = place if mesh.seed is None else mixed_seed(mesh.seed, place)
-    paddle.seed(mixed_seed(seed, 1 + mesh.rank(TENSOR)))
+    seed = place if mesh.seed is None else _mixed(mesh.seed, place)
+    paddle.seed(_mixed(seed, 1 + mesh.rank(TENSOR)))
     random.set_stream(RANK_STREAM, paddle.get_rng_state())  # which Paddle's split layers draw from
     paddle.seed(seed)
     token = _draws_alike.set(True)

@@ -26,7 +26,8 @@ _PADDLE_MARKS = ("is_distributed", "split_axis", "is_firstly_shared", "no_sync",
 # Attributes of a weight: how it is quantised, why `parallel_matmul` must not use it, and whether
 # that has.
 ENCODING, NOT_A_HEAD, USED_AS_HEAD = "vendor_encoding", "vendor_not_a_head", "vendor_used_as_head"
-_WEIGHT_MARKS = frozenset({ENCODING, NOT_A_HEAD, USED_AS_HEAD})
+TRAINED = "vendor_trained"  # beside an adapter, in the run whose checkpoint has filled it
+_WEIGHT_MARKS = frozenset({ENCODING, NOT_A_HEAD, USED_AS_HEAD, TRAINED})
 # How much a split's layout can be trusted.
 DECLARED, TAKEN_AS_EVEN, UNKNOWN = "declared", "taken as even", "unknown"
 

@@ -25,6 +25,7 @@ BACKWARD = "paddle.base.core.eager.run_backward"
 PARTIAL_BACKWARD = "paddle.base.core.eager.run_partial_grad"
 NEW_PARAMETER = "paddle.base.framework.EagerParamBase.__init__"
 LEAF = "GradNodeAccumulation"
+_KEPT_NODE = "vendor_node"
 _PYLAYER = "GradNodePyLayer_"
 _contexts: ContextVar[list[Any] | None] = ContextVar("contexts", default=None)
 
@@ -76,7 +77,13 @@ def _node(x: Tensor) -> Any:
         x.grad_fn  # noqa: B018
         for _ in range(2 * (sys.getrefcount(node) - before)):
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
-    return node
+    return getattr(x, _KEPT_NODE, None) if node is None else node
+
+
+def keep_node(x: Tensor) -> Tensor:
+    """For one whose memory will be taken away, after which Paddle hides its graph."""
+    setattr(x, _KEPT_NODE, _node(x))
+    return x
 
 
 def node_of(x: Tensor) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -28,6 +29,21 @@ DROPOUTS = {
     f"{_FUNCTIONS}.flash_attention.flash_attn_unpadded": "dropout",
     "paddle.incubate.nn.functional.fused_dropout_add": "p",
     "paddle.incubate.nn.functional.fused_bias_dropout_residual_layer_norm": "dropout_rate",
+}
+
+
+def _program_drops(program: Any) -> bool:
+    if program.training and "_drops" not in vars(program):
+        program._drops = "dropout" in str(program._origin_main_program)
+    return program.training and program._drops
+
+
+_PROGRAM = "paddle.jit.dy2static.pir_partial_program.PartialProgramLayer"
+# Each with the test of whether its object draws a mask.
+DROPPING_METHODS: dict[str, Callable[[Any], bool]] = {
+    "paddle.nn.layer.rnn.RNNBase.forward": lambda rnn: bool(rnn.training and rnn.dropout),
+    f"{_PROGRAM}.__call__": _program_drops,
+    f"{_PROGRAM}.sot_call": _program_drops,
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import paddle
@@ -14,11 +15,16 @@ from paddle.autograd import PyLayer
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.autograd import before_gradient
-from vendor_layers.tensors.placement import Boundary
+from vendor_layers.tensors.placement import WHOLE, Boundary
 from vendor_layers.tensors.views import contiguous
 
 Saved = tuple[Tensor | None, ...]
 """What a `Function` keeps from forward for backward."""
+
+# If it is set, it gets the group and the gradient of each boundary's whole output.
+whole_gradient_check: ContextVar[Callable[[Any, Tensor], None] | None] = ContextVar(
+    "check", default=None
+)
 
 
 class Function:
@@ -107,6 +113,9 @@ class _Node(PyLayer):
             )
         if function.before_backward is not None:
             function.before_backward()
+        boundary = function.boundary
+        if boundary and boundary.output is WHOLE and (check := whole_gradient_check.get()):
+            check(boundary.group, grads[0])
         tensors = iter(ctx.saved_tensor() or ())
         saved = [None if version is None else next(tensors) for version in ctx.versions]
         for tensor, version in zip(saved, ctx.versions, strict=True):

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 
 from paddle import Tensor
 
-from vendor_layers.mesh.axes import PARTS, TENSOR
+from vendor_layers.mesh.axes import CONTEXT, PARTS, TENSOR
 from vendor_layers.mesh.records import Record
 from vendor_layers.mesh.team import Team
 from vendor_layers.training import inference, replicas
 from vendor_layers.training.duties import Duties, Duty
-from vendor_layers.training.inference import AVERAGE, SUM
+from vendor_layers.training.inference import AVERAGE, EQUAL, REDUCED, REPEATED, SUM
+from vendor_layers.training.observation import GraphFacts, Observation
 from vendor_layers.training.watch import existing_watch, watch_of
 
 # Gradients that are zero or have overflowed show nothing, as is usual in the first steps.
@@ -29,9 +30,6 @@ class Audit:
     Args:
         hooked: None under a `GradientReducer`. Otherwise the `id` of each parameter that Paddle's
             sequence-parallel hooks sum.
-
-    Attributes:
-        left_to_loop: The data and context groups over which nothing remains to be reduced.
     """
 
     def __init__(
@@ -46,8 +44,15 @@ class Audit:
         self._name_of, self._hooked = name_of, hooked
         self._marked = {id(p) for p, duty in members if duties.tensor in duty.summed}
         self._verdicts: dict[int, dict[Team, str]] = {}
+        self._facts: dict[int, GraphFacts] = {}  # on which the verdicts rest
+        self._summed_by_loop: set[int] = set()
         self._steps = 0
-        self.left_to_loop: set[Team] = set()
+        self._states: dict[Team, str] = {}
+
+    @property
+    def left_to_loop(self) -> set[Team]:
+        """The data and context groups over which nothing remains to be reduced."""
+        return {team for team, state in self._states.items() if state in (REDUCED, REPEATED)}
 
     def run(self) -> bool:
         """Returns whether a duty, or `left_to_loop`, may have changed."""
@@ -59,19 +64,30 @@ class Audit:
             )
         watched = [(p, duty) for p, duty in self._members if existing_watch(p) is not None]
         seen = [watch_of(parameter).observation for parameter, _ in watched]
-        decides = bool(self._duties.splitting) or self._hooked is not None
-        has_news = self._steps == 1 or any(observation.is_new for observation in seen)
+        decides = bool(self._duties.splitting) or CONTEXT in self._duties.axes
+        has_news = self._steps == 1 or any(map(self._is_news, seen))
         unclear: set[int] = set()
-        if decides := decides and self._duties.each_on_the_stage([has_news])[0]:
+        if (
+            decides := (decides or self._hooked is not None)
+            and self._duties.each_on_the_stage([has_news])[0]
+        ):
             trained = [(p, duty) for p, duty in watched if not p.stop_gradient]
+            if context := self._duties.axes.get(CONTEXT):
+                summed = [p for p, duty in trained if context in duty.summed]
+                inference.refuse_repeated_terms(summed, context, self._duties, self._name_of)
             unclear = self._decide_tensor_axis(trained) | self._decide_other_axes(trained)
         is_next = self._steps % replicas.INTERVAL == replicas.INTERVAL - 1
         for (parameter, _), observation in zip(watched, seen, strict=True):
             is_retried = id(parameter) in unclear and self._steps < _STEPS_OF_RETRIES
-            observation.is_wanted &= not observation.is_new or is_retried
-            observation.is_wanted |= is_next
-            observation.is_new, observation.first_checksum = False, None
+            observation.wants_values &= observation.first_checksum is None or is_retried
+            observation.wants_values |= is_next
+            observation.is_spent, observation.first_checksum = True, None
+            self._facts[id(observation)] = observation.facts
         return decides
+
+    def _is_news(self, observation: Observation) -> bool:
+        is_used_anew = observation.facts != self._facts.get(id(observation))
+        return is_used_anew or observation.first_checksum is not None
 
     def _decide_tensor_axis(self, trained: Sequence[tuple[Tensor, Duty]]) -> set[int]:
         """Returns the `id` of those whose gradients showed nothing."""
@@ -79,7 +95,7 @@ class Audit:
         whole = [(p, duty) for p, duty in trained if _is_whole(duty.record)]
         whole.sort(key=lambda member: bool(member[1].record.distinct))
         common = sum(not duty.record.distinct for _, duty in whole)  # which all data ranks have
-        judge = inference.TensorAxisJudge(self._name_of, self._hooked)
+        judge = inference.TensorAxisJudge(self._name_of, self._hooked, self._summed_by_loop)
         for team in duties.splitting:
             found = inference.gather_evidence([p for p, _ in whole], team, measures=True)
             found[:common] = inference.on_the_stage(found[:common], duties)
@@ -115,8 +131,9 @@ class Audit:
                     by_team.setdefault((team, team in duty.summed), []).append(parameter)
         for (team, is_sum), parameters in by_team.items():
             found = inference.gather_evidence(parameters, team, measures=False)
-            is_left = inference.is_left_to_the_loop(found, duties, is_sum)
-            is_clear &= is_left is not None
-            if is_left is not None:
-                (self.left_to_loop.add if is_left else self.left_to_loop.discard)(team)
+            state = inference.state_along_replicas(found, duties, is_sum)
+            is_clear &= state is not None
+            # Without the checksums of backward, a loop's reduction looks like equal gradients.
+            if state and not (state in (EQUAL, REPEATED) and self._states.get(team) == REDUCED):
+                self._states[team] = state
         return set() if is_clear else {id(parameter) for parameter, _ in trained}

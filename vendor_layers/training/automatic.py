@@ -9,22 +9,21 @@ from weakref import WeakKeyDictionary
 import paddle
 from paddle import Tensor
 
-from vendor_layers.errors import UnsupportedError
+from vendor_layers.errors import CollectiveError, UnsupportedError
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, TENSOR, current_mesh
 from vendor_layers.mesh.records import Record, record_of
 from vendor_layers.paddle_internals import fleet
 from vendor_layers.paddle_internals.owners import Owners
+from vendor_layers.paddle_internals.parameters import Parameter
 from vendor_layers.paddle_internals.reducers import OtherReducers, find_other_reducers
 from vendor_layers.training.buckets import plan_buckets
 from vendor_layers.training.completion import Completion
 from vendor_layers.training.watch import existing_watch, listener_of
 
 # Parameters cannot keep these alive: Paddle never frees a cycle through one. So an optimizer does,
-# and before that, as after a clip, the list of those that no optimizer has come for.
-_of_optimizers: WeakKeyDictionary[Any, set[Completion]] = WeakKeyDictionary()
-_unclaimed: list[Completion] = []
+# or if there is none, as in a clip, the layer of one of them.
+_kept: WeakKeyDictionary[Any, set[Completion]] = WeakKeyDictionary()
 _sharded_by: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-_MOST_UNCLAIMED = 8
 
 
 def completion_of(parameter: Tensor) -> Completion | None:
@@ -44,22 +43,33 @@ def complete(parameters: Sequence[Tensor], optimizer: Any = None, is_sharded: bo
         if completion is not None and completion.is_automatic and completion.change_since_built():
             completion.close()
     members = _by_completion(parameters)
+    keeper = optimizer
     if (loose := members.pop(None, [])) and (new := _new_completion(loose, optimizer, is_sharded)):
         members[new] = loose
-        _unclaimed[:] = [*_unclaimed[-_MOST_UNCLAIMED:], new]
+        keeper = Owners().layer_of(loose[0]) if optimizer is None else optimizer
     found = {completion: own for completion, own in members.items() if completion is not None}
-    if optimizer is not None and found:
-        kept = _of_optimizers.get(optimizer, set()) | {c for c in found if c.is_automatic}
-        _of_optimizers[optimizer] = {completion for completion in kept if not completion.is_closed}
-        _unclaimed[:] = [completion for completion in _unclaimed if completion not in found]
+    if keeper is not None and found:
+        kept = _kept.get(keeper, set()) | {c for c in found if c.is_automatic}
+        _kept[keeper] = {completion for completion in kept if not completion.is_closed}
     for completion, own in found.items():
-        completion.complete(own)
+        try:
+            completion.complete(own)
+        except CollectiveError as error:
+            if completion.finished_at:
+                raise
+            raise CollectiveError(
+                f"{error} Every rank must step with the same parameters. For a model that only "
+                "some ranks train, set no_sync to True on each of its parameters."
+            ) from error
 
 
 def _by_completion(parameters: Sequence[Tensor]) -> dict[Completion | None, list[Tensor]]:
     found: dict[Completion | None, list[Tensor]] = {}
     for parameter in {id(parameter): parameter for parameter in parameters}.values():
-        if parameter.is_floating_point() or parameter.is_complex():
+        # A plain tensor in an optimizer, such as an input that is being perturbed, is this rank's.
+        if isinstance(parameter, Parameter) and (
+            parameter.is_floating_point() or parameter.is_complex()
+        ):
             found.setdefault(completion_of(parameter), []).append(parameter)
     return found
 
@@ -67,7 +77,7 @@ def _by_completion(parameters: Sequence[Tensor]) -> dict[Completion | None, list
 def _meets_tensor_group(parameter: Tensor, record: Record) -> bool:
     watch = existing_watch(parameter)
     return bool(
-        record.real_splits or TENSOR in record.summed or (watch and watch.observation.crossed)
+        record.real_splits or TENSOR in record.summed or (watch and watch.observation.facts.crossed)
     )
 
 
@@ -116,7 +126,7 @@ def _refuse_partial_gradients(
         watch = existing_watch(parameter)
         if watch is None or watch.unattended or record.real_splits or id(parameter) in hooked:
             continue
-        by_group = watch.observation.uses.items()
+        by_group = watch.observation.facts.uses.items()
         uses = [
             use
             for ranks, own in by_group

@@ -72,11 +72,22 @@ def spread_of(record: Record, has_experts: bool) -> tuple[Group | None, ...]:
     return (*(split.group for split in record.real_splits), *among)
 
 
-def other_stages(parameters: Iterable[Tensor]) -> list[Group]:
-    """The pipeline group, if these are one stage's parameters."""
+def other_stages(parameters: Sequence[Tensor]) -> list[Group]:
+    """The pipeline group, if these are one stage's parameters. A frozen stage may have none."""
     mesh = current_mesh()
-    is_staged = mesh.is_running(PIPELINE) and any(record_of(p).is_staged for p in parameters)
+    is_staged = mesh.is_running(PIPELINE) and (
+        not parameters or any(record_of(p).is_staged for p in parameters)
+    )
     return [mesh.groups[PIPELINE]] if is_staged else []
+
+
+def require_as_many_norms(stages: Team, count: int) -> None:
+    if len(set(counts := stages.tell(count, "a clipped step"))) > 1:
+        raise UsageError(
+            "The optimizer's clip takes a norm for each parameter group, and the pipeline's "
+            f"stages have {list(counts)} of those. Give all stages the same groups in the same "
+            "order, empty ones too, or clip with reducer.step(optimizer, max_norm=...)."
+        )
 
 
 def _shard_groups(parameter: Tensor, record: Record) -> tuple[Group | None, ...]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,9 +38,6 @@ from vendor_layers.training.watch import (
 )
 
 _SAMPLE = 1024
-# One change of weights between two backward passes may be a roll-back. So many are a training.
-_SUSPECT_CHANGES = 3
-_MOST_UNCHECKED_PASSES = 64  # on an accelerator, before the first finish
 
 
 class Completion:
@@ -86,10 +81,6 @@ class Completion:
         self._early: Lane | None = None
         self._paused: list[SequenceHook] = []
         self._watches: list[Watch] = []
-        self._error: Exception | None = None
-        self._samples: list[Tensor] = []
-        self._witness: int | None = None
-        self._passes = 0
 
     def _take_ties(self) -> dict[Team, list[Tensor]]:
         """What a `PipelineLayer` shares between stages, in an order that all of them have."""
@@ -126,7 +117,10 @@ class Completion:
     def take_over(self, buckets: Sequence[Sequence[Tensor]], overlap: bool) -> None:
         """For a `GradientReducer`. `buckets` are in the order of backward."""
         others = find_other_reducers() if self.duties.axes else OtherReducers()
-        is_wrapped = self._leave_to_data_parallel(others)
+        wrapped = self._under_data_parallel(others)
+        for parameter, duty in wrapped:
+            ranks = set(others.averaged[id(parameter)])
+            duty.averaged = [team for team in duty.averaged if not ranks.issuperset(team.ranks)]
         for parameter in self.parameters.values():
             if isinstance(earlier := listener_of(parameter), Completion):
                 earlier.close()
@@ -140,7 +134,7 @@ class Completion:
         self._begin(buckets, self._names.__getitem__, None)
         # DataParallel rewrites gradients at the end of backward, after a bucket has copied them.
         # On the host a collective takes the very cores that it would overlap with.
-        if overlap and not (is_wrapped or self.duties.has_own_groups or resolve().device == "cpu"):
+        if overlap and not (wrapped or self.duties.has_own_groups or resolve().device == "cpu"):
             self._prepare_overlap()
 
     def _prepare_overlap(self) -> None:
@@ -154,6 +148,7 @@ class Completion:
     ) -> None:
         """In place of `take_over`. A sharded optimizer reduces over the replicas by itself."""
         self.is_automatic, self.is_sharded = True, is_sharded
+        self._under_data_parallel(others)
         for _, duty in self.members():
             duty.heads = None
             duty.summed = [team for team in duty.summed if team not in self._ties]
@@ -211,8 +206,8 @@ class Completion:
         if not self.is_automatic:
             self.lanes += [Lane(team, False, [run], tied) for team, run in self._ties.items()]
 
-    def _leave_to_data_parallel(self, others: OtherReducers) -> bool:
-        """Also refuse the two ways in which `DataParallel` silently spoils a split model."""
+    def _under_data_parallel(self, others: OtherReducers) -> list[tuple[Tensor, Duty]]:
+        """Its members that `DataParallel` averages. Refuses the ways in which that spoils them."""
         wrapped = [(p, d) for p, d in self.members() if id(p) in others.averaged]
         wrapped = [(p, d) for p, d in wrapped if EXPERT not in d.record.axes]  # it skips those
         for parameter, duty in wrapped:
@@ -225,17 +220,16 @@ class Completion:
             if any(ranks.issuperset(team.ranks) for team in duty.summed):
                 raise UsageError(
                     "DataParallel is averaging over ranks whose gradients must be summed. Leave "
-                    "it out, since GradientReducer averages too."
+                    "it out, since the step averages over data ranks too."
                 )
-            duty.averaged = [team for team in duty.averaged if not ranks.issuperset(team.ranks)]
             for split in duty.record.real_splits:
                 if not split.shard.has_replicas and _is_copied(parameter, Team(split.group)):
                     raise UsageError(
                         f"Every rank holds the same shard of {parameter.name}: DataParallel's "
                         "constructor copies rank 0's to all. Leave DataParallel out, since "
-                        "GradientReducer averages too, or load the weights after wrapping."
+                        "the step averages over data ranks too, or load the weights after wrapping."
                     )
-        return bool(wrapped)
+        return wrapped
 
     @paddle.no_grad()
     def broadcast(self) -> None:
@@ -244,49 +238,10 @@ class Completion:
             for team in duty.copies if 0 not in parameter.shape else ():
                 parameter.copy_(team.comm.broadcast(parameter.detach()), False)
 
-    def before_addition(self) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
-
     def after_addition(self, parameter: Tensor) -> None:
-        if self._is_deferring or self.is_automatic or not self.duty[id(parameter)].needs_others:
-            return
-        if not self.finished_at or parameter.place.is_cpu_place():  # a device is asked only once
-            self._notice_training(parameter)
-        if self._early is not None:
+        if self._early is not None and not self._is_deferring:
             with paddle.no_grad():
                 self._early.start_early(parameter)
-
-    def _notice_training(self, parameter: Tensor) -> None:
-        """Catch a loop that updates the weights by hand and never calls `finish`."""
-        self._witness = self._witness or id(parameter)
-        if self._witness != id(parameter):
-            return
-        self._passes += 1
-        if self._passes == _MOST_UNCHECKED_PASSES:
-            deferred.settle()
-        if len(self._samples) > _SUSPECT_CHANGES:
-            return
-        self._samples.append(
-            gradients.computable(operators.reshape(parameter.detach(), [-1])[:_SAMPLE]).clone()
-        )
-        if len(self._samples) > _SUSPECT_CHANGES:
-            changes = [(a != b).any() for a, b in itertools.pairwise(self._samples)]
-            is_training, error = (
-                functools.reduce(operator.and_, changes),
-                self._too_early(parameter),
-            )
-            if deferred.may_defer(parameter):
-                deferred.check(id(self), is_training, lambda _: error)
-            elif is_training:
-                self._error = error
-
-    def _too_early(self, parameter: Tensor) -> UsageError:
-        return UsageError(
-            f"{self._names[id(parameter)]} was updated before its gradient was complete. Call "
-            "reducer.finish() between backward and an update that you make by hand."
-        )
 
     def complete(self, parameters: Iterable[Tensor]) -> None:
         """Finish, unless the gradients of these parameters are complete and not used yet."""
@@ -338,10 +293,10 @@ class Completion:
     def reduce(self) -> None:
         """`finish`, without its wait for an accelerator. `resolve_doubts` must follow."""
         self.require_open()
-        self.before_addition()
         if not self.is_automatic and (change := self.change_since_built()):
             raise UsageError(f"{change} after this reducer was built. Build the reducer last.")
         for watch in self._watches:
+            watch.is_attended = True
             watch.raise_kept_error()
         trainable = [(p, duty) for p, duty in self.members() if not p.stop_gradient]
         for parameter, _ in trainable:
@@ -358,7 +313,7 @@ class Completion:
                 carries.setdefault(id(parameter), (parameter, []))[1].append(carry)
         for parameter, own in carries.values():
             watch_of(parameter).add_carries(own)
-        self.finished_at, self._samples, self._passes = tick(), [], 0
+        self.finished_at, current_mesh().has_completed_gradients = tick(), True
 
     def change_since_built(self) -> str | None:
         """What makes its plan wrong now, if anything."""
@@ -385,7 +340,7 @@ class Completion:
             hook.resume()
         for watch in self._watches:
             watch.listen(None)
-            watch.observation.is_wanted = True
+            watch.observation.wants_values = True
         for parameter in () if self.is_automatic else self.parameters.values():
             records.take_from_reducer(parameter)
         self._early, self._paused, self._watches = None, [], []

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from paddle import Tensor
+from paddle.utils import flatten
 
 from vendor_layers.mesh.dropout import masking
-from vendor_layers.paddle_internals.random import DROPOUTS
+from vendor_layers.paddle_internals.random import DROPOUTS, DROPPING_METHODS
 
 Function = Callable[..., Any]
 
@@ -41,4 +42,22 @@ def _wrapper_for(rate: str) -> Callable[[Function], Function]:
     return dropout_wrapper
 
 
+def _method_wrapper_for(draws: Callable[[Any], bool]) -> Callable[[Function], Function]:
+    """For a method whose kernel, or static program, has a dropout of its own."""
+
+    def dropout_wrapper(run: Function) -> Function:
+        @functools.wraps(run)
+        def with_own_mask(self: Any, *args: Any, **kwargs: Any) -> Any:
+            tensors = (x for x in flatten([args, kwargs]) if isinstance(x, Tensor))
+            if not draws(self) or (x := next(tensors, None)) is None:
+                return run(self, *args, **kwargs)
+            with masking(x):
+                return run(self, *args, **kwargs)
+
+        return with_own_mask
+
+    return dropout_wrapper
+
+
 WRAPPERS = {target: _wrapper_for(rate) for target, rate in DROPOUTS.items()}
+WRAPPERS |= {target: _method_wrapper_for(draws) for target, draws in DROPPING_METHODS.items()}

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import paddle
 from paddle import Tensor, nn
@@ -39,6 +40,7 @@ from vendor_layers.training.gradients import gradient_of
 from vendor_layers.training.watch import existing_watch, tick
 
 Function = Callable[..., Any]
+_counted: WeakSet[Any] = WeakSet()  # optimizers whose groups the stages have compared
 _OVERFLOW = "a GradScaler's check for overflow"
 
 
@@ -105,15 +107,16 @@ def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
     for taker in (optimizer, clip):
         refuse_statistics(taker, parameters)
     everything = _all_parameters(optimizer)
-    if any(
-        not parameter.stop_gradient and not completion_of(parameter) for parameter in parameters
-    ):
+    if any(not p.stop_gradient and not completion_of(p) for p in parameters):
         complete(everything, optimizer)  # one plan for all its groups
     else:
         complete(parameters, optimizer)
     deferred.settle()
     _note_use(parameters)
-    clip = _for_whole_tensors(clip, parameters, other_stages(everything))
+    if (stages := other_stages(everything)) and clip is not None and optimizer not in _counted:
+        _counted.add(optimizer)
+        clipping.require_as_many_norms(Team(stages[0]), len(optimizers.clips(optimizer)))
+    clip = _for_whole_tensors(clip, parameters, stages)
     return optimizers.unpatched_clip(clip) if any(map(completion_of, parameters)) else clip
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -25,13 +26,17 @@ from vendor_layers.training.gradients import gradient_of, squares
 from vendor_layers.training.watch import watch_of
 
 SUM, AVERAGE, LEAVE = "sum", "average", "leave"
+# Along a data or context axis, gradients differ; or the loop or a wrapper has reduced them; or they
+# happen to be equal; or every context rank has run the model on the whole sequence.
+UNREDUCED, REDUCED, EQUAL, REPEATED = "unreduced", "reduced", "equal", "repeated"
+_BY_CHANNEL = re.compile("group|batch|instance", re.IGNORECASE)  # norms with a weight for each
 _MARK = "mpu.mark_partial_gradient"
 
 
 class Evidence(NamedTuple):
     """About one gradient and one group. Each is true if it is for any such group of the stage."""
 
-    is_new: bool
+    is_new: bool  # since the gradient was last completed
     is_usable: bool  # finite, and not all zero
     is_unequal: bool
     differs: bool  # by more than rounding
@@ -43,6 +48,8 @@ class Evidence(NamedTuple):
     on_unknown: bool
     is_inconsistent: bool
     crosses: bool
+    reduces: bool
+    has_hooks: bool
 
 
 def gather_evidence(parameters: Sequence[Tensor], team: Team, measures: bool) -> list[Evidence]:
@@ -60,13 +67,13 @@ def gather_evidence(parameters: Sequence[Tensor], team: Team, measures: bool) ->
     found = []
     for index, norm in enumerate(paddle.concat(norms).tolist() if norms else ()):
         grad, own = grads[index], seen[index]
-        differs, uses = unequal[index], own.uses.get(ranks, set())
+        differs, uses = unequal[index], own.facts.uses.get(ranks, frozenset())
         if differs and measures:
             grad = paddle.zeros_like(parameters[index]) if grad is None else grad
             differs = differ_beyond_rounding(grad, team)
         found.append(
             Evidence(
-                own.is_new,
+                not own.is_spent or own.first_checksum is not None,
                 0 < norm < math.inf,
                 unequal[index],
                 differs,
@@ -76,8 +83,10 @@ def gather_evidence(parameters: Sequence[Tensor], team: Team, measures: bool) ->
                 WHOLE in uses,
                 None in uses,
                 UNKNOWN in uses,
-                ranks in own.inconsistent,
-                ranks in own.crossed,
+                ranks in own.facts.inconsistent,
+                ranks in own.facts.crossed,
+                ranks in own.facts.reduced,
+                own.has_hooks,
             )
         )
     return found
@@ -89,34 +98,55 @@ def on_the_stage(evidence: Sequence[Evidence], duties: Duties) -> list[Evidence]
     return [Evidence(*flags[start : start + width]) for start in range(0, len(flags), width)]
 
 
-def is_left_to_the_loop(evidence: Sequence[Evidence], duties: Duties, is_sum: bool) -> bool | None:
-    """Whether these gradients need nothing along a data or context axis: the loop or a wrapper
-    has reduced them, or every context rank has run the model on the whole sequence. None if
-    they do not show."""
+def state_along_replicas(evidence: Sequence[Evidence], duties: Duties, is_sum: bool) -> str | None:
+    """Of some gradients along a data or context axis. None if they do not show."""
     evidence = [e for e in evidence if e.is_new or e.differs]
     usable = [e for e in evidence if e.is_usable]
     is_known, is_unreduced, was_reduced, is_cut = duties.each_on_the_stage(
         [
             bool(usable),
             any(e.differs for e in evidence),
-            any(e.differed_at_first and not e.differs for e in usable),
+            any((e.differed_at_first or e.has_hooks) and not e.differs for e in usable),
             any(e.crosses for e in evidence),
         ]
     )
     if not (is_known or is_unreduced):
         return None
-    return not is_unreduced and (was_reduced or (is_sum and not is_cut))
+    if is_unreduced or was_reduced:
+        return UNREDUCED if is_unreduced else REDUCED
+    return REPEATED if is_sum and not is_cut else EQUAL
+
+
+def refuse_repeated_terms(
+    parameters: Sequence[Tensor], team: Team, duties: Duties, name_of: Callable[[Tensor], str]
+) -> None:
+    """A term that all context ranks add to their common loss would count once for each."""
+    ranks = tuple(team.ranks)
+    facts = [watch_of(parameter).observation.facts for parameter in parameters]
+    flags = [ranks in own.reduced and None in own.uses.get(ranks, ()) for own in facts]
+    if True in (flags := duties.each_on_the_stage(flags)):
+        raise UsageError(
+            f"{name_of(parameters[flags.index(True)])} has a term in the loss, such as a penalty, "
+            "that is not shared among the context ranks as the rest is. Its gradient would count "
+            f"{team.degree} times. Pass that term through mpu.context_parallel_loss too."
+        )
 
 
 class TensorAxisJudge:
     """For parameters that are whole on each rank of a tensor group.
 
     `hooked` is None under a `GradientReducer`, which pauses Paddle's sequence-parallel hooks.
-    Otherwise it has the `id` of each parameter whose gradient those sum.
+    Otherwise it has the `id` of each parameter whose gradient those sum. `summed_by_loop`
+    remembers those that the loop has been seen to sum.
     """
 
-    def __init__(self, name_of: Callable[[Tensor], str], hooked: Collection[int] | None) -> None:
-        self._name_of, self._hooked = name_of, hooked
+    def __init__(
+        self,
+        name_of: Callable[[Tensor], str],
+        hooked: Collection[int] | None,
+        summed_by_loop: set[int],
+    ) -> None:
+        self._name_of, self._hooked, self._summed_by_loop = name_of, hooked, summed_by_loop
 
     @functools.cached_property
     def _owners(self) -> Owners:
@@ -145,16 +175,19 @@ class TensorAxisJudge:
         watch = watch_of(parameter)
         if self._hooked is not None and (id(parameter) in self._hooked or watch.unattended):
             return True
-        is_doubtful = watch.observation.has_hooks or (e.is_inconsistent and not is_marked)
-        return e.is_usable and (e.differed_at_first or is_doubtful)
+        if e.is_usable and e.differed_at_first:
+            self._summed_by_loop.add(id(parameter))
+        is_doubtful = e.has_hooks or (e.is_inconsistent and not is_marked)
+        return id(parameter) in self._summed_by_loop or (e.is_usable and is_doubtful)
 
     def _is_shared_by_features(self, parameter: Tensor) -> bool:
-        """Beside split features, anything but a norm or a number may be an undeclared shard."""
+        """Beside split features, all but a head's norm or a scalar may be an undeclared shard."""
         record = record_of(parameter)
         if record.is_known_whole or record.declared_by_user:
             return True
-        owner = type(self._owners.layer_of(parameter))
-        return parameter.size == 1 or any("norm" in c.__name__.lower() for c in owner.__mro__)
+        names = " ".join(kind.__name__ for kind in type(self._owners.layer_of(parameter)).__mro__)
+        is_norm = "norm" in names.lower() and not _BY_CHANNEL.search(names)
+        return parameter.ndim == 0 or (parameter.ndim == 1 and is_norm)
 
     def _mixed(self, parameter: Tensor, team: Team) -> UsageError:
         return UsageError(

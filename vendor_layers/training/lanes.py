@@ -80,7 +80,7 @@ class Lane:
         """After an addition to this gradient, begin each bucket that has had one to all of its."""
         (self._added_again if id(parameter) in self._added else self._added).add(id(parameter))
         # A device would wait for a bucket that another rank, with no batch, has yet to begin.
-        if self._all_take_part is None and self._quorum is not None and running.levels:
+        if self._all_take_part is None and self._quorum is not None and running.depth:
             self._all_take_part = self._quorum.is_complete(_SECONDS_FOR_A_LATE_RANK)
             running.at_the_end += [self._start_the_rest] * self._all_take_part
         # In order, so that ranks whose gradients arrive differently still agree.

@@ -1,4 +1,4 @@
-"""What backward shows of a parameter's gradient, in the first step and at intervals."""
+"""What backward has shown of a parameter's gradient since it was last completed."""
 
 from __future__ import annotations
 
@@ -16,49 +16,65 @@ from vendor_layers.training.gradients import gradient_of
 Ranks = tuple[int, ...]
 
 
-class _Backward(threading.local):
+class _RunningBackward(threading.local):
     """This thread's running calls of `backward`.
 
     Attributes:
-        levels: The observed parameters that each has added to, outermost first.
         at_the_end: What to call when the outermost is done.
+        parameters, crossed: The parameters in their graphs, and the groups with a collective.
     """
 
     def __init__(self) -> None:
-        self.levels: list[dict[int, Tensor]] = []
+        self.depth = 0
         self.at_the_end: list[Callable[[], None]] = []
+        self.parameters: dict[int, Tensor] = {}
+        self.crossed: set[Ranks] = set()
 
 
-running = _Backward()
+running = _RunningBackward()
+
+
+@dataclass
+class GraphFacts:
+    """Groups are given by their ranks.
+
+    Attributes:
+        uses: By group, the placements of the work that the parameter was used in.
+        crossed: The groups with a collective in the same backward.
+        reduced: Those over which that backward's loss was reduced.
+        inconsistent: Those for which its graph contradicted itself.
+    """
+
+    uses: dict[Ranks, frozenset[Placement | None]] = field(default_factory=dict)
+    crossed: set[Ranks] = field(default_factory=set)
+    reduced: set[Ranks] = field(default_factory=set)
+    inconsistent: set[Ranks] = field(default_factory=set)
 
 
 @dataclass
 class Observation:
-    """Groups are given by their ranks.
+    """The graph is read in every backward. Values are, only while they are wanted.
 
     Attributes:
         has_hooks: Whether someone else's hooks see each gradient before we do.
-        is_wanted: Whether the next addition is to be observed.
-        is_new: Whether one has been, since the gradient was last completed.
-        first_checksum: Of the gradient just after that addition.
-        uses: By group, the placements of the work that the parameter was used in.
-        crossed: The groups with a collective in that backward.
-        inconsistent: Those for which its graph contradicted itself.
+        wants_values: Whether the next addition is to have its checksum taken.
+        first_checksum: That of the gradient just after such an addition.
+        facts: Those of the latest step that used the parameter.
+        is_spent: Whether that step's gradient has been completed.
     """
 
     has_hooks: bool
-    is_wanted: bool = True
-    is_new: bool = False
+    wants_values: bool = True
     first_checksum: Tensor | None = None
-    uses: dict[Ranks, set[Placement | None]] = field(default_factory=dict)
-    crossed: set[Ranks] = field(default_factory=set)
-    inconsistent: set[Ranks] = field(default_factory=set)
+    facts: GraphFacts = field(default_factory=GraphFacts)
+    is_spent: bool = True
+
+    def current_facts(self) -> GraphFacts:
+        if self.is_spent:
+            self.facts, self.is_spent = GraphFacts(), False
+        return self.facts
 
     def note_addition(self, parameter: Tensor) -> None:
-        if not running.levels:
-            return
-        running.levels[-1][id(parameter)] = parameter
-        if not self.is_new:
-            self.is_new, self.uses, self.crossed, self.inconsistent = True, {}, set(), set()
+        if self.first_checksum is None and running.depth:
             with paddle.no_grad():
                 self.first_checksum = checksum(gradient_of(parameter, skips_sparse=True))

@@ -7,19 +7,14 @@ from collections.abc import Callable, Sequence
 import paddle
 from paddle import Tensor
 
-from vendor_layers.comm import rendezvous
 from vendor_layers.errors import UsageError
-from vendor_layers.mesh.axes import current_mesh
 from vendor_layers.mesh.checksums import checksum, differ_beyond_rounding, differing
-from vendor_layers.mesh.records import record_of
 from vendor_layers.mesh.team import Team
-from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.training.duties import Duties, Duty
 
 INTERVAL = 100
-_CHECKSUM = "vendor_checksum"
-_OWN_ON_PURPOSE = (
+OWN_ON_PURPOSE = (
     "If it is a shard, declare that with mpu.set_tensor_model_parallel_attributes. If each rank "
     "is to have its own, set its no_sync to True."
 )
@@ -47,7 +42,12 @@ def check_replicas(
     is_first: bool,
 ) -> None:
     """Raise, on every rank of the stage, for the first parameter whose copies differ."""
-    shared = [(p, duty) for p, duty in members if duty.record.is_synchronised]
+    # Paddle holds a batch norm's running statistics as frozen vectors.
+    shared = [
+        (p, d)
+        for p, d in members
+        if d.record.is_synchronised and not (p.stop_gradient and p.ndim <= 1)
+    ]
     by_team: dict[Team, list[Tensor]] = {}
     for parameter, duty in shared:
         for team in duty.copies:
@@ -74,35 +74,5 @@ def check_replicas(
         )
         raise UsageError(
             f"{name_of(parameter)} differs between {ranks}, which should hold the same values. "
-            f"{cause} {_OWN_ON_PURPOSE}"
+            f"{cause} {OWN_ON_PURPOSE}"
         )
-
-
-@paddle.no_grad()
-def check_hand_updates(parameters: Sequence[Tensor], team: Team) -> None:
-    """After a backward that all of `team` took part in, for a loop with no optimizer of Paddle's.
-
-    Nothing completes its gradients, so raise if its updates make whole parameters drift.
-    """
-    passes = current_mesh().unattended_passes
-    passes[team.group] += 1
-    if not is_due(passes[team.group]):
-        return
-    whole = [p for p in parameters if (r := record_of(p)).is_synchronised and not r.real_splits]
-    sums = paddle.stack(list(map(checksum, whole))).tolist() if whole else []
-    mine = [[p.shape, str(now)] for p, now in zip(whole, sums, strict=True)]
-    heard = rendezvous.exchange(team.group, "a comparison of the ranks' parameters", mine)
-    if any([row[0] for row in theirs] != [row[0] for row in mine] for theirs in heard):
-        return
-    ranks = tuple(team.ranks)
-    for index, parameter in enumerate(whole):
-        before, now = getattr(parameter, _CHECKSUM, {}), [theirs[index][1] for theirs in heard]
-        setattr(parameter, _CHECKSUM, before | {ranks: now})
-        is_updated = before.get(ranks, now) != now
-        if is_updated and len(set(now)) > 1 and _has_drifted(parameter, team):
-            raise UsageError(
-                f"{Owners().name_of(parameter)} has drifted apart on ranks {team.ranks}. Each has "
-                "only a part of its gradient, and this loop updates it by hand. Use one of "
-                "Paddle's optimizers, or call the finish() of an mpu.GradientReducer before each "
-                f"update. {_OWN_ON_PURPOSE}"
-            )

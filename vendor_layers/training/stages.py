@@ -19,6 +19,7 @@ from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.random import seeded_for_layer
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import pipeline, random
+from vendor_layers.paddle_internals.autograd import keep_node
 from vendor_layers.tensors.views import view
 from vendor_layers.training import stage_copies
 from vendor_layers.training.gradients import FusedReduction, set_gradient
@@ -97,7 +98,7 @@ def forward_wrapper(forward: Function) -> Function:
     backward may need the tensors themselves."""
 
     def shielded(x: Any) -> Any:
-        return view(x) if isinstance(x, Tensor) else x
+        return keep_node(view(x)) if isinstance(x, Tensor) else x
 
     @functools.wraps(forward)
     def with_views(self: Any, *args: Any, **kwargs: Any) -> Any:

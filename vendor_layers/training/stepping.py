@@ -119,7 +119,8 @@ class Stepper:
         self._round = current = current or self._new_round(scaler)
         self._optimizers.add(id(optimizer))
         limits = _own_limits(optimizer)
-        self._require_as_many_on_every_stage(len(limits))
+        if stages := completion.duties.axes.get(PIPELINE):
+            clipping.require_as_many_norms(stages, len(limits))
         factors = {id(p): current.factors.get(id(p), current.scale) for p, _ in members}
         subsets: list[Collection[int]] = [completion.duty, *(subset for _, subset in limits)]
         norm, *own_norms = self._norms(members, subsets, factors)
@@ -150,15 +151,6 @@ class Stepper:
                 other.follow_scale(scaler, current.scale)
         self._carry_unused(own, scaler, is_first, None if finite else current.scale)
         return finite
-
-    def _require_as_many_on_every_stage(self, norms: int) -> None:
-        stages = self._completion.duties.axes.get(PIPELINE)
-        if stages is not None and len(set(counts := stages.tell(norms, "a clipped step"))) > 1:
-            raise UsageError(
-                "The optimizer's clip takes a norm for each parameter group, and the pipeline's "
-                f"stages have {list(counts)} of those. Give all stages the same groups in the same "
-                "order, empty ones too, or clip with reducer.step(optimizer, max_norm=...)."
-            )
 
     def _continued_round(self, optimizer: Any) -> _Round | None:
         if self._round is None or id(optimizer) in self._optimizers:

@@ -27,7 +27,6 @@ Carry = Callable[[Tensor], None]  # changes a parameter's gradient in place
 
 
 class Listener(Protocol):
-    def before_addition(self) -> None: ...
     def after_addition(self, parameter: Tensor) -> None: ...
 
 
@@ -38,6 +37,7 @@ class Watch:
         added_at: The `tick` of the latest addition.
         used_at: The `tick` of the latest update from the gradient.
         unattended: Called after each addition while no `GradientReducer` is at work.
+        is_attended: Whether its gradient has ever been completed.
         observation: What backward has shown of the gradient.
     """
 
@@ -47,6 +47,7 @@ class Watch:
         self._carries: list[Carry] = []
         self._error: Exception | None = None
         self.added_at = self.used_at = 0
+        self.is_attended = False
         self.unattended: Callable[[Tensor], None] | None = None
         earlier = around_accumulation(parameter, self._before, self._after)
         self.observation = Observation(has_hooks=earlier > main_grad.uses_main_grad(parameter))
@@ -109,8 +110,6 @@ class Watch:
 
     def _before(self, grad: Tensor) -> None:
         self.raise_kept_error()
-        if (listener := self._listener()) is not None:
-            listener.before_addition()
         if self._carries and not main_grad.uses_main_grad(self._parameter()):
             self._apply()
 
@@ -118,7 +117,7 @@ class Watch:
         self.added_at, parameter = tick(), self._parameter()
         self._carries.clear()  # left only if `main_grad` is a new tensor
         try:
-            if self.observation.is_wanted and parameter is not None:
+            if self.observation.wants_values and parameter is not None:
                 self.observation.note_addition(parameter)
             if (listener := self._listener()) is not None:
                 listener.after_addition(parameter)

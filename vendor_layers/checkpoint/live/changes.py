@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from vendor_layers.checkpoint.formats.stored import Contents, some
 from vendor_layers.checkpoint.live.model import Live
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layout import Shard
+from vendor_layers.mesh.records import TRAINED, set_mark
 from vendor_layers.paddle_internals.storage import host_array
 
 ADAPTER = "default"
@@ -80,11 +82,30 @@ def adapted_layers(tensors: Sequence[Live]) -> list[dict[str, Any]]:
     return found
 
 
-def adapters_entry(layers: Sequence[dict[str, Any]], stored: Sequence[str]) -> dict[str, Any]:
+def trained_names(tensors: Sequence[Live]) -> list[str]:
+    """Of what `lora.save` must write beside the adapters, after a later load."""
+    is_trained = (
+        not live.tensor.stop_gradient or hasattr(live.tensor, TRAINED) for live in tensors
+    )
+    return [live.name for live in itertools.compress(tensors, is_trained)]
+
+
+def mark_trained(contents: Contents, tensors: Sequence[Live]) -> None:
+    names = {name for found in contents.adapters.values() for name in found.get("trained", ())}
+    for live in (live for live in tensors if not names.isdisjoint(live.names)):
+        set_mark(live.tensor, TRAINED, True)
+
+
+def adapters_entry(
+    layers: Sequence[dict[str, Any]], stored: Sequence[str], trained: Collection[str]
+) -> dict[str, Any]:
     unique = list({layer["down"]: layer for layer in layers}.values())
     own = {layer[role] for layer in unique for role in ("down", "up")}
     tensors = [name for name in stored if name in own]
-    return {ADAPTER: {"kind": "lora", "layers": unique, "tensors": tensors}} if unique else {}
+    entry = {"kind": "lora", "layers": unique, "tensors": tensors}
+    if others := sorted(set(trained) - own):
+        entry["trained"] = others
+    return {ADAPTER: entry} if unique else {}
 
 
 def require_same_scales(contents: Contents, tensors: Sequence[Live]) -> None:

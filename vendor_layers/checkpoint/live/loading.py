@@ -152,6 +152,7 @@ class _Loading:
             )
         self._last_steps += [live.tensor.initialize for live in missing if is_lazy(live.tensor)]
         changes.require_same_scales(contents, tensors)
+        self._last_steps.append(lambda: changes.mark_trained(contents, tensors))
         self._loaded = [live.tensor for live in tensors if sources[live.name]]
         for live in (live for live in tensors if sources[live.name]):
             self._allow_for_unknown_parts(live, sources[live.name][0].stored)

@@ -134,6 +134,7 @@ class _Saving:
             "scaler": _scaler_state(scaler),
             "encodings": encodings,
             "adapted": changes.adapted_layers(tensors),
+            "trained": changes.trained_names(tensors),
             "unknown_parts": [live.name for live in tensors if live.has_unknown_parts],
             "linear": [live.name for live in tensors if live.is_linear_weight],
             "shards": self._transaction.shards,
@@ -232,7 +233,10 @@ class _Saving:
         for (section, name), entry in self._entries.items():
             contents.tensors[section][name] = self._with_copies(section, name, entry)
         adapted = [layer for report in self._reports for layer in report["adapted"]]
-        contents.adapters = changes.adapters_entry(adapted, list(contents.tensors["model"]))
+        trained = [name for report in self._reports for name in report["trained"]]
+        contents.adapters = changes.adapters_entry(
+            adapted, list(contents.tensors["model"]), trained
+        )
         if older := self._transaction.commit(contents):
             warnings.warn(
                 f"{self._folder} held older weights, in {older[0]}. Their files' names now end in "
