@@ -139,7 +139,7 @@ def test_updates_by_hand_are_caught_if_the_replicas_go_apart(has_reducer, is_red
         mpu.GradientReducer(model, overlap=False)
     for _ in range(14):
         try:
-            backward(1 + ME)
+            backward(1 + ME / 7)
         except UsageError as error:
             caught.append(str(error))
         grad = weight.grad.detach()

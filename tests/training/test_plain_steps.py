@@ -188,7 +188,7 @@ def test_a_norm_with_a_weight_for_each_channel_may_be_a_shard():
         vl.ColumnParallelLinear(4, 8, gather_output=False),
         vl.RowParallelLinear(8, 4, input_is_parallel=True),
     )
-    model = nn.Sequential(up, ("norm", nn.BatchNorm1D(4)), down)
+    model = nn.Sequential(("up", up), ("norm", nn.BatchNorm1D(4)), ("down", down))
     with pytest.raises(UsageError, match=r"norm\.weight .* If it is this rank's shard"):
         trained(model, lambda model, x: model(x).square().sum())
 

@@ -31,6 +31,12 @@ class Board:
         self._ranks: list[int] = group.ranks
         self._me: int = group.ranks[group.rank]
 
+    @classmethod
+    def next_of(cls, group: Group, topic: str) -> Board:
+        """A new one, which pairs with the others' when they have made as many on this topic."""
+        _rounds[group.id, topic] += 1
+        return cls(group, f"{topic}/{_rounds[group.id, topic]}")
+
     def post(self, message: Any) -> None:
         self._store.set(f"{self._prefix}/{self._me}", json.dumps(message))
         self._store.add(f"{self._prefix}/{self._me}/posted", 1)

@@ -30,10 +30,10 @@ _MOST_PASSES = 256
 
 @dataclass
 class _History:
-    """`checksums` has, by name, each parameter's first value and then one after each update."""
+    """Of one model. `checksums` has those of all its whole parameters, once for each update."""
 
     passes: int = 0
-    checksums: dict[str, list[str]] = field(default_factory=dict)
+    checksums: list[list[str]] = field(default_factory=list)
     board: Board | None = None
 
 
@@ -53,9 +53,9 @@ def check_hand_updates(parameters: Sequence[Tensor], has_collectives: bool) -> N
     if not axes or not parameters or any(watch_of(p).is_attended for p in parameters):
         return
     whole = [p for p in parameters if (r := record_of(p)).is_synchronised and not r.real_splits]
-    if (witness := min(whole, key=lambda parameter: parameter.name, default=None)) is None:
+    if not whole:
         return
-    history: _History = vars(witness).setdefault(_HISTORY, _History())
+    history: _History = vars(witness := whole[0]).setdefault(_HISTORY, _History())
     history.passes += 1
     first_pass = 0 if witness.place.is_cpu_place() else _PASSES_WITHOUT_WAITING
     if not first_pass < history.passes <= _MOST_PASSES:
@@ -66,22 +66,22 @@ def check_hand_updates(parameters: Sequence[Tensor], has_collectives: bool) -> N
         if not history.board.silent_ranks([other]):
             history.passes = _MOST_PASSES
             _compare(whole, history.checksums, history.board.read(other), sorted([me, other]))
-    elif history.checksums.get(witness.name, [])[-1:] != [_checksum(witness)]:
-        for parameter in whole:
-            history.checksums.setdefault(parameter.name, []).append(_checksum(parameter))
-        if len(history.checksums[witness.name]) > _UPDATES:
-            history.board = Board(all_ranks(), f"updates by hand of {witness.name}")
+    elif not history.checksums or history.checksums[-1][0] != _checksum(witness):
+        history.checksums.append(list(map(_checksum, whole)))
+        if len(history.checksums) > _UPDATES:
+            history.board = Board.next_of(
+                all_ranks(), f"updates by hand of {[p.shape for p in whole[:8]]}"
+            )
             history.board.post(history.checksums)
 
 
 def _compare(
-    parameters: Sequence[Tensor],
-    mine: dict[str, list[str]],
-    theirs: dict[str, list[str]],
-    ranks: list[int],
+    parameters: Sequence[Tensor], mine: list[list[str]], theirs: list[list[str]], ranks: list[int]
 ) -> None:
-    for parameter in parameters:
-        own, other = mine.get(parameter.name, []), theirs.get(parameter.name, [])
+    if {len(row) for row in (*mine, *theirs)} != {len(parameters)}:
+        return  # the passes have used different parameters
+    for index, parameter in enumerate(parameters):
+        own, other = ([row[index] for row in rows] for rows in (mine, theirs))
         if min(len(set(own)), len(set(other))) > _UPDATES and set(own[1:]).isdisjoint(other[1:]):
             raise UsageError(
                 f"{Owners().name_of(parameter)} has drifted apart on ranks {ranks}. Each has only "
