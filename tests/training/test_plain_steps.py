@@ -146,6 +146,18 @@ def test_a_sum_that_cannot_be_inferred_is_refused_by_name_before_the_update(loss
     np.testing.assert_equal([parameter.numpy() for parameter in model.parameters()], before)
 
 
+@pytest.mark.parametrize("mesh", [{}, {"mp": 2}], ids=str)
+def test_a_loop_may_scale_unreduced_gradients_but_not_clip_them(mesh):
+    def scale(factor):
+        return lambda model: [p.grad.detach().scale_(factor(p.grad)) for p in model.parameters()]
+
+    use(**mesh)
+    x = draw(6, 4, seed=mpu.get_data_parallel_rank())
+    trained(Model(), before_step=scale(lambda grad: 0.5), x=x)
+    with pytest.raises(UsageError, match=r"changed the gradient of .* only a part"):
+        trained(Model(), before_step=scale(lambda grad: 1 / np.linalg.norm(grad.numpy())), x=x)
+
+
 def test_a_use_that_begins_in_a_later_step_is_judged_then():
     use(mp=2)
     losses = iter([Model.forward] * 5 + [regularised])

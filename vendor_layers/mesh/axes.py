@@ -41,7 +41,7 @@ class Mesh:
         own_groups: The groups other than its own over which living layers are split.
         seed: What `model_parallel_manual_seed` was given.
         has_cut_sequences: Whether this context rank has taken its share since the last backward.
-        has_completed_gradients: Whether an optimizer or a reducer has, on this mesh.
+        has_new_parameters: Whether any has become trainable since gradients were last completed.
         known_graphs: What the graphs of recent calls of backward have shown.
         suspect_passes: By group, how many of those have seemed to lack a collective.
         turns: By group, how many calls have asked backward to check its order.
@@ -58,7 +58,7 @@ class Mesh:
         self.virtual_stage: int | None = None
         self.own_groups: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
         self.has_cut_sequences = False
-        self.has_completed_gradients = False
+        self.has_new_parameters = True
         self.known_graphs: dict[Any, Any] = {}
         self.suspect_passes: Counter[Group] = Counter()
         self.turns: Counter[Group] = Counter()

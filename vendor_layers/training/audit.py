@@ -76,12 +76,14 @@ class Audit:
                 summed = [p for p, duty in trained if context in duty.summed]
                 inference.refuse_repeated_terms(summed, context, self._duties, self._name_of)
             unclear = self._decide_tensor_axis(trained) | self._decide_other_axes(trained)
+            self._refuse_edits(trained)
         is_next = self._steps % replicas.INTERVAL == replicas.INTERVAL - 1
         for (parameter, _), observation in zip(watched, seen, strict=True):
             is_retried = id(parameter) in unclear and self._steps < _STEPS_OF_RETRIES
             observation.wants_values &= observation.first_checksum is None or is_retried
             observation.wants_values |= is_next
-            observation.is_spent, observation.first_checksum = True, None
+            observation.is_spent = True
+            observation.first_checksum = observation.last_squares = None
             self._facts[id(observation)] = observation.facts
         return decides
 
@@ -111,6 +113,18 @@ class Audit:
             duty.summed = self._with_verdict(duty.summed, verdicts, SUM)
             duty.averaged = self._with_verdict(duty.averaged, verdicts, AVERAGE)
         return unclear
+
+    def _refuse_edits(self, trained: Sequence[tuple[Tensor, Duty]]) -> None:
+        """Without a reducer. A reduction by the loop would look like such an edit."""
+        if self._hooked is None or self._summed_by_loop or self.left_to_loop:
+            return
+        by_team: dict[Team, list[Tensor]] = {}
+        for parameter, duty in trained:
+            is_compared = duty.record.tie is None and not duty.record.distinct
+            for team in (*duty.averaged, *duty.summed) if is_compared else ():
+                by_team.setdefault(team, []).append(parameter)
+        for team, parameters in by_team.items():
+            inference.refuse_uneven_edits(parameters, team, self._duties, self._name_of)
 
     def _is_in_tensor_group(self, team: Team) -> bool:
         return set(team.ranks) <= set(self._duties.tensor.ranks)

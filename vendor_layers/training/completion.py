@@ -313,7 +313,7 @@ class Completion:
                 carries.setdefault(id(parameter), (parameter, []))[1].append(carry)
         for parameter, own in carries.values():
             watch_of(parameter).add_carries(own)
-        self.finished_at, current_mesh().has_completed_gradients = tick(), True
+        self.finished_at, current_mesh().has_new_parameters = tick(), False
 
     def change_since_built(self) -> str | None:
         """What makes its plan wrong now, if anything."""

@@ -91,6 +91,14 @@ def squares(grad: Tensor) -> Tensor:
     return cast(operators.squared_l2_norm(grad).reshape([1]), paddle.float32)
 
 
+@paddle.no_grad()
+def squares_of(parameter: Tensor) -> Tensor:
+    """Those of its gradient, or 0 if that is absent or sparse."""
+    if (grad := gradient_of(parameter, skips_sparse=True)) is None or 0 in grad.shape:
+        return paddle.zeros([1], "float32")
+    return squares(grad.abs() if grad.is_complex() else grad)
+
+
 class FusedReduction:
     """An all-reduce of copies of some gradients, which begins at once. They stay as they are."""
 

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -22,7 +23,7 @@ from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.tensors.placement import FEATURES, TOKENS, UNKNOWN, WHOLE
 from vendor_layers.training.duties import Duties
-from vendor_layers.training.gradients import gradient_of, squares
+from vendor_layers.training.gradients import gradient_of, squares_of
 from vendor_layers.training.watch import watch_of
 
 SUM, AVERAGE, LEAVE = "sum", "average", "leave"
@@ -30,6 +31,7 @@ SUM, AVERAGE, LEAVE = "sum", "average", "leave"
 # happen to be equal; or every context rank has run the model on the whole sequence.
 UNREDUCED, REDUCED, EQUAL, REPEATED = "unreduced", "reduced", "equal", "repeated"
 _BY_CHANNEL = re.compile("group|batch|instance", re.IGNORECASE)  # norms with a weight for each
+_UNEVEN = 1.02  # more than the rounding of a 16-bit gradient
 _MARK = "mpu.mark_partial_gradient"
 
 
@@ -58,12 +60,7 @@ def gather_evidence(parameters: Sequence[Tensor], team: Team, measures: bool) ->
     seen, ranks = [watch_of(p).observation for p in parameters], tuple(team.ranks)
     firsts = [checksum(None) if o.first_checksum is None else o.first_checksum for o in seen]
     unequal = differing([*map(checksum, grads), *firsts], team)
-    norms = [
-        paddle.zeros([1], "float32")
-        if g is None or 0 in g.shape
-        else squares(g.abs() if g.is_complex() else g)
-        for g in grads
-    ]
+    norms = list(map(squares_of, parameters))
     found = []
     for index, norm in enumerate(paddle.concat(norms).tolist() if norms else ()):
         grad, own = grads[index], seen[index]
@@ -129,6 +126,25 @@ def refuse_repeated_terms(
             f"{name_of(parameters[flags.index(True)])} has a term in the loss, such as a penalty, "
             "that is not shared among the context ranks as the rest is. Its gradient would count "
             f"{team.degree} times. Pass that term through mpu.context_parallel_loss too."
+        )
+
+
+def refuse_uneven_edits(
+    parameters: Sequence[Tensor], team: Team, duties: Duties, name_of: Callable[[Tensor], str]
+) -> None:
+    """The loop may scale these unreduced gradients, but alike on all ranks: a clip would not."""
+    growths = [paddle.ones([1], "float32")]
+    for parameter in parameters:
+        before, now = watch_of(parameter).observation.last_squares, squares_of(parameter)
+        growths.append(paddle.zeros_like(now) if before is None else now / before)
+    by_rank = team.comm.all_gather(paddle.concat(growths)).numpy().reshape(team.degree, -1)[:, 1:]
+    known = np.ma.masked_equal(np.nan_to_num(by_rank, posinf=0), 0)  # not absent, nor cleared
+    flags = (known.max(0) > known.min(0) * _UNEVEN).filled(False).tolist()
+    if True in (flags := duties.each_on_the_stage(flags)):
+        raise UsageError(
+            f"The loop has changed the gradient of {name_of(parameters[flags.index(True)])} while "
+            "each rank had only a part of it. Clip with one of Paddle's clips. For code of your "
+            "own, build an mpu.GradientReducer, and call its finish() after backward."
         )
 
 

@@ -59,6 +59,7 @@ class Observation:
         has_hooks: Whether someone else's hooks see each gradient before we do.
         wants_values: Whether the next addition is to have its checksum taken.
         first_checksum: That of the gradient just after such an addition.
+        last_squares: Its squared norm at the end of the latest backward, if values are wanted.
         facts: Those of the latest step that used the parameter.
         is_spent: Whether that step's gradient has been completed.
     """
@@ -66,6 +67,7 @@ class Observation:
     has_hooks: bool
     wants_values: bool = True
     first_checksum: Tensor | None = None
+    last_squares: Tensor | None = None
     facts: GraphFacts = field(default_factory=GraphFacts)
     is_spent: bool = True
 

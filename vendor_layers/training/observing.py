@@ -15,12 +15,13 @@ from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import CONTEXT, current_mesh
 from vendor_layers.mesh.checksums import differ_beyond_rounding
 from vendor_layers.mesh.propagation import GradientPlacements, gradient_placements, tensor_teams
-from vendor_layers.mesh.records import record_of
+from vendor_layers.mesh.records import has_reducer, record_of
 from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import autograd
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.tensors.function import whole_gradient_check
 from vendor_layers.tensors.placement import FEATURES
+from vendor_layers.training.gradients import squares_of
 from vendor_layers.training.hand_updates import check_hand_updates
 from vendor_layers.training.observation import running
 from vendor_layers.training.replicas import is_due
@@ -72,6 +73,7 @@ def _watch_trainable_parameters() -> None:
             del _unwatched[key]
             if parameter.is_dense() and (parameter.is_floating_point() or parameter.is_complex()):
                 watch_of(parameter)
+                current_mesh().has_new_parameters = True
                 _by_node[autograd.node_of(parameter) or 0] = parameter
 
 
@@ -84,7 +86,7 @@ def _observing(roots: Sequence[Tensor]) -> Iterator[None]:
     """Read the graph. If it shows a whole tensor getting a partial gradient, have backward tell."""
     mesh, splitting = current_mesh(), tensor_teams()
     teams, suspects = [*splitting, *_context_teams()], {}
-    graph = autograd.graph_behind(roots) if teams or not mesh.has_completed_gradients else {}
+    graph = autograd.graph_behind(roots) if teams or mesh.has_new_parameters else {}
     leaves = {at: p for at in graph if (p := _by_node.get(at)) is not None}
     running.parameters.update(leaves)
     shape = tuple([at if at in leaves else node.name for at, node in graph.items()])
@@ -152,4 +154,9 @@ def _end_pass() -> None:
         mesh.has_cut_sequences = False
     for parameter in parameters if running.crossed else ():
         watch_of(parameter).observation.current_facts().crossed |= running.crossed
+    for parameter in parameters:
+        if (observation := watch_of(parameter).observation).wants_values and not has_reducer(
+            parameter
+        ):
+            observation.last_squares = squares_of(parameter)
     check_hand_updates(parameters, bool(running.crossed))
