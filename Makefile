@@ -8,14 +8,14 @@ PYTEST := -m pytest --numprocesses 2 --no-loadscope-reorder
 # Beforehand, or each worker would compile it.
 BUILD_EMULATOR := vendor-layers explain --emulate npu > /dev/null
 OLDEST_PADDLE := 3.2.2
-ON_OLDEST := tests/contracts tests/compatibility/test_public_api.py tests/layers tests/retrofit \
+ON_OLDEST := tests/paddle_internals tests/project/test_public_api.py tests/layers tests/integrations \
 	tests/training/test_life_of_a_step.py tests/checkpoint/test_checkpoint_load.py \
-	tests/speed/test_fused_step.py tests/speed/test_replay.py tests/adapting/test_quantize.py \
-	-k "contracts or retrofit or not (ranks1 or ranks3 or ranks4)"
+	tests/training/test_fused_step.py tests/decoding/test_replay.py tests/quantization/test_quantize.py \
+	-k "paddle_internals or integrations or not (ranks1 or ranks3 or ranks4)"
 
-EVERYDAY := tests/contracts/test_one_process.py tests/compatibility/test_public_api.py tests/layers \
+EVERYDAY := tests/paddle_internals/test_one_process.py tests/project/test_public_api.py tests/layers \
 	tests/ops tests/mpu tests/patching tests/checkpoint/test_checkpoint_load.py \
-	tests/adapting/test_lora.py tests/adapting/test_plans.py \
+	tests/lora/test_lora.py tests/plan/test_plans.py \
 	-k "not (ranks1 or ranks3 or ranks4 or npu)"
 DOCS_EXTRA := import configparser as c; p = c.ConfigParser(); p.read("setup.cfg"); \
 	print(p["options.extras_require"]["docs"])

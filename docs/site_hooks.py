@@ -41,9 +41,9 @@ def public_names(module: str) -> dict[str, str]:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
             names = ast.literal_eval(node.value)
     found = {name: f"{module}.{name}" for name in names}
-    for path in base.glob("*.py") if module == "vendor_layers.ops" else ():
+    for path in base.rglob("*.py") if module == "vendor_layers.ops" else ():
         for name in re.findall(r"^@\w+\.entry\ndef (\w+)", path.read_text("utf-8"), re.MULTILINE):
-            found[name] = f"{module}.{path.stem}.{name}"
+            found[name] = ".".join([module, *path.relative_to(base).with_suffix("").parts, name])
     return dict(sorted(found.items()))
 
 

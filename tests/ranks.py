@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from vendor_layers.launch import launch
+from vendor_layers.testing.emulator.variables import emulation_of
 
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
@@ -17,10 +18,16 @@ def variables(**extra):
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | extra
 
 
-def run(script, ranks, *arguments, env=None, **options):
+def run(script, ranks, *arguments, env=None, emulate=None, **options):
     """Launch `script`, require success, and return the outcome."""
     options.setdefault("timeout", 400)
-    outcome = launch([script, *arguments], ranks, variables=variables(**env or {}), **options)
+    outcome = launch(
+        [script, *arguments],
+        ranks,
+        emulation=emulation_of(emulate),
+        variables=variables(**env or {}),
+        **options,
+    )
     assert outcome.status == 0, outcome.failure
     return outcome
 

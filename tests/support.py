@@ -10,8 +10,8 @@ import numpy as np
 import paddle
 
 from vendor_layers import mpu, ops, resolver
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import shard_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.testing.kit import reference as layer_references
 
 # Every dense float64 reference, by the name of its layer or operation.
@@ -51,7 +51,7 @@ def close(actual, expected, tolerance=1e-5):
 
 def from_all(values, group=None):
     """Every rank's value, through Paddle's collectives and not ours."""
-    group = group or Team().group
+    group = group or ParallelGroup().group
     if group is None or group.nranks == 1:
         return [values]
 

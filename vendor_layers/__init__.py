@@ -6,13 +6,11 @@ Names resolve on first use, so importing this package does not import Paddle.
 from __future__ import annotations
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from vendor_layers import lazy, old_paths
+from vendor_layers.core import lazy
 
 __version__ = "0.1.0"
-sys.meta_path.append(old_paths.Finder())
 
 __all__ = [
     "Backend",
@@ -47,6 +45,10 @@ __all__ = [
 
 if TYPE_CHECKING:
     from vendor_layers.backend import Backend
+    from vendor_layers.core.precision import matmul_precision
+    from vendor_layers.decoding import Replay
+    from vendor_layers.diagnostics.profiling import profile
+    from vendor_layers.diagnostics.report import explain
     from vendor_layers.errors import VendorLayersError
     from vendor_layers.integrations import retrofit
     from vendor_layers.layers.embedding import VocabParallelEmbedding
@@ -64,11 +66,7 @@ if TYPE_CHECKING:
         RowSequenceParallelLinear,
     )
     from vendor_layers.plan import Colwise, Head, Replicated, Rowwise, Vocabwise, parallelize
-    from vendor_layers.precision import matmul_precision
-    from vendor_layers.profiling import profile
     from vendor_layers.quantization import quantize
-    from vendor_layers.replay import Replay
-    from vendor_layers.report import explain
     from vendor_layers.resolver import get_env_device, release_memory
 else:
     _HOMES = {
@@ -79,13 +77,13 @@ else:
         "RMSNorm2D": "layers.grid",
         "RowParallelLinear2D": "layers.grid",
         "VendorLayersError": "errors",
-        "explain": "report",
+        "explain": "diagnostics.report",
         "get_env_device": "resolver",
-        "matmul_precision": "precision",
-        "profile": "profiling",
+        "matmul_precision": "core.precision",
+        "profile": "diagnostics.profiling",
         "quantize": "quantization",
         "release_memory": "resolver",
-        "Replay": "replay",
+        "Replay": "decoding",
         "retrofit": "integrations",
         **dict.fromkeys(("Colwise", "Head", "Replicated", "Rowwise", "Vocabwise"), "plan"),
         "parallelize": "plan",

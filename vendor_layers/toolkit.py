@@ -1,19 +1,19 @@
 """What our own backends use besides `backend`, `comm`, `ops`, `tensors` and `errors`."""
 
 from vendor_layers.backend import Backend
-from vendor_layers.codes import NF4_LEVELS
-from vendor_layers.comm.calls import CALL_BYTES, agree, death, readable, stall
+from vendor_layers.comm.calls import CALL_BYTES, agree, rank_died, rank_stalled, readable
 from vendor_layers.comm.rendezvous import exchange
+from vendor_layers.core.layout import even_sizes
+from vendor_layers.core.lazy import showing_the_cause
+from vendor_layers.core.quant_formats import NF4_LEVELS
+from vendor_layers.core.settings import env_lower, flag, timeout
 from vendor_layers.layers import PORTABLE as PORTABLE_LAYERS
-from vendor_layers.layers.dummies import dummy, unavailable
-from vendor_layers.layers.foreign import guarded
-from vendor_layers.layout import even_sizes
-from vendor_layers.lazy import showing_the_cause
+from vendor_layers.layers.placeholders import dummy, unavailable
+from vendor_layers.layers.vendor_class import guarded
 from vendor_layers.mesh.axes import TENSOR, current_mesh
-from vendor_layers.ops.masks import causal_visibility
+from vendor_layers.ops.attention.masks import causal_visibility
 from vendor_layers.ops.rotary import rotate
 from vendor_layers.resolver import get_env_device, resolve
-from vendor_layers.settings import flag, timeout, word
 
 __all__ = [
     "CALL_BYTES",
@@ -22,21 +22,21 @@ __all__ = [
     "active_backend",
     "agree",
     "causal_visibility",
-    "death",
     "dummy",
+    "env_lower",
     "even_sizes",
     "exchange",
     "flag",
     "get_env_device",
     "guarded",
+    "rank_died",
+    "rank_stalled",
     "readable",
     "rotate",
     "showing_the_cause",
-    "stall",
     "tensor_degree",
     "timeout",
     "unavailable",
-    "word",
 ]
 
 

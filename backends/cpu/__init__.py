@@ -141,7 +141,10 @@ class CpuBackend(Backend):
         self, codes: Tensor, scales: Tensor, width: int, starts: Tensor | None
     ) -> Tensor | Refusal:
         refusal = quantized.refuse_weight(codes, scales, starts)
-        return refusal or quantized.Weight(self._kernels, codes, scales, width, starts).decoded()
+        return (
+            refusal
+            or quantized.QuantizedOperand(self._kernels, codes, scales, width, starts).decoded()
+        )
 
     def quantized_matmul(
         self,
@@ -154,7 +157,7 @@ class CpuBackend(Backend):
     ) -> Tensor | Refusal:
         if refusal := quantized.refuse_weight(codes, scales, starts):
             return refusal
-        weight = quantized.Weight(self._kernels, codes, scales, width, starts)
+        weight = quantized.QuantizedOperand(self._kernels, codes, scales, width, starts)
         return _in_float32(functools.partial(weight.times, self._onednn, transpose), x)
 
     def cross_entropy_terms(
@@ -180,7 +183,7 @@ class CpuBackend(Backend):
     def layer_norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
     ) -> Tensor | Refusal:
-        return _in_float32(functions.LayerNorm(self._kernels, epsilon), x, weight, bias)
+        return _in_float32(functions.LayerNormKernel(self._kernels, epsilon), x, weight, bias)
 
     def gelu(self, x: Tensor, approximate: bool) -> Tensor | Refusal:
         return _in_float32(functions.Gelu(self._kernels, approximate), x)

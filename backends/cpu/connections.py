@@ -136,7 +136,7 @@ class Connections:
             return descriptor if self._rank == 0 else socket.recv_fds(self._peers[0], 1, 1)[1][0]
         except (OSError, IndexError) as error:
             absent = [r for r in range(len(names)) if r != self._rank and r not in self._peers]
-            raise toolkit.death([self._ranks[r] for r in absent or [0]], _SETUP) from error
+            raise toolkit.rank_died([self._ranks[r] for r in absent or [0]], _SETUP) from error
 
     def exchange(self, message: bytes, call: bytes, peers: Sequence[int]) -> list[bytes]:
         """Wait for a message from each of `peers`. Returns theirs and ours, in rank order."""
@@ -148,7 +148,7 @@ class Connections:
         heard = [self._receive(rank, call, peers) for rank in peers]
         if not all(heard):
             lost = [self._ranks[r] for r, answer in zip(peers, heard, strict=True) if not answer]
-            raise toolkit.death(lost, toolkit.readable(call))
+            raise toolkit.rank_died(lost, toolkit.readable(call))
         heard.insert(bisect.bisect(peers, self._rank), message)
         return heard
 
@@ -169,10 +169,10 @@ class Connections:
         while not self._ready[unread[0]].poll(min(200, 1000 * self._timeout)):
             # A slow rank must not hide a dead one that comes later in the order.
             if lost := [self._ranks[other] for other in unread if self._has_left(other)]:
-                raise toolkit.death(lost, toolkit.readable(call))
+                raise toolkit.rank_died(lost, toolkit.readable(call))
             if time.monotonic() - start > self._timeout:
                 silent = [self._ranks[other] for other in unread if not self._ready[other].poll(0)]
-                raise toolkit.stall(silent, toolkit.readable(call), self._timeout)
+                raise toolkit.rank_stalled(silent, toolkit.readable(call), self._timeout)
 
     def _has_left(self, rank: int) -> bool:
         try:

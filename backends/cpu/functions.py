@@ -74,7 +74,7 @@ class RmsNorm(Kernel):
         return dx, dx.clone() if self.needs[0] and self.needs[1] else dx, dweight
 
 
-class LayerNorm(Kernel):
+class LayerNormKernel(Kernel):
     label = "ops.layer_norm"
 
     def __init__(self, kernels: Kernels, epsilon: float) -> None:

@@ -30,7 +30,7 @@ def refuse_weight(codes: Tensor, scales: Tensor | None, starts: Tensor | None) -
     return refuse_unless_float32(scales)
 
 
-class Weight:
+class QuantizedOperand:
     def __init__(
         self,
         kernels: Kernels,

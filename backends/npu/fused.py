@@ -92,7 +92,7 @@ def _fits_window(
 
 def _compiles_just_in_time() -> bool:
     """As the plug-in reads its flag: by the first letter, and on if unset or empty."""
-    return (toolkit.word("FLAGS_npu_jit_compile") or "1")[0] in "ty1"
+    return (toolkit.env_lower("FLAGS_npu_jit_compile") or "1")[0] in "ty1"
 
 
 _ROTARY_LIMITS: dict[str, Callable[..., bool]] = {

@@ -40,7 +40,7 @@ _HALVES = (paddle.float16, paddle.bfloat16)
 
 
 def chip() -> str:
-    given = toolkit.word("VENDOR_LAYERS_NPU_CHIP") or UNKNOWN
+    given = toolkit.env_lower("VENDOR_LAYERS_NPU_CHIP") or UNKNOWN
     name = _ALIASES.get(given, given)
     if name not in _WORLD_SIZES:
         raise UsageError(f"VENDOR_LAYERS_NPU_CHIP={given!r} is not a chip. {_NAME_THE_CHIP}")
@@ -49,7 +49,7 @@ def chip() -> str:
 
 def host() -> str:
     """Equal between the ranks of one host, and of no two."""
-    address = (toolkit.word("PADDLE_CURRENT_ENDPOINT") or "").rpartition(":")[0]
+    address = (toolkit.env_lower("PADDLE_CURRENT_ENDPOINT") or "").rpartition(":")[0]
     return f"{socket.gethostname()} {address}"
 
 

@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from timing import best_seconds
 
 from vendor_layers import mpu
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 
 # Spread evenly in the logarithm, from a small bias (256 B) to a 512 x 512 weight (1 MB).
 SIZES = np.random.default_rng(0).permutation(np.geomspace(64, 512 * 512, 300)).astype(int).tolist()
@@ -30,7 +30,7 @@ class Parameters(nn.Layer):
 def main() -> None:
     mpu.initialize_model_parallel()
     group = mpu.get_data_parallel_group()
-    comm, times = Team(group).comm, {}
+    comm, times = ParallelGroup(group).comm, {}
     barrier = functools.partial(comm.gather_integers, 0)
     for label, size, calls in (("4 KB", 2**12, 200), ("4 MB", 2**22, 20)):
         x = paddle.zeros([size // 4])

@@ -18,13 +18,13 @@ from timing import FFN, HEADS, HIDDEN, TOKENS, best_seconds, forget_peak, peak_b
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.backends.cpu.libraries import load_onednn
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 
 RANKS = paddle.distributed.get_world_size()
 
 
 def barrier_of(group: object) -> Callable[[], object]:
-    return functools.partial(Team(group).comm.gather_integers, 0)
+    return functools.partial(ParallelGroup(group).comm.gather_integers, 0)
 
 
 def bare_matmuls(rows_of_experts: Sequence[int]) -> Callable[[], None]:
@@ -78,7 +78,7 @@ def experts() -> dict[str, float]:
 def all_to_all() -> dict[str, float]:
     mpu.initialize_model_parallel()
     group, x = mpu.get_data_parallel_group(), paddle.zeros([MESSAGE_FLOATS])
-    functions = {"ours": functools.partial(Team(group).comm.all_to_all, x)}
+    functions = {"ours": functools.partial(ParallelGroup(group).comm.all_to_all, x)}
     return best_seconds(functions, 20, calls=200, together=barrier_of(group))
 
 
@@ -123,8 +123,10 @@ def context(tokens: int) -> dict[str, int]:
     grown = {"kept for backward": resident_bytes() - before}
     loss.backward()
     grown["at the peak"] = peak_bytes() - before
-    team = Team(mpu.get_context_parallel_group())
-    return {kind: max(team.tell(size, kind)) if RANKS > 1 else size for kind, size in grown.items()}
+    peers = ParallelGroup(mpu.get_context_parallel_group())
+    return {
+        kind: max(peers.tell(size, kind)) if RANKS > 1 else size for kind, size in grown.items()
+    }
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ import zlib
 import numpy as np
 
 from vendor_layers import cli
-from vendor_layers.checkpoint.formats import manifest
 from vendor_layers.checkpoint.formats.dtypes import raw
+from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored
 
@@ -73,10 +73,14 @@ def expected_shard(whole, layout, degree, rank):
         elif degree <= layout.kv_heads:
             mine = np.array_split(np.stack(np.split(units, layout.kv_heads)), degree)[rank]
         else:
-            teams = [list(team) for team in np.array_split(np.arange(degree), layout.kv_heads)]
-            (group,) = (index for index, team in enumerate(teams) if rank in team)
+            groups_of_peers = [
+                list(peers) for peers in np.array_split(np.arange(degree), layout.kv_heads)
+            ]
+            (group,) = (index for index, peers in enumerate(groups_of_peers) if rank in peers)
             mine = np.split(units, layout.kv_heads)[group]
             if len(mine) > 1:
-                mine = np.array_split(mine, len(teams[group]))[teams[group].index(rank)]
+                mine = np.array_split(mine, len(groups_of_peers[group]))[
+                    groups_of_peers[group].index(rank)
+                ]
         held.append(mine.ravel())
     return np.take(whole, np.concatenate(held), layout.axis)

@@ -13,7 +13,7 @@ import pytest
 from checkpoint_files import command, refusal, succeeds, tree, write_whole
 from safetensors.numpy import load_file
 
-from vendor_layers.layout import Layout
+from vendor_layers.core.layout import Layout
 
 VERSION_1 = Path(__file__).with_name("version_1")
 

@@ -15,7 +15,7 @@ import ranks
 from checkpoint_files import succeeds
 
 from vendor_layers import checkpoint
-from vendor_layers.checkpoint.formats import folder
+from vendor_layers.checkpoint.formats import transaction
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.errors import CheckpointError
@@ -114,8 +114,8 @@ def test_a_background_save_is_not_moved_by_chdir(tmp_path, monkeypatch):
 def test_a_worker_that_outlives_a_killed_writer_does_not_keep_its_lock(tmp_path):
     code = f"""
 import os, pathlib, sys
-from vendor_layers.checkpoint.formats import folder
-with folder.locked(pathlib.Path({str(tmp_path)!r})):
+from vendor_layers.checkpoint.formats import transaction
+with transaction.locked(pathlib.Path({str(tmp_path)!r})):
     if not os.fork():
         print("forked", flush=True)
         sys.stdin.read()
@@ -139,7 +139,7 @@ def test_a_reader_gets_a_whole_checkpoint_while_it_is_replaced(
     writes = [lambda: checkpoint.save(latest, versions[1], extra=1)]
     before_each(monkeypatch, Reader, "check_file", lambda: writes and writes.pop()())
     if not can_lock:
-        monkeypatch.setattr(folder.fcntl, "flock", no_locks)
+        monkeypatch.setattr(transaction.fcntl, "flock", no_locks)
     source, model = latest, models.MLP()
     if reader == "inspect":
         succeeds("inspect", latest)

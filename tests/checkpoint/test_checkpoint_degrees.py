@@ -10,7 +10,7 @@ import ranks
 from checkpoint_files import succeeds
 
 from vendor_layers import checkpoint
-from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.launch import launch
 
 

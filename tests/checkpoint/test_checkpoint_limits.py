@@ -12,7 +12,7 @@ from checkpoint_files import edit_manifest, refusal, write_whole
 
 from vendor_layers import checkpoint
 from vendor_layers.checkpoint.formats import limits
-from vendor_layers.layout import Layout
+from vendor_layers.core.layout import Layout
 
 
 def doubled(container):

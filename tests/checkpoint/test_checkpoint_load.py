@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import vendor_layers as vl
 from vendor_layers import checkpoint
 from vendor_layers.checkpoint.formats.dtypes import convert
-from vendor_layers.checkpoint.formats.folder import locked
+from vendor_layers.checkpoint.formats.transaction import locked
 from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
 
 

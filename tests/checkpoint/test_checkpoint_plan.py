@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from vendor_layers.checkpoint.formats import manifest
-from vendor_layers.checkpoint.formats.plan import plan
+from vendor_layers.checkpoint.formats.native import manifest
+from vendor_layers.checkpoint.formats.read_plan import plan
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Piece, Stored
 from vendor_layers.checkpoint.offline import resharding
-from vendor_layers.layout import Layout, Shard
+from vendor_layers.core.layout import Layout, Shard
 
 DEGREES = st.integers(1, 7)
 

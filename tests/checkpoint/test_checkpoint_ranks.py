@@ -15,8 +15,8 @@ from paddle.distributed import fleet
 
 import vendor_layers as vl
 from vendor_layers import checkpoint, mpu
-from vendor_layers.checkpoint.formats import manifest
-from vendor_layers.checkpoint.live.job import Job
+from vendor_layers.checkpoint.formats.native import manifest
+from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import CheckpointError, CollectiveError
 from vendor_layers.mesh.axes import at_degree_one
@@ -101,7 +101,7 @@ def test_two_time_out_a_save_that_one_rank_enters(shared_path):
     barrier()
     assert sorted(path.rglob("*")) == before
     if RANK:  # take the message that was left, since other tests use these ranks
-        Job().together("checkpoint.save", list)
+        Coordinator().together("checkpoint.save", list)
 
 
 @NPU

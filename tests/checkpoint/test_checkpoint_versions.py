@@ -21,8 +21,8 @@ from safetensors.numpy import load_file, save_file
 
 import vendor_layers as vl
 from vendor_layers import checkpoint
+from vendor_layers.core.layout import Layout
 from vendor_layers.errors import CheckpointError
-from vendor_layers.layout import Layout
 
 
 @pytest.mark.parametrize("version", [1, 2])

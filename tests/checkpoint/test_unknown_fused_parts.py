@@ -9,7 +9,7 @@ from paddle import nn
 
 import vendor_layers as vl
 from vendor_layers import checkpoint, cli, mpu
-from vendor_layers.checkpoint.formats import manifest
+from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.errors import CheckpointError
 
 pytestmark = pytest.mark.ranks(2)

@@ -10,9 +10,10 @@ import pytest
 from support import close, draw, reference, tensor
 
 import vendor_layers as vl
-from vendor_layers import ops, resolver, settings
+from vendor_layers import ops, resolver
 from vendor_layers.backends.cpu import libraries
 from vendor_layers.cli import main
+from vendor_layers.core import settings
 from vendor_layers.errors import BackendError, FallbackError, FallbackWarning, UsageError
 
 

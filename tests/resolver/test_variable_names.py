@@ -8,7 +8,8 @@ import plugins
 import pytest
 
 import vendor_layers as vl
-from vendor_layers import resolver, settings
+from vendor_layers import resolver
+from vendor_layers.core import settings
 from vendor_layers.errors import UsageError
 from vendor_layers.launch import launch
 

@@ -16,7 +16,7 @@ from support import degree, draw, fill, rank, tensor
 import vendor_layers as vl
 from vendor_layers import checkpoint, mpu, ops
 from vendor_layers.mesh.records import shard_of
-from vendor_layers.training import lanes
+from vendor_layers.training import bucket_group
 from vendor_layers.training.gradients import gradient_of
 
 WIDTH, HEAD, TOKENS, RATE, MOMENTUM = 6, 2, 9, 0.02, 0.5
@@ -282,7 +282,7 @@ class PlainLoop(Loop):
 
 @pytest.fixture(autouse=True)
 def short_wait_for_idle_ranks(monkeypatch):
-    monkeypatch.setattr(lanes, "_SECONDS_FOR_A_LATE_RANK", 0.05)
+    monkeypatch.setattr(bucket_group, "_SECONDS_FOR_A_LATE_RANK", 0.05)
 
 
 EVENTS = {"backward": 8, "step": 4, "finish": 2, "clear": 1, "drop_one_ranks_batch": 1, "clip": 1}

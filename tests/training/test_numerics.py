@@ -11,7 +11,7 @@ import vendor_layers as vl
 from vendor_layers import mpu, ops, resolver
 from vendor_layers.backends.cpu import CpuBackend
 from vendor_layers.errors import UsageError
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 
 pytestmark = [TWO, NPU]
 
@@ -149,7 +149,10 @@ def takers(degree):
         yield from (column, vl.RowParallelLinear(4, 4), vl.RowSequenceParallelLinear(4, 4))
         yield from (vl.ColumnSequenceParallelLinear(4, 4), vl.VocabParallelEmbedding(4, 4))
         yield from (getattr(mpu, name) for name in mpu.__all__ if name.endswith("_region"))
-        yield from (lambda x: mpu.parallel_matmul(x, column.weight), Team().comm.all_reduce)
+        yield from (
+            lambda x: mpu.parallel_matmul(x, column.weight),
+            ParallelGroup().comm.all_reduce,
+        )
 
 
 @TWO

@@ -20,7 +20,7 @@ from vendor_layers import mpu, ops
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import at_degree_one
 from vendor_layers.mesh.records import shard_of
-from vendor_layers.training import lanes
+from vendor_layers.training import bucket_group
 
 pytestmark = [TWO, NPU]
 X = draw(6, 4)
@@ -433,7 +433,7 @@ def test_fleets_sharded_optimizer_sees_each_steps_gradient(splits_parameters):
 @pytest.mark.parametrize("skipped", ["the batch", "one parameter"])
 @pytest.mark.parametrize("meeting", ["all_reduce", "barrier"])
 def test_a_rank_may_skip_work_and_meet_the_others_before_the_step(meeting, skipped, monkeypatch):
-    monkeypatch.setattr(lanes, "_SECONDS_FOR_A_LATE_RANK", 0.3)
+    monkeypatch.setattr(bucket_group, "_SECONDS_FOR_A_LATE_RANK", 0.3)
     use()
     model, backward = weights(0.0, 0.0)
     optimizer, reducer = SGD(1.0, model.parameters()), mpu.GradientReducer(model, bucket_size=1)

@@ -15,7 +15,7 @@ from support import variables
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.errors import CollectiveError
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 
 
 @TWO
@@ -54,7 +54,7 @@ def test_meshes_in_turn_hold_no_more_sockets_threads_or_segments(backend):
             for start in (lambda: mpu.initialize_model_parallel(2, 2), lambda: use(mp=2, sep=2)):
                 mpu.destroy_model_parallel()
                 start()
-                comm = Team().comm
+                comm = ParallelGroup().comm
                 assert comm.all_to_all(paddle.full([2], ME)).sum().item() == sum(comm.group.ranks)
             del comm
             mpu.destroy_model_parallel()
@@ -68,11 +68,11 @@ def test_meshes_in_turn_hold_no_more_sockets_threads_or_segments(backend):
 def test_a_group_that_has_failed_is_not_used_again():
     with variables(VENDOR_LAYERS_BACKEND="native"):
         use(mp=2)
-        failed = Team().comm
+        failed = ParallelGroup().comm
         if ME == 0:
             lost = mock.patch.object(failed, "run_all_reduce", side_effect=CollectiveError("lost"))
             with lost, pytest.raises(CollectiveError):
                 failed.all_reduce(paddle.ones([1]))
         use(mp=2)
-        assert Team().group is not failed.group
-        assert Team().comm.all_reduce(paddle.ones([1])).item() == 2
+        assert ParallelGroup().group is not failed.group
+        assert ParallelGroup().comm.all_reduce(paddle.ones([1])).item() == 2

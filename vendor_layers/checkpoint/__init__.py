@@ -48,7 +48,8 @@ def save(
 
 def exists(path: str | os.PathLike[str]) -> bool:
     """Whether a `save` to this folder has finished. One that was killed leaves only the folder."""
-    from vendor_layers.checkpoint.formats import files, manifest
+    from vendor_layers.checkpoint.formats import files
+    from vendor_layers.checkpoint.formats.native import manifest
     from vendor_layers.checkpoint.live.background import finish_earlier
 
     finish_earlier()
@@ -90,7 +91,7 @@ def load(
     from vendor_layers.checkpoint.live.model import tensors_of
 
     options = optimizer, scaler, restore_random, rename, transpose, strict, first_copy
-    return loading.load(path, loading.Request(lambda: tensors_of(model), *options))
+    return loading.load(path, loading.LoadRequest(lambda: tensors_of(model), *options))
 
 
 def export(
@@ -121,7 +122,7 @@ def export(
     """
     from vendor_layers.checkpoint.formats.files import as_path
     from vendor_layers.checkpoint.live import exporting
-    from vendor_layers.checkpoint.offline.exporting import Options
+    from vendor_layers.checkpoint.offline.exporting import ExportOptions
 
-    options = Options(as_path(like), dtype, rename, transpose, strict, first_copy)
+    options = ExportOptions(as_path(like), dtype, rename, transpose, strict, first_copy)
     exporting.export(path, model, options, progress)

@@ -9,8 +9,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from vendor_layers import __version__, settings
+from vendor_layers import __version__
 from vendor_layers.cli.run import split_at_script
+from vendor_layers.core import settings
 from vendor_layers.errors import VendorLayersError
 
 # A module has HELP, add_arguments(parser) and run(arguments), and imports Paddle only in `run`.

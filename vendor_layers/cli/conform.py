@@ -10,8 +10,8 @@ import re
 from pathlib import Path
 
 from vendor_layers.cli.run import add_launch_arguments, ranks_of
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import whole_number
 from vendor_layers.testing.kit import matrix
 from vendor_layers.testing.kit.cases import QUICK, THOROUGH, USUAL, Case, all_cases
 from vendor_layers.testing.kit.session import FAILED, SKIPPED, Session, Setup

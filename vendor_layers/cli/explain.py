@@ -8,8 +8,9 @@ import json
 import subprocess
 import sys
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 from vendor_layers.launch.variables import for_launcher
+from vendor_layers.testing.emulator.variables import emulation_of
 
 HELP = "Show the device, the backend, and what runs each layer and operation."
 
@@ -23,11 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.emulate is not None:  # Paddle looks for plug-ins only as it loads
         command = [sys.executable, "-m", "vendor_layers", "explain", *["--json"] * arguments.json]
         given = {"OMP_NUM_THREADS": "1", **settings.inherited()}  # Paddle warns of more
-        variables = for_launcher(given, 1, arguments.emulate, 1)
+        variables = for_launcher(given, 1, emulation_of(arguments.emulate), 1)
         status = subprocess.call(command, env=variables)
         return status if status >= 0 else 128 - status
     with contextlib.redirect_stdout(sys.stderr):  # vendors' packages print as they load
-        from vendor_layers.report import explain
+        from vendor_layers.diagnostics.report import explain
 
         report = explain()
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)

@@ -46,10 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vendor_layers.checkpoint.formats import files, folder
+    from vendor_layers.checkpoint.formats import files, transaction
 
     source, named = files.as_path(arguments.source), files.as_path(arguments.destination)
-    folder.steadily(source, lambda: _export(source, named, arguments))
+    transaction.steadily(source, lambda: _export(source, named, arguments))
     return 0
 
 
@@ -59,7 +59,7 @@ def _export(source: Path, named: Path, arguments: argparse.Namespace) -> None:
     from vendor_layers.checkpoint.formats import detection
     from vendor_layers.checkpoint.formats.files import as_path, os_errors
     from vendor_layers.checkpoint.offline.destination import check_destination, staged
-    from vendor_layers.checkpoint.offline.exporting import Export, Options
+    from vendor_layers.checkpoint.offline.exporting import Export, ExportOptions
 
     if detection.detect(source) != detection.OURS:
         raise CheckpointError(
@@ -72,7 +72,7 @@ def _export(source: Path, named: Path, arguments: argparse.Namespace) -> None:
     rules = dict.fromkeys(arguments.transpose, True) | dict.fromkeys(arguments.no_transpose, False)
     rename = dict(arguments.rename or ())
     strict = not arguments.no_strict
-    options = Options(like, arguments.dtype, rename, rules, strict, arguments.first_copy)
+    options = ExportOptions(like, arguments.dtype, rename, rules, strict, arguments.first_copy)
     work = Export(detection.open_for_load(source), options)
     warn(work.warnings)
     with (

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.columns import aligned
+from vendor_layers.core.text_table import aligned
 from vendor_layers.errors import CheckpointError
 
 HELP = "Show a checkpoint's degrees, tensors, layouts and sizes, and check its integrity."

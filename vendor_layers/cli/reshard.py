@@ -35,12 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vendor_layers.checkpoint.formats import files, folder
+    from vendor_layers.checkpoint.formats import files, transaction
 
     if not 1 <= arguments.degree <= _MAX_DEGREE:
         raise UsageError(f"--degree must be from 1 to {_MAX_DEGREE}, not {arguments.degree}.")
     source, named = files.as_path(arguments.source), files.as_path(arguments.destination)
-    folder.steadily(source, lambda: _reshard(source, named, arguments))
+    transaction.steadily(source, lambda: _reshard(source, named, arguments))
     return 0
 
 

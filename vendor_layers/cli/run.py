@@ -6,10 +6,11 @@ import argparse
 import sys
 from pathlib import Path
 
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.launch import launch, signals
 from vendor_layers.launch.output import show
-from vendor_layers.layout import whole_number
+from vendor_layers.testing.emulator.variables import emulation_of
 
 HELP = "Run a script on several ranks of this host, through paddle.distributed.launch."
 _TRACE = Path("vendor-layers-trace.json")
@@ -111,7 +112,7 @@ def run(arguments: argparse.Namespace) -> int:
                 ranks_of(arguments),
                 signal_grace=arguments.grace,
                 devices=arguments.devices,
-                emulate=arguments.emulate,
+                emulation=emulation_of(arguments.emulate),
                 retrofit=arguments.retrofit,
                 profile=arguments.trace or (_TRACE if arguments.profile else None),
                 variables={"VENDOR_LAYERS_RESTART": str(attempt)},

@@ -5,20 +5,22 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 import paddle
 from paddle import Tensor
 
 from vendor_layers.comm import calls, checks, mailboxes
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import CollectiveError, UsageError
-from vendor_layers.layout import whole_number
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.groups import Group, Library
-from vendor_layers.refusal import Refusal
-from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.dtypes import require_local
 from vendor_layers.tensors.views import contiguous, take_rows
+
+if TYPE_CHECKING:
+    from vendor_layers.backend.refusal import Refusal
 
 Pending = Callable[[], Tensor]
 Sizes = Sequence[int]

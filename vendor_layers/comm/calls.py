@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vendor_layers.errors import CollectiveError
-from vendor_layers.tensors.kinds import dtype_name
+from vendor_layers.tensors.dtypes import dtype_name
 
 CALL_BYTES = 128
 """The length of the `call` that a communicator's `run_` methods get."""
@@ -99,7 +99,7 @@ def disagreement(ranks: Sequence[int], calls: Sequence[str]) -> CollectiveError:
     )
 
 
-def death(ranks: Sequence[int], doing: str) -> CollectiveError:
+def rank_died(ranks: Sequence[int], doing: str) -> CollectiveError:
     """The error to raise when these ranks have ended or left the group."""
     return CollectiveError(
         f"Lost {name_ranks(ranks)} during {doing}: the process has ended or left the group. "
@@ -107,7 +107,7 @@ def death(ranks: Sequence[int], doing: str) -> CollectiveError:
     )
 
 
-def stall(ranks: Sequence[int], doing: str, seconds: float) -> CollectiveError:
+def rank_stalled(ranks: Sequence[int], doing: str, seconds: float) -> CollectiveError:
     """The error to raise when these ranks have not come within `seconds`."""
     return CollectiveError(
         f"Waited {seconds:g} s for {name_ranks(ranks)} to join {doing}. Look for code that only "

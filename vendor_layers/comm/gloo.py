@@ -18,13 +18,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from vendor_layers import settings
 from vendor_layers.comm import calls, rendezvous
 from vendor_layers.comm.base import Communicator, Sizes
+from vendor_layers.core import settings
 from vendor_layers.errors import CollectiveError
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.stores import STORE_ERRORS
-from vendor_layers.tensors.kinds import cast
+from vendor_layers.tensors.dtypes import cast
 from vendor_layers.tensors.views import take_rows
 
 _WIDER = {
@@ -115,8 +115,8 @@ class GlooCommunicator(Communicator):
         if not missing:
             raise CollectiveError(f"Gloo did not finish {doing}: {cause}") from cause
         if stalled:
-            raise calls.stall(missing, doing, self._timeout)
-        raise calls.death(missing, doing) from cause
+            raise calls.rank_stalled(missing, doing, self._timeout)
+        raise calls.rank_died(missing, doing) from cause
 
     def _alarm_raised(self) -> bool:
         """Whether another rank has seen a failure. Gloo tells only a dead rank's neighbours."""

@@ -12,8 +12,8 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from vendor_layers import settings
 from vendor_layers.comm import calls
+from vendor_layers.core import settings
 from vendor_layers.errors import CollectiveError
 from vendor_layers.paddle_internals import stores
 from vendor_layers.paddle_internals.groups import FIRST_PAIR_ID, Group, Library
@@ -40,7 +40,7 @@ def _peer(rank: int) -> stores.Store | None:
         try:
             address = shared.get(key) if shared.add(f"{key}/ready", 0) else None
         except stores.STORE_ERRORS as error:
-            raise calls.death([0], f"the first message to rank {rank}") from error
+            raise calls.rank_died([0], f"the first message to rank {rank}") from error
         if address is None:
             return None
         _peers[rank] = stores.join_store(address)
@@ -81,9 +81,9 @@ def exchange(channel: str, me: int, ranks: Sequence[int], message: str, doing: s
         if not silent and not unposted:
             return [heard[rank] for rank in ranks]
         if lost := [rank for rank in gone if rank in silent]:
-            raise calls.death(lost, doing)
+            raise calls.rank_died(lost, doing)
         if time.monotonic() - start > seconds:
-            raise calls.stall(silent, doing, seconds)
+            raise calls.rank_stalled(silent, doing, seconds)
         time.sleep(pause)
         pause = min(2 * pause + 1e-5, _LONGEST_PAUSE)
 

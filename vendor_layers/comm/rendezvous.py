@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from vendor_layers import settings
 from vendor_layers.comm import calls
+from vendor_layers.core import settings
 from vendor_layers.errors import CollectiveError
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.stores import STORE_ERRORS, global_store
@@ -69,7 +69,7 @@ def exchange(group: Group, topic: str, message: Any) -> list[Any]:
         board = Board(group, key)
         board.post(message)
         if silent := board.wait(seconds):
-            raise calls.stall(silent, topic, seconds)
+            raise calls.rank_stalled(silent, topic, seconds)
         messages = [board.read(rank) for rank in group.ranks]
         receipts = Board(group, f"{key}/read")
         receipts.post(None)
@@ -79,7 +79,7 @@ def exchange(group: Group, topic: str, message: Any) -> list[Any]:
     except CollectiveError:
         raise
     except STORE_ERRORS as error:
-        raise calls.death([_STORE_HOST], topic) from error
+        raise calls.rank_died([_STORE_HOST], topic) from error
     return messages
 
 
@@ -119,7 +119,7 @@ class Quorum:
         deadline = time.monotonic() + settings.timeout()
         while not (verdict := store.add(f"{key}/verdict", 0)):
             if time.monotonic() > deadline:
-                raise calls.stall(self._group.ranks, self._topic, settings.timeout())
+                raise calls.rank_stalled(self._group.ranks, self._topic, settings.timeout())
         return verdict == _PRESENT
 
     def next_turn(self) -> None:

@@ -13,9 +13,9 @@ from vendor_layers import patching
 from vendor_layers.integrations.versions import warn_if_untested
 from vendor_layers.paddle_internals.stores import separate_gloo_stores
 from vendor_layers.patching.table import Source
+from vendor_layers.pipeline import schedules
 from vendor_layers.resolver import get_env_device
-from vendor_layers.training import guards as training_guards
-from vendor_layers.training import schedules
+from vendor_layers.training import optimizer_patches as training_guards
 
 __all__ = ["retrofit"]
 

@@ -19,10 +19,10 @@ from vendor_layers.integrations.common import (
     only_the_library_fuses,
     remembered,
 )
-from vendor_layers.ops.masks import causal_visibility
+from vendor_layers.ops.attention.masks import causal_visibility
 from vendor_layers.paddle_internals.amp import autocast_dtype, without_autocast
 from vendor_layers.resolver import resolve
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 
 Masking = tuple[bool, Tensor | None]  # `causal` and `mask`, as ops.attention takes them
 

@@ -43,8 +43,8 @@ def fall_back(subject: str, refusal: Refusal) -> None:
 
 def only_the_library_fuses(operation: str) -> bool:
     """Whether a fused kernel that the model's config asks for beats our portable form."""
-    selection = resolve()
-    if selection.device == "cpu" or isinstance(selection.implementations[operation], str):
+    dispatcher = resolve()
+    if dispatcher.device == "cpu" or isinstance(dispatcher.implementations[operation], str):
         return False
     fall_back(operation, Refusal("the backend has no kernel, so the library's fused one runs"))
     return True

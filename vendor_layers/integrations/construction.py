@@ -9,18 +9,18 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Refusal
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.integrations import guards, sequence, vocabulary
 from vendor_layers.integrations.common import Function, fall_back
-from vendor_layers.integrations.families import FIXED_LENGTH, IGNORED, Family, family_of
-from vendor_layers.layout import Layout, Shard
+from vendor_layers.integrations.families import FIXED_LENGTH, IGNORED, ModelFamily, family_of
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import (
     declare_shard,
     has_partial_gradient,
     mark_partial,
     record_of,
 )
-from vendor_layers.mesh.team import Team
 
 _ONE_RANK = "Use tensor degree 1, and give the ranks different data."
 
@@ -33,7 +33,7 @@ def _is_eager_and_plain(model: Any) -> bool:
     )
 
 
-def _require_splittable(config: Any, family: Family) -> None:
+def _require_splittable(config: Any, family: ModelFamily) -> None:
     name, degree = config.model_type, config.tensor_parallel_degree
     if degree <= 1:
         return
@@ -53,16 +53,16 @@ def _require_splittable(config: Any, family: Family) -> None:
 
 def _declare_columns(parameter: Tensor, proportions: tuple[int, ...]) -> None:
     splits = record_of(parameter).real_splits
-    team = Team(splits[0].group) if splits else Team.alone()
+    peers = ParallelGroup(splits[0].group) if splits else ParallelGroup.alone()
     *leading, length = parameter.shape
-    length *= team.degree
+    length *= peers.degree
     parts = tuple(length * share // sum(proportions) for share in proportions)
     layout = Layout((*leading, length), len(leading), parts)
     group = splits[0].group if splits else None
-    declare_shard(parameter, Shard(layout, team.degree, team.rank), group, (-1, len(parts)))
+    declare_shard(parameter, Shard(layout, peers.degree, peers.rank), group, (-1, len(parts)))
 
 
-def _declare(model: Any, family: Family) -> None:
+def _declare(model: Any, family: ModelFamily) -> None:
     for name, parameter in model.named_parameters():
         layer, leaf = ["", *name.split(".")][-2:]
         if record_of(parameter).declared_by_user:

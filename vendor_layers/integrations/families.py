@@ -31,7 +31,7 @@ class Flaw:
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     """One family that PaddleNLP can split.
 
     Attributes:
@@ -53,8 +53,8 @@ class Family:
 
 
 _QUERY_HEADS = ("num_attention_heads",)
-_LIKE_LLAMA = Family({"qkv_proj": _BLOCK, "gate_up_fused_proj": _HALVES})
-_DEEPSEEK = Family(
+_LIKE_LLAMA = ModelFamily({"qkv_proj": _BLOCK, "gate_up_fused_proj": _HALVES})
+_DEEPSEEK = ModelFamily(
     {"kv_b_proj": _BLOCK, "lm_head": _BLOCK},
     _QUERY_HEADS,
     whole=("e_score_correction_bias",),
@@ -83,37 +83,37 @@ _YUAN_HEADS = Flaw(
 )
 
 FAMILIES = {
-    "bloom": Family(
+    "bloom": ModelFamily(
         {"query_key_value": _BLOCK, "dense_h_to_4h": _BLOCK},
         _QUERY_HEADS,
         sequence=IGNORED,
         flaws=(_BLOOM_SLICES,),
     ),
-    "chatglm": Family(
+    "chatglm": ModelFamily(
         {"query_key_value": _BLOCK, "dense_h_to_4h": _BLOCK}, _QUERY_HEADS, sequence=IGNORED
     ),
-    "chatglm_v2": Family(
+    "chatglm_v2": ModelFamily(
         {"query_key_value": _queries_keys_values, "dense_h_to_4h": _HALVES},
         ("num_attention_heads", "multi_query_group_num"),
         sequence=ANY_LENGTH,
     ),
     "deepseek_v2": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK,
-    "gemma": Family(flaws=(_GEMMA_BIAS,)),
-    "gpt": Family({"qkv_proj": _BLOCK}, _QUERY_HEADS),
-    "jamba": Family(sequence=IGNORED, zeroes_padding=True),
+    "gemma": ModelFamily(flaws=(_GEMMA_BIAS,)),
+    "gpt": ModelFamily({"qkv_proj": _BLOCK}, _QUERY_HEADS),
+    "jamba": ModelFamily(sequence=IGNORED, zeroes_padding=True),
     "llama": _LIKE_LLAMA,
-    "mistral": Family(sequence=IGNORED, zeroes_padding=True),
-    "mixtral": Family(),
-    "opt": Family(heads=_QUERY_HEADS, sequence=IGNORED),
-    "qwen": Family(
+    "mistral": ModelFamily(sequence=IGNORED, zeroes_padding=True),
+    "mixtral": ModelFamily(),
+    "opt": ModelFamily(heads=_QUERY_HEADS, sequence=IGNORED),
+    "qwen": ModelFamily(
         {"c_attn": _THIRDS, "gate_up_fused_proj": _HALVES}, _QUERY_HEADS, flaws=(_QWEN_BIAS,)
     ),
     "qwen2": _LIKE_LLAMA,
     "qwen2_moe": _LIKE_LLAMA,
-    "yuan": Family(flaws=(_YUAN_HEADS,)),
+    "yuan": ModelFamily(flaws=(_YUAN_HEADS,)),
 }
 
 
-def family_of(config: Any) -> Family | None:
+def family_of(config: Any) -> ModelFamily | None:
     return FAMILIES.get(getattr(config, "model_type", ""))

@@ -12,13 +12,13 @@ from paddle.distributed import ReduceOp
 
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations.common import Function, Wrapper, require_even_sequence
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import has_partial_gradient
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import world
 from vendor_layers.paddle_internals.storage import take_over_memory
 from vendor_layers.parallel.tensor import regions
+from vendor_layers.training.gradient_hooks import drop_copy, hooks_of
 from vendor_layers.training.gradients import FusedReduction, gradient_of, set_gradient
-from vendor_layers.training.watch import drop_copy, watch_of
 
 
 def _is_ours(group: Any) -> bool:
@@ -66,27 +66,27 @@ def all_reduce_wrapper(original: Function) -> Function:
 def scatter_wrapper(original: Function) -> Function:
     @functools.wraps(original)
     def scatter(input: Tensor) -> Tensor:
-        require_even_sequence(input, Team().degree)
+        require_even_sequence(input, ParallelGroup().degree)
         return original(input)
 
     return scatter
 
 
 def all_gather(input: Tensor) -> Tensor:
-    team = Team()
-    return input.clone() if team.degree == 1 else team.comm.all_gather(input)
+    peers = ParallelGroup()
+    return input.clone() if peers.degree == 1 else peers.comm.all_gather(input)
 
 
 def reduce_scatter(input: Tensor) -> Tensor:
-    team = Team()
-    require_even_sequence(input, team.degree)
-    return input.clone() if team.degree == 1 else team.comm.reduce_scatter(input)
+    peers = ParallelGroup()
+    require_even_sequence(input, peers.degree)
+    return input.clone() if peers.degree == 1 else peers.comm.reduce_scatter(input)
 
 
 @paddle.no_grad()
 def reshard(x: Tensor, group: Any, split_axis: int = 2, concat_axis: int = 0) -> Tensor:
     """The exchange of `sep_degree`. PaddleNLP's own swaps its input and its output."""
-    comm = Team(or_world(group)).comm
+    comm = ParallelGroup(or_world(group)).comm
     if x.shape[split_axis] % comm.size:
         raise UsageError(
             f"PaddleNLP's sep_parallel_degree needs equal shares, but {x.shape[split_axis]} does "
@@ -97,11 +97,11 @@ def reshard(x: Tensor, group: Any, split_axis: int = 2, concat_axis: int = 0) ->
 
 
 @paddle.no_grad()
-def _sum_now(team: Team, parameter: Tensor) -> None:
+def _sum_now(peers: ParallelGroup, parameter: Tensor) -> None:
     if gradient_of(parameter) is not None:
-        for _, total in FusedReduction([parameter], team.comm, average=False).wait():
+        for _, total in FusedReduction([parameter], peers.comm, average=False).wait():
             set_gradient(parameter, total)
-        watch_of(parameter).add_carries([drop_copy] if team.rank else [])
+        hooks_of(parameter).add_fixups([drop_copy] if peers.rank else [])
 
 
 def register_sequence_parallel_allreduce_hooks(
@@ -111,9 +111,9 @@ def register_sequence_parallel_allreduce_hooks(
 
     Paddle's hooks count them, and sum an earlier sum again if a recomputed block runs twice.
     """
-    if accumulation_steps > 0 and (team := Team()).degree > 1:
+    if accumulation_steps > 0 and (peers := ParallelGroup()).degree > 1:
         for parameter in filter(has_partial_gradient, model.parameters()):
-            watch_of(parameter).unattended = functools.partial(_sum_now, team)
+            hooks_of(parameter).unattended = functools.partial(_sum_now, peers)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -129,23 +129,23 @@ def broadcast_input_wrapper(original: Function) -> Function:
 
     @functools.wraps(original)
     def broadcast_input_data(hcg: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-        team = Team(hcg.get_model_parallel_group())
-        if team.selection.device != "cpu":
+        peers = ParallelGroup(hcg.get_model_parallel_group())
+        if peers.dispatcher.device != "cpu":
             return original(hcg, *inputs, **kwargs)
-        if team.degree == 1:
+        if peers.degree == 1:
             return inputs, kwargs
         tensors = list(_tensors((inputs, kwargs)))
-        counts = team.comm.gather_integers(len(tensors))
+        counts = peers.comm.gather_integers(len(tensors))
         if len(set(counts)) > 1:
             raise UsageError(
                 f"The ranks of a tensor group passed {list(counts)} tensors to the model. "
                 "Call it with the same arguments on every rank."
             )
         for tensor in tensors:
-            shape = team.comm.broadcast(paddle.to_tensor([0, *tensor.shape], "int64")).tolist()[1:]
+            shape = peers.comm.broadcast(paddle.to_tensor([0, *tensor.shape], "int64")).tolist()[1:]
             mine = tensor.detach() if shape == tensor.shape else paddle.zeros(shape, tensor.dtype)
-            first = team.comm.broadcast(mine)
-            if team.rank and 0 not in shape:
+            first = peers.comm.broadcast(mine)
+            if peers.rank and 0 not in shape:
                 take_over_memory(tensor, first)
         return inputs, kwargs
 

@@ -17,26 +17,26 @@ from vendor_layers.integrations.common import (
     in_dynamic_mode,
     require_even_sequence,
 )
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.parallel.tensor import functional, regions
 
 
-def _when_split(ours: Callable[[Any, Team, Tensor], Tensor]) -> Wrapper:
+def _when_split(ours: Callable[[Any, ParallelGroup, Tensor], Tensor]) -> Wrapper:
     """A wrapper that runs `ours`, or at degree 1 the plain product."""
 
     @in_dynamic_mode
     def forward(original: Function, self: Any, x: Tensor) -> Tensor:
-        team = Team(self.model_parallel_group)
+        peers = ParallelGroup(self.model_parallel_group)
         if not self.is_mp:
-            return functional.local_linear(team.selection, x, self.weight, self.bias)
-        return ours(self, team, x)
+            return functional.local_linear(peers.dispatcher, x, self.weight, self.bias)
+        return ours(self, peers, x)
 
     return forward
 
 
-def _column(layer: Any, team: Team, x: Tensor, lengths: tuple[int, ...] = ()) -> Tensor:
+def _column(layer: Any, peers: ParallelGroup, x: Tensor, lengths: tuple[int, ...] = ()) -> Tensor:
     return functional.column_linear(
-        team,
+        peers,
         x,
         layer.weight,
         layer.bias,
@@ -48,32 +48,32 @@ def _column(layer: Any, team: Team, x: Tensor, lengths: tuple[int, ...] = ()) ->
 
 
 @_when_split
-def column_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
-    out = _column(layer, team, x)
+def column_wrapper(layer: Any, peers: ParallelGroup, x: Tensor) -> Tensor:
+    out = _column(layer, peers, x)
     if layer.gather_output:
-        return regions.gather_from_tensor_model_parallel_region(out, team.group)
+        return regions.gather_from_tensor_model_parallel_region(out, peers.group)
     return out
 
 
 @_when_split
-def row_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
+def row_wrapper(layer: Any, peers: ParallelGroup, x: Tensor) -> Tensor:
     if not layer.input_is_parallel:
-        x = regions.scatter_to_tensor_model_parallel_region(x, team.group)
+        x = regions.scatter_to_tensor_model_parallel_region(x, peers.group)
     return functional.row_linear(
-        team, x, layer.weight, layer.bias, fuse_bias=layer.fuse_matmul_bias
+        peers, x, layer.weight, layer.bias, fuse_bias=layer.fuse_matmul_bias
     )
 
 
 @_when_split
-def column_sequence_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
-    return _column(layer, team, x, team.shares("sequence", functional.sequence_length_of(x)))
+def column_sequence_wrapper(layer: Any, peers: ParallelGroup, x: Tensor) -> Tensor:
+    return _column(layer, peers, x, peers.shares("sequence", functional.sequence_length_of(x)))
 
 
 @_when_split
-def row_sequence_wrapper(layer: Any, team: Team, x: Tensor) -> Tensor:
-    require_even_sequence(x, team.degree)
+def row_sequence_wrapper(layer: Any, peers: ParallelGroup, x: Tensor) -> Tensor:
+    require_even_sequence(x, peers.degree)
     return functional.row_linear(
-        team,
+        peers,
         x,
         layer.weight,
         layer.bias,

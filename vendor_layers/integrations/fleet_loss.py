@@ -9,9 +9,9 @@ from paddle import Tensor
 from vendor_layers.backend import Refusal
 from vendor_layers.integrations.common import Function, fall_back, in_dynamic_mode
 from vendor_layers.integrations.fleet_collectives import or_world
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.parallel.tensor.loss import cross_entropy
-from vendor_layers.tensors.kinds import widened
+from vendor_layers.tensors.dtypes import widened
 
 _SEVERAL_LABELS = Refusal(
     "a token has several labels, so Paddle's own kernel runs, and the CPU has none",
@@ -19,11 +19,11 @@ _SEVERAL_LABELS = Refusal(
 )
 
 
-def _shifted(team: Team, logits: Tensor) -> Tensor:
+def _shifted(peers: ParallelGroup, logits: Tensor) -> Tensor:
     """`logits`, in at least float32 and without a gradient, less each token's highest."""
     logits = widened(logits.detach())
     peak = logits.max(axis=-1, keepdim=True)
-    return logits - (peak if team.degree == 1 else team.comm.all_reduce(peak, "max"))
+    return logits - (peak if peers.degree == 1 else peers.comm.all_reduce(peak, "max"))
 
 
 @in_dynamic_mode
@@ -40,11 +40,11 @@ def cross_entropy_wrapper(
     if label.ndim == logits.ndim and label.shape[-1] > 1:
         fall_back("ParallelCrossEntropy", _SEVERAL_LABELS)
         return original(logits, label, group, return_softmax, ignore_index)
-    team = Team(or_world(group))
-    loss = cross_entropy(team, logits, label, 0.0, ignore_index).unsqueeze(-1)
+    peers = ParallelGroup(or_world(group))
+    loss = cross_entropy(peers, logits, label, 0.0, ignore_index).unsqueeze(-1)
     if not return_softmax:
         return loss
-    powers = _shifted(team, logits).exp()  # as in Paddle, the softmax carries no gradient
+    powers = _shifted(peers, logits).exp()  # as in Paddle, the softmax carries no gradient
     total = powers.sum(axis=-1, keepdim=True)
-    total = total if team.degree == 1 else team.comm.all_reduce(total)
+    total = total if peers.degree == 1 else peers.comm.all_reduce(total)
     return loss, (powers / total).astype(logits.dtype)

@@ -15,7 +15,7 @@ from vendor_layers.backend import Refusal
 from vendor_layers.integrations.common import Function, fall_back, in_dynamic_mode
 from vendor_layers.layers import PORTABLE
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.parallel.tensor import functional, regions
 from vendor_layers.resolver import resolve
 
@@ -83,49 +83,49 @@ def dense_wrapper(original: Function, layer: Any, input: Tensor, *_: Any, **__: 
 
 
 def _column(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
-    team = Team(layer.model_parallel_group)
+    peers = ParallelGroup(layer.model_parallel_group)
     lengths: tuple[int, ...] = ()
-    if sequence_parallel and team.degree > 1:
-        lengths = team.shares("sequence", functional.sequence_length_of(x))
+    if sequence_parallel and peers.degree > 1:
+        lengths = peers.shares("sequence", functional.sequence_length_of(x))
 
     def finished(features: Tensor) -> Tensor:
         if not layer.gather_output:
             return features
-        return regions.gather_from_tensor_model_parallel_region(features, team.group)
+        return regions.gather_from_tensor_model_parallel_region(features, peers.group)
 
     def adapter() -> Tensor:
         narrow = _down(layer, x)
         if lengths:
-            return _up(layer, collectives.all_gather_rows(narrow, team.comm, lengths))
-        return _up(layer, regions.copy_to_tensor_model_parallel_region(narrow, team.group))
+            return _up(layer, collectives.all_gather_rows(narrow, peers.comm, lengths))
+        return _up(layer, regions.copy_to_tensor_model_parallel_region(narrow, peers.group))
 
     out = _vendor_product(layer, x)
     if out is not None:  # already gathered
         return out + finished(adapter()) if _adapts(layer) else out
-    if team.degree == 1:
+    if peers.degree == 1:
         out = _product(x, layer.weight, layer.bias)
     else:
-        out = functional.column_linear(team, x, layer.weight, layer.bias, lengths=lengths)
+        out = functional.column_linear(peers, x, layer.weight, layer.bias, lengths=lengths)
     return finished(out + adapter() if _adapts(layer) else out)
 
 
 def _row(layer: Any, x: Tensor, sequence_parallel: bool) -> Tensor:
-    team = Team(layer.model_parallel_group)
+    peers = ParallelGroup(layer.model_parallel_group)
     out = _vendor_product(layer, x)
     if not layer.input_is_parallel:
-        x = regions.scatter_to_tensor_model_parallel_region(x, team.group)
-    if out is None and team.degree == 1:
+        x = regions.scatter_to_tensor_model_parallel_region(x, peers.group)
+    if out is None and peers.degree == 1:
         out = _product(x, layer.weight, layer.bias)
     elif out is None:
         out = functional.row_linear(
-            team, x, layer.weight, layer.bias, sequence_parallel=sequence_parallel
+            peers, x, layer.weight, layer.bias, sequence_parallel=sequence_parallel
         )
     if not _adapts(layer):
         return out
     if sequence_parallel:
-        narrow = regions.reduce_scatter_to_sequence_parallel_region(_down(layer, x), team.group)
+        narrow = regions.reduce_scatter_to_sequence_parallel_region(_down(layer, x), peers.group)
     else:
-        narrow = regions.reduce_from_tensor_model_parallel_region(_down(layer, x), team.group)
+        narrow = regions.reduce_from_tensor_model_parallel_region(_down(layer, x), peers.group)
     return out + _up(layer, narrow)
 
 

@@ -18,13 +18,13 @@ from vendor_layers.integrations.common import (
     only_the_library_fuses,
     remembered,
 )
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import record_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.parallel.tensor import functional, regions
 from vendor_layers.parallel.tensor.loss import cross_entropy
 from vendor_layers.resolver import resolve
-from vendor_layers.tensors.kinds import cast
+from vendor_layers.tensors.dtypes import cast
 
 _HEAD_BIAS = Refusal(
     "PaddleFormers leaves out the bias of a split, transposed head, so its own code runs",
@@ -157,7 +157,7 @@ class _TokenLosses(nn.CrossEntropyLoss):
             or resolve().implementations["cross_entropy_terms"] is None
         ):
             return super().forward(input, label)
-        return cross_entropy(Team.alone(), input, label, 0.0, self.ignore_index).reshape(
+        return cross_entropy(ParallelGroup.alone(), input, label, 0.0, self.ignore_index).reshape(
             label.shape
         )
 

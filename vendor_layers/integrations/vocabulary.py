@@ -17,7 +17,7 @@ from paddle import Tensor, nn
 
 from vendor_layers.integrations.common import Function
 from vendor_layers.integrations.overrides import for_model_forward, overridden
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 
 _is_whole: ContextVar[bool] = ContextVar("is_whole", default=False)
 
@@ -42,7 +42,7 @@ def embedding_wrapper(init: Function) -> Function:
     @functools.wraps(init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if _is_whole.get():
-            kwargs["mp_group"] = Team.alone().group
+            kwargs["mp_group"] = ParallelGroup.alone().group
         init(self, *args, **kwargs)
 
     return __init__

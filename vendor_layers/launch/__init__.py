@@ -18,12 +18,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vendor_layers import settings
+from vendor_layers.core import settings
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.launch import signals
 from vendor_layers.launch.job import TIMED_OUT, Job, Outcome
-from vendor_layers.launch.variables import for_launcher
-from vendor_layers.layout import whole_number
+from vendor_layers.launch.variables import Emulation, for_launcher
 
 __all__ = ["TIMED_OUT", "Job", "Outcome", "launch", "started"]
 
@@ -57,7 +57,7 @@ def started(
     ranks: int,
     *,
     devices: Sequence[int] | None = None,
-    emulate: str | None = None,
+    emulation: Emulation | None = None,
     retrofit: bool = False,
     profile: Path | None = None,
     variables: Mapping[str, str] | None = None,
@@ -72,7 +72,7 @@ def started(
     if importlib.util.find_spec("paddle") is None:
         raise ModuleNotFoundError("No module named 'paddle'", name="paddle")
     given = {**settings.inherited(), **(variables or {})}
-    given = for_launcher(given, ranks, emulate, max(devices) + 1 if devices else ranks)
+    given = for_launcher(given, ranks, emulation, max(devices) + 1 if devices else ranks)
     with tempfile.TemporaryDirectory(prefix="vendor-layers-") as name:
         folder = Path(name)
         request: dict[str, Any] = {

@@ -51,7 +51,7 @@ def _run_main(trace: str | None, rank: str) -> None:
     if trace is None:
         runpy.run_path(sys.argv[0], run_name="__main__")
         return
-    from vendor_layers.profiling import profile
+    from vendor_layers.diagnostics.profiling import profile
 
     with profile(trace) as result:
         try:
@@ -132,7 +132,7 @@ def main() -> None:
         end_with_parent(supervisor)
         _run_script(folder, rank)
         return
-    courier = signals.Courier(folder, child)
+    courier = signals.SignalRelay(folder, child)
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         courier.deliver()
         time.sleep(_POLL_SECONDS)

@@ -77,7 +77,7 @@ class Sender:
             file.write(f"{number} {now}\n")
 
 
-class Courier:
+class SignalRelay:
     """In a rank's supervisor."""
 
     def __init__(self, folder: Path, rank_process: int) -> None:

@@ -11,7 +11,7 @@ from vendor_layers.launch import rank
 
 
 def _placement(ranks: int, devices: list[int] | None) -> list[str]:
-    from vendor_layers import settings
+    from vendor_layers.core import settings
     from vendor_layers.paddle_internals import devices as paddles
     from vendor_layers.resolver.device import select_device
 

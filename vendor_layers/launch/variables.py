@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 
-from vendor_layers.errors import UsageError
 from vendor_layers.launch.cores import usable_cores
-from vendor_layers.launch.emulation import environment
 
 # Paddle's launcher prefers these to its arguments, and its ranks to what the launcher tells them.
 _OF_ANOTHER_JOB = re.compile(
@@ -24,10 +21,12 @@ _PORTS = "20000:32000"
 _PROXIES = ("http_proxy", "https_proxy")
 _HIDDEN = "VENDOR_LAYERS_INHERITED_"
 _FOR_THE_SCRIPT = ("POD_IP", "POD_NAME")  # a cluster's facts, which only the launcher misreads
+# From a job's variables and its number of devices, those that put it on an emulated device.
+Emulation = Callable[[Mapping[str, str], int], Mapping[str, str]]
 
 
 def for_launcher(
-    given: Mapping[str, str], ranks: int, emulate: str | None, device_count: int
+    given: Mapping[str, str], ranks: int, emulation: Emulation | None, device_count: int
 ) -> dict[str, str]:
     found = {name: value for name, value in given.items() if not _OF_ANOTHER_JOB.fullmatch(name)}
     found |= {
@@ -35,8 +34,8 @@ def for_launcher(
     }
     if found.get("PADDLE_DISTRI_BACKEND") != "flagcx":  # the others follow from the device
         found.pop("PADDLE_DISTRI_BACKEND", None)
-    if emulate is not None:
-        found |= _emulating(found, emulate, device_count)
+    if emulation is not None:
+        found |= emulation(found, device_count)
     defaults = {
         "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)),
         "GLOG_minloglevel": "1",
@@ -45,22 +44,6 @@ def for_launcher(
     }
     found |= {name: value for name, value in defaults.items() if not found.get(name)}
     return found | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-
-
-def _emulating(given: Mapping[str, str], device: str, count: int) -> dict[str, str]:
-    emulated = environment(device, count)
-    requested = given.get("VENDOR_LAYERS_DEVICE", "").partition(":")[0].strip().lower()
-    if requested == "cpu" and emulated["CUSTOM_DEVICE_ROOT"]:  # the xpu stand-in is on the CPU
-        raise UsageError(
-            f"VENDOR_LAYERS_DEVICE=cpu would keep the job off the emulated {device}, and so away "
-            "from its limits. Unset the variable, or do not emulate."
-        )
-    if "PYTHONPATH" in emulated:
-        paths = emulated["PYTHONPATH"].split(os.pathsep)[0], given.get("PYTHONPATH")
-        emulated["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    if given.get("VENDOR_LAYERS_BACKEND", "").strip():
-        emulated.pop("VENDOR_LAYERS_BACKEND", None)
-    return emulated
 
 
 def restore_in_rank(variables: MutableMapping[str, str]) -> None:

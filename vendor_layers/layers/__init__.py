@@ -26,9 +26,9 @@ PORTABLE: dict[str, type] = {
 
 def layer_class(name: str) -> type:
     """The class that `from vendor_layers import <name>` gives on the current device."""
-    selection = resolve()
-    chosen = selection.backend.layer(name, PORTABLE[name])
+    dispatcher = resolve()
+    chosen = dispatcher.backend.layer(name, PORTABLE[name])
     if isinstance(chosen, Refusal):
-        selection.fallbacks.record(name, chosen)
+        dispatcher.fallbacks.record(name, chosen)
         return PORTABLE[name]
     return chosen

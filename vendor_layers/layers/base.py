@@ -13,17 +13,17 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.backend import Refusal
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh.axes import TENSOR, current_mesh
 from vendor_layers.mesh.initialization import create_sharded_parameter
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import shard_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.layers import describe_shard
 from vendor_layers.paddle_internals.tracing import building_graph
-from vendor_layers.parallel.tensor.encoded import encoding_of
-from vendor_layers.training import guards
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
+from vendor_layers.training import optimizer_patches
 
 _BUILT_EARLY = Refusal(
     "it was built before the tensor group, so every rank holds and computes all of it",
@@ -31,9 +31,9 @@ _BUILT_EARLY = Refusal(
 )
 
 
-def missed_tensor_group(team: Team) -> bool:
-    """Whether `team` was taken before the groups were made, and these have a tensor axis."""
-    return team.group is None and current_mesh().is_running(TENSOR)
+def missed_tensor_group(peers: ParallelGroup) -> bool:
+    """Whether `peers` was taken before the groups were made, and these have a tensor axis."""
+    return peers.group is None and current_mesh().is_running(TENSOR)
 
 
 def built_too_early(layer: nn.Layer) -> UsageError:
@@ -56,27 +56,27 @@ def takes_paddles_operator(layer: nn.Layer) -> bool:
 class ParallelLayer(nn.Layer):
     def _join(self, mp_group: Group | None, name: str | None) -> None:
         nn.Layer.__init__(self)
-        self._team = Team(mp_group)
-        self.model_parallel_group = self._team.group
-        self.world_size = self._team.degree
-        self.rank = self._team.rank
+        self._peers = ParallelGroup(mp_group)
+        self.model_parallel_group = self._peers.group
+        self.world_size = self._peers.degree
+        self.rank = self._peers.rank
         self.is_mp = self.world_size > 1
         self._name = name
         self._dtype = paddle.get_default_dtype()
         if mp_group is not None and self.is_mp:
             current_mesh().own_groups[self] = mp_group
-        guards.install()
+        optimizer_patches.install()
 
     def _new_parameter(self, layout: Layout, attr: Any, is_bias: bool = False) -> Tensor:
         shard = Shard(layout, self.world_size, self.rank)
-        return create_sharded_parameter(self, shard, self._team.group, attr, is_bias)
+        return create_sharded_parameter(self, shard, self._peers.group, attr, is_bias)
 
     def _check_alone(self, expects_shards: bool = False) -> None:
         """At degree 1. If built early, it is right only from whole input to whole output."""
-        if missed_tensor_group(self._team):
+        if missed_tensor_group(self._peers):
             if expects_shards:
                 raise built_too_early(self)
-            self._team.selection.fallbacks.record(type(self).__name__, _BUILT_EARLY)
+            self._peers.dispatcher.fallbacks.record(type(self).__name__, _BUILT_EARLY)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelLayer:
         memo[id(self.model_parallel_group)] = self.model_parallel_group  # a copy stays in it

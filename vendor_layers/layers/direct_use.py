@@ -20,7 +20,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from vendor_layers import codes
+from vendor_layers.core import quant_formats
 from vendor_layers.errors import UsageError
 from vendor_layers.layers import conversion, head
 from vendor_layers.layers.read_sites import read_site
@@ -29,7 +29,7 @@ from vendor_layers.paddle_internals.parameters import parameter_table, set_param
 from vendor_layers.paddle_internals.tracing import building_graph, untraced
 from vendor_layers.parallel.tensor import functional, regions
 from vendor_layers.parallel.tensor.adapters import EMBEDDINGS
-from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 
 _LIBRARIES = ("vendor_layers.", "paddle.")
 # What is as true of codes as of their values, and what is also true of a shard.
@@ -41,7 +41,7 @@ _OF_VALUES = _OF_CODES | {"dtype", "shape", "size", "numel", "dim"}
 _OF_BFLOAT16 = _OF_VALUES | {"astype", "cast"}
 
 
-class _Table(OrderedDict):
+class _WatchedParameters(OrderedDict):
     """A layer's parameters.
 
     Attributes:
@@ -94,8 +94,8 @@ def watch(
         table = parameter_table(layer)
         if not (keys := {key for key, parameter in table.items() if id(parameter) in wanted}):
             continue
-        if not isinstance(table, _Table):
-            table = _Table(table.items())
+        if not isinstance(table, _WatchedParameters):
+            table = _WatchedParameters(table.items())
             table.layer_name = name
             for holder in layer, vars(layer).get("_twin", layer):  # behind a vendor's class
                 set_parameter_table(holder, table)
@@ -153,7 +153,7 @@ def _captured(function: FunctionType) -> Iterator[Any]:
 
 @dataclass(eq=False)
 class _Read:
-    table: _Table
+    table: _WatchedParameters
     parameter: Tensor
     objection: str
     place: tuple[Any, ...]
@@ -188,7 +188,7 @@ def _callers(reader: FrameType) -> list[FrameType]:
     return frames[: forward or method]
 
 
-def _is_its_own_forward(frame: FrameType, table: _Table) -> bool:
+def _is_its_own_forward(frame: FrameType, table: _WatchedParameters) -> bool:
     """That of a backend's class, which is outside this package."""
     layer = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
     return isinstance(layer, conversion.LINEARS + EMBEDDINGS) and parameter_table(layer) is table
@@ -197,13 +197,13 @@ def _is_its_own_forward(frame: FrameType, table: _Table) -> bool:
 def _harmless_uses(parameter: Tensor) -> frozenset[str]:
     if (encoding := encoding_of(parameter)) is None:
         return _OF_VALUES
-    if encoding.kind != codes.BFLOAT16:
+    if encoding.kind != quant_formats.BFLOAT16:
         return _OF_CODES
     return _OF_VALUES if vars(parameter).get(records.NOT_A_HEAD) else _OF_BFLOAT16
 
 
 @untraced
-def _notice(table: _Table, key: str, parameter: Tensor, reader: FrameType) -> None:
+def _notice(table: _WatchedParameters, key: str, parameter: Tensor, reader: FrameType) -> None:
     objection = table.objection(key, parameter)
     if not objection and (key != "weight" or table.is_used_directly):
         return

@@ -7,8 +7,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.layers.base import ParallelLayer, takes_paddles_operator
-from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
 from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.groups import Group
@@ -16,7 +16,7 @@ from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.parallel.tensor.lookup import own_rows, rows_of
 from vendor_layers.tensors import deferred
-from vendor_layers.tensors.kinds import cast, require_local
+from vendor_layers.tensors.dtypes import cast, require_local
 
 
 class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding):
@@ -65,4 +65,4 @@ class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding
                 return rows_of(self.weight, x)
         span = self.vocab_start_index, self.vocab_end_index
         vectors = own_rows(self.weight, x, span, self.padding_idx)
-        return collectives.reduce_from(vectors, self._team.comm) if self.is_mp else vectors
+        return collectives.reduce_from(vectors, self._peers.comm) if self.is_mp else vectors

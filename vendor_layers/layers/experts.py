@@ -11,13 +11,13 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers import ops
+from vendor_layers.core.layout import Layout, whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.layers.mesh_layer import MeshLayer
-from vendor_layers.layout import Layout, whole_number
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import EXPERT, TENSOR, TENSOR_X, TENSOR_Y
 from vendor_layers.mesh.initialization import create_split_parameter, split_over
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.paddle_internals import parameters
 from vendor_layers.paddle_internals.amp import without_autocast
@@ -26,7 +26,7 @@ from vendor_layers.parallel.expert import regions
 from vendor_layers.parallel.expert.dispatch import through_experts
 from vendor_layers.parallel.expert.routing import balance_loss, route
 from vendor_layers.parallel.tensor.functional import local_linear
-from vendor_layers.tensors.kinds import cast, require_local, widened
+from vendor_layers.tensors.dtypes import cast, require_local, widened
 
 
 def _attributes(weight_attr: Any, inputs: int, outputs: int) -> Any:
@@ -51,14 +51,14 @@ class _Gate(MeshLayer):
 
     def __init__(self, hidden: int, scores: int, weight_attr: Any) -> None:
         super().__init__()
-        self._team = Team()
+        self._peers = ParallelGroup()
         attr, whole = _attributes(weight_attr, hidden, scores), Layout((scores, hidden))
         self.weight = create_split_parameter(self, [split_over(TENSOR, whole)], attr)
 
     def forward(self, tokens: Tensor) -> Tensor:
         weight = self.weight
-        if self._team.degree > 1:
-            weight = collectives.copy_to(weight, self._team.comm)
+        if self._peers.degree > 1:
+            weight = collectives.copy_to(weight, self._peers.comm)
         tokens = widened(tokens)
         if tokens.shape[0] == 0:
             return zeros_from([0, weight.shape[0]], tokens, weight)
@@ -91,12 +91,12 @@ class _Projection(MeshLayer):
 
     def __init__(self, shape: tuple[int, int], is_gate_up: bool, weight_attr: Any) -> None:
         super().__init__()
-        self._selection = Team().selection
+        self._dispatcher = ParallelGroup().dispatcher
         split = split_over(TENSOR, _split_inner(shape, is_gate_up))
         self.weight = create_split_parameter(self, [split], _attributes(weight_attr, *shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        return local_linear(self._selection, x, self.weight, None, layer=self)
+        return local_linear(self._dispatcher, x, self.weight, None, layer=self)
 
 
 class _SharedExpert(MeshLayer):
@@ -149,9 +149,11 @@ class MixtureOfExperts(MeshLayer):
         self.normalize, self.capacity_factor = normalize, capacity_factor
         inner = whole_number("intermediate_size", intermediate_size)
         shared = whole_number("shared_intermediate_size", shared_intermediate_size, 0)
-        self._team, self._expert_team = Team(), Team(axis=EXPERT)
-        self._row_team = Team(axis=TENSOR_X) if tp_2d else self._team if sequence_parallel else None
-        self._feature_team = Team(axis=TENSOR_Y) if tp_2d else Team.alone()
+        self._peers, self._expert_peers = ParallelGroup(), ParallelGroup(axis=EXPERT)
+        self._row_peers = (
+            ParallelGroup(axis=TENSOR_X) if tp_2d else self._peers if sequence_parallel else None
+        )
+        self._feature_peers = ParallelGroup(axis=TENSOR_Y) if tp_2d else ParallelGroup.alone()
         self._check(min(inner, shared or inner), gate_shared and not shared)
         self.gate = _Gate(hidden, self.num_experts, weight_attr)
         self.experts = _Experts(self.num_experts, hidden, inner, weight_attr)
@@ -166,9 +168,9 @@ class MixtureOfExperts(MeshLayer):
             raise UsageError(f"capacity_factor must be None or a number above 0, not {factor!r}.")
         if lacks_shared:
             raise UsageError("gate_shared needs a shared expert. Give shared_intermediate_size.")
-        if narrowest < self._team.degree:
+        if narrowest < self._peers.degree:
             raise UsageError(
-                f"Experts of width {narrowest} cannot be split over {self._team.degree} ranks. "
+                f"Experts of width {narrowest} cannot be split over {self._peers.degree} ranks. "
                 f"Use a tensor degree of at most {narrowest}."
             )
 
@@ -176,19 +178,19 @@ class MixtureOfExperts(MeshLayer):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         self._refuse_if_built_early()
         self._check_input(x)
-        if self._row_team is None:
-            whole, leave_rows = regions.enter_replicated(x, self._team)
+        if self._row_peers is None:
+            whole, leave_rows = regions.enter_replicated(x, self._peers)
         else:
-            whole, leave_rows = regions.enter_from_rows(x, self._row_team)
+            whole, leave_rows = regions.enter_from_rows(x, self._row_peers)
         whole, leave_features = regions.enter_from_features(
-            whole, self._feature_team, self.hidden_size
+            whole, self._feature_peers, self.hidden_size
         )
         tokens = _reshaped(whole, [math.prod(whole.shape[:-1]), self.hidden_size])
         logits = self.gate(tokens)
         with without_autocast():
             routes = route(logits, self.top_k, self.normalize, self.capacity_factor)
             loss = balance_loss(routes) if self.training else paddle.zeros([], logits.dtype)
-        out = through_experts(tokens, routes, self._expert_team, self.experts)
+        out = through_experts(tokens, routes, self._expert_peers, self.experts)
         if self.shared_expert is not None:
             shared = widened(self.shared_expert(tokens))
             if self.shared_expert_gate is not None:
@@ -199,7 +201,7 @@ class MixtureOfExperts(MeshLayer):
     def _check_input(self, x: Tensor) -> None:
         require_floats("MixtureOfExperts", x=x)
         require_local("MixtureOfExperts", x)
-        features = self._feature_team
+        features = self._feature_peers
         (width,) = Layout((self.hidden_size,), 0).local_shape(features.degree, features.rank)
         if x.ndim < 2 or x.shape[-1] != width:
             raise UsageError(

@@ -13,19 +13,19 @@ from typing import Any
 from paddle import Tensor, nn
 
 from vendor_layers import ops
+from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.layers.mesh_layer import MeshLayer
-from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import TENSOR_X, TENSOR_Y
 from vendor_layers.mesh.initialization import create_split_parameter, split_over
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import Split, has_reducer, record_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.grid.functional import grid_linear, grid_normalised
 from vendor_layers.parallel.tensor.functional import is_even
-from vendor_layers.tensors.kinds import cast, require_local, widened
+from vendor_layers.tensors.dtypes import cast, require_local, widened
 
 
 def _filled_split(axis: str, layout: Layout, may_repeat: bool = False) -> Split:
@@ -51,7 +51,10 @@ class _Linear2D(MeshLayer):
     def _build(self, inputs: Split, outputs: Split, weight_attr: Any, has_bias: bool) -> None:
         layout = outputs.shard.layout
         self.in_features, self.out_features = layout.shape
-        self._gather, self._scatter = Team(axis=outputs.axis), Team(axis=inputs.axis)
+        self._gather, self._scatter = (
+            ParallelGroup(axis=outputs.axis),
+            ParallelGroup(axis=inputs.axis),
+        )
         self._even = is_even(inputs.shard) and is_even(outputs.shard)
         self._has_replicas = outputs.shard.has_replicas
         self.weight = create_split_parameter(self, [inputs, outputs], weight_attr)
@@ -64,8 +67,8 @@ class _Linear2D(MeshLayer):
     def forward(self, x: Tensor) -> Tensor:
         self._refuse_if_built_early()
         weight, bias = self._completed(self.weight), self._completed(self.bias)
-        teams = self._gather, self._scatter
-        return grid_linear(*teams, x, weight, bias, even=self._even, layer=self)
+        groups_of_peers = self._gather, self._scatter
+        return grid_linear(*groups_of_peers, x, weight, bias, even=self._even, layer=self)
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
@@ -134,7 +137,7 @@ class _Norm2D(MeshLayer):
         if not epsilon >= 0:
             raise UsageError(f"epsilon must be 0 or more, not {epsilon!r}.")
         self.hidden_size, self.epsilon = whole_number("hidden_size", hidden_size), epsilon
-        self._team = Team(axis=TENSOR_Y)
+        self._peers = ParallelGroup(axis=TENSOR_Y)
         self.weight = self._vector(1.0)
         self.bias = self._vector(0.0) if has_bias else None
 
@@ -153,7 +156,7 @@ class _Norm2D(MeshLayer):
             )
         if 0 in x.shape:
             return zeros_from(x.shape, x, self.weight, self.bias)
-        unit = grid_normalised(self._team, widened(x), self.hidden_size, self.epsilon, centre)
+        unit = grid_normalised(self._peers, widened(x), self.hidden_size, self.epsilon, centre)
         out = unit * cast(self.weight, unit.dtype)
         return cast(out if self.bias is None else out + cast(self.bias, unit.dtype), x.dtype)
 
@@ -168,7 +171,7 @@ class RMSNorm2D(_Norm2D):
         super().__init__(hidden_size, epsilon, has_bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._team.degree == 1:
+        if self._peers.degree == 1:
             self._refuse_if_built_early()
             return ops.rms_norm(x, self.weight, self.epsilon)
         return self._split_norm(x, centre=False)
@@ -181,7 +184,7 @@ class LayerNorm2D(_Norm2D):
         super().__init__(hidden_size, epsilon, has_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._team.degree == 1:
+        if self._peers.degree == 1:
             self._refuse_if_built_early()
             return ops.layer_norm(x, self.weight, self.bias, self.epsilon)
         return self._split_norm(x, centre=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.layers.base import ParallelLayer, takes_paddles_operator
-from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.initialization import weight_attributes
 from vendor_layers.mesh.random import weight_stream
@@ -20,7 +20,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import functional
 from vendor_layers.resolver import resolve
-from vendor_layers.tensors.kinds import require_local
+from vendor_layers.tensors.dtypes import require_local
 
 
 class Linear(nn.Linear):
@@ -34,16 +34,16 @@ class Linear(nn.Linear):
         bias_attr: Any = None,
         name: str | None = None,
     ) -> None:
-        selection = resolve()  # first, since it may move Paddle to another device
+        dispatcher = resolve()  # first, since it may move Paddle to another device
         weight_attr = weight_attributes(weight_attr)
         with weight_stream():
             super().__init__(in_features, out_features, weight_attr, bias_attr, name)
-        self._selection = selection
+        self._dispatcher = dispatcher
 
     def forward(self, input: Tensor) -> Tensor:
         if takes_paddles_operator(self):
             return nn.functional.linear(input, self.weight, self.bias)
-        return functional.local_linear(self._selection, input, self.weight, self.bias, layer=self)
+        return functional.local_linear(self._dispatcher, input, self.weight, self.bias, layer=self)
 
 
 class _SplitLinear(ParallelLayer):
@@ -79,7 +79,7 @@ class _SplitLinear(ParallelLayer):
             return nn.functional.linear(x, self.weight, self.bias)
         self._check_alone(expects_shards)
         return functional.local_linear(
-            self._team.selection,
+            self._peers.dispatcher,
             x,
             self.weight,
             self.bias,
@@ -90,7 +90,7 @@ class _SplitLinear(ParallelLayer):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"rank={self.rank}/{self.world_size}, backend={self._team.selection.backend.name}"
+            f"rank={self.rank}/{self.world_size}, backend={self._peers.dispatcher.backend.name}"
         )
 
 
@@ -130,7 +130,7 @@ class ColumnLayer(_SplitLinear):
         if self._shard.has_replicas:
             weight, bias = self._completed(weight), self._completed(bias)
         out = functional.column_linear(
-            self._team,
+            self._peers,
             x,
             weight,
             bias,
@@ -142,14 +142,14 @@ class ColumnLayer(_SplitLinear):
             layer=self,
         )
         if self.gather_output:
-            return collectives.gather_features(out, self._team.comm, self._shard)
+            return collectives.gather_features(out, self._peers.comm, self._shard)
         return out
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
         if parameter is None or parameter.stop_gradient or has_reducer(parameter):
             return parameter
-        return collectives.copy_to_replicas(parameter, self._team.comm, shard_of(parameter))
+        return collectives.copy_to_replicas(parameter, self._peers.comm, shard_of(parameter))
 
 
 class RowLayer(_SplitLinear):
@@ -182,9 +182,9 @@ class RowLayer(_SplitLinear):
                     f"The layer takes {self.in_features} input features, but the input has shape "
                     f"{list(x.shape)}. If it is already split, pass input_is_parallel=True."
                 )
-            x = collectives.scatter_features(x, self._team.comm, self._shard)
+            x = collectives.scatter_features(x, self._peers.comm, self._shard)
         return functional.row_linear(
-            self._team,
+            self._peers,
             x,
             self.weight,
             self.bias,

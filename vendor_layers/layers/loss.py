@@ -5,8 +5,8 @@ from __future__ import annotations
 from paddle import Tensor
 
 from vendor_layers.layers.base import ParallelLayer, missed_tensor_group
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.propagation import is_split
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
@@ -31,8 +31,10 @@ class ParallelCrossEntropy(ParallelLayer, paddle_layers.ParallelCrossEntropy):
 
     @untraced
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
-        team = self._team
-        if missed_tensor_group(team) and is_split(input, Team()):  # it has no weight to split
-            team = Team()
-        loss = cross_entropy(team, input, label, self.label_smoothing, self.ignore_index)
+        peers = self._peers
+        if missed_tensor_group(peers) and is_split(
+            input, ParallelGroup()
+        ):  # it has no weight to split
+            peers = ParallelGroup()
+        loss = cross_entropy(peers, input, label, self.label_smoothing, self.ignore_index)
         return loss.unsqueeze(-1)

@@ -8,10 +8,10 @@ from paddle import nn
 
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.layers.base import built_too_early, missed_tensor_group
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import record_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.resolver import resolve
-from vendor_layers.training import guards
+from vendor_layers.training import optimizer_patches
 
 
 class MeshLayer(nn.Layer):
@@ -22,11 +22,11 @@ class MeshLayer(nn.Layer):
     def __init__(self) -> None:
         resolve()  # first, since it may move Paddle to another device
         super().__init__()
-        self._tensor_team = Team()
-        guards.install()
+        self._tensor_peers = ParallelGroup()
+        optimizer_patches.install()
 
     def _refuse_if_built_early(self) -> None:
-        if missed_tensor_group(self._tensor_team):
+        if missed_tensor_group(self._tensor_peers):
             raise built_too_early(self)
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:

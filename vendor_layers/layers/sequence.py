@@ -29,7 +29,7 @@ class ColumnSequenceParallelLinear(ColumnLayer, paddle_layers.ColumnSequencePara
         """`sequence_length`, the whole length, saves the ranks asking each other for theirs."""
         if not self.is_mp:
             return self._dense(x, expects_shards=True)
-        lengths = self._team.shares("sequence", sequence_length_of(x), sequence_length)
+        lengths = self._peers.shares("sequence", sequence_length_of(x), sequence_length)
         return self._column(x, lengths, self.recompute_allgather)
 
 

@@ -14,16 +14,16 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers.checkpoint.formats.huggingface.folder import FUSED
 from vendor_layers.checkpoint.formats.naming import is_head
-from vendor_layers.checkpoint.formats.plain import FUSED
+from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import PORTABLE, conversion, direct_use, layer_class
-from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.lora import trained
 from vendor_layers.mesh import records
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.initialization import create_sharded_parameter
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.lazy import lazily
 from vendor_layers.paddle_internals.parameters import parameter_table
 from vendor_layers.parallel.tensor.adapters import (
@@ -262,15 +262,15 @@ def _factors(site: Site, adapter: Adapter) -> list[Tensor]:
                 factor = create_sharded_parameter(site.layer, own, group, starts[axis], False)
             records.share_gradient_rules(factor, weight)
             if not own.is_split and starts[axis] is not zeros:
-                _make_alike(factor, Team(group))
+                _make_alike(factor, ParallelGroup(group))
             found.append(factor)
     finally:
         paddle.set_default_dtype(before)
     return found
 
 
-def _make_alike(factor: Tensor, team: Team) -> None:
+def _make_alike(factor: Tensor, peers: ParallelGroup) -> None:
     """A script that loads all its weights has had no reason to give its ranks one seed."""
-    if team.group is not None and team.group.nranks == team.degree > 1:
+    if peers.group is not None and peers.group.nranks == peers.degree > 1:
         with paddle.no_grad():
-            factor.copy_(team.comm.broadcast(factor.detach(), 0), False)
+            factor.copy_(peers.comm.broadcast(factor.detach(), 0), False)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from vendor_layers.checkpoint.formats import plain
-from vendor_layers.checkpoint.formats.naming import Naming, Need
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
+from vendor_layers.checkpoint.formats.naming import Naming, TensorRequest
 from vendor_layers.checkpoint.formats.stored import Contents
+from vendor_layers.core.layout import Layout
 from vendor_layers.errors import CheckpointError
-from vendor_layers.layout import Layout
 from vendor_layers.lora.peft_format import may_be_upright
 
 
@@ -33,7 +33,7 @@ class BaseModel:
         return self._keep_fused is not False, self._keep_fused is not True
 
     def has_only_fused(self, layer: str) -> bool:
-        fused = [name for name, parts in plain.FUSED.items() if _leaf(layer) in parts]
+        fused = [name for name, parts in huggingface.FUSED.items() if _leaf(layer) in parts]
         return _leaf(layer) not in self._leaves and not self._leaves.isdisjoint(fused)
 
     def is_upright(self, weight: str, shape: tuple[int, ...]) -> bool | None:
@@ -42,7 +42,7 @@ class BaseModel:
             return False
         if self._contents is None:
             return None
-        need = Need([weight], Layout(shape), True)
+        need = TensorRequest([weight], Layout(shape), True)
         sources = Naming(self._contents, [need], None, None).sources(need)
         return not sources[0].is_transposed if sources else None
 
@@ -59,9 +59,9 @@ def _contents_of(name: str | None) -> Contents | None:
         with suppress(ImportError, ValueError):  # it is optional; and this may be no hub name
             from huggingface_hub import try_to_load_from_cache
 
-            if isinstance(config := try_to_load_from_cache(name, plain.CONFIG), str):
+            if isinstance(config := try_to_load_from_cache(name, huggingface.CONFIG), str):
                 folder = Path(config).parent
     # A folder that cannot be read only leaves the form unknown. It must not cost the training.
     with suppress(CheckpointError, OSError):
-        return plain.read(folder) if folder.is_dir() else None
+        return huggingface.read(folder) if folder.is_dir() else None
     return None

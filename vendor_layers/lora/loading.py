@@ -8,9 +8,9 @@ import os
 import numpy as np
 from paddle import nn
 
-from vendor_layers.checkpoint.formats import plain
 from vendor_layers.checkpoint.formats.dtypes import convert
 from vendor_layers.checkpoint.formats.files import as_path
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
 from vendor_layers.checkpoint.formats.naming import (
     Rename,
     is_computed,
@@ -21,8 +21,8 @@ from vendor_layers.checkpoint.formats.naming import (
 from vendor_layers.checkpoint.formats.stored import some
 from vendor_layers.checkpoint.live import loading
 from vendor_layers.checkpoint.live.background import finish_earlier
-from vendor_layers.checkpoint.live.job import Job
-from vendor_layers.checkpoint.live.model import Live, tensors_of
+from vendor_layers.checkpoint.live.coordinator import Coordinator
+from vendor_layers.checkpoint.live.model import LocalTensor, tensors_of
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layers import conversion
 from vendor_layers.lora import attaching, peft_format, trained
@@ -30,7 +30,7 @@ from vendor_layers.lora.attaching import Site, within
 from vendor_layers.lora.peft_format import Module
 from vendor_layers.mesh import records
 from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of, set_adapters
-from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 
 _REPLACED_TABLE = (
     "lora.load has replaced this table, and peft leaves a tied head the earlier one. Build the "
@@ -50,8 +50,8 @@ def load(path: str | os.PathLike[str], model: nn.Layer, *, rename: Rename = None
         `model`.
     """
     finish_earlier()
-    work = _Loading(path, model, rename)
-    reports = Job().together("lora.load", work.match)
+    work = _AdapterLoad(path, model, rename)
+    reports = Coordinator().together("lora.load", work.match)
     if unplaced := set.intersection(*map(set, reports)):
         raise CheckpointError(
             f"The model has no place for {some(sorted(unplaced))} of {path}. Build the model that "
@@ -61,15 +61,15 @@ def load(path: str | os.PathLike[str], model: nn.Layer, *, rename: Rename = None
     return model
 
 
-class _Loading:
+class _AdapterLoad:
     def __init__(self, path: object, model: nn.Layer, rename: Rename) -> None:
         self._path, self._model, self._rename = path, model, rename
         self._new: list[tuple[Site, Adapter]] = []
         self._present: list[tuple[Site, Adapter]] = []
         self._arrays: dict[str, np.ndarray] = {}
-        self._others: list[Live] = []
-        self._trainable: list[Live] = []
-        self._no_heads: list[Live] = []
+        self._others: list[LocalTensor] = []
+        self._trainable: list[LocalTensor] = []
+        self._no_heads: list[LocalTensor] = []
         self._placed: set[str] = set()
 
     def match(self) -> list[str]:
@@ -106,9 +106,9 @@ class _Loading:
     def _is_other_form(self, name: str, left: set[str]) -> bool:
         """`save` may write a fused layer both whole and by parts, and one of the two is enough."""
         ending = "" if name in self._folder.others else ".weight"
-        if any(name + ending in plain.parts_of(whole + ending) for whole in self._placed):
+        if any(name + ending in huggingface.parts_of(whole + ending) for whole in self._placed):
             return True
-        parts = {part.removesuffix(ending) for part in plain.parts_of(name + ending)}
+        parts = {part.removesuffix(ending) for part in huggingface.parts_of(name + ending)}
         return bool(parts & self._placed) and not parts & left
 
     def _match_adapters(self, site: Site, modules: dict[str, Module]) -> None:
@@ -145,7 +145,7 @@ class _Loading:
         self._arrays[within(site.name, adapter.down)] = module.down
         self._arrays[within(site.name, adapter.up)] = module.up
 
-    def _match_whole(self, live: Live, keys: list[str], site: Site | None) -> None:
+    def _match_whole(self, live: LocalTensor, keys: list[str], site: Site | None) -> None:
         others = self._folder.others
         array, is_table = others[keys[0]], site is not None and site.is_embedding
         # A tied head needs no layer, and peft stores it all the same.
@@ -165,7 +165,7 @@ class _Loading:
         self._take_whole(live, self._as_in_paddle(live, keys[0], live.shard.layout.shape), keys)
         self._placed.update(heads)
 
-    def _match_parts(self, live: Live, site: Site) -> None:
+    def _match_parts(self, live: LocalTensor, site: Site) -> None:
         """A fused weight or bias, of whose parts the folder may have only some."""
         leaf, shard = live.name.rpartition(".")[2], live.shard
         keys = [self._key(within(part.name, leaf)) for part in site.parts]
@@ -186,7 +186,7 @@ class _Loading:
                 piece[...] = self._as_in_paddle(live, key, piece.shape)
         self._take_whole(live, whole, found)
 
-    def _as_in_paddle(self, live: Live, key: str, shape: tuple[int, ...]) -> np.ndarray:
+    def _as_in_paddle(self, live: LocalTensor, key: str, shape: tuple[int, ...]) -> np.ndarray:
         stored = self._folder.others[key]
         is_upright = peft_format.may_be_upright(key) and stored.shape == shape
         is_upright &= self._folder.are_upright or len(set(shape)) > 1
@@ -198,7 +198,7 @@ class _Loading:
             )
         return array
 
-    def _take_whole(self, live: Live, array: np.ndarray, keys: list[str]) -> None:
+    def _take_whole(self, live: LocalTensor, array: np.ndarray, keys: list[str]) -> None:
         self._arrays[live.name] = array
         self._placed.update(keys)
         self._others.append(live)
@@ -219,12 +219,12 @@ class _Loading:
             others = adapters_of(place.layer)
             set_adapters(place.layer, [adapter if a.part == place.part else a for a in others])
 
-        def describe() -> list[Live]:
+        def describe() -> list[LocalTensor]:
             return [
                 t for t in tensors_of(self._model) if not self._arrays.keys().isdisjoint(t.names)
             ]
 
-        loading.load(self._arrays, loading.Request(describe, transpose=False))
+        loading.load(self._arrays, loading.LoadRequest(describe, transpose=False))
 
 
 def _require_fit(place: Site, module: Module) -> None:

@@ -22,8 +22,8 @@ from vendor_layers.parallel.tensor.adapters import (
     set_adapters,
     weight_shard,
 )
-from vendor_layers.parallel.tensor.encoded import encoding_of
-from vendor_layers.tensors.kinds import cast
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
+from vendor_layers.tensors.dtypes import cast
 from vendor_layers.tensors.views import contiguous
 
 _MERGED_TABLE = (

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import plain
 from vendor_layers.checkpoint.formats.dtypes import convert, raw
 from vendor_layers.checkpoint.formats.files import os_errors, read_json
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
 from vendor_layers.checkpoint.formats.permissions import replacing_files
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer
@@ -101,7 +101,7 @@ def read(path: Path) -> Folder:
     _require_plain_lora(path / ADAPTER_CONFIG, config)
     if not (path / ADAPTER_WEIGHTS).exists() and (path / "adapter_model.bin").exists():
         raise CheckpointError(f"{path} holds a pickle. Save it again with peft, as safetensors.")
-    reader = Reader(plain.read(path / ADAPTER_WEIGHTS))
+    reader = Reader(huggingface.read(path / ADAPTER_WEIGHTS))
     arrays = {
         name.removeprefix(_PREFIX): array_of(reader, stored)
         for name, stored in reader.contents.tensors["model"].items()

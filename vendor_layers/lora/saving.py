@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 from paddle import nn
 
-from vendor_layers.checkpoint.formats import experts, manifest, plain
 from vendor_layers.checkpoint.formats.files import as_path
+from vendor_layers.checkpoint.formats.huggingface import experts
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
 from vendor_layers.checkpoint.formats.naming import Rename, is_head, renamed
+from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import some
-from vendor_layers.checkpoint.live.job import Job
+from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.checkpoint.live.joining import temporary_checkpoint
-from vendor_layers.checkpoint.live.model import Live, tensors_of
+from vendor_layers.checkpoint.live.model import LocalTensor, tensors_of
+from vendor_layers.core.layout import Layout
 from vendor_layers.errors import UsageError
 from vendor_layers.layers import conversion
-from vendor_layers.layout import Layout
 from vendor_layers.lora import attaching, peft_format, trained
 from vendor_layers.lora.attaching import Site, within
 from vendor_layers.lora.base_model import BaseModel
@@ -30,7 +32,7 @@ from vendor_layers.lora.peft_format import Module
 from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.parameters import parameter_table
 from vendor_layers.parallel.tensor.adapters import EMBEDDINGS, adapters_of
-from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 
 _Entry = dict[str, Any]  # it travels between the ranks as JSON
 
@@ -57,11 +59,11 @@ def save(
         keep_fused: Says the same without those files. With neither, both forms are written, and
             peft takes the one that its model has.
     """
-    job, base_name = Job(), None if base_model is None else os.fspath(base_model)
+    job, base_name = Coordinator(), None if base_model is None else os.fspath(base_model)
     survey: dict[str, Any] = {}
 
-    def describe() -> list[Live]:
-        if any((as_path(path) / name).exists() for name in (plain.SINGLE, plain.INDEX)):
+    def describe() -> list[LocalTensor]:
+        if any((as_path(path) / name).exists() for name in (huggingface.SINGLE, huggingface.INDEX)):
             raise UsageError(
                 f"{path} holds a model, to which transformers would add the adapter, even if it is "
                 "merged already. Give the adapter a folder of its own."
@@ -75,7 +77,7 @@ def save(
 
     def write(source: Path, reports: list[dict[str, Any]]) -> None:
         base = BaseModel(base_name, keep_fused)
-        folder = _Folder(Reader(manifest.read(source)), reports, base, rename)
+        folder = _AdapterWriter(Reader(manifest.read(source)), reports, base, rename)
         folder.write(as_path(path), {"base_model_name_or_path": base_name, "task_type": task_type})
 
     with temporary_checkpoint("lora.save", path, describe) as source:
@@ -83,7 +85,7 @@ def save(
         job.together("the end of lora.save", lambda: None if job.rank else write(source, reports))
 
 
-def _others(model: nn.Layer, tensors: list[Live]) -> list[Live]:
+def _others(model: nn.Layer, tensors: list[LocalTensor]) -> list[LocalTensor]:
     """The changed ones. A weight takes its bias along, since peft replaces whole layers."""
     changed = trained.changed_ids(model)
     for _, layer in conversion.named_layers(model):
@@ -93,7 +95,7 @@ def _others(model: nn.Layer, tensors: list[Live]) -> list[Live]:
     return [live for live in tensors if id(live.tensor) in changed]
 
 
-def _survey(model: nn.Layer, others: list[Live]) -> dict[str, Any]:
+def _survey(model: nn.Layer, others: list[LocalTensor]) -> dict[str, Any]:
     sites, layers = attaching.sites_of(model), dict(conversion.named_layers(model))
     saved = {id(live.tensor) for live in others}
     tensors = {}
@@ -137,7 +139,7 @@ def _parts(site: Site) -> list[tuple[str, int, int]]:
     return [(part.name, *span) for part, span in zip(site.parts, spans, strict=True)]
 
 
-class _Folder:
+class _AdapterWriter:
     """All stages' adapters and trained tensors, under transformers' names and in its forms."""
 
     def __init__(

@@ -13,7 +13,7 @@ from vendor_layers.layers import conversion
 from vendor_layers.mesh.records import TRAINED
 from vendor_layers.paddle_internals.parameters import after_gradient, parameter_table
 from vendor_layers.paddle_internals.storage import has_value
-from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.training.gradients import gradient_of
 
 # Paddle's names for a batch norm's statistics, and PyTorch's.

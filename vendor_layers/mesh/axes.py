@@ -15,7 +15,7 @@ import paddle
 from vendor_layers import resolver
 from vendor_layers.comm import rendezvous
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.mesh import spares
+from vendor_layers.mesh import group_pool
 from vendor_layers.mesh.degrees import Degrees
 from vendor_layers.paddle_internals import fleet, random
 from vendor_layers.paddle_internals.groups import Group, all_ranks, group_of_one
@@ -186,13 +186,13 @@ class Mesh:
         if not paddle.distributed.is_initialized():
             paddle.distributed.init_parallel_env()
         separate_gloo_stores()
-        self._owned.append(spares.new_group(paddle.distributed.new_group, ranks))
+        self._owned.append(group_pool.new_group(paddle.distributed.new_group, ranks))
         return self._owned[-1]
 
     def release(self) -> None:
         resolver.close_communicators()
         fleet.forget()
-        spares.keep(self._owned)
+        group_pool.keep(self._owned)
 
 
 _mesh = Mesh()

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 from zlib_ng.zlib_ng import crc32
 
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.storage import host_array
 from vendor_layers.tensors.views import contiguous
@@ -33,25 +33,25 @@ def checksum(x: Tensor | None) -> Tensor:
     return operators.sent_to_device(divmod(code, 1 << 16), "float32")
 
 
-def differing(checksums: Sequence[Tensor], team: Team) -> list[bool]:
+def differing(checksums: Sequence[Tensor], peers: ParallelGroup) -> list[bool]:
     """For each, whether some rank has another. It waits for an accelerator."""
     if not checksums:
         return []
-    gathered = team.comm.all_gather(paddle.concat(checksums)).numpy()
-    by_rank = np.nan_to_num(gathered, nan=np.inf).reshape(team.degree, -1, 2)
+    gathered = peers.comm.all_gather(paddle.concat(checksums)).numpy()
+    by_rank = np.nan_to_num(gathered, nan=np.inf).reshape(peers.degree, -1, 2)
     return (by_rank != by_rank[0]).any((0, 2)).tolist()
 
 
-def differ_beyond_rounding(x: Tensor, team: Team) -> bool:
+def differ_beyond_rounding(x: Tensor, peers: ParallelGroup) -> bool:
     """Some accelerators' kernels add in an order that varies, so replicas may not be bit-equal."""
-    if len(set(team.tell(int(x.size), _COMPARING))) > 1:
+    if len(set(peers.tell(int(x.size), _COMPARING))) > 1:
         return True
     if 0 in x.shape:
         return False
     tolerance = max(1e-5, 2 * paddle.finfo(x.dtype).eps) if x.is_floating_point() else 0.0
     mine = _real(x).reshape([-1])
-    first = team.comm.broadcast(mine)
+    first = peers.comm.broadcast(mine)
     is_finite = paddle.isfinite(mine) & paddle.isfinite(first)
     mine, first = (paddle.where(is_finite, y, paddle.zeros_like(y)) for y in (mine, first))
     is_far = (mine - first).abs().max() > first.abs().max() * tolerance
-    return team.on_any_rank(bool(is_far), _COMPARING)
+    return peers.on_any_rank(bool(is_far), _COMPARING)

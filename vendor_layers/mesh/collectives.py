@@ -13,11 +13,11 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.comm import Communicator
+from vendor_layers.core.layout import Shard
 from vendor_layers.errors import UnsupportedError
-from vendor_layers.layout import Shard
 from vendor_layers.mesh.axes import current_mesh
+from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.function import Function, Map, Mapping, Saved
-from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.tensors.placement import FEATURES, TOKENS, WHOLE, Boundary, Placement
 from vendor_layers.tensors.views import join, narrow, take_rows, view
 

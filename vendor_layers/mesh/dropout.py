@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from paddle import Tensor
 
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
-from vendor_layers.mesh.propagation import is_split, tensor_teams
+from vendor_layers.mesh.propagation import is_split, tensor_groups
 from vendor_layers.paddle_internals import random
 from vendor_layers.paddle_internals.tracing import building_graph
 
@@ -19,21 +19,25 @@ is_masking = _is_masking.get
 
 def _seed_for(x: Tensor) -> int | None:
     """One that is equal on the ranks that hold the same `x`. None if there is only one rank."""
-    mesh, teams = current_mesh(), tensor_teams()
+    mesh, groups_of_peers = current_mesh(), tensor_groups()
     axes = [axis for axis in (*BATCH_AXES, CONTEXT, PIPELINE) if mesh.is_running(axis)]
-    if not (axes or teams):
+    if not (axes or groups_of_peers):
         return None
     place, stream = list(map(mesh.rank, axes)), random.present_stream()
-    if teams and not mesh.is_running(TENSOR):  # a layer's own group takes up other axes' ranks
-        place = [min(team.ranks[0] for team in teams)]
+    if groups_of_peers and not mesh.is_running(
+        TENSOR
+    ):  # a layer's own group takes up other axes' ranks
+        place = [min(peers.ranks[0] for peers in groups_of_peers)]
     seed = random.device_generator().random() >> 1
-    for team in teams:
+    for peers in groups_of_peers:
         if stream:  # the program has chosen for itself
             is_own = stream == random.RANK_STREAM
         # Before the first collective nothing is split, and the other ranks need not be here.
-        elif not (is_own := team.has_communicated and is_split(x, team)) and team.has_communicated:
-            seed = team.tell(seed, "a dropout of a whole tensor")[0]  # however each was seeded
-        place.append(team.rank * is_own)
+        elif (
+            not (is_own := peers.has_communicated and is_split(x, peers)) and peers.has_communicated
+        ):
+            seed = peers.tell(seed, "a dropout of a whole tensor")[0]  # however each was seeded
+        place.append(peers.rank * is_own)
     return hash((seed, *place)) % 2**31
 
 

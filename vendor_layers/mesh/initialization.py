@@ -8,13 +8,13 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh.collectives import take_shards
-from vendor_layers.mesh.drawing import drawn_in_runs
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.random import weight_stream
 from vendor_layers.mesh.records import Split, declare_shard, declare_splits, local_shape
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.sharded_init import drawn_in_runs
 from vendor_layers.paddle_internals import parameters
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.lazy import lazily
@@ -106,8 +106,8 @@ def create_sharded_parameter(
 
 
 def split_over(axis: str, layout: Layout) -> Split:
-    team = Team(axis=axis)
-    return Split(axis, Shard(layout, team.degree, team.rank), team.group)
+    peers = ParallelGroup(axis=axis)
+    return Split(axis, Shard(layout, peers.degree, peers.rank), peers.group)
 
 
 def create_split_parameter(

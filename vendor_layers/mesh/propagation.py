@@ -16,7 +16,7 @@ from paddle import Tensor
 
 from vendor_layers.mesh.axes import TENSOR, TENSOR_X, TENSOR_Y, current_mesh
 from vendor_layers.mesh.checksums import differ_beyond_rounding
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.autograd import LEAF, Node, graph_behind, node_of
 from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.tensors.function import Mapping as LinearMap
@@ -52,12 +52,14 @@ _ARITHMETIC = {
 }
 
 
-def tensor_teams() -> list[Team]:
+def tensor_groups() -> list[ParallelGroup]:
     """The groups over which activations may be split although their ranks have one batch."""
     mesh = current_mesh()
     axes = (TENSOR_X, TENSOR_Y) if mesh.size(TENSOR_Y) > 1 else (TENSOR,)
-    teams = [Team(axis=axis) for axis in axes if mesh.is_running(axis)]
-    return teams or [Team(group) for group in dict.fromkeys(mesh.own_groups.values())]
+    groups_of_peers = [ParallelGroup(axis=axis) for axis in axes if mesh.is_running(axis)]
+    return groups_of_peers or [
+        ParallelGroup(group) for group in dict.fromkeys(mesh.own_groups.values())
+    ]
 
 
 def _boundary(node: Node, ranks: Collection[int]) -> Boundary | None:
@@ -86,9 +88,9 @@ def _value_placements(
     return found
 
 
-def placement_of(x: Tensor, team: Team) -> Placement:
+def placement_of(x: Tensor, peers: ParallelGroup) -> Placement:
     """As far as the graph behind `x` tells."""
-    ranks = team.ranks
+    ranks = peers.ranks
     graph = graph_behind([x], lambda node: _boundary(node, ranks) is not None)
     boundaries = {address: _boundary(node, ranks) for address, node in graph.items()}
     if not any(boundaries.values()):
@@ -96,17 +98,17 @@ def placement_of(x: Tensor, team: Team) -> Placement:
     return _value_placements(graph, boundaries, {})[next(reversed(graph))]
 
 
-def is_split(x: Tensor, team: Team) -> bool:
+def is_split(x: Tensor, peers: ParallelGroup) -> bool:
     """Whether the ranks hold different parts. They compare values if the graph does not tell."""
-    if (placement := placement_of(x, team)) is not UNKNOWN:
+    if (placement := placement_of(x, peers)) is not UNKNOWN:
         return placement.is_split
     with paddle.no_grad():
-        return differ_beyond_rounding(x, team)
+        return differ_beyond_rounding(x, peers)
 
 
-def declared(x: Tensor, team: Team, before: Placement, after: Placement) -> Tensor:
+def declared(x: Tensor, peers: ParallelGroup, before: Placement, after: Placement) -> Tensor:
     """`x` as it is, behind a boundary that stands for collectives which the graph does not show."""
-    return LinearMap(view, view, Boundary(team.group, (before,), after))(x)
+    return LinearMap(view, view, Boundary(peers.group, (before,), after))(x)
 
 
 @dataclass
@@ -131,10 +133,10 @@ class GradientPlacements:
 
 
 def gradient_placements(
-    graph: Graph, roots: Sequence[Tensor], team: Team, leaves: Mapping[int, Placement]
+    graph: Graph, roots: Sequence[Tensor], peers: ParallelGroup, leaves: Mapping[int, Placement]
 ) -> GradientPlacements:
     """`graph` is that behind `roots`, and `leaves` has the placement of its split parameters."""
-    ranks = team.ranks
+    ranks = peers.ranks
     boundaries = {address: _boundary(node, ranks) for address, node in graph.items()}
     values, result = _value_placements(graph, boundaries, leaves), GradientPlacements()
     uses: defaultdict[int | None, set[Placement | None]] = defaultdict(set)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from vendor_layers.layout import whole_number
+from vendor_layers.core.layout import whole_number
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
 from vendor_layers.paddle_internals import random
 from vendor_layers.paddle_internals.generators import cpu_restorer

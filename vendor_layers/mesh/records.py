@@ -13,10 +13,10 @@ from typing import Any
 
 from paddle import Tensor
 
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, EXPERT, PARTS, TENSOR
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.parameters import Parameter, pickled_group, reduced
 
@@ -147,21 +147,21 @@ def _splits(tensor: Tensor, group: Group | None, usual_axis: int | None) -> tupl
         return stored
     if not getattr(tensor, "is_distributed", False):
         return ()
-    team = Team(group or (stored[0].group if stored else None))
+    peers = ParallelGroup(group or (stored[0].group if stored else None))
     axis = getattr(tensor, "split_axis", usual_axis)
     if axis is None or not -tensor.ndim <= axis < tensor.ndim:
-        flat = Layout((int(tensor.size) * team.degree,), 0)
-        return (Split(TENSOR, Shard(flat, team.degree, team.rank), team.group, UNKNOWN),)
-    return (Split(TENSOR, even_shard(tensor, axis, 1, team), team.group, TAKEN_AS_EVEN),)
+        flat = Layout((int(tensor.size) * peers.degree,), 0)
+        return (Split(TENSOR, Shard(flat, peers.degree, peers.rank), peers.group, UNKNOWN),)
+    return (Split(TENSOR, even_shard(tensor, axis, 1, peers), peers.group, TAKEN_AS_EVEN),)
 
 
-def even_shard(tensor: Tensor, axis: int, parts: int, team: Team) -> Shard:
+def even_shard(tensor: Tensor, axis: int, parts: int, peers: ParallelGroup) -> Shard:
     shape = list(tensor.shape)
     if not -len(shape) <= axis < len(shape) or shape[axis] % parts:
         raise UsageError(f"Shape {shape} has no axis {axis} that holds {parts} equal part(s).")
-    shape[axis] *= team.degree
+    shape[axis] *= peers.degree
     layout = Layout(tuple(shape), axis % len(shape), (shape[axis] // parts,) * parts)
-    return Shard(layout, team.degree, team.rank)
+    return Shard(layout, peers.degree, peers.rank)
 
 
 def splits_of(

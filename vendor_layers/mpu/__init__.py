@@ -87,13 +87,13 @@ from vendor_layers.parallel.tensor.regions import (
     scatter_to_sequence_parallel_region,
     scatter_to_tensor_model_parallel_region,
 )
+from vendor_layers.pipeline.schedules import pipeline_schedule
 from vendor_layers.training.recompute import (
     checkpoint,
     init_checkpointed_activations_memory_buffer,
     reset_checkpointed_activations_memory_buffer,
 )
 from vendor_layers.training.reducer import GradientReducer
-from vendor_layers.training.schedules import pipeline_schedule
 
 __all__ = [
     "ColumnParallelLinear",

@@ -7,8 +7,8 @@ from dataclasses import replace
 import paddle
 
 from vendor_layers import resolver
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import whole_number
 from vendor_layers.mesh.axes import (
     BATCH_AXES,
     CONTEXT,
@@ -25,9 +25,10 @@ from vendor_layers.mesh.axes import (
     start_fleet,
 )
 from vendor_layers.mesh.degrees import Degrees
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.groups import Group, group_of_one
-from vendor_layers.training import guards, schedules
+from vendor_layers.pipeline import schedules
+from vendor_layers.training import optimizer_patches
 
 
 class _Default(int):
@@ -84,7 +85,7 @@ def initialize_model_parallel(
     if not (mesh := current_mesh()).is_adopted:
         _adopt(mesh, degrees)
     mesh.virtual_stages, mesh.virtual_stage = virtual, None if virtual is None else 0
-    guards.install()
+    optimizer_patches.install()
     schedules.install()
 
 
@@ -235,8 +236,8 @@ def get_tensor_model_parallel_src_rank() -> int:
 
 def _group_along(*axes: str) -> Group:
     """This rank alone if there are no groups, so that a model also runs in a plain script."""
-    team = Team.along(*axes)
-    return team.group if team.degree > 1 else group_of_one(paddle.distributed.get_rank())
+    peers = ParallelGroup.along(*axes)
+    return peers.group if peers.degree > 1 else group_of_one(paddle.distributed.get_rank())
 
 
 def get_context_parallel_group() -> Group:

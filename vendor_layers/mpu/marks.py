@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from paddle import Tensor, nn
 
+from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import Layout, Shard, whole_number
 from vendor_layers.mesh import records
-from vendor_layers.mesh.team import Team
-from vendor_layers.training import guards
+from vendor_layers.mesh.parallel_group import ParallelGroup
+from vendor_layers.training import optimizer_patches
 
 
 def set_tensor_model_parallel_attributes(
@@ -18,22 +18,22 @@ def set_tensor_model_parallel_attributes(
 
     Shards are taken as equal unless `full_size` gives the whole length along `dim`.
     """
-    stride, team, shape = whole_number("stride", stride), Team(), list(tensor.shape)
+    stride, peers, shape = whole_number("stride", stride), ParallelGroup(), list(tensor.shape)
     if not is_parallel:
         shard = Shard(Layout(tuple(shape)))
     elif full_size is None:
-        shard = records.even_shard(tensor, dim, stride, team)
+        shard = records.even_shard(tensor, dim, stride, peers)
     else:
         shape[dim] = full_size
         layout = Layout(tuple(shape), dim % len(shape), (full_size // stride,) * stride)
-        shard = Shard(layout, team.degree, team.rank)
+        shard = Shard(layout, peers.degree, peers.rank)
         if shard.shape != tuple(tensor.shape):
             raise UsageError(
-                f"Rank {team.rank}'s shard of {shape} has shape {list(shard.shape)}, not "
+                f"Rank {peers.rank}'s shard of {shape} has shape {list(shard.shape)}, not "
                 f"{list(tensor.shape)}. Earlier ranks take the remainder of an uneven split."
             )
-    guards.install()
-    records.declare_shard(tensor, shard, team.group, (dim, stride))
+    optimizer_patches.install()
+    records.declare_shard(tensor, shard, peers.group, (dim, stride))
 
 
 def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:

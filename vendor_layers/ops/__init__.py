@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from vendor_layers.ops.cache import KeyValueCache
 from vendor_layers.ops.declaration import Axis, Family, Operation, Sample, declarations
-from vendor_layers.ops.layer_norm import LayerNorm
-from vendor_layers.ops.norm import RMSNorm
 from vendor_layers.ops.sharding import Strategy, register_sharding
 
 __all__ = [
@@ -32,8 +30,9 @@ globals().update({name: operation.function for name, operation in declarations()
 __all__ += sorted(declarations())
 
 if TYPE_CHECKING:  # for editors only: an operation that is not listed here is untyped
+    from vendor_layers.layers.norm import LayerNorm, RMSNorm
     from vendor_layers.ops.activation import swiglu as swiglu
-    from vendor_layers.ops.attend import attention as attention
+    from vendor_layers.ops.attention.operation import attention as attention
     from vendor_layers.ops.gelu import gelu as gelu
     from vendor_layers.ops.grouped import grouped_matmul as grouped_matmul
     from vendor_layers.ops.layer_norm import layer_norm as layer_norm
@@ -46,3 +45,9 @@ if TYPE_CHECKING:  # for editors only: an operation that is not listed here is u
     from vendor_layers.ops.rotary import rotary_mul as rotary_mul
 
     def __getattr__(name: str) -> Any: ...
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:  # a layer: those are built on this package
+            return getattr(importlib.import_module("vendor_layers.layers.norm"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

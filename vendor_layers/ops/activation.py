@@ -21,7 +21,7 @@ from vendor_layers.ops.declaration import (
     leading_axes,
 )
 from vendor_layers.ops.sharding import Strategy
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 
 
 def _check(x: Tensor, y: Tensor | None) -> None:

@@ -8,8 +8,8 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
+from vendor_layers.tensors.dtypes import dtype_name
 from vendor_layers.tensors.function import Function, Saved
-from vendor_layers.tensors.kinds import dtype_name
 
 _FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16, paddle.float64)
 

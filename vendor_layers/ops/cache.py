@@ -10,10 +10,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers import recording
+from vendor_layers.backend import recording
 from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.operators import first_steps, kernel_dtypes, write_steps
-from vendor_layers.tensors.kinds import dtype_name, require_local
+from vendor_layers.tensors.dtypes import dtype_name, require_local
 
 _FIRST_CAPACITY = 256
 Kind = list[Any]  # batch, heads, width, dtype

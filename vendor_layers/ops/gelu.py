@@ -23,7 +23,7 @@ from vendor_layers.ops.declaration import (
     leading_axes,
 )
 from vendor_layers.ops.sharding import Strategy
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 
 # Paddle's spellings, and PyTorch's.
 _IS_APPROXIMATE = {False: False, True: True, "none": False, "tanh": True}

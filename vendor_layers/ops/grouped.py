@@ -10,8 +10,10 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
+from vendor_layers.backend.refusal import Refusal
+from vendor_layers.core.layout import whole_number
+from vendor_layers.core.precision import current_precision
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import whole_number
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.declaration import (
     Axis,
@@ -25,10 +27,8 @@ from vendor_layers.ops.declaration import (
 )
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.paddle_internals.amp import autocast_dtype
-from vendor_layers.precision import current_precision
-from vendor_layers.refusal import Refusal
 from vendor_layers.resolver import resolve
-from vendor_layers.tensors.kinds import cast, dtype_name, widened
+from vendor_layers.tensors.dtypes import cast, dtype_name, widened
 
 _NO_BFLOAT16 = Refusal(
     "Paddle has no bfloat16 matmul on the CPU, so it runs in float32",
@@ -135,8 +135,8 @@ def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Sequence[int]) -> Ten
     Args:
         group_sizes: The length of each run. It may be 0. The host has to wait to read a tensor.
     """
-    sizes, selection = _checked_sizes(x, weight, group_sizes), resolve()
-    narrow = None if selection.device == "cpu" else autocast_dtype()
+    sizes, dispatcher = _checked_sizes(x, weight, group_sizes), resolve()
+    narrow = None if dispatcher.device == "cpu" else autocast_dtype()
     if narrow is not None and weight.dtype != paddle.float64:
         x, weight = cast(x, narrow), cast(weight, narrow)
     if x.dtype != weight.dtype:
@@ -146,7 +146,7 @@ def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Sequence[int]) -> Ten
     if 0 in x.shape or 0 in weight.shape:
         return zeros_from([x.shape[0], weight.shape[2]], x, weight)
     precision = current_precision()
-    if precision != "float32" and (refusal := selection.backend.precision_refusal(precision)):
-        selection.fallbacks.record("matmul_precision", refusal)
+    if precision != "float32" and (refusal := dispatcher.backend.precision_refusal(precision)):
+        dispatcher.fallbacks.record("matmul_precision", refusal)
         precision = "float32"
     return GROUPED_MATMUL(x, weight, sizes, precision)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
 import vendor_layers.ops.norm_samples as samples
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import whole_number
-from vendor_layers.mesh.records import mark_partial
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.declaration import (
     Choose,
@@ -25,8 +21,7 @@ from vendor_layers.ops.declaration import (
     sum_to,
 )
 from vendor_layers.ops.sharding import Strategy
-from vendor_layers.resolver import resolve
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 
 
 def _check(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> int:
@@ -142,36 +137,3 @@ def layer_norm(
         return LAYER_NORM(x, weight, bias, epsilon)
     flat = [None if tensor is None else tensor.flatten() for tensor in (weight, bias)]
     return LAYER_NORM(x.flatten(-count), *flat, epsilon).reshape(x.shape)
-
-
-class LayerNorm(nn.Layer):
-    """`layer_norm` with a weight that starts at 1 and a bias at 0. An attr of False leaves it out.
-
-    Args:
-        sequence_parallel: As for `RMSNorm`.
-    """
-
-    def __init__(
-        self,
-        hidden_size: int,
-        epsilon: float = 1e-5,
-        weight_attr: Any = None,
-        bias_attr: Any = None,
-        *,
-        sequence_parallel: bool = False,
-    ) -> None:
-        resolve()  # first, since it may move Paddle to another device
-        super().__init__()
-        self.hidden_size, self.epsilon = whole_number("hidden_size", hidden_size), epsilon
-        shape, dtype = [self.hidden_size], paddle.get_default_dtype()
-        ones = nn.initializer.Constant(1.0)
-        self.weight = self.create_parameter(shape, weight_attr, dtype, default_initializer=ones)
-        self.bias = self.create_parameter(shape, bias_attr, dtype, is_bias=True)
-        for parameter in self.parameters() if sequence_parallel else ():
-            mark_partial(parameter)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self.weight, self.bias, self.epsilon)
-
-    def extra_repr(self) -> str:
-        return f"hidden_size={self.hidden_size}, epsilon={self.epsilon}"

@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import whole_number
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.declaration import (
     Axis,
@@ -23,7 +23,7 @@ from vendor_layers.ops.declaration import (
     graded,
 )
 from vendor_layers.ops.sharding import Strategy
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.views import reshape
 
 _AXES = {"tokens": Axis((6, 1, 17)), "slots": Axis((2, 1, 3, 8), 513), "width": Axis((64, 2, 21))}

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
 import vendor_layers.ops.norm_samples as samples
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import whole_number
-from vendor_layers.mesh.records import mark_partial
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.declaration import (
     Choose,
@@ -26,8 +23,7 @@ from vendor_layers.ops.declaration import (
     sum_to,
 )
 from vendor_layers.ops.sharding import Strategy
-from vendor_layers.resolver import resolve
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 
 
 def _check(operation: str, x: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -187,38 +183,3 @@ def add_rms_norm(
         )
         return y.reshape(x1.shape), rstd.reshape(kept), total.reshape(x1.shape)
     return ADD_RMS_NORM(x1, x2, weight, epsilon)
-
-
-class RMSNorm(nn.Layer):
-    """`rms_norm` with a weight that starts at 1.
-
-    Args:
-        sequence_parallel: Give the weight Paddle's mark of that name, as its hooks need. Our own
-            steps find out for themselves that a norm sees only this rank's tokens or heads.
-    """
-
-    def __init__(
-        self,
-        hidden_size: int,
-        epsilon: float = 1e-6,
-        weight_attr: Any = None,
-        *,
-        sequence_parallel: bool = False,
-    ) -> None:
-        resolve()  # first, since it may move Paddle to another device
-        super().__init__()
-        self.epsilon = epsilon
-        self.weight = self.create_parameter(
-            [whole_number("hidden_size", hidden_size)],
-            weight_attr,
-            paddle.get_default_dtype(),
-            default_initializer=nn.initializer.Constant(1.0),
-        )
-        if sequence_parallel:
-            mark_partial(self.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.epsilon)
-
-    def extra_repr(self) -> str:
-        return f"hidden_size={math.prod(self.weight.shape)}, epsilon={self.epsilon}"

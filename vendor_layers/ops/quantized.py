@@ -10,14 +10,14 @@ from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
 import vendor_layers.ops.quantized_samples as samples
-from vendor_layers.codes import BLOCK, INT8_MOST, NF4_LEVELS
+from vendor_layers.core.quant_formats import BLOCK, INT8_MOST, NF4_LEVELS
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.declaration import Operation, Reference
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.operators import sent_to_device
-from vendor_layers.tensors.kinds import cast, dtype_name, widened
+from vendor_layers.tensors.dtypes import cast, dtype_name, widened
 from vendor_layers.tensors.views import as_matrix
 
 

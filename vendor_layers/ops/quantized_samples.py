@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.codes import BLOCK
+from vendor_layers.core.quant_formats import BLOCK
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Sample, leading_axes
 
 DEQUANTIZE = ("int8", "nf4", "nf4_unaligned", "empty")

@@ -23,7 +23,7 @@ from vendor_layers.ops.declaration import (
     sum_to,
 )
 from vendor_layers.ops.sharding import Strategy
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 
 _MODES = ("half", "interleave")
 _TABLES = ("cos", "sin")

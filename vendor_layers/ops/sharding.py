@@ -29,8 +29,8 @@ from vendor_layers.ops.placements import (
 )
 from vendor_layers.paddle_internals.storage import local_piece
 from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.tensors.dtypes import require_local
 from vendor_layers.tensors.function import Function, Saved
-from vendor_layers.tensors.kinds import require_local
 from vendor_layers.tensors.views import view
 
 _Operation = TypeVar("_Operation", bound=Callable[..., Any])
@@ -139,7 +139,7 @@ def _accumulate_alike(leaf: Tensor, mesh: ProcessMesh, axes: Sequence[MeshAxis])
     leaf.register_hook(as_the_gradient_so_far)
 
 
-class _Boundary(Function):
+class _Redistribution(Function):
     label = "An operation on distributed tensors"
     remedy = "Call it on local tensors to use create_graph=True."
 
@@ -147,7 +147,7 @@ class _Boundary(Function):
         self.mesh, self.axes, self.at = mesh, axes, at
 
 
-class _ToLocal(_Boundary):
+class _ToLocal(_Redistribution):
     """This rank's piece under `at`. Its gradient arrives under `gradient_at`."""
 
     gradient_at: Placements
@@ -168,7 +168,7 @@ class _ToLocal(_Boundary):
         return (_distributed(grad, self.shape, self.mesh, target) if self.was_dist else grad,)
 
 
-class _FromLocal(_Boundary):
+class _FromLocal(_Redistribution):
     shape: Sequence[int]
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
@@ -186,7 +186,7 @@ class _OneNode(Function):
     so the ranks would reach the collectives around it in different orders.
     """
 
-    label, remedy = _Boundary.label, _Boundary.remedy
+    label, remedy = _Redistribution.label, _Redistribution.remedy
 
     def __init__(self, operation: Callable[..., list[Tensor]]) -> None:
         self._operation = operation

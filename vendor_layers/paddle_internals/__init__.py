@@ -1,6 +1,6 @@
 """The one door to Paddle's private and undocumented parts.
 
-Whatever a module here relies on has a test of its own in tests/contracts. This file does not
+Whatever a module here relies on has a test of its own in tests/paddle_internals. This file does not
 import Paddle.
 """
 

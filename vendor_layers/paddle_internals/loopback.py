@@ -18,7 +18,7 @@ import warnings
 import numpy as np
 import psutil
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 
 ADDRESS = "127.0.0.1"
 _INTERFACE = "lo" if sys.platform == "linux" else "lo0"

@@ -12,7 +12,7 @@ from paddle import Tensor, _C_ops
 from paddle.base import core
 from paddle.base.framework import OpProtoHolder, _current_expected_place_
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 
 add = _C_ops.add
 concat = _C_ops.concat

@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddle.base import core
 from paddle.optimizer import Optimizer
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.paddle_internals.autograd import all_objects
 from vendor_layers.paddle_internals.optimizers import parameter_groups

@@ -19,7 +19,7 @@ import psutil
 from paddle.base import core, libpaddle
 from paddle.distributed import collective
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 from vendor_layers.errors import CollectiveError
 from vendor_layers.paddle_internals import loopback
 

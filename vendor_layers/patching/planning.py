@@ -86,7 +86,7 @@ class Planner:
         self, args: object, device: str | None, backend: str | None, *, resolve: bool, call: bool
     ) -> None:
         given = {} if args is None else args
-        self._args = _Options(given) if isinstance(given, Mapping) else given
+        self._args = _ConditionArguments(given) if isinstance(given, Mapping) else given
         self._facts = {"device": device, "backend": backend}
         self._resolve = resolve
         self._call = call
@@ -137,7 +137,7 @@ class Planner:
         return Scope(self._args, fact, call)
 
 
-class _Options(dict[str, Any]):
+class _ConditionArguments(dict[str, Any]):
     """A mapping that a condition's function can also read as `args.name`."""
 
     def __getattr__(self, name: str) -> Any:

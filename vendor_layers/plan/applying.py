@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UsageError
 from vendor_layers.layers import conversion, direct_use
 from vendor_layers.layers.head import TiedHead
-from vendor_layers.layout import Layout, Shard
 from vendor_layers.mesh import collectives, records
 from vendor_layers.mesh.initialization import slice_of_whole
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals import lazy
 from vendor_layers.parallel.tensor import regions
 from vendor_layers.parallel.tensor.adapters import EMBEDDINGS, adapters_of
-from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.plan.styles import Replicated, Style, Vocabwise, style_of
 
 
@@ -44,8 +44,8 @@ def parallelize(model: nn.Layer, plan: Mapping[str, Style | str]) -> nn.Layer:
         `model`.
     """
     conversion.require_changeable(model, "parallelize")
-    named, team = list(conversion.named_layers(model)), Team()
-    if team.group is None and team.degree == 1 < paddle.distributed.get_world_size():
+    named, peers = list(conversion.named_layers(model)), ParallelGroup()
+    if peers.group is None and peers.degree == 1 < paddle.distributed.get_world_size():
         raise UsageError("Call mpu.initialize_model_parallel() before parallelize.")
     changes = [_prepared(*match) for match in _matches(named, plan)]
     shards = _shards(changes)
@@ -53,7 +53,7 @@ def parallelize(model: nn.Layer, plan: Mapping[str, Style | str]) -> nn.Layer:
     split = [parameter for parameter, shard, _ in shards.values() if shard.is_split]
     direct_use.require_visible(named, split, "parallelize")
     for parameter, shard, _ in shards.values():
-        _cut(parameter, shard, team)
+        _cut(parameter, shard, peers)
     for change in changes:
         _apply(change)
     for parameter in model.parameters():
@@ -138,7 +138,7 @@ def _require_ties_followed(
                     )
 
 
-def _cut(parameter: Tensor, shard: Shard, team: Team) -> None:
+def _cut(parameter: Tensor, shard: Shard, peers: ParallelGroup) -> None:
     if lazy.is_lazy(parameter):
         start = lazy.initializer_of(parameter)
         if shard.is_split:
@@ -149,7 +149,7 @@ def _cut(parameter: Tensor, shard: Shard, team: Team) -> None:
         parameter.clear_gradient(False)
         mine = collectives.take_shard(parameter.detach(), shard, shard.layout.axis or 0)
         lazy.replace_values(parameter, mine)
-    records.declare_shard(parameter, shard, team.group)
+    records.declare_shard(parameter, shard, peers.group)
 
 
 def _apply(change: _Change) -> None:

@@ -7,14 +7,14 @@ from typing import Any
 
 from vendor_layers.paddle_internals.devices import current_place
 from vendor_layers.resolver.device import select_device
+from vendor_layers.resolver.dispatcher import Dispatcher
 from vendor_layers.resolver.registry import choose_backend
-from vendor_layers.resolver.selection import Selection
 
-_selections: dict[str, Selection] = {}
-_latest: tuple[Any, Selection] | None = None
+_selections: dict[str, Dispatcher] = {}
+_latest: tuple[Any, Dispatcher] | None = None
 
 
-def resolve() -> Selection:
+def resolve() -> Dispatcher:
     """The selection for Paddle's current place. The variables are read once for each device."""
     global _latest
     if _latest is not None and _latest[0] is current_place():
@@ -22,13 +22,13 @@ def resolve() -> Selection:
     device = select_device()
     key = f"{device.type}:{device.index}"
     if key not in _selections:
-        _selections[key] = Selection(device, *choose_backend(device))
+        _selections[key] = Dispatcher(device, *choose_backend(device))
     _latest = (current_place(), _selections[key])
     return _selections[key]
 
 
 # An unpickled layer takes the backend of its new process.
-copyreg.pickle(Selection, lambda selection: (resolve, ()))
+copyreg.pickle(Dispatcher, lambda dispatcher: (resolve, ()))
 
 
 def get_env_device() -> str:
@@ -42,8 +42,8 @@ def release_memory() -> None:
 
 
 def close_communicators() -> None:
-    for selection in _selections.values():
-        selection.close_communicators()
+    for dispatcher in _selections.values():
+        dispatcher.close_communicators()
 
 
 def reset() -> None:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import paddle
 
-from vendor_layers import settings
 from vendor_layers.backend import Device
+from vendor_layers.core import settings
 from vendor_layers.errors import BackendError
 from vendor_layers.paddle_internals.devices import gpu_type, present_devices
 

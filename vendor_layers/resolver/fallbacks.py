@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from collections import Counter, defaultdict
 
-from vendor_layers import settings
 from vendor_layers.backend import Refusal
+from vendor_layers.core import settings
 from vendor_layers.errors import FallbackError, FallbackWarning
 from vendor_layers.resolver import origins
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib.metadata import EntryPoint, entry_points
 
-from vendor_layers import settings
 from vendor_layers.backend import OPERATIONS, Backend, Device, Refusal
+from vendor_layers.core import settings
+from vendor_layers.core.settings import ENTRY_POINT_GROUP
 from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.resolver.fallbacks import Fallbacks
-from vendor_layers.settings import ENTRY_POINT_GROUP
 
 _LIKENESS = 0.75
 _BUILT_IN = {
@@ -26,7 +26,7 @@ _BUILT_IN = {
 
 
 @dataclass
-class Verdict:
+class ProbeVerdict:
     """What became of one backend: "chosen", "usable", "unusable" or "broken"."""
 
     name: str
@@ -42,7 +42,7 @@ def _entries() -> list[EntryPoint]:
     return built_in + sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda e: (e.name, e.value))
 
 
-def _examine(entry: EntryPoint, device: Device, forced: bool) -> Verdict:
+def _examine(entry: EntryPoint, device: Device, forced: bool) -> ProbeVerdict:
     name = entry.name.lower()
     try:
         backend = entry.load()()
@@ -58,18 +58,18 @@ def _examine(entry: EntryPoint, device: Device, forced: bool) -> Verdict:
     except Exception as error:  # a plug-in can raise anything, and must not stop the rest
         reason = f"{entry.value} raised {type(error).__name__}: {error}"
         remedy = "Upgrade or uninstall the package that provides it."
-        return Verdict(name, "broken", Refusal(reason, remedy), error=error)
+        return ProbeVerdict(name, "broken", Refusal(reason, remedy), error=error)
     status = "unusable" if refusal else "usable"
-    return Verdict(name, status, refusal, backend, meant_for_device=elsewhere is None)
+    return ProbeVerdict(name, status, refusal, backend, meant_for_device=elsewhere is None)
 
 
-def _examine_all(device: Device, forced: str | None) -> list[Verdict]:
-    verdicts: list[Verdict] = []
+def _examine_all(device: Device, forced: str | None) -> list[ProbeVerdict]:
+    verdicts: list[ProbeVerdict] = []
     for entry in _entries():
         name = entry.name.lower()
         if any(verdict.name == name for verdict in verdicts):
             clash = Refusal(f"{entry.value} takes a name that is in use", "Rename its entry point.")
-            verdicts.append(Verdict(name, "broken", clash))
+            verdicts.append(ProbeVerdict(name, "broken", clash))
         else:
             verdicts.append(_examine(entry, device, name == forced))
     return verdicts
@@ -90,7 +90,7 @@ def _warn_of_misspellings(backend: Backend) -> None:
                 )
 
 
-def _forced(name: str, verdicts: list[Verdict]) -> Verdict:
+def _forced(name: str, verdicts: list[ProbeVerdict]) -> ProbeVerdict:
     verdict = next((verdict for verdict in verdicts if verdict.name == name), None)
     if verdict is not None and verdict.status == "usable":
         return verdict
@@ -102,12 +102,12 @@ def _forced(name: str, verdicts: list[Verdict]) -> Verdict:
     ) from (verdict.error if verdict else None)
 
 
-def _rank(verdict: Verdict) -> tuple[float, str]:
+def _rank(verdict: ProbeVerdict) -> tuple[float, str]:
     # A backend that failed to load might have outranked any other.
     return -(verdict.backend.priority if verdict.backend else float("inf")), verdict.name
 
 
-def choose_backend(device: Device) -> tuple[Backend, list[Verdict], Fallbacks]:
+def choose_backend(device: Device) -> tuple[Backend, list[ProbeVerdict], Fallbacks]:
     settings.check_names()
     fallbacks = Fallbacks()
     forced = settings.backend()

@@ -1,8 +1,8 @@
 """What a backend needs in order to wrap a kernel: a safe base for gradients, casts and views."""
 
+from vendor_layers.tensors.dtypes import cast, dtype_name, widened
 from vendor_layers.tensors.function import Function, Mapping, Saved
-from vendor_layers.tensors.kinds import cast, dtype_name, widened
-from vendor_layers.tensors.remaking import offer_recipe
+from vendor_layers.tensors.rematerialize import offer_recipe
 from vendor_layers.tensors.views import contiguous, view
 
 __all__ = [

@@ -43,14 +43,14 @@ def check(key: Hashable, evidence: Tensor, complaint: Complaint) -> None:
     _pending[key] = evidence, complaint
 
 
-def doubt() -> Tensor:
+def failure_flag() -> Tensor:
     """One float32, which is 0 if `settle` would raise nothing."""
     firsts = [evidence[:1].astype("float32") for evidence, _ in _pending.values()]
     return paddle.add_n(firsts) if firsts else paddle.zeros([1], "float32")
 
 
 def dismiss() -> None:
-    """After `doubt` was read as 0."""
+    """After `failure_flag` was read as 0."""
     global _has_settled
     _has_settled = True
     _pending.clear()

@@ -71,7 +71,7 @@ class Function:
         self._inputs = inputs
         # Paddle counts a list as one input. Given several, `paddle.grad` on some of them demands
         # None for the others, and does not tell `backward` which those are.
-        node = _Node if self.boundary is None else _boundary_node(self.boundary, self.needs)
+        node = _FunctionNode if self.boundary is None else _boundary_node(self.boundary, self.needs)
         output = node.apply(trainable, self)
         first = output[0] if isinstance(output, tuple | list) else output
         before_gradient(first, self._refuse_second_pass)
@@ -88,7 +88,7 @@ class Function:
             )
 
 
-class _Node(PyLayer):
+class _FunctionNode(PyLayer):
     @staticmethod
     def forward(ctx: Any, trainable: list[Tensor], function: Function) -> Any:
         inputs, function._inputs = function._inputs, ()
@@ -135,15 +135,15 @@ class _Node(PyLayer):
 
 
 # Paddle's graph tells only the name of a node's class, so each kind of boundary gets a class.
-node_boundaries: dict[str, Boundary | None] = {_Node.__name__: None}
+node_boundaries: dict[str, Boundary | None] = {_FunctionNode.__name__: None}
 
 
 @functools.cache
 def _boundary_node(boundary: Boundary, needs: tuple[bool, ...]) -> Any:
     inputs = tuple(boundary.of_input(index) for index, need in enumerate(needs) if need)
-    name = f"{_Node.__name__}{len(node_boundaries)}"
+    name = f"{_FunctionNode.__name__}{len(node_boundaries)}"
     node_boundaries[name] = boundary._replace(inputs=inputs)
-    return types.new_class(name, (_Node,))
+    return types.new_class(name, (_FunctionNode,))
 
 
 Map = Callable[[Tensor], Tensor]

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vendor_layers.lazy import showing_the_cause
+from vendor_layers.core.lazy import showing_the_cause
 
 __all__ = ["assert_matches_dense"]
 

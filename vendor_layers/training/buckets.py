@@ -8,8 +8,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import whole_number
 
 DEFAULT_BUCKET_BYTES = 25 * 2**20
 

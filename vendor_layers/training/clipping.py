@@ -12,17 +12,17 @@ from paddle import Tensor
 
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import UNKNOWN, Record, record_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.optimizers import Pairs
-from vendor_layers.tensors.kinds import cast, widened
-from vendor_layers.training.duties import Duty
+from vendor_layers.tensors.dtypes import cast, widened
+from vendor_layers.training.gradient_hooks import listener_of
 from vendor_layers.training.gradients import gradient_of, owned_part, set_gradient, squares
-from vendor_layers.training.watch import listener_of
+from vendor_layers.training.reduction_plan import ReductionPlan
 
-Member = tuple[Tensor, Duty]
+Member = tuple[Tensor, ReductionPlan]
 
 
 def _counted_part(grad: Tensor | None, record: Record) -> Tensor | None:
@@ -44,12 +44,12 @@ def own_squares(
     """This rank's part of the squared norm of each subset of complete gradients, after dividing
     each by its factor. Both go by `id`."""
     terms, weights = [paddle.zeros([1], "float32")], [[0.0] * len(subsets)]
-    for parameter, duty in members:
+    for parameter, plan in members:
         grad, key = gradient_of(parameter), id(parameter)
         if grad is None or 0 in grad.shape or parameter.stop_gradient:
             continue
-        terms.append(_shard_squares(grad, duty.record))
-        counts = duty.is_counted and duty.record.is_clipped and factors.get(key, 1.0)
+        terms.append(_shard_squares(grad, plan.record))
+        counts = plan.is_counted and plan.record.is_clipped and factors.get(key, 1.0)
         weights.append([counts**-2 if counts and key in subset else 0.0 for subset in subsets])
     # Zero times a term that is not finite is NaN, so every gradient is checked in every sum.
     return (paddle.concat(terms).unsqueeze(1) * sent_to_device(weights, "float32")).sum(axis=0)
@@ -81,7 +81,7 @@ def other_stages(parameters: Sequence[Tensor]) -> list[Group]:
     return [mesh.groups[PIPELINE]] if is_staged else []
 
 
-def require_as_many_norms(stages: Team, count: int) -> None:
+def require_as_many_norms(stages: ParallelGroup, count: int) -> None:
     if len(set(counts := stages.tell(count, "a clipped step"))) > 1:
         raise UsageError(
             "The optimizer's clip takes a norm for each parameter group, and the pipeline's "
@@ -124,7 +124,7 @@ class Spread:
         def across(terms: list[Tensor], groups: Sequence[Group | None]) -> Tensor:
             found = getattr(paddle.concat([paddle.zeros([1], "float32"), *terms]), op)(keepdim=True)
             for group in groups:
-                found = Team(group).comm.all_reduce(found, op)
+                found = ParallelGroup(group).comm.all_reduce(found, op)
             return found
 
         def counted(records: dict[int, Record]) -> list[Tensor]:
@@ -169,7 +169,7 @@ def clip_by_norm(limit: float, parameters: Sequence[Tensor], pairs: Pairs) -> Pa
     for groups, records in by_groups.items():
         totals = paddle.concat([_shard_squares(grads.get(k), r) for k, r in records.items()])
         for group in groups:
-            totals = Team(group).comm.all_reduce(totals)
+            totals = ParallelGroup(group).comm.all_reduce(totals)
         factors.update(zip(records, paddle.unstack(_factor(totals, limit)), strict=True))
     return [(p, _scaled(grad, factors.get(id(p)))) for p, grad in pairs]
 

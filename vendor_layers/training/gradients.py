@@ -10,14 +10,14 @@ from paddle import Tensor
 
 from vendor_layers.comm import Communicator
 from vendor_layers.comm.base import Pending
+from vendor_layers.core.layout import Shard
 from vendor_layers.errors import UnsupportedError
-from vendor_layers.layout import Shard
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.autograd import keep_gradient
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.storage import has_value, shared_run
 from vendor_layers.resolver import resolve
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.views import join, narrow
 
 

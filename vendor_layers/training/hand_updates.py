@@ -19,8 +19,8 @@ from vendor_layers.mesh.checksums import checksum
 from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.groups import all_ranks
 from vendor_layers.paddle_internals.owners import Owners
-from vendor_layers.training.replicas import OWN_ON_PURPOSE
-from vendor_layers.training.watch import watch_of
+from vendor_layers.training.gradient_hooks import hooks_of
+from vendor_layers.training.replica_check import OWN_ON_PURPOSE
 
 _HISTORY = "vendor_hand_updates"
 _UPDATES = 3
@@ -50,7 +50,7 @@ def check_hand_updates(parameters: Sequence[Tensor], has_collectives: bool) -> N
         for axis in (*BATCH_AXES, CONTEXT, *[TENSOR] * has_collectives)
         if mesh.is_running(axis)
     ]
-    if not axes or not parameters or any(watch_of(p).is_attended for p in parameters):
+    if not axes or not parameters or any(hooks_of(p).is_attended for p in parameters):
         return
     whole = [p for p in parameters if (r := record_of(p)).is_synchronised and not r.real_splits]
     if not whole:

@@ -11,24 +11,24 @@ import paddle
 from paddle import Tensor
 from paddle.utils import flatten, map_structure, pack_sequence_as
 
+from vendor_layers.core.layout import even_sizes, whole_number
+from vendor_layers.core.precision import current_precision, matmul_precision
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import even_sizes, whole_number
-from vendor_layers.mesh.propagation import declared, placement_of, tensor_teams
+from vendor_layers.mesh.parallel_group import ParallelGroup
+from vendor_layers.mesh.propagation import declared, placement_of, tensor_groups
 from vendor_layers.mesh.random import RandomState
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.amp import autocast_dtype, current_autocast
 from vendor_layers.paddle_internals.autograd import before_gradient, discarding_graph
 from vendor_layers.paddle_internals.storage import shared_run
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.data import split_tensor_into_1d_equal_chunks
-from vendor_layers.precision import current_precision, matmul_precision
+from vendor_layers.tensors.dtypes import require_local
 from vendor_layers.tensors.function import Function, Saved
-from vendor_layers.tensors.kinds import require_local
 from vendor_layers.tensors.placement import OPAQUE, UNKNOWN, Placement
 from vendor_layers.tensors.views import as_matrix, view
-from vendor_layers.training.paths import Path, inner_paths
 from vendor_layers.training.recompute_grad import anchor, gradients_set_aside
 from vendor_layers.training.recompute_state import LayerStates
+from vendor_layers.training.recompute_trace import RecomputeTrace, inner_traces
 
 _TENSOR = object()  # stands for a tensor among a call's arguments
 
@@ -78,7 +78,7 @@ def reset_checkpointed_activations_memory_buffer() -> None:
         _buffer.resets += 1
 
 
-def _is_replicated(x: Tensor, team: Team) -> bool:
+def _is_replicated(x: Tensor, peers: ParallelGroup) -> bool:
     """Under sequence parallel it is not, and chunks of different tensors must not be joined."""
     fingerprint: list[float] = []
     if x.ndim and 0 not in x.shape:
@@ -86,8 +86,8 @@ def _is_replicated(x: Tensor, team: Team) -> bool:
         for sums in (matrix.sum(0), matrix.sum(1)):
             fingerprint.append(float((sums * paddle.arange(1, len(sums) + 1, 1, "float32")).sum()))
     if not fingerprint or not all(map(math.isfinite, fingerprint)):
-        return all(team.comm.gather_integers(0))
-    marks = team.comm.gather_integers(hash((*x.shape, *fingerprint)) | 1)
+        return all(peers.comm.gather_integers(0))
+    marks = peers.comm.gather_integers(hash((*x.shape, *fingerprint)) | 1)
     return len(set(marks)) == 1
 
 
@@ -107,14 +107,15 @@ def _refuse_side_exit(*grads: Tensor) -> None:
     )
 
 
-Placements = list[list[tuple[Team, Placement]]]  # for each tensor, those that are known
+Placements = list[list[tuple[ParallelGroup, Placement]]]  # for each tensor, those that are known
 
 
 def _placements(tensors: Sequence[Tensor]) -> Placements:
-    teams = tensor_teams()
-    found = ([(team, placement_of(x, team)) for team in teams] for x in tensors)
+    groups_of_peers = tensor_groups()
+    found = ([(peers, placement_of(x, peers)) for peers in groups_of_peers] for x in tensors)
     return [
-        [(team, placement) for team, placement in own if placement is not UNKNOWN] for own in found
+        [(peers, placement) for peers, placement in own if placement is not UNKNOWN]
+        for own in found
     ]
 
 
@@ -122,8 +123,8 @@ def _with_placements(tensors: Sequence[Tensor], placements: Placements) -> list[
     """The graphs inside and outside a checkpoint are apart, so each is told of the other."""
     found = list(tensors)
     for index, own in enumerate(placements):
-        for team, placement in own:
-            found[index] = declared(found[index], team, UNKNOWN, placement)
+        for peers, placement in own:
+            found[index] = declared(found[index], peers, UNKNOWN, placement)
     return found
 
 
@@ -145,7 +146,7 @@ class _Recompute(Function):
         self._random = RandomState.with_rank_stream()
         self._autocast, self._precision = current_autocast(), current_precision()
         self._states, self._input_placements = LayerStates(), _placements(self.tensors)
-        self._split: tuple[Team, list[int], int] | None = None
+        self._split: tuple[ParallelGroup, list[int], int] | None = None
 
     def _run(self, tensors: Sequence[Tensor]) -> Any:
         remaining = iter(tensors)
@@ -159,9 +160,9 @@ class _Recompute(Function):
             leaf.stop_gradient = not needed
         return leaves
 
-    def _trace(self, leaves: Sequence[Tensor]) -> tuple[Any, list[Tensor], Path]:
-        inner: list[Path] = []
-        token = inner_paths.set(inner)
+    def _trace(self, leaves: Sequence[Tensor]) -> tuple[Any, list[Tensor], RecomputeTrace]:
+        inner: list[RecomputeTrace] = []
+        token = inner_traces.set(inner)
         try:
             with paddle.enable_grad():
                 # Views, so that a change in place is ours to report, and because Paddle takes
@@ -170,8 +171,8 @@ class _Recompute(Function):
                 result = self._run(_with_placements(views, self._input_placements))
                 outputs = [view(x) for x in flatten(result) if _is_differentiable(x)]
         finally:
-            inner_paths.reset(token)
-        return result, outputs, Path(leaves, outputs, inner)
+            inner_traces.reset(token)
+        return result, outputs, RecomputeTrace(leaves, outputs, inner)
 
     def forward(self, *inputs: Any) -> tuple[Any, Saved]:
         tensors = list(inputs[1:])
@@ -181,10 +182,10 @@ class _Recompute(Function):
         for leaf in (leaf for leaf in leaves if not leaf.stop_gradient):
             before_gradient(leaf, _refuse_side_exit)
         with discarding_graph(_refuse_side_exit), self._states.recording(self._function):
-            result, traced, self._path = self._trace(leaves)
+            result, traced, self._first_trace = self._trace(leaves)
             self.output_placements = _placements(traced)
-        if (enclosing := inner_paths.get()) is not None:
-            enclosing.append(self._path)
+        if (enclosing := inner_traces.get()) is not None:
+            enclosing.append(self._first_trace)
         self.result = map_structure(lambda x: x.detach() if isinstance(x, Tensor) else x, result)
         if versions != [tensor.inplace_version for tensor in tensors]:
             raise UsageError("A checkpointed function changed its input in place. Change a clone.")
@@ -196,33 +197,33 @@ class _Recompute(Function):
         outputs = [view(leaf) for leaf in flatten(self.result) if _is_differentiable(leaf)]
         if not outputs:
             raise UsageError("mpu.checkpoint needs a function that returns a floating tensor.")
-        team = Team()
-        if self._buffer and tensors and team.degree > 1 and _is_replicated(tensors[0], team):
-            self._split = team, list(tensors[0].shape), self._buffer.resets
+        peers = ParallelGroup()
+        if self._buffer and tensors and peers.degree > 1 and _is_replicated(tensors[0], peers):
+            self._split = peers, list(tensors[0].shape), self._buffer.resets
             tensors[0] = self._buffer.keep(split_tensor_into_1d_equal_chunks(tensors[0].detach()))
         return tuple(outputs), tuple(tensors)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         tensors = list(saved)
         if self._split is not None and self._buffer is not None:
-            team, shape, resets = self._split
+            peers, shape, resets = self._split
             if resets != self._buffer.resets:
                 raise UsageError("The activation buffer was reset before backward. Reset it after.")
-            sizes = even_sizes(math.prod(shape), team.degree)
-            tensors[0] = team.comm.all_gather(tensors[0], sizes).reshape(shape)
+            sizes = even_sizes(math.prod(shape), peers.degree)
+            tensors[0] = peers.comm.all_gather(tensors[0], sizes).reshape(shape)
         tensors = self._as_leaves(tensors)
         with self._random.replayed(), self._autocast(), matmul_precision(self._precision):
             with self._states.replaying(self._function):
-                _, outputs, path = self._trace(tensors)
+                _, outputs, trace = self._trace(tensors)
             narrow = autocast_dtype() or getattr(paddle, self._precision)
         # The outputs' hook holds this object, unseen by the collector, and a model may hold them.
         del self._function, self._leaves, self._structure, self._states
         is_exact = outputs and outputs[0].place.is_cpu_place()
-        self._path.require_same(path, 0.0 if is_exact else paddle.finfo(narrow).eps)
+        self._first_trace.require_same(trace, 0.0 if is_exact else paddle.finfo(narrow).eps)
         live = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if not x.stop_gradient]
         if live:
             # Leaves of one run only are the function's own temporaries.
-            with gradients_set_aside(set(path.leaves).intersection(self._path.leaves)):
+            with gradients_set_aside(set(trace.leaves).intersection(self._first_trace.leaves)):
                 paddle.autograd.backward(*map(list, zip(*live, strict=True)))
         return [paddle.zeros([1])] + [
             paddle.zeros_like(x) if x.grad is None and not x.stop_gradient else x.grad

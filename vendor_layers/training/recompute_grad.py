@@ -23,22 +23,22 @@ from vendor_layers.paddle_internals.autograd import (
     graph_behind,
     node_of,
 )
-from vendor_layers.tensors.kinds import cast
+from vendor_layers.tensors.dtypes import cast
+from vendor_layers.training.gradient_hooks import existing_hooks
 from vendor_layers.training.gradients import gradient_of, remove_gradient, set_gradient
-from vendor_layers.training.watch import existing_watch
 
 Function = Callable[..., Any]
 
 
 @dataclass
-class _Request:
+class _GradRequest:
     """The inputs of a running `paddle.grad`, and by index what checkpoints have added to each."""
 
     inputs: Sequence[Tensor]
     found: dict[int, Tensor] = field(default_factory=dict)
 
 
-_request: ContextVar[_Request | None] = ContextVar("the running paddle.grad", default=None)
+_request: ContextVar[_GradRequest | None] = ContextVar("the running paddle.grad", default=None)
 _anchors: dict[str, Tensor] = {}
 _leaves: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
@@ -63,7 +63,7 @@ def partial_backward_wrapper(run: Function) -> Function:
         seeds, retains, creates, only_inputs, allows_unused, *rest = options
         # Asking for the anchor too makes Paddle visit each checkpoint, which may use any leaf.
         hidden = [anchor()] if any(x.is_leaf for x in inputs) and _has_checkpoint(outputs) else []
-        token = _request.set(request := _Request(inputs))
+        token = _request.set(request := _GradRequest(inputs))
         try:
             options = seeds, retains, creates, only_inputs, allows_unused or bool(hidden), *rest
             grads = list(run(outputs, [*inputs, *hidden], *options))[: len(inputs)]
@@ -112,8 +112,8 @@ def gradients_set_aside(leaves: Collection[int]) -> Iterator[None]:
         return
     held = []
     for x in _tensors_of({n for n in leaves if n != node_of(anchor())}, request.inputs):
-        if (watch := existing_watch(x)) is not None:
-            watch.carry_over()
+        if (hooks := existing_hooks(x)) is not None:
+            hooks.apply_fixups()
         grad = gradient_of(x)
         held.append((x, None if grad is None else grad.clone()))
         if grad is not None:

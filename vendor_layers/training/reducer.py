@@ -14,14 +14,14 @@ from vendor_layers.errors import UsageError
 from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import optimizers, parameters
 from vendor_layers.paddle_internals.groups import Group
-from vendor_layers.training import guards
+from vendor_layers.training import optimizer_patches
 from vendor_layers.training.buckets import plan_buckets
-from vendor_layers.training.completion import Completion, records_of
+from vendor_layers.training.gradient_sync import GradientSync, records_of
 from vendor_layers.training.gradients import gradient_of
 from vendor_layers.training.stepping import Stepper
 
 # A model keeps its reducer at work. Its parameters cannot: Paddle never frees a cycle through one.
-_at_work: weakref.WeakKeyDictionary[nn.Layer, Completion] = weakref.WeakKeyDictionary()
+_at_work: weakref.WeakKeyDictionary[nn.Layer, GradientSync] = weakref.WeakKeyDictionary()
 
 
 class GradientReducer:
@@ -64,24 +64,22 @@ class GradientReducer:
         self.grad_norm: float | None = None
         self._model = weakref.ref(model)
         tied = [tied] if isinstance(tied, Tensor) else tied
-        self._completion = Completion(
-            dict(model.named_parameters()), records_of(model), tied, group
-        )
-        self._stepper = Stepper(self._completion)
-        members = self._completion.members()
-        sizes = [duty.nominal_bytes for _, duty in members]
+        self._sync = GradientSync(dict(model.named_parameters()), records_of(model), tied, group)
+        self._stepper = Stepper(self._sync)
+        members = self._sync.members()
+        sizes = [plan.nominal_bytes for _, plan in members]
         self._buckets = plan_buckets(sizes, bucket_size, bucket_indices, bucket_percentages)
-        guards.install()
+        optimizer_patches.install()
         buckets = [[members[index][0] for index in bucket] for bucket in reversed(self._buckets)]
-        self._completion.take_over(buckets, overlap)
-        _at_work[model] = self._completion
+        self._sync.take_over(buckets, overlap)
+        _at_work[model] = self._sync
         if broadcast:
-            self._completion.broadcast()
+            self._sync.broadcast()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._completion.duties.axes:
+        if self._sync.planner.axes:
             raise UsageError("A GradientReducer of several ranks cannot be copied. Build another.")
-        named = self._completion.parameters
+        named = self._sync.parameters
         return {"_names": list(named), "_parameters": list(named.values())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -95,7 +93,7 @@ class GradientReducer:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """For all but the last backward of an accumulation: begin no buckets. Only saves time."""
-        with self._completion.deferred():
+        with self._sync.deferred():
             yield
 
     def finish(self) -> None:
@@ -134,8 +132,8 @@ class GradientReducer:
         return stepped
 
     def _refuse_newcomers(self, is_trained: Callable[[Tensor], bool]) -> None:
-        self._completion.require_open()
-        model = self._model() if self._completion.duties.axes else None
+        self._sync.require_open()
+        model = self._model() if self._sync.planner.axes else None
         for name, parameter in () if model is None else model.named_parameters():
             if not has_reducer(parameter) and is_trained(parameter):
                 raise UsageError(
@@ -144,23 +142,24 @@ class GradientReducer:
 
     def close(self) -> None:
         """Stop reducing, and give the parameters their marks back."""
-        self._completion.close()
+        self._sync.close()
 
     def __str__(self) -> str:
-        names, members = list(self._completion.parameters), self._completion.members()
+        names, members = list(self._sync.parameters), self._sync.members()
         lines = []
         for bucket in reversed(self._buckets):
             size = sum(members[index][1].nominal_bytes for index in bucket) / 2**20
             span = f"{names[bucket[0]]} to {names[bucket[-1]]}"
             lines.append(f"parameters {bucket[0]}-{bucket[-1]} ({span}), {size:.2f} MiB")
-            for lane in self._completion.lanes:
-                duties = [members[index][1] for index in bucket]
+            for bucket_group in self._sync.bucket_groups:
+                planner = [members[index][1] for index in bucket]
                 if count := sum(
-                    lane.team in (d.averaged if lane.average else d.summed) for d in duties
+                    bucket_group.peers in (d.averaged if bucket_group.average else d.summed)
+                    for d in planner
                 ):
-                    verb = "averaged" if lane.average else "summed"
-                    lines.append(f"  {count} {verb} over ranks {lane.team.ranks}")
-        for name, (_, duty) in zip(names, members, strict=True):
-            lines += [f"{name}: summed between replicated heads"] * (duty.heads is not None)
-            lines += [f"{name}: marked no_sync"] * bool(duty.record.distinct)
+                    verb = "averaged" if bucket_group.average else "summed"
+                    lines.append(f"  {count} {verb} over ranks {bucket_group.peers.ranks}")
+        for name, (_, plan) in zip(names, members, strict=True):
+            lines += [f"{name}: summed between replicated heads"] * (plan.heads is not None)
+            lines += [f"{name}: marked no_sync"] * bool(plan.record.distinct)
         return "\n".join(lines)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from vendor_layers.checkpoint.formats import limits, manifest, plain, rivals, weight_sets
+from vendor_layers.checkpoint.formats import conflicts, limits, weight_sets
 from vendor_layers.checkpoint.formats.files import os_errors, read_json
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
+from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.checkpoint.formats.stored import Contents, some
 from vendor_layers.errors import CheckpointError
 
-OURS, PLAIN, TRAINER = manifest.FORMAT, plain.FORMAT, "paddlenlp-trainer"
+OURS, PLAIN, TRAINER = manifest.FORMAT, huggingface.FORMAT, "paddlenlp-trainer"
 
 
 def _has_our_manifest(folder: Path) -> bool:
@@ -21,13 +23,15 @@ def _has_our_manifest(folder: Path) -> bool:
     try:
         return read_json(folder / manifest.NAME, limits.MANIFEST_BYTES).get("format") == OURS
     except CheckpointError:
-        return (folder / plain.SINGLE).exists()  # damaged, which reading it will report
+        return (folder / huggingface.SINGLE).exists()  # damaged, which reading it will report
 
 
 def format_of(path: Path) -> str | None:
     if path.is_file():
         return (
-            PLAIN if path.name.removesuffix(plain.INDEX_ENDING).endswith(".safetensors") else None
+            PLAIN
+            if path.name.removesuffix(huggingface.INDEX_ENDING).endswith(".safetensors")
+            else None
         )
     if _has_our_manifest(path):
         return OURS
@@ -39,10 +43,12 @@ def format_of(path: Path) -> str | None:
 def has_safetensors(folder: Path) -> bool:
     # Not `exists`: a broken link is a missing file, and should be reported as one.
     names = {entry.name for entry in folder.glob("*")}
-    if {plain.SINGLE, plain.INDEX} & names:
+    if {huggingface.SINGLE, huggingface.INDEX} & names:
         return True
-    may_name_its_own = plain.CONFIG in names and any(n.endswith(".safetensors") for n in names)
-    return may_name_its_own and plain.NAMED_WEIGHTS in read_json(folder / plain.CONFIG)
+    may_name_its_own = huggingface.CONFIG in names and any(
+        n.endswith(".safetensors") for n in names
+    )
+    return may_name_its_own and huggingface.NAMED_WEIGHTS in read_json(folder / huggingface.CONFIG)
 
 
 def detect(path: Path) -> str:
@@ -62,7 +68,7 @@ def detect(path: Path) -> str:
             )
         within = sorted(p.name for p in path.iterdir() if p.is_dir() and format_of(p))
     raise CheckpointError(
-        f"{path} is not a checkpoint: it has no {manifest.NAME}, {plain.SINGLE} or "
+        f"{path} is not a checkpoint: it has no {manifest.NAME}, {huggingface.SINGLE} or "
         "model_state*.pdparams. "
         + (f"Give one of its folders: {some(within)}." if within else "Did a save to it finish?")
     )
@@ -75,6 +81,6 @@ def open_for_load(path: Path) -> Contents:
             f"{path} is a checkpoint of PaddleNLP's Trainer. Resume it in Trainer, or load its "
             f"weights after `vendor-layers reshard {path} DST --degree 1`."
         )
-    contents = manifest.read(path) if found == OURS else plain.read(path)
-    rivals.require_one_set(contents)
+    contents = manifest.read(path) if found == OURS else huggingface.read(path)
+    conflicts.require_one_set(contents)
     return contents

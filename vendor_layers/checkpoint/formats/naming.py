@@ -8,11 +8,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vendor_layers.checkpoint.formats import experts, manifest, plain
+from vendor_layers.checkpoint.formats.huggingface import experts
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
+from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.checkpoint.formats.stored import Contents, Stored, some
 from vendor_layers.checkpoint.formats.values import layout_of
+from vendor_layers.core.layout import Layout
 from vendor_layers.errors import CheckpointError, UsageError
-from vendor_layers.layout import Layout
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 Transpose = bool | str | Iterable[str] | Mapping[str, bool] | None
@@ -41,7 +43,7 @@ _COMPUTED = re.compile(r"\.(inv_freq|position_ids|num_batches_tracked|attn\.(mas
 
 
 @dataclass(frozen=True)
-class Need:
+class TensorRequest:
     """A model's tensor. `is_linear` is None if a checkpoint has not recorded it."""
 
     names: Sequence[str]
@@ -159,7 +161,11 @@ class Naming:
     """
 
     def __init__(
-        self, contents: Contents, needs: Sequence[Need], rename: Rename, transpose: Transpose
+        self,
+        contents: Contents,
+        needs: Sequence[TensorRequest],
+        rename: Rename,
+        transpose: Transpose,
     ) -> None:
         self._contents, self._tensors = contents, contents.tensors["model"]
         self._is_published = contents.format != manifest.FORMAT
@@ -169,7 +175,9 @@ class Naming:
         self.used: set[str] = set()
         self.ruled: set[str] = set()
         names = [name for need in needs for name in need.names] * self._is_published
-        wanted = [form for name in names for form in (*_spellings(name), *plain.parts_of(name))]
+        wanted = [
+            form for name in names for form in (*_spellings(name), *huggingface.parts_of(name))
+        ]
         for need in needs if self._is_published else ():
             ways = experts.spellings(need.names[0], need.layout)
             names = [name for way in ways for parts in way for name in parts]
@@ -216,7 +224,7 @@ class Naming:
             found += [stored for name, stored in self._tensors.items() if is_head(name)]
         return shared + [stored for stored in found if stored not in shared]
 
-    def sources(self, need: Need) -> list[Source]:
+    def sources(self, need: TensorRequest) -> list[Source]:
         """One for each stored tensor that answers to any of its names."""
         found: dict[str, Source] = {}
         for name in need.names:
@@ -232,8 +240,8 @@ class Naming:
                 self.used |= {part.name, *(part.encoding or {}).get("tensors", {}).values()}
         return sources
 
-    def _fused(self, need: Need, name: str) -> Source | None:
-        names = plain.parts_of(name)
+    def _fused(self, need: TensorRequest, name: str) -> Source | None:
+        names = huggingface.parts_of(name)
         parts = [part for part in map(self._find, names) if part is not None]
         if not names or len(parts) < len(names):
             return None
@@ -248,20 +256,20 @@ class Naming:
         ]
         is_transposed = self._orientation(need, parts[0], shapes, expected)
         axis = 0 if is_transposed else len(need.layout.shape) - 1
-        return Source(plain.fuse(name, parts, axis), tuple(parts), is_transposed)
+        return Source(huggingface.fuse(name, parts, axis), tuple(parts), is_transposed)
 
-    def _stacked(self, need: Need, name: str) -> Source | None:
+    def _stacked(self, need: TensorRequest, name: str) -> Source | None:
         for way in experts.spellings(name, need.layout):
             found = [[part for part in map(self._find, names) if part] for names in way]
             if list(map(len, found)) == list(map(len, way)):
                 first, (_, rows, columns) = found[0][0], need.layout.shape
-                matrix = Need(need.names, Layout((rows, columns // len(way[0]))), True)
+                matrix = TensorRequest(need.names, Layout((rows, columns // len(way[0]))), True)
                 is_transposed = self._is_transposed(matrix, first)
                 stored = experts.stack(name, found, 1 if is_transposed else 2)
                 return Source(stored, tuple(p for parts in found for p in parts), is_transposed)
         return None
 
-    def _by_tie(self, need: Need) -> list[Source]:
+    def _by_tie(self, need: TensorRequest) -> list[Source]:
         """A published folder holds one copy of what its configuration ties."""
         is_embedding = any(map(_EMBEDDING.search, need.names))
         if not (is_embedding or (self.is_tied and any(map(is_head, need.names)))):
@@ -271,7 +279,7 @@ class Naming:
             return [Source(t, (t,), self._is_transposed(need, t), True) for t in tables]
         return [Source(table, (table,), bool(need.is_linear), True) for table in tables]
 
-    def _upright_layers(self, needs: Sequence[Need]) -> bool | None:
+    def _upright_layers(self, needs: Sequence[TensorRequest]) -> bool | None:
         """Whether layers with GPT-2's names lie as its do. Other architectures use them too."""
         votes = set()
         for need in needs:
@@ -283,9 +291,9 @@ class Naming:
             return True
         return votes.pop() if len(votes) == 1 else False if model_type else None
 
-    def _is_transposed(self, need: Need, stored: Stored) -> bool:
+    def _is_transposed(self, need: TensorRequest, stored: Stored) -> bool:
         if self._is_published and experts.is_stack(need.names[0], need.layout):
-            matrix = Need(need.names, Layout(need.layout.shape[1:]), True)
+            matrix = TensorRequest(need.names, Layout(need.layout.shape[1:]), True)
             return self._orientation(
                 matrix, stored, [stored.layout.shape[1:]], [matrix.layout.shape]
             )
@@ -293,7 +301,7 @@ class Naming:
 
     def _orientation(
         self,
-        need: Need,
+        need: TensorRequest,
         stored: Stored,
         shapes: list[tuple[int, ...]],
         expected: list[tuple[int, ...]],
@@ -320,7 +328,7 @@ class Naming:
             )
         return shapes == flipped
 
-    def require_fit(self, need: Need, source: Source) -> None:
+    def require_fit(self, need: TensorRequest, source: Source) -> None:
         theirs = layout_of(source.stored)
         ours = need.layout.transposed if source.is_transposed else need.layout
         where = f"{source.stored.name} in {self._contents.folder}"

@@ -20,10 +20,10 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from vendor_layers.checkpoint.formats.copies import one_for_all
 from vendor_layers.checkpoint.formats.dtypes import STORAGE, convert, raw
-from vendor_layers.checkpoint.formats.plan import Copy, plan
+from vendor_layers.checkpoint.formats.read_plan import Copy, plan
 from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored
+from vendor_layers.core.layout import Shard
 from vendor_layers.errors import CheckpointError
-from vendor_layers.layout import Shard
 
 CHUNK = 1 << 20  # small enough to be checksummed while it is still in the cache
 _RESTORE = "Restore it from a copy, or use an earlier checkpoint."

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
-from vendor_layers.layout import Layout, Range
+from vendor_layers.core.layout import Layout, Range
 
 SECTIONS = ("model", "optimizer")
 RANK = "rank"  # the section of a file that holds one rank's random streams and `extra`

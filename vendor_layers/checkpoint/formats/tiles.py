@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vendor_layers.checkpoint.formats.stored import TENSOR, Split
-from vendor_layers.layout import Layout, Shard
+from vendor_layers.core.layout import Layout, Shard
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from vendor_layers import codes
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert_in_range
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Stored
 from vendor_layers.checkpoint.formats.tiles import cuts_of
+from vendor_layers.core import quant_formats
+from vendor_layers.core.layout import Layout, Range, Shard
 from vendor_layers.errors import CheckpointError, UsageError
-from vendor_layers.layout import Layout, Range, Shard
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def layout_of(stored: Stored) -> Layout:
     """That of its values."""
     if stored.encoding is None:
         return stored.layout
-    if stored.encoding["kind"] not in (codes.INT8, codes.NF4):
+    if stored.encoding["kind"] not in (quant_formats.INT8, quant_formats.NF4):
         raise CheckpointError(
             f"{stored.name} is stored as {stored.encoding['kind']}, which this release cannot "
             "decode. Convert it to float32 or bfloat16 with the library that wrote it."
@@ -64,12 +64,14 @@ class Values:
 
     def _check_codes(self, kind: str) -> None:
         shape = list((self.layout.shape)[:: -1 if self._row_axis else 1])
-        if len(shape) == 2 and self._packed_axis in ((0, 1) if kind == codes.NF4 else (None,)):
-            scales = "float32", (shape[0], codes.scales_in_a_row(kind, shape[1]))
+        if len(shape) == 2 and self._packed_axis in (
+            (0, 1) if kind == quant_formats.NF4 else (None,)
+        ):
+            scales = "float32", (shape[0], quant_formats.scales_in_a_row(kind, shape[1]))
             if self._packed_axis is not None:
                 shape[self._packed_axis] = (shape[self._packed_axis] + 1) // 2
             found = [s and (s.dtype, s.layout.shape) for s in (self._stored, self._scales)]
-            if found == [(codes.DTYPES[kind], tuple(shape)), scales]:
+            if found == [(quant_formats.DTYPES[kind], tuple(shape)), scales]:
                 return
         raise CheckpointError(
             f"The codes and scales of {self._stored.name} do not fit its encoding. Restore the "
@@ -84,7 +86,7 @@ class Values:
             return self._reader.read(self._stored, wanted)
         rows, width = self.layout.shape[:: -1 if self._row_axis else 1]
         whole = np.empty((rows, width), np.float32)
-        for start, stop in codes.runs(self._stored.encoding["kind"], 0, rows, rows, width):
+        for start, stop in quant_formats.runs(self._stored.encoding["kind"], 0, rows, rows, width):
             whole[start:stop] = self._decoded(start, stop)
         whole = whole.T if self._row_axis else whole
         for cut in cuts_of(wanted):
@@ -114,10 +116,10 @@ class Values:
         assert self._stored.encoding is not None and self._scales is not None
         if self._packed_axis == 0:
             packed = self._span(self._stored, 0, start // 2, (stop + 1) // 2)
-            found = codes.unpack(packed, 0, stop - start + start % 2)[start % 2 :]
+            found = quant_formats.unpack(packed, 0, stop - start + start % 2)[start % 2 :]
         else:
             found = self._span(self._stored, 0, start, stop)
             if self._packed_axis == 1:
-                found = codes.unpack(found, 1, self.layout.shape[1 - self._row_axis])
+                found = quant_formats.unpack(found, 1, self.layout.shape[1 - self._row_axis])
         scales = self._span(self._scales, 0, start, stop)
-        return codes.decode(self._stored.encoding["kind"], found, scales, start)
+        return quant_formats.decode(self._stored.encoding["kind"], found, scales, start)

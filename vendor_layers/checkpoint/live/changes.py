@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers import codes
 from vendor_layers.checkpoint.formats.stored import Contents, some
-from vendor_layers.checkpoint.live.model import Live
+from vendor_layers.checkpoint.live.model import LocalTensor
+from vendor_layers.core import quant_formats
+from vendor_layers.core.layout import Shard
 from vendor_layers.errors import CheckpointError
-from vendor_layers.layout import Shard
 from vendor_layers.mesh.records import TRAINED, set_mark
 from vendor_layers.paddle_internals.storage import host_array
 
@@ -22,7 +22,7 @@ ADAPTER = "default"
 
 
 @dataclass
-class _Packed(Live):
+class _Packed(LocalTensor):
     """NF4 codes, paired along an axis that is not split, so that any degree can cut them."""
 
     width: int = 0
@@ -31,30 +31,32 @@ class _Packed(Live):
         if 0 in self.shape or self.shard.layout.axis != 1:
             return super().peek()
         held = host_array(self.tensor, np.dtype("uint8"))
-        return codes.pack(codes.unpack(held, 1, self.width), 0)
+        return quant_formats.pack(quant_formats.unpack(held, 1, self.width), 0)
 
 
-def as_stored(tensors: Sequence[Live]) -> tuple[list[Live], dict[str, dict[str, Any]]]:
+def as_stored(
+    tensors: Sequence[LocalTensor],
+) -> tuple[list[LocalTensor], dict[str, dict[str, Any]]]:
     """The tensors with codes in place of quantised values, and the encoding of each of those."""
-    names = {id(live.tensor): live.name for live in tensors}
+    names = {id(local.tensor): local.name for local in tensors}
     stored, encodings = [], {}
-    for live in tensors:
-        if (encoding := live.encoding) is None:
-            stored.append(live)
+    for local in tensors:
+        if (encoding := local.encoding) is None:
+            stored.append(local)
             continue
         if id(encoding.scales) not in names:
             raise CheckpointError(
-                f"The scales of {live.name} are not in this model. Pass the one that was quantised."
+                f"The scales of {local.name} are not in this model. Pass the quantised one."
             )
         shard = encoding.rows_shard
-        encodings[live.name] = described = {
+        encodings[local.name] = described = {
             "kind": encoding.kind,
-            "layout": live.shard.layout.to_dict(),
+            "layout": local.shard.layout.to_dict(),
             "transposed": encoding.is_transposed,
             "tensors": {"scales": names[id(encoding.scales)]},
         }
-        if encoding.kind != codes.NF4:
-            stored.append(Live(live.names, live.tensor, shard, live.is_linear_weight))
+        if encoding.kind != quant_formats.NF4:
+            stored.append(LocalTensor(local.names, local.tensor, shard, local.is_linear_weight))
             continue
         axis = described["packed_axis"] = int(shard.layout.axis != 1)
         shape = list(shard.layout.shape)
@@ -62,38 +64,38 @@ def as_stored(tensors: Sequence[Live]) -> tuple[list[Live], dict[str, dict[str, 
         layout = dataclasses.replace(shard.layout, shape=tuple(shape))
         packed = Shard(layout, shard.degree, shard.rank)
         stored.append(
-            _Packed(live.names, live.tensor, packed, live.is_linear_weight, width=shard.shape[1])
+            _Packed(local.names, local.tensor, packed, local.is_linear_weight, width=shard.shape[1])
         )
     return stored, encodings
 
 
-def adapted_layers(tensors: Sequence[Live]) -> list[dict[str, Any]]:
+def adapted_layers(tensors: Sequence[LocalTensor]) -> list[dict[str, Any]]:
     """An entry for each adapter, under each name of its layer."""
     found = []
-    for live in tensors:
-        for name in live.names if live.adapter else ():
-            assert live.adapter is not None
-            layer = name.removesuffix(live.adapter.down)
-            names = {"weight": "weight", "down": live.adapter.down, "up": live.adapter.up}
+    for local in tensors:
+        for name in local.names if local.adapter else ():
+            assert local.adapter is not None
+            layer = name.removesuffix(local.adapter.down)
+            names = {"weight": "weight", "down": local.adapter.down, "up": local.adapter.up}
             found.append(
                 {role: layer + leaf for role, leaf in names.items()}
-                | {"scale": live.adapter.scale, "start": live.adapter.start}
+                | {"scale": local.adapter.scale, "start": local.adapter.start}
             )
     return found
 
 
-def trained_names(tensors: Sequence[Live]) -> list[str]:
+def trained_names(tensors: Sequence[LocalTensor]) -> list[str]:
     """Of what `lora.save` must write beside the adapters, after a later load."""
     is_trained = (
-        not live.tensor.stop_gradient or hasattr(live.tensor, TRAINED) for live in tensors
+        not local.tensor.stop_gradient or hasattr(local.tensor, TRAINED) for local in tensors
     )
-    return [live.name for live in itertools.compress(tensors, is_trained)]
+    return [local.name for local in itertools.compress(tensors, is_trained)]
 
 
-def mark_trained(contents: Contents, tensors: Sequence[Live]) -> None:
+def mark_trained(contents: Contents, tensors: Sequence[LocalTensor]) -> None:
     names = {name for found in contents.adapters.values() for name in found.get("trained", ())}
-    for live in (live for live in tensors if not names.isdisjoint(live.names)):
-        set_mark(live.tensor, TRAINED, True)
+    for local in (local for local in tensors if not names.isdisjoint(local.names)):
+        set_mark(local.tensor, TRAINED, True)
 
 
 def adapters_entry(
@@ -108,7 +110,7 @@ def adapters_entry(
     return {ADAPTER: entry} if unique else {}
 
 
-def require_same_scales(contents: Contents, tensors: Sequence[Live]) -> None:
+def require_same_scales(contents: Contents, tensors: Sequence[LocalTensor]) -> None:
     saved = {
         layer["down"]: layer["scale"]
         for adapter in contents.adapters.values()

@@ -11,41 +11,45 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vendor_layers.checkpoint.formats import manifest
 from vendor_layers.checkpoint.formats.files import as_path, os_errors
-from vendor_layers.checkpoint.live.job import Job
+from vendor_layers.checkpoint.formats.native import manifest
+from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.checkpoint.live.joining import temporary_checkpoint
-from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live, tensors_of
+from vendor_layers.checkpoint.live.model import DECLARE_PARTS, LocalTensor, tensors_of
 from vendor_layers.checkpoint.offline.destination import check_destination, staged
-from vendor_layers.checkpoint.offline.exporting import Export, Options, read_template
+from vendor_layers.checkpoint.offline.exporting import Export, ExportOptions, read_template
 from vendor_layers.errors import CheckpointError, UsageError
 
 _ACTIVITY = "checkpoint.export"
 
 
-def export(path: object, model: Any, options: Options, progress: bool) -> None:
+def export(path: object, model: Any, options: ExportOptions, progress: bool) -> None:
     describe = functools.partial(_describe, path, model, options.like)
     with (
         temporary_checkpoint(_ACTIVITY, path, describe) as source,
         closing(_steps(source, as_path(path), options, progress)) as steps,
     ):
-        job = Job()
-        while job.together(_ACTIVITY, lambda: job.rank == 0 and next(steps, False))[0]:
+        coordinator = Coordinator()
+        while coordinator.together(_ACTIVITY, lambda: coordinator.rank == 0 and next(steps, False))[
+            0
+        ]:
             pass
 
 
-def _describe(path: object, model: Any, like: Path) -> list[Live]:
+def _describe(path: object, model: Any, like: Path) -> list[LocalTensor]:
     """It finds the mistakes that can be found before anything is written."""
     read_template(like)
     check_destination(like, as_path(path), force=True)
     tensors = tensors_of(model)
-    if fused := [live.name for live in tensors if live.has_unknown_parts and live.shard.is_split]:
+    if fused := [
+        local.name for local in tensors if local.has_unknown_parts and local.shard.is_split
+    ]:
         raise CheckpointError(f"{fused[0]} is a fused layer of unknown parts. {DECLARE_PARTS}")
     return tensors
 
 
 def _steps(
-    source: Path, path: Path, options: Options, progress: bool
+    source: Path, path: Path, options: ExportOptions, progress: bool
 ) -> Generator[bool, None, None]:
     work = Export(manifest.read(source), options)
     destination = check_destination(options.like, path, force=True)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
 from vendor_layers.checkpoint.formats.reader import join_checksums
 from vendor_layers.checkpoint.formats.stored import Piece, Split
+from vendor_layers.core.layout import Layout
 from vendor_layers.errors import CheckpointError
-from vendor_layers.layout import Layout
 from vendor_layers.mesh.axes import CONTEXT, DATA, PIPELINE, SHARDING, TENSOR
 
 Run = tuple[int, ...]  # a shard's number, its first element and its end

@@ -15,16 +15,16 @@ from vendor_layers.checkpoint.formats.files import as_path, os_errors
 from vendor_layers.checkpoint.formats.permissions import PRIVATE
 from vendor_layers.checkpoint.live import saving
 from vendor_layers.checkpoint.live.background import finish_earlier
-from vendor_layers.checkpoint.live.job import Job
-from vendor_layers.checkpoint.live.model import Live
+from vendor_layers.checkpoint.live.coordinator import Coordinator
+from vendor_layers.checkpoint.live.model import LocalTensor
 
 
 @contextmanager
 def temporary_checkpoint(
-    activity: str, beside: object, describe: Callable[[], list[Live]]
+    activity: str, beside: object, describe: Callable[[], list[LocalTensor]]
 ) -> Iterator[Path]:
     finish_earlier()
-    job = Job()
+    coordinator = Coordinator()
 
     def name() -> str:
         path = as_path(beside).resolve()
@@ -34,11 +34,13 @@ def temporary_checkpoint(
         with os_errors(f"write {folder}"):
             folder.mkdir(PRIVATE, parents=True)
 
-    folder = Path(job.together(activity, name)[0])
+    folder = Path(coordinator.together(activity, name)[0])
     try:
-        job.together(f"the start of {activity}", lambda: None if job.rank else make())
+        coordinator.together(
+            f"the start of {activity}", lambda: None if coordinator.rank else make()
+        )
         saving.save(folder, describe)
         yield folder
     finally:
-        if job.rank == 0:
+        if coordinator.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)

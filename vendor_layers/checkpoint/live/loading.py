@@ -13,9 +13,10 @@ from typing import Any
 
 import paddle
 
-from vendor_layers.checkpoint.formats import copies, detection, folder, fused, plain, weight_sets
+from vendor_layers.checkpoint.formats import copies, detection, fused, transaction, weight_sets
 from vendor_layers.checkpoint.formats.dtypes import raw
 from vendor_layers.checkpoint.formats.files import as_path
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
 from vendor_layers.checkpoint.formats.naming import (
     Naming,
     Rename,
@@ -30,12 +31,12 @@ from vendor_layers.checkpoint.formats.stored import MASTER, Stored, some
 from vendor_layers.checkpoint.formats.values import Values
 from vendor_layers.checkpoint.live import changes, state_dicts, streams
 from vendor_layers.checkpoint.live.background import finish_earlier
-from vendor_layers.checkpoint.live.job import Job
-from vendor_layers.checkpoint.live.model import Live
+from vendor_layers.checkpoint.live.coordinator import Coordinator
+from vendor_layers.checkpoint.live.model import LocalTensor
 from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, require_scaler
 from vendor_layers.checkpoint.live.staging import Staged
+from vendor_layers.core.layout import Shard
 from vendor_layers.errors import CheckpointError, UsageError
-from vendor_layers.layout import Shard
 from vendor_layers.mesh.axes import PIPELINE
 from vendor_layers.mesh.random import restorer
 from vendor_layers.mesh.records import record_of
@@ -45,10 +46,10 @@ from vendor_layers.training import stage_copies
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadRequest:
     """The arguments of `checkpoint.load`. `describe` gives the model's tensors."""
 
-    describe: Callable[[], list[Live]]
+    describe: Callable[[], list[LocalTensor]]
     optimizer: Any = None
     scaler: Any = None
     restore_random: bool | None = None
@@ -58,19 +59,19 @@ class Request:
     first_copy: bool = False
 
 
-def load(path: object, request: Request) -> Any:
+def load(path: object, request: LoadRequest) -> Any:
     finish_earlier()
-    job = Job()
-    for _ in range(folder.MOST_READS):
+    coordinator = Coordinator()
+    for _ in range(transaction.MOST_READS):
         with suppress(_Replaced), ExitStack() as undo:
-            loading = _Loading(job, undo, request)
+            loading = _CheckpointLoad(coordinator, undo, request)
             loading.in_step("checkpoint.load", loading.open, path)
             reports = loading.in_step("the reading of checkpoint.load", loading.read)
             loading.in_step("the checks of checkpoint.load", loading.settle, reports)
             break
     else:
-        raise folder.keeps_changing(as_path(path))
-    for message in loading.warnings if job.rank == 0 else ():
+        raise transaction.keeps_changing(as_path(path))
+    for message in loading.warnings if coordinator.rank == 0 else ():
         warnings.warn(message, stacklevel=3)
     loading.assign()
     return loading.extra
@@ -80,14 +81,14 @@ class _Replaced(Exception):
     """A writer came between, so every rank starts again."""
 
 
-class _Loading:
-    def __init__(self, job: Job, undo: ExitStack, request: Request) -> None:
-        self._job, self._undo, self._request = job, undo, request
+class _CheckpointLoad:
+    def __init__(self, coordinator: Coordinator, undo: ExitStack, request: LoadRequest) -> None:
+        self._coordinator, self._undo, self._request = coordinator, undo, request
         self.extra: Any = None
         self.warnings: list[str] = []
         self._last_steps: list[Callable[[], None]] = []
         self._staged: dict[int, Staged] = {}
-        self._ties: list[tuple[Live, str, str]] = []
+        self._ties: list[tuple[LocalTensor, str, str]] = []
         self._optimizer: LiveOptimizer | None = None
 
     def in_step(self, activity: str, step: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -97,18 +98,18 @@ class _Loading:
             try:
                 result = step(*arguments)
             except CheckpointError:
-                if not folder.has_changed(self._path, self._generation):
+                if not transaction.has_changed(self._path, self._generation):
                     raise
                 return {"failed": True}
             files = zlib.crc32(str(sorted(self._contents.files)).encode())
             return {"failed": False, "result": result, "files": files}
 
-        replies = self._job.together(activity, attempt)
+        replies = self._coordinator.together(activity, attempt)
         if any(reply["failed"] for reply in replies):
             raise _Replaced
         if len({reply["files"] for reply in replies}) > 1:
-            has_changed = functools.partial(folder.has_changed, self._path, self._generation)
-            if any(self._job.together(f"a doubt in {activity}", has_changed)):
+            has_changed = functools.partial(transaction.has_changed, self._path, self._generation)
+            if any(self._coordinator.together(f"a doubt in {activity}", has_changed)):
                 raise _Replaced
             raise UsageError(
                 f"The ranks are loading different checkpoints; this one has {self._path}. Give "
@@ -123,105 +124,110 @@ class _Loading:
             self._reader = state_dicts.StateReader(path)
         else:
             self._path = as_path(path)
-            self._generation = folder.generation(self._path)
-            self._undo.enter_context(folder.held(self._path))
+            self._generation = transaction.generation(self._path)
+            self._undo.enter_context(transaction.held(self._path))
             self._reader = Reader(detection.open_for_load(self._path))
         self._contents = self._reader.contents
 
     def read(self) -> dict[str, Any]:
         request, path, contents = self._request, self._path, self._contents
         everything = request.describe()
-        scales = {id(live.encoding.scales) for live in everything if live.encoding}
-        tensors = [live for live in everything if id(live.tensor) not in scales]
+        scales = {id(local.encoding.scales) for local in everything if local.encoding}
+        tensors = [local for local in everything if id(local.tensor) not in scales]
         self._choose_copies(everything)
         if require_scaler(request.scaler):
             if (scaler := self._setting("scaler")) is None:
                 raise CheckpointError(f"{path} holds no loss scaler's state. Load without scaler=.")
             state = scaler | {"scale": [scaler["scale"]]}
             self._last_steps.append(lambda: request.scaler.load_state_dict(state))
-        needs = [live.need for live in tensors]
+        needs = [local.need for local in tensors]
         self._naming = naming = Naming(contents, needs, request.rename, request.transpose)
         sources = {need.names[0]: naming.sources(need) for need in needs}
-        missing = [live for live in tensors if not sources[live.name]]
+        missing = [local for local in tensors if not sources[local.name]]
         unused = sorted(set(contents.tensors["model"]) - naming.used)
         if missing and (request.strict or (len(missing) == len(tensors) and self._is_one_stage)):
             raise CheckpointError(
-                f"{path} has no tensor for {some([live.name for live in missing])}. Build the "
+                f"{path} has no tensor for {some([local.name for local in missing])}. Build the "
                 "model that was saved, or pass rename= or strict=False."
                 + (f" Unmatched in the checkpoint: {some(unused)}." if unused else "")
             )
-        self._last_steps += [live.tensor.initialize for live in missing if is_lazy(live.tensor)]
+        self._last_steps += [local.tensor.initialize for local in missing if is_lazy(local.tensor)]
         changes.require_same_scales(contents, tensors)
         self._last_steps.append(lambda: changes.mark_trained(contents, tensors))
-        self._loaded = [live.tensor for live in tensors if sources[live.name]]
-        for live in (live for live in tensors if sources[live.name]):
-            self._allow_for_unknown_parts(live, sources[live.name][0].stored)
+        self._loaded = [local.tensor for local in tensors if sources[local.name]]
+        for local in (local for local in tensors if sources[local.name]):
+            self._allow_for_unknown_parts(local, sources[local.name][0].stored)
         if request.optimizer is not None:
             self._open_optimizer(everything)
         sections = ("model", "optimizer") if self._optimizer else ("model",)
         for name, file in contents.files.items():
             if file.section in sections:
                 self._reader.check_file(name)
-        for live in (live for live in tensors if sources[live.name]):
-            first, *others = sources[live.name]
-            staged = self._stage(live, first)
+        for local in (local for local in tensors if sources[local.name]):
+            first, *others = sources[local.name]
+            staged = self._stage(local, first)
             for other in others:
-                if not staged.equals(self._fetch(live, other)):
-                    self._ties.append((live, first.stored.name, other.stored.name))
+                if not staged.equals(self._fetch(local, other)):
+                    self._ties.append((local, first.stored.name, other.stored.name))
         if self._optimizer is not None:
             self._read_state(self._optimizer, everything, sources)
         return {
-            "place": self._job.place,
+            "place": self._coordinator.place,
             "seeds": streams.seeds(),
             "shares": self._reader.shares,
-            "missing": [live.name for live in missing],
+            "missing": [local.name for local in missing],
             "unused": [name for name in unused if not is_computed(name)],
             "tables": [name for name in sorted(naming.used) if is_table(name)],
             "task_heads": [name for name in unused if naming.is_task_head(name)],
             "ruled": sorted(naming.ruled),
         }
 
-    def _choose_copies(self, tensors: list[Live]) -> None:
+    def _choose_copies(self, tensors: list[LocalTensor]) -> None:
         """Where no copy fits, the tensor stays as it is, and is refused only if it is read."""
-        contents, lives = self._contents, {name: live for live in tensors for name in live.names}
+        contents, locals_by_name = (
+            self._contents,
+            {name: local for local in tensors for name in local.names},
+        )
         for section, stored in [entry for entry in contents if entry[1].copies]:
-            live = lives.get(stored.name if section == "model" else stored.name.rpartition("/")[0])
-            uses = stage_copies.uses_of(live.tensor) if live else ()
-            position = copies.Position(self._job.axes, self._job.place, uses)
+            local = locals_by_name.get(
+                stored.name if section == "model" else stored.name.rpartition("/")[0]
+            )
+            uses = stage_copies.uses_of(local.tensor) if local else ()
+            position = copies.Position(self._coordinator.axes, self._coordinator.place, uses)
             with suppress(CheckpointError):
                 if chosen := copies.choose(contents, stored, position, self._request.first_copy):
                     contents.tensors[section][stored.name] = chosen
                 elif section == "optimizer":
                     del contents.tensors[section][stored.name]
-            if live and uses and stored.copies and section == "model":
+            if local and uses and stored.copies and section == "model":
                 stages = {
                     place[PIPELINE] for place, _ in copies.holders(contents, stored, position)
                 }
                 is_trained = not stages.isdisjoint(stored.copies.trained)
-                mark = functools.partial(stage_copies.mark_trained, live.tensor, is_trained)
+                mark = functools.partial(stage_copies.mark_trained, local.tensor, is_trained)
                 self._last_steps.append(mark)
 
     def _setting(self, key: str) -> Any:
-        position = copies.Position(self._job.axes, self._job.place)
+        position = copies.Position(self._coordinator.axes, self._coordinator.place)
         return copies.setting(self._contents, key, position, self._request.first_copy)
 
     @property
     def _is_one_stage(self) -> bool:
-        return self._job.axes[PIPELINE] == 1
+        return self._coordinator.axes[PIPELINE] == 1
 
-    def _allow_for_unknown_parts(self, live: Live, stored: Stored) -> None:
+    def _allow_for_unknown_parts(self, local: LocalTensor, stored: Stored) -> None:
         """Shards that were saved without their fused parts go back to the same ranks unchanged."""
-        ours, is_declared = live.shard, record_of(live.tensor).declared_by_user
-        if live.has_unknown_parts or (is_declared and len(ours.layout.parts) == 1):
+        ours, is_declared = local.shard, record_of(local.tensor).declared_by_user
+        if local.has_unknown_parts or (is_declared and len(ours.layout.parts) == 1):
             return
         fused.require_degree(self._contents, stored, ours.degree)
         theirs = Shard(stored.layout, stored.degree, ours.rank)
         is_same = (theirs.degree, theirs.layout.shape) == (ours.degree, ours.layout.shape)
         may_differ = is_declared and ours.is_split and fused.may_hide_parts(stored)
         if may_differ and is_same and theirs.shape == ours.shape:
-            live.shard = theirs
+            local.shard = theirs
 
-    def _open_optimizer(self, tensors: list[Live]) -> None:
+    def _open_optimizer(self, tensors: list[LocalTensor]) -> None:
         self._optimizer = LiveOptimizer(self._request.optimizer, tensors)
         if self._contents.optimizer is None:
             raise CheckpointError(
@@ -232,33 +238,33 @@ class _Loading:
         self._optimizer.check_settings(settings := self._setting("optimizer"))
         self._last_steps.append(functools.partial(self._optimizer.restore_settings, settings))
 
-    def _fetch(self, live: Live, source: Source) -> Staged:
+    def _fetch(self, local: LocalTensor, source: Source) -> Staged:
         copies.one_for_all(self._contents, source.stored)  # which explains more than a wrong shape
-        self._naming.require_fit(live.need, source)
-        return Staged.read(self._reader, live, source)
+        self._naming.require_fit(local.need, source)
+        return Staged.read(self._reader, local, source)
 
-    def _stage(self, live: Live, source: Source | Stored) -> Staged:
+    def _stage(self, local: LocalTensor, source: Source | Stored) -> Staged:
         source = source if isinstance(source, Source) else Source(source, (source,))
-        self._staged[id(live.tensor)] = staged = self._fetch(live, source)
+        self._staged[id(local.tensor)] = staged = self._fetch(local, source)
         return staged
 
     def _read_state(
-        self, optimizer: LiveOptimizer, tensors: list[Live], sources: dict[str, list[Source]]
+        self, optimizer: LiveOptimizer, tensors: list[LocalTensor], sources: dict[str, list[Source]]
     ) -> None:
         by_parameter: dict[str, dict[str, Stored]] = defaultdict(dict)
         for name, stored in self._contents.tensors["optimizer"].items():
             owner, _, slot = name.rpartition("/")
             by_parameter[owner][slot] = stored
         saved = {
-            live.name: next(
-                filter(None, (by_parameter[s.stored.name] for s in sources.get(live.name, ()))), {}
+            local.name: next(
+                filter(None, (by_parameter[s.stored.name] for s in sources.get(local.name, ()))), {}
             )
-            for live in tensors
+            for local in tensors
         }
-        for live in tensors:
+        for local in tensors:
             # A run that had master weights resumes in float32 from them, not from their rounding.
-            if MASTER in saved[live.name] and live.dtype in ("float32", "float64"):
-                self._stage(live, saved[live.name][MASTER])
+            if MASTER in saved[local.name] and local.dtype in ("float32", "float64"):
+                self._stage(local, saved[local.name][MASTER])
         stepped = [parameter for parameter in optimizer.parameters if saved[parameter.name]]
         self._undo.enter_context(optimizer.with_state_for(stepped))
         for parameter in stepped:
@@ -269,14 +275,14 @@ class _Loading:
                     f"Only {holder} has {parameter.name}/{differing[0]}. Build the optimizer with "
                     f"the options that {self._path} was saved with."
                 )
-            for slot, live in ours.items():
-                self._stage(live, theirs.get(slot) or sources[parameter.name][0])
+            for slot, local in ours.items():
+                self._stage(local, theirs.get(slot) or sources[parameter.name][0])
 
     def settle(self, reports: list[dict[str, Any]]) -> None:
         self._reader.settle(report["shares"] for report in reports)
-        for live, first, other in self._ties:  # after the checksums, which explain more
+        for local, first, other in self._ties:  # after the checksums, which explain more
             raise CheckpointError(
-                f"The model ties {' to '.join(live.names)}, but {first} and {other} differ in "
+                f"The model ties {' to '.join(local.names)}, but {first} and {other} differ in "
                 f"{self._path}. Build the model without that tie."
             )
         require_ruled(self._naming.rules, {rule for report in reports for rule in report["ruled"]})
@@ -284,7 +290,7 @@ class _Loading:
         missing = sorted({name for report in reports for name in report["missing"]})
         path = self._path
         # Only the first rank compares tables, and so it alone knows what is left.
-        if self._job.rank == 0:
+        if self._coordinator.rank == 0:
             tables = {name for report in reports for name in report["tables"]}
             unused -= {name for name in unused if is_table(name) and self._is_among(name, tables)}
             if self._request.strict:
@@ -313,7 +319,9 @@ class _Loading:
     @property
     def _has_adapter(self) -> bool:
         """Whether transformers would add one to these weights."""
-        is_published = self._contents.format == plain.FORMAT and self._contents.entry is not None
+        is_published = (
+            self._contents.format == huggingface.FORMAT and self._contents.entry is not None
+        )
         return is_published and (self._path / weight_sets.ADAPTER_CONFIG).is_file()
 
     def _require_nothing_dropped(self, unused: set[str]) -> None:
@@ -338,7 +346,7 @@ class _Loading:
 
     def _resume(self, reports: list[dict[str, Any]]) -> list[str]:
         """Find `extra` and the random streams. Returns notes on what cannot go on exactly."""
-        request, resumption = self._request, streams.Resumption(self._job, self._reader)
+        request, resumption = self._request, streams.Resumption(self._coordinator, self._reader)
         resumes = request.optimizer is not None
         self.extra = resumption.extra(must_be_own=resumes and not request.first_copy)
         if not (resumes if request.restore_random is None else request.restore_random):

@@ -15,18 +15,18 @@ from paddle import Tensor, nn
 from vendor_layers.checkpoint.formats.copies import is_statistic
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
 from vendor_layers.checkpoint.formats.fused import FUSED_NAME
-from vendor_layers.checkpoint.formats.naming import Need
+from vendor_layers.checkpoint.formats.naming import TensorRequest
 from vendor_layers.checkpoint.formats.tiles import Tile, number_of
+from vendor_layers.core.layout import Range, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Range, Shard
 from vendor_layers.mesh.axes import TENSOR, TENSOR_Y
 from vendor_layers.mesh.records import Split, record_of, shard_of, splits_of
 from vendor_layers.paddle_internals import layers
 from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy
 from vendor_layers.paddle_internals.storage import has_value, host_array
 from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of
-from vendor_layers.parallel.tensor.encoded import Encoding, encoding_of
-from vendor_layers.tensors.kinds import dtype_name
+from vendor_layers.parallel.tensor.quantized_weight import Encoding, encoding_of
+from vendor_layers.tensors.dtypes import dtype_name
 from vendor_layers.tensors.views import contiguous
 from vendor_layers.training import stage_copies
 
@@ -50,7 +50,7 @@ DECLARE_PARTS = (
 
 
 @dataclass
-class Live:
+class LocalTensor:
     """A tensor on this rank. Tied weights are one tensor with several names.
 
     Attributes:
@@ -70,8 +70,8 @@ class Live:
     adapter: Adapter | None = None
 
     @property
-    def need(self) -> Need:
-        return Need(self.names, self.shard.layout, self.is_linear_weight)
+    def need(self) -> TensorRequest:
+        return TensorRequest(self.names, self.shard.layout, self.is_linear_weight)
 
     @property
     def place(self) -> tuple[int, int, int]:
@@ -123,7 +123,7 @@ class Live:
             self.tensor.set_value(array)
 
 
-def tensors_of(model: nn.Layer) -> list[Live]:
+def tensors_of(model: nn.Layer) -> list[LocalTensor]:
     if not isinstance(model, nn.Layer):
         raise UsageError(
             f"Expected the model itself, a paddle.nn.Layer, not {type(model).__name__}. A state "
@@ -138,7 +138,7 @@ def tensors_of(model: nn.Layer) -> list[Live]:
     for layer in model.sublayers(include_self=True):
         for parameter in layer.parameters(include_sublayers=False):
             owners.setdefault(id(parameter), layer)
-    found: dict[int, Live] = {}
+    found: dict[int, LocalTensor] = {}
     for name, tensor in layers.named_tensors(model).items():
         if id(tensor) in found:
             found[id(tensor)].names.append(name)
@@ -150,14 +150,14 @@ def tensors_of(model: nn.Layer) -> list[Live]:
     return list(found.values())
 
 
-def shared_uses(tensors: Sequence[Live]) -> dict[str, tuple[Sequence[int], bool]]:
+def shared_uses(tensors: Sequence[LocalTensor]) -> dict[str, tuple[Sequence[int], bool]]:
     """For each tensor of a `SharedLayerDesc`: where this stage uses it, and if it trains it."""
-    trained = {live.name for live in tensors if stage_copies.is_trained(live.tensor)}
+    trained = {local.name for local in tensors if stage_copies.is_trained(local.tensor)}
     # A batch norm's statistics have no gradient. They change where its weight has one.
     layers_trained = {name.rpartition(".")[0] for name in trained}
-    statistics = (live.name for live in tensors if is_statistic(live.name))
+    statistics = (local.name for local in tensors if is_statistic(local.name))
     trained |= {name for name in statistics if name.rpartition(".")[0] in layers_trained}
-    uses = {live.name: stage_copies.uses_of(live.tensor) for live in tensors}
+    uses = {local.name: stage_copies.uses_of(local.tensor) for local in tensors}
     return {name: (found, name in trained) for name, found in uses.items() if found}
 
 
@@ -189,7 +189,7 @@ def _tile(splits: Sequence[Split]) -> Shard:
     return dataclasses.replace(first, further=tuple(further))
 
 
-def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
+def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> LocalTensor:
     if tensor.is_dist():
         raise UnsupportedError(
             f"{name} is a distributed tensor of Paddle's auto-parallel mode. Save and load that "
@@ -213,8 +213,8 @@ def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> Live:
     # PaddleNLP's heads are not linear layers, but hold [in, out] like one.
     is_head = type(layer).__name__.endswith("LMHead") and not getattr(layer, "transpose_y", False)
     is_head &= not type(layer).__module__.startswith("paddleformers.")
-    live = Live([name], tensor, shard, tensor.ndim == 2 and (is_weight or is_head))
+    local = LocalTensor([name], tensor, shard, tensor.ndim == 2 and (is_weight or is_head))
     if (encoding := encoding_of(tensor)) is not None and encoding.scales is not None:
-        live.encoding = encoding
-    live.adapter = next((a for a in adapters_of(layer) if getattr(layer, a.down) is tensor), None)
-    return live
+        local.encoding = encoding
+    local.adapter = next((a for a in adapters_of(layer) if getattr(layer, a.down) is tensor), None)
+    return local

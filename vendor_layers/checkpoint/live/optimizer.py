@@ -17,61 +17,65 @@ from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from vendor_layers.checkpoint.formats.stored import COUNTERS, MASTER
 from vendor_layers.checkpoint.formats.tiles import with_layouts
-from vendor_layers.checkpoint.live.model import Live
+from vendor_layers.checkpoint.live.model import LocalTensor
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
-from vendor_layers.layout import Layout, Shard
 from vendor_layers.paddle_internals.optimizer_state import OptimizerState
 
 
 def _slices(
-    runs: dict[str, tuple[Tensor, int, int]], model: Sequence[Live]
-) -> dict[int, Live | None]:
+    runs: dict[str, tuple[Tensor, int, int]], model: Sequence[LocalTensor]
+) -> dict[int, LocalTensor | None]:
     """Each run of `split_param` by its id, or None where this rank has none of that parameter."""
-    found: dict[int, Live | None] = {}
-    for live in model:
-        if live.tensor.name in runs:
-            run, start, stop = runs[live.tensor.name]
-            size = math.prod(live.shard.shape)
+    found: dict[int, LocalTensor | None] = {}
+    for local in model:
+        if local.tensor.name in runs:
+            run, start, stop = runs[local.tensor.name]
+            size = math.prod(local.shard.shape)
             window = min(start, size), min(stop, size)
-            found[id(run)] = Live(live.names, run, live.shard, window=window) if stop else None
+            found[id(run)] = (
+                LocalTensor(local.names, run, local.shard, window=window) if stop else None
+            )
     return found
 
 
 class LiveOptimizer:
     """Under fleet's sharding, `parameters` are only those whose state this rank holds."""
 
-    def __init__(self, optimizer: Any, model: Sequence[Live]) -> None:
+    def __init__(self, optimizer: Any, model: Sequence[LocalTensor]) -> None:
         self._state = OptimizerState(optimizer)
         runs = self._state.flattened_runs()
-        known = {id(live.tensor): live for live in model} if runs is None else _slices(runs, model)
-        self.parameters: list[Live] = []
+        known = (
+            {id(local.tensor): local for local in model} if runs is None else _slices(runs, model)
+        )
+        self.parameters: list[LocalTensor] = []
         for parameter in self._state.parameters:
             if id(parameter) not in known:
                 raise UsageError(
                     f"The optimizer updates {parameter.name}, which is not in the model. Pass "
                     "a layer that holds all of the optimizer's parameters."
                 )
-            if live := known[id(parameter)]:
-                self.parameters.append(live)
+            if local := known[id(parameter)]:
+                self.parameters.append(local)
 
-    def slots(self, parameter: Live) -> dict[str, Live]:
+    def slots(self, parameter: LocalTensor) -> dict[str, LocalTensor]:
         """The state that exists for a parameter. Paddle creates it at the first step."""
         found = self._state.slots(parameter.tensor)
         if (master := self._state.master(parameter.tensor)) is not None:
             found[MASTER] = master
         return {slot: _describe(parameter, slot, tensor) for slot, tensor in found.items()}
 
-    def state(self) -> list[Live]:
+    def state(self) -> list[LocalTensor]:
         self._state.create_queued_slots([parameter.tensor for parameter in self.parameters])
         return [
-            live
+            local
             for parameter in self.parameters
-            for live in self.slots(parameter).values()
+            for local in self.slots(parameter).values()
             # Paddle counts no steps for an empty shard, so the other ranks' count is the true one.
-            if has_share(parameter) or (parameter.window is None and 0 in live.shape)
+            if has_share(parameter) or (parameter.window is None and 0 in local.shape)
         ]
 
-    def with_state_for(self, parameters: Sequence[Live]) -> AbstractContextManager[None]:
+    def with_state_for(self, parameters: Sequence[LocalTensor]) -> AbstractContextManager[None]:
         """Give these parameters their slots and drop the others', unless the block fails."""
         kept = set(map(id, parameters))
         dropped = [parameter.tensor for parameter in self.parameters if id(parameter) not in kept]
@@ -124,7 +128,7 @@ class LiveOptimizer:
             rate.set_state_dict(state)
 
 
-def has_share(parameter: Live) -> bool:
+def has_share(parameter: LocalTensor) -> bool:
     """False if this rank holds no element of it, and others do."""
     return 0 not in parameter.shape or 0 in parameter.shard.layout.shape
 
@@ -145,16 +149,16 @@ def _plain(value: object) -> Any:
     )
 
 
-def _describe(parameter: Live, slot: str, tensor: Tensor) -> Live:
+def _describe(parameter: LocalTensor, slot: str, tensor: Tensor) -> LocalTensor:
     names = [f"{parameter.name}/{slot}"]
     if parameter.window is None or slot in COUNTERS:
-        return Live(names, tensor, _shard(parameter, slot, tensor))
+        return LocalTensor(names, tensor, _shard(parameter, slot, tensor))
     if tensor.shape != parameter.tensor.shape:
         raise UnsupportedError(f"The layout of {names[0]} under split_param is unknown.")
-    return Live(names, tensor, parameter.shard, window=parameter.window)
+    return LocalTensor(names, tensor, parameter.shard, window=parameter.window)
 
 
-def _shard(parameter: Live, slot: str, tensor: Tensor) -> Shard:
+def _shard(parameter: LocalTensor, slot: str, tensor: Tensor) -> Shard:
     shape, shard = tuple(tensor.shape), parameter.shard
     if shard.layout.axis is None or (slot in COUNTERS and shape == (1,)):
         return Shard(Layout(shape))

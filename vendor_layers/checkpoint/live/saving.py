@@ -16,20 +16,20 @@ import numpy as np
 import paddle
 from zlib_ng.zlib_ng import crc32
 
-from vendor_layers.checkpoint.formats import manifest, rank_files
 from vendor_layers.checkpoint.formats.dtypes import raw
 from vendor_layers.checkpoint.formats.files import as_path, os_errors
-from vendor_layers.checkpoint.formats.folder import UNCHANGED, Transaction
 from vendor_layers.checkpoint.formats.fused import has_fused_name
+from vendor_layers.checkpoint.formats.native import manifest, rank_files
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import Contents, Copies, File, Stored
 from vendor_layers.checkpoint.formats.tiles import splits_of
+from vendor_layers.checkpoint.formats.transaction import UNCHANGED, Transaction
 from vendor_layers.checkpoint.formats.weight_sets import SUPERSEDED
 from vendor_layers.checkpoint.live import changes, streams
 from vendor_layers.checkpoint.live.background import PendingSave, finish_earlier
+from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.checkpoint.live.inventory import Entry, Version, combine
-from vendor_layers.checkpoint.live.job import Job
-from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live, shared_uses
+from vendor_layers.checkpoint.live.model import DECLARE_PARTS, LocalTensor, shared_uses
 from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, has_share, require_scaler
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mesh import random
@@ -39,7 +39,7 @@ from vendor_layers.tensors import deferred
 
 def save(
     path: object,
-    describe: Callable[[], list[Live]],
+    describe: Callable[[], list[LocalTensor]],
     optimizer: Any = None,
     scaler: Any = None,
     extra: Any = None,
@@ -47,19 +47,21 @@ def save(
 ) -> PendingSave | None:
     """`describe` gives the model's tensors. It runs where every rank hears of its faults."""
     finish_earlier()
-    job = Job()
-    saving = _Saving(job)
+    coordinator = Coordinator()
+    saving = _Saving(coordinator)
     with ExitStack() as stack:
         survey = functools.partial(saving.survey, path, describe, optimizer, scaler, extra)
-        reports = job.together("checkpoint.save", survey)
+        reports = coordinator.together("checkpoint.save", survey)
         label = f"checkpoint.save ({reports[0]['shards']})"
-        job.together(f"the start of {label}", lambda: saving.begin(reports, stack, not wait))
+        coordinator.together(
+            f"the start of {label}", lambda: saving.begin(reports, stack, not wait)
+        )
         transaction = stack.pop_all()
 
     def finish() -> None:
         with transaction:
-            written = job.together(f"the writing of {label}", saving.write)
-            job.together(f"the end of {label}", lambda: saving.commit(written))
+            written = coordinator.together(f"the writing of {label}", saving.write)
+            coordinator.together(f"the end of {label}", lambda: saving.commit(written))
 
     if not wait:
         return PendingSave(finish)
@@ -76,7 +78,7 @@ def _own_name(shards: str, rank: int) -> str:
     return f"{shards}/rank{rank:05d}.json"
 
 
-class _Duty(NamedTuple):
+class _WriteTask(NamedTuple):
     """A shard, or a run of one, that this rank writes."""
 
     name: str
@@ -87,20 +89,20 @@ class _Duty(NamedTuple):
     get: Callable[[], np.ndarray]
 
     @classmethod
-    def of(cls, live: Live, copies: bool) -> _Duty:
+    def of(cls, local: LocalTensor, copies: bool) -> _WriteTask:
         # `pop` lets go of the copy as soon as it is written.
-        get = [live.copy()].pop if copies else live.peek
-        return cls(live.name, live.dtype, live.shape, live.place, live.window is not None, get)
+        get = [local.copy()].pop if copies else local.peek
+        return cls(local.name, local.dtype, local.shape, local.place, local.window is not None, get)
 
 
 class _Saving:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
 
     def survey(
         self,
         path: object,
-        describe: Callable[[], list[Live]],
+        describe: Callable[[], list[LocalTensor]],
         optimizer: Any,
         scaler: Any,
         extra: Any,
@@ -110,7 +112,7 @@ class _Saving:
         self._transaction = Transaction(self._folder)
         tensors = describe()
         if fused := [
-            live.name for live in tensors if live.has_unknown_parts and live.shard.is_split
+            local.name for local in tensors if local.has_unknown_parts and local.shard.is_split
         ]:
             message = f"{fused[0]} is a fused layer, and is right only at this tensor degree."
             warnings.warn(f"{message} {DECLARE_PARTS}", stacklevel=2)
@@ -125,33 +127,35 @@ class _Saving:
         own = json.loads(self._own_file)
         mesh = current_mesh()
         tensor, pipeline = mesh.size(TENSOR), mesh.size(PIPELINE)
-        data = max(1, self._job.size // (tensor * pipeline))
+        data = max(1, self._coordinator.size // (tensor * pipeline))
         self._degrees = {"data": data, "pipeline": pipeline, "tensor": tensor}
         self._device = paddle.get_device().partition(":")[0]
         return {
-            "place": self._job.place,
+            "place": self._coordinator.place,
             "digests": streams.digests(own["streams"] | {streams.EXTRA: own["extra"]}),
             "scaler": _scaler_state(scaler),
             "encodings": encodings,
             "adapted": changes.adapted_layers(tensors),
             "trained": changes.trained_names(tensors),
-            "unknown_parts": [live.name for live in tensors if live.has_unknown_parts],
-            "linear": [live.name for live in tensors if live.is_linear_weight],
+            "unknown_parts": [local.name for local in tensors if local.has_unknown_parts],
+            "linear": [local.name for local in tensors if local.is_linear_weight],
             "shards": self._transaction.shards,
             "stage": mesh.rank(PIPELINE),
             "optimizer": live_optimizer.settings() if live_optimizer else None,
             "updated": [p.name for p in updated if has_share(p)],
             "shared": shared_uses(tensors),
             "tensors": [
-                self._line(section, live) for section, lives in self._mine.items() for live in lives
+                self._line(section, local)
+                for section, locals_by_name in self._mine.items()
+                for local in locals_by_name
             ],
         }
 
-    def _line(self, section: str, live: Live) -> tuple[Any, ...]:
-        splits = [(s.layout.to_dict(), s.degree, s.over) for s in splits_of(live.shard)]
-        has_copies = self._job.size > math.prod(degree for _, degree, _ in splits)
-        checksum = crc32(raw(live.peek())) if has_copies else 0
-        return section, live.names, live.dtype, splits, live.place, checksum
+    def _line(self, section: str, local: LocalTensor) -> tuple[Any, ...]:
+        splits = [(s.layout.to_dict(), s.degree, s.over) for s in splits_of(local.shard)]
+        has_copies = self._coordinator.size > math.prod(degree for _, degree, _ in splits)
+        checksum = crc32(raw(local.peek())) if has_copies else 0
+        return section, local.names, local.dtype, splits, local.place, checksum
 
     def begin(self, reports: Sequence[dict[str, Any]], stack: ExitStack, copies: bool) -> None:
         """After this, if it `copies`, nothing touches the model or Paddle."""
@@ -162,41 +166,43 @@ class _Saving:
         self._first, self._reports = reports[0], reports
         self._entries, self._aliases = combine(reports)
         self._ranks = [(report["place"], report["digests"]) for report in reports]
-        if self._job.rank == 0:
+        if self._coordinator.rank == 0:
             stack.enter_context(self._transaction.open())
-        self._duties = {
+        self._tasks = {
             section: [
-                _Duty.of(live, copies)
-                for live in lives
-                if self._entries[section, live.name].is_written_by(self._job.rank, live.place)
+                _WriteTask.of(local, copies)
+                for local in locals_by_name
+                if self._entries[section, local.name].is_written_by(
+                    self._coordinator.rank, local.place
+                )
             ]
-            for section, lives in self._mine.items()
+            for section, locals_by_name in self._mine.items()
         }
         del self._mine
 
     def write(self) -> dict[str, Any]:
-        rank, shards = self._job.rank, self._first["shards"]
+        rank, shards = self._coordinator.rank, self._first["shards"]
         if not (self._folder / shards).is_dir():
             raise CheckpointError(
                 f"Rank {rank} cannot see what rank 0 wrote in {self._folder}. Give every rank the "
                 "same path, on a file system that they share."
             )
         files, pieces = {}, []
-        while self._duties:
-            mine = self._duties.pop(section := next(iter(self._duties)))
+        while self._tasks:
+            mine = self._tasks.pop(section := next(iter(self._tasks)))
             if not mine:
                 continue
             name = f"{shards}/{section}-rank{rank:05d}.safetensors"
-            listing = [(duty.name, duty.dtype, duty.shape) for duty in mine]
+            listing = [(task.name, task.dtype, task.shape) for task in mine]
             with (
                 os_errors(f"write {self._folder / name}", UNCHANGED),
                 Writer(self._folder / name, section, listing) as writer,
             ):
-                for duty in mine:
-                    offset, crc = writer.write(duty.name, [raw(duty.get())])
-                    piece = {"rank": duty.place[0], "file": name, "offset": offset, "crc32": crc}
-                    piece |= {"elements": duty.shape[0]} if duty.is_run else {}
-                    pieces.append((section, duty.name, piece))
+                for task in mine:
+                    offset, crc = writer.write(task.name, [raw(task.get())])
+                    piece = {"rank": task.place[0], "file": name, "offset": offset, "crc32": crc}
+                    piece |= {"elements": task.shape[0]} if task.is_run else {}
+                    pieces.append((section, task.name, piece))
             files[name] = dataclasses.asdict(writer.record)
         name = _own_name(shards, rank)
         with os_errors(f"write {self._folder / name}", UNCHANGED):
@@ -204,7 +210,7 @@ class _Saving:
         return {"files": files, "pieces": pieces}
 
     def commit(self, written: Sequence[dict[str, Any]]) -> None:
-        if self._job.rank:
+        if self._coordinator.rank:
             return
         ranks = [
             {"place": place, "file": _own_name(self._first["shards"], rank)}
@@ -213,7 +219,7 @@ class _Saving:
         for key in manifest.SETTINGS:
             if len({json.dumps(report[key]) for report in self._reports}) > 1:
                 ranks = [rank | {key: r[key]} for rank, r in zip(ranks, self._reports, strict=True)]
-        job = {"axes": self._job.axes, "device": self._device, "ranks": ranks}
+        coordinator = {"axes": self._coordinator.axes, "device": self._device, "ranks": ranks}
         contents = Contents(
             self._folder,
             manifest.FORMAT,
@@ -221,7 +227,7 @@ class _Saving:
             aliases=self._aliases,
             optimizer=self._first["optimizer"],
             scaler=self._first["scaler"],
-            job=job | {"varies": streams.varying_axes(self._ranks)},
+            job=coordinator | {"varies": streams.varying_axes(self._ranks)},
         )
         self._pieces: dict[tuple[str, str, int], dict[str, Any]] = {}
         for rank, report in enumerate(written):

@@ -12,7 +12,7 @@ from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert_in_range, ra
 from vendor_layers.checkpoint.formats.naming import Source
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.values import Values
-from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Live
+from vendor_layers.checkpoint.live.model import DECLARE_PARTS, LocalTensor
 from vendor_layers.errors import CheckpointError
 
 
@@ -20,48 +20,48 @@ from vendor_layers.errors import CheckpointError
 class Staged:
     """`arrays` has the shard in `dtype`, or a quantised weight's codes and scales."""
 
-    live: Live
+    local: LocalTensor
     arrays: tuple[np.ndarray, ...]
     dtype: str
 
     @classmethod
-    def read(cls, reader: Reader, live: Live, source: Source) -> Staged:
+    def read(cls, reader: Reader, local: LocalTensor, source: Source) -> Staged:
         stored, values = source.stored, Values(reader, source.stored)
         where = f"{stored.name} in {reader.contents.folder}"
-        dtype = live.dtype if live.encoding is None else "float32"
+        dtype = local.dtype if local.encoding is None else "float32"
         if values.dtype != dtype and not {values.dtype, dtype} <= set(FLOATS):
             raise CheckpointError(
                 f"{where} is {values.dtype}, but the model needs {dtype}. Only "
                 f"{', '.join(FLOATS)} convert to one another."
             )
-        if live.has_unknown_parts and stored.degree != live.shard.degree:
+        if local.has_unknown_parts and stored.degree != local.shard.degree:
             raise CheckpointError(
                 f"{where} is a fused layer, stored at degree {stored.degree}, and its library does "
-                f"not say how to split it at degree {live.shard.degree}. {DECLARE_PARTS}"
+                f"not say how to split it at degree {local.shard.degree}. {DECLARE_PARTS}"
             )
-        if live.encoding is not None:  # codes that are decoded and encoded again stay the same
-            axis = int(live.encoding.is_transposed != source.is_transposed)
+        if local.encoding is not None:  # codes that are decoded and encoded again stay the same
+            axis = int(local.encoding.is_transposed != source.is_transposed)
             lines: Callable[[int, int], np.ndarray] = functools.partial(values.lines, axis)
-            return cls(live, live.encoding.encode(lines), live.dtype)
+            return cls(local, local.encoding.encode(lines), local.dtype)
         if source.is_transposed:
-            array = values.shard(live.shard.transposed).swapaxes(-1, -2)
+            array = values.shard(local.shard.transposed).swapaxes(-1, -2)
         else:
-            array = values.shard(live.shard)
-        staged = cls(live, (live.cut(array),), values.dtype)
+            array = values.shard(local.shard)
+        staged = cls(local, (local.cut(array),), values.dtype)
         # Only widening, which cannot overflow, waits for the assignment.
-        return staged.converted() if live.tensor.element_size() <= array.itemsize else staged
+        return staged.converted() if local.tensor.element_size() <= array.itemsize else staged
 
     def converted(self, dtype: str | None = None) -> Staged:
-        dtype = dtype or self.live.dtype
-        arrays = (convert_in_range(self.live.name, a, self.dtype, dtype) for a in self.arrays)
-        return Staged(self.live, tuple(arrays), dtype)
+        dtype = dtype or self.local.dtype
+        arrays = (convert_in_range(self.local.name, a, self.dtype, dtype) for a in self.arrays)
+        return Staged(self.local, tuple(arrays), dtype)
 
     def equals(self, other: Staged) -> bool:
         pairs = zip(self.arrays, other.converted(self.dtype).arrays, strict=True)
         return all(raw(mine) == raw(theirs) for mine, theirs in pairs)
 
     def assign(self) -> None:
-        if self.live.encoding is None:
-            self.live.set(np.asarray(self.converted().arrays[0], order="C"))
+        if self.local.encoding is None:
+            self.local.set(np.asarray(self.converted().arrays[0], order="C"))
         else:
-            self.live.encoding.assign(self.live.tensor, *self.arrays)
+            self.local.encoding.assign(self.local.tensor, *self.arrays)

@@ -10,13 +10,13 @@ import numpy as np
 from paddle import Tensor
 
 from vendor_layers.checkpoint.formats.dtypes import STORAGE, of_paddle_array
-from vendor_layers.checkpoint.formats.plan import plan
+from vendor_layers.checkpoint.formats.read_plan import plan
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored
-from vendor_layers.checkpoint.live.model import Live
+from vendor_layers.checkpoint.live.model import LocalTensor
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import Layout, Shard
-from vendor_layers.tensors.kinds import dtype_name
+from vendor_layers.tensors.dtypes import dtype_name
 
 NAME = Path("the state dict")
 
@@ -46,7 +46,7 @@ class StateReader(Reader):
     def _array(self, name: str) -> np.ndarray:
         value = self._state[name]
         if isinstance(value, Tensor):
-            return Live([name], value, Shard(Layout(tuple(value.shape)))).peek()
+            return LocalTensor([name], value, Shard(Layout(tuple(value.shape)))).peek()
         try:
             return np.asarray(value)
         except (TypeError, RuntimeError) as error:

@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import copies, rank_files
+from vendor_layers.checkpoint.formats import copies
 from vendor_layers.checkpoint.formats.copies import Place
+from vendor_layers.checkpoint.formats.native import rank_files
 from vendor_layers.checkpoint.formats.reader import Reader
-from vendor_layers.checkpoint.live.job import Job
+from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.errors import CheckpointError
 from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
@@ -73,21 +74,23 @@ def _new_stream(name: str, *entropy: Any) -> Any:
 class Resumption:
     """`notes` says what cannot go on exactly."""
 
-    def __init__(self, job: Job, reader: Reader) -> None:
-        self._job, self._reader = job, reader
+    def __init__(self, coordinator: Coordinator, reader: Reader) -> None:
+        self._coordinator, self._reader = coordinator, reader
         self._saved = reader.contents.job or {"axes": {}, "varies": {}}
         self._files: dict[str, dict[str, Any]] = {}
         self.notes: list[str] = []
 
     def _resized(self, axes: Sequence[str]) -> str:
-        then, now = self._saved["axes"], self._job.axes
+        then, now = self._saved["axes"], self._coordinator.axes
         sizes = ((axis, then.get(axis, 1), now.get(axis, 1)) for axis in dict.fromkeys(axes))
         return " and ".join(f"{axis} {old} is now {new}" for axis, old, new in sizes if old != new)
 
     def _file(self, axes: Sequence[str]) -> dict[str, Any]:
         """Of the first rank that had this one's place along these axes."""
         for rank in self._saved["ranks"]:
-            if all(rank["place"].get(axis, 0) == self._job.place.get(axis, 0) for axis in axes):
+            if all(
+                rank["place"].get(axis, 0) == self._coordinator.place.get(axis, 0) for axis in axes
+            ):
                 if rank["file"] not in self._files:
                     self._files[rank["file"]] = rank_files.read(self._reader, rank["file"])
                 return self._files[rank["file"]]
@@ -105,7 +108,7 @@ class Resumption:
 
     def streams(self, ranks: Ranks, device: str) -> tuple[dict[str, Any], list[str]]:
         """From each rank's place and `seeds`: this rank's streams, and why any is a new one."""
-        saved, mine = self._saved["varies"], ranks[self._job.rank][1]
+        saved, mine = self._saved["varies"], ranks[self._coordinator.rank][1]
         found, causes = {}, []
         for name in dict.fromkeys(name for name in (*saved, *mine) if name != EXTRA):
             if name not in saved and saved and random.is_named(name):  # it has drawn nothing yet
@@ -123,7 +126,7 @@ class Resumption:
                 if name not in mine:  # the job has given it only to other ranks
                     continue
                 then = []
-            place = {axis: self._job.place.get(axis, 0) for axis in sorted({*then, *now})}
+            place = {axis: self._coordinator.place.get(axis, 0) for axis in sorted({*then, *now})}
             found[name] = _new_stream(name, self._progress(name), place)
         return found, causes
 

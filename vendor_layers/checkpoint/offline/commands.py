@@ -5,10 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.checkpoint.formats import detection, folder, manifest, plain, rivals
+from vendor_layers.checkpoint.formats import conflicts, detection, transaction
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
+from vendor_layers.checkpoint.formats.native import manifest
+from vendor_layers.checkpoint.formats.paddlenlp.trainer import TrainerCheckpoint
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Contents, Stored
-from vendor_layers.checkpoint.formats.trainer import TrainerCheckpoint
 from vendor_layers.checkpoint.offline.resharding import Resharding, SafetensorsResharding
 from vendor_layers.checkpoint.offline.trainer_writer import TrainerResharding
 from vendor_layers.errors import CheckpointError, UsageError
@@ -40,18 +42,18 @@ def plan_resharding(
 
 def inspect(path: Path, layout_file: Path | None = None) -> dict[str, Any]:
     """A report, as JSON data. Its keys are documented, so they keep their meaning."""
-    return folder.steadily(path, lambda: _inspect(path, layout_file))
+    return transaction.steadily(path, lambda: _inspect(path, layout_file))
 
 
 def _inspect(path: Path, layout_file: Path | None) -> dict[str, Any]:
-    earlier = folder.generation(path)
+    earlier = transaction.generation(path)
     found = _detect(path, layout_file)
     if found == detection.TRAINER:
         contents = TrainerCheckpoint(path, layout_file).contents
     else:
-        contents = manifest.read(path) if found == detection.OURS else plain.read(path)
+        contents = manifest.read(path) if found == detection.OURS else huggingface.read(path)
     problems = _problems(contents)
-    if problems and folder.has_changed(path, earlier):
+    if problems and transaction.has_changed(path, earlier):
         raise CheckpointError(problems[0])  # and so it is read again
     return {
         "path": str(path),
@@ -64,7 +66,7 @@ def _inspect(path: Path, layout_file: Path | None) -> dict[str, Any]:
         "axes": contents.job and contents.job["axes"],
         "scaler": contents.scaler,
         "adapters": contents.adapters,
-        "warnings": list(filter(None, [rivals.clash(contents)])),
+        "warnings": list(filter(None, [conflicts.clash(contents)])),
         "tensors": [
             {"name": stored.name, "section": section, "bytes": stored.nbytes}
             | manifest.describe(stored)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vendor_layers.checkpoint.formats import detection, permissions
 from vendor_layers.checkpoint.formats.files import os_errors, sync
-from vendor_layers.checkpoint.formats.folder import locked
+from vendor_layers.checkpoint.formats.transaction import locked
 from vendor_layers.checkpoint.formats.weight_sets import holds_tensors
 from vendor_layers.errors import CheckpointError, UsageError
 

@@ -14,18 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import (
-    copies,
-    detection,
-    fused,
-    links,
-    manifest,
-    plain,
-    rivals,
-    weight_sets,
-)
+from vendor_layers.checkpoint.formats import conflicts, copies, detection, fused, links, weight_sets
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, STORAGE, convert, convert_in_range, raw
 from vendor_layers.checkpoint.formats.files import os_errors
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
 from vendor_layers.checkpoint.formats.naming import (
     Naming,
     Rename,
@@ -34,15 +26,16 @@ from vendor_layers.checkpoint.formats.naming import (
     is_head,
     require_ruled,
 )
+from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer, read_header
 from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored, some
 from vendor_layers.checkpoint.formats.values import Values, layout_of
 from vendor_layers.checkpoint.offline.configuration import QUANTIZATION_FILES, Configuration
 from vendor_layers.checkpoint.offline.destination import copy_into
-from vendor_layers.checkpoint.offline.merged import Weight, weights_of
+from vendor_layers.checkpoint.offline.merged import MergedWeight, weights_of
+from vendor_layers.core.layout import Layout, Range, Shard
 from vendor_layers.errors import CheckpointError, UsageError
-from vendor_layers.layout import Layout, Range, Shard
 
 _WRITER = {"exported_by": "vendor_layers"}
 _HEAD = "lm_head.weight"
@@ -51,7 +44,7 @@ _TRAINING_FILES = (manifest.NAME, weight_sets.ADAPTER_CONFIG, "trainer_state.jso
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     """The arguments of `checkpoint.export`."""
 
     like: Path
@@ -63,16 +56,16 @@ class Options:
 
 
 @dataclass(frozen=True)
-class _Origin:
+class _ExportSource:
     """`span` is that of a fused weight's part, along its last axis. `expert` is one of a stack."""
 
-    weight: Weight
+    weight: MergedWeight
     is_transposed: bool
     span: Range | None = None
     expert: int | None = None
 
     @classmethod
-    def of_part(cls, weight: Weight, is_transposed: bool, piece: Piece) -> _Origin:
+    def of_part(cls, weight: MergedWeight, is_transposed: bool, piece: Piece) -> _ExportSource:
         if piece.further:
             return cls(weight, is_transposed, piece.further[0][1][0], piece.ranges[0][0])
         return cls(weight, is_transposed, piece.ranges[0])
@@ -94,7 +87,7 @@ def read_template(like: Path) -> Contents:
             "folder that the model was loaded from, such as huggingface_hub.snapshot_download's."
         )
     links.require_inside(like, _companions(like))
-    return plain.read(like)
+    return huggingface.read(like)
 
 
 class Export:
@@ -105,7 +98,7 @@ class Export:
         warnings: What the user should know about the result.
     """
 
-    def __init__(self, source: Contents, options: Options) -> None:
+    def __init__(self, source: Contents, options: ExportOptions) -> None:
         if options.dtype not in (None, *FLOATS):
             raise UsageError(f"dtype must be one of {', '.join(FLOATS)}, not {options.dtype!r}.")
         self._options, self._like = options, read_template(options.like)
@@ -117,8 +110,8 @@ class Export:
         self._config, weights = Configuration(self._like.config), weights_of(source)
         self._resized = self._resize_vocabulary(weights)
         self._tensors = dict(self._like.tensors["model"])
-        self._origins: dict[str, _Origin] = {}
-        self._by_tie: dict[str, _Origin] = {}
+        self._origins: dict[str, _ExportSource] = {}
+        self._by_tie: dict[str, _ExportSource] = {}
         self._zeros: set[str] = set()
         self.warnings = fused.check_new_degree(source, 1)
         self.extras = [e for e in _companions(options.like) if e.name != self._like.index]
@@ -130,7 +123,7 @@ class Export:
         self._state_dtype()
         self.size = sum(map(self._size, self._tensors))
 
-    def _resize_vocabulary(self, weights: dict[str, Weight]) -> set[str]:
+    def _resize_vocabulary(self, weights: dict[str, MergedWeight]) -> set[str]:
         """Give the template the model's number of tokens. Returns the tensors that change."""
         options, needs = self._options, [weight.need(name) for name, weight in weights.items()]
         naming = Naming(self._like, needs, options.rename, options.transpose)
@@ -154,7 +147,7 @@ class Export:
             tensors[name] = dataclasses.replace(tensors[name], layout=layout)
         return names
 
-    def _match(self, weights: dict[str, Weight]) -> None:
+    def _match(self, weights: dict[str, MergedWeight]) -> None:
         options, needs = self._options, {name: w.need(name) for name, w in weights.items()}
         self._naming = Naming(self._like, [*needs.values()], options.rename, options.transpose)
         placed = set()
@@ -163,12 +156,14 @@ class Export:
                 self._naming.require_fit(needs[name], source)
                 placed.add(weight)
                 if source.is_by_tie:
-                    self._by_tie[name] = _Origin(weight, source.is_transposed)
+                    self._by_tie[name] = _ExportSource(weight, source.is_transposed)
                 elif source.parts == (source.stored,):
-                    self._place(source.stored, _Origin(weight, source.is_transposed))
+                    self._place(source.stored, _ExportSource(weight, source.is_transposed))
                 else:
                     for part, piece in zip(source.parts, source.stored.pieces, strict=True):
-                        self._place(part, _Origin.of_part(weight, source.is_transposed, piece))
+                        self._place(
+                            part, _ExportSource.of_part(weight, source.is_transposed, piece)
+                        )
         require_ruled(self._naming.rules, self._naming.ruled)
         if lost := [name for name, weight in weights.items() if weight not in placed]:
             message = f"{options.like} has no place for {some(lost)}"
@@ -180,7 +175,7 @@ class Export:
                 )
             self.warnings.append(f"{message}, which are left out.")
 
-    def _place(self, stored: Stored, origin: _Origin) -> None:
+    def _place(self, stored: Stored, origin: _ExportSource) -> None:
         earlier = self._origins.setdefault(stored.name, origin)
         if not self._are_equal(earlier, origin):
             raise CheckpointError(
@@ -197,7 +192,7 @@ class Export:
             return
         table = claims[min(claims, key=is_head)]
         # An adapter of the embedding does not reach a head that multiplies by its weight.
-        unadapted = dataclasses.replace(table, weight=Weight(table.weight.stored))
+        unadapted = dataclasses.replace(table, weight=MergedWeight(table.weight.stored))
         heads = [name for name in claims if is_head(name)]
         head = claims[heads[0]] if heads else unadapted
         for stored in tables:
@@ -280,15 +275,15 @@ class Export:
                 "would not compute what the model does. Give the folder of this architecture, or "
                 "turn strict off to copy them from there."
             )
-        rivals.require_one_set(like)
+        conflicts.require_one_set(like)
         self.warnings.append(
             f"The model has no tensor for {some(kept)}, so those of {like.folder} are kept."
         )
 
-    def _are_equal(self, first: _Origin, second: _Origin) -> bool:
+    def _are_equal(self, first: _ExportSource, second: _ExportSource) -> bool:
         dtype = "float64" if "float64" in (first.weight.dtype, second.weight.dtype) else "float32"
 
-        def values(origin: _Origin) -> np.ndarray:
+        def values(origin: _ExportSource) -> np.ndarray:
             return convert(origin.read(self._ours), origin.weight.dtype, dtype)
 
         return first == second or np.array_equal(values(first), values(second))
@@ -326,7 +321,7 @@ class Export:
             index = {"metadata": {"total_size": self.size}, "weight_map": files}
             _write_json(folder / self._like.index, index)
         if self._config.data != self._like.config:
-            _write_json(folder / plain.CONFIG, self._config.data)
+            _write_json(folder / huggingface.CONFIG, self._config.data)
 
     def _write_file(self, path: Path, tensors: dict[str, Stored]) -> Iterator[int]:
         listing = [(name, self._dtype(name), s.layout.shape) for name, s in tensors.items()]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vendor_layers.checkpoint.formats.dtypes import convert
-from vendor_layers.checkpoint.formats.naming import Need
+from vendor_layers.checkpoint.formats.naming import TensorRequest
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Contents, Stored
 from vendor_layers.checkpoint.formats.values import Values, dtype_of, layout_of
@@ -26,7 +26,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Weight:
+class MergedWeight:
     """Tied weights share `stored`, but each layer has its own adapters."""
 
     stored: Stored
@@ -37,13 +37,13 @@ class Weight:
         dtype = dtype_of(self.stored)
         return "float32" if self.updates and dtype != "float64" else dtype
 
-    def need(self, name: str) -> Need:
+    def need(self, name: str) -> TensorRequest:
         stored, layout = self.stored, layout_of(self.stored)
         is_linear = stored.is_linear
         # Version 1 does not record it. An embedding is neither split nor named like this.
         if is_linear is None and (layout.axis == 1 or name.endswith("_proj.weight")):
             is_linear = True
-        return Need([name], layout, is_linear)
+        return TensorRequest([name], layout, is_linear)
 
     def read(self, reader: Reader) -> np.ndarray:
         def whole(stored: Stored) -> np.ndarray:
@@ -56,7 +56,7 @@ class Weight:
         return values
 
 
-def weights_of(contents: Contents) -> dict[str, Weight]:
+def weights_of(contents: Contents) -> dict[str, MergedWeight]:
     """By each of their names. Scales and the adapters' factors are not among them."""
     tensors = contents.tensors["model"]
     named = tensors | {a: tensors[name] for a, name in contents.aliases.items() if name in tensors}
@@ -76,7 +76,7 @@ def weights_of(contents: Contents) -> dict[str, Weight]:
                 "checkpoint into its model, and export that."
             ) from error
     return {
-        name: Weight(stored, tuple(updates[name]))
+        name: MergedWeight(stored, tuple(updates[name]))
         for name, stored in named.items()
         if stored.name not in helpers
     }

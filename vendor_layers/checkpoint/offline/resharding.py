@@ -12,17 +12,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from vendor_layers.checkpoint.formats import copies, detection, fused, links, manifest
+from vendor_layers.checkpoint.formats import copies, detection, fused, links
 from vendor_layers.checkpoint.formats.dtypes import STORAGE, raw
 from vendor_layers.checkpoint.formats.files import os_errors
-from vendor_layers.checkpoint.formats.folder import is_shard_folder
-from vendor_layers.checkpoint.formats.plan import plan
+from vendor_layers.checkpoint.formats.native import manifest
+from vendor_layers.checkpoint.formats.read_plan import plan
 from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import RANK, SECTIONS, TENSOR, Contents, Piece, Stored
+from vendor_layers.checkpoint.formats.transaction import is_shard_folder
 from vendor_layers.checkpoint.formats.weight_sets import is_a_models
 from vendor_layers.checkpoint.offline.destination import copy_into, staged
-from vendor_layers.layout import Layout, Shard
+from vendor_layers.core.layout import Layout, Shard
 
 Progress = Callable[[int], object]
 _TENSOR_X = "tensor_x"

@@ -10,21 +10,22 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from vendor_layers.checkpoint.formats import copies, links, pickles, plain, rivals
+from vendor_layers.checkpoint.formats import conflicts, copies, links, pickles
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
-from vendor_layers.checkpoint.formats.rules import Rule
-from vendor_layers.checkpoint.formats.safetensors import Writer
-from vendor_layers.checkpoint.formats.stored import TENSOR
-from vendor_layers.checkpoint.formats.trainer import (
+from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
+from vendor_layers.checkpoint.formats.paddlenlp.layouts import Rule
+from vendor_layers.checkpoint.formats.paddlenlp.trainer import (
     MASTERS,
     Held,
     TrainerCheckpoint,
     file_name,
     is_shard_file,
 )
+from vendor_layers.checkpoint.formats.safetensors import Writer
+from vendor_layers.checkpoint.formats.stored import TENSOR
 from vendor_layers.checkpoint.offline.resharding import Progress, chunks, other_entries
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import CheckpointError
-from vendor_layers.layout import Layout, Shard
 
 _LINEAR = re.compile(r"((?:column|row)_sequence_parallel_)?linear_\d+(?=\.)")
 
@@ -33,9 +34,11 @@ class TrainerResharding:
     def __init__(self, source: TrainerCheckpoint, degree: int, first_copy: bool = False) -> None:
         self.contents, self._source, self._degree = source.contents, source, degree
         folder, model = self.contents.folder, self.contents.tensors["model"]
-        read = [e for e in folder.iterdir() if is_shard_file(e.name) or e.name == plain.CONFIG]
+        read = [
+            e for e in folder.iterdir() if is_shard_file(e.name) or e.name == huggingface.CONFIG
+        ]
         links.require_inside(folder, read)
-        rivals.require_one_set(self.contents)
+        conflicts.require_one_set(self.contents)
         if source.drifted and not first_copy:
             raise copies.refusal(folder, source.drifted[0], [TENSOR])
         self.warnings: list[str] = []
@@ -58,9 +61,10 @@ class TrainerResharding:
             for rank in range(degree)
         }
         if degree == 1:
-            self.sizes[plain.SINGLE] = sum(stored.nbytes for stored in model.values())
+            self.sizes[huggingface.SINGLE] = sum(stored.nbytes for stored in model.values())
         self.extras = other_entries(
-            self.contents.folder, lambda n: is_shard_file(n) or n in (plain.SINGLE, "config.json")
+            self.contents.folder,
+            lambda n: is_shard_file(n) or n in (huggingface.SINGLE, "config.json"),
         )
 
     def _shard(self, held: Held, rank: int) -> Shard:
@@ -99,7 +103,7 @@ class TrainerResharding:
         if self._degree == 1:
             model = list(source.held["model"].values())
             listing = [(h.stored.name, h.stored.dtype, h.stored.layout.shape) for h in model]
-            with Writer(folder / plain.SINGLE, "model", listing) as writer:
+            with Writer(folder / huggingface.SINGLE, "model", listing) as writer:
                 for held in model:
                     writer.write(
                         held.stored.name, chunks(held.stored, held.arrays, self._shard(held, 0))

@@ -8,14 +8,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from vendor_layers.core.layout import even_range, whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import even_range, whole_number
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import CONTEXT, TENSOR_Y, current_mesh
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.tensors.kinds import cast, widened
+from vendor_layers.tensors.dtypes import cast, widened
 
 
 def _share(positions: range, axis: str) -> range:
@@ -83,7 +83,7 @@ def context_parallel_loss(losses: Tensor, weights: Tensor | None = None) -> Tens
             f"The losses have shape {list(losses.shape)}, and the weights {list(weights.shape)}. "
             "Cut the weights with mpu.get_batch_on_this_cp_rank, as the labels are."
         )
-    if (team := Team(axis=CONTEXT)).degree > 1:
-        both = collectives.reduce_from(paddle.stack([total, count]), team.comm)
+    if (peers := ParallelGroup(axis=CONTEXT)).degree > 1:
+        both = collectives.reduce_from(paddle.stack([total, count]), peers.comm)
         total, count = both[0], both[1].detach()
     return total / (count + (count == 0).astype(count.dtype))

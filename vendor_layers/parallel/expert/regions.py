@@ -9,32 +9,32 @@ from collections.abc import Callable
 
 from paddle import Tensor
 
-from vendor_layers.layout import Layout, Shard
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.tensors.function import Mapping
 
 Leave = Callable[[Tensor], Tensor]
 
 
-def enter_replicated(x: Tensor, team: Team) -> tuple[Tensor, Leave]:
-    if team.degree == 1:
+def enter_replicated(x: Tensor, peers: ParallelGroup) -> tuple[Tensor, Leave]:
+    if peers.degree == 1:
         return x, lambda out: out
-    return collectives.copy_to(x, team.comm), lambda out: collectives.reduce_from(out, team.comm)
+    return collectives.copy_to(x, peers.comm), lambda out: collectives.reduce_from(out, peers.comm)
 
 
-def enter_from_rows(x: Tensor, team: Team) -> tuple[Tensor, Leave]:
-    if team.degree == 1:
+def enter_from_rows(x: Tensor, peers: ParallelGroup) -> tuple[Tensor, Leave]:
+    if peers.degree == 1:
         return x, lambda out: out
-    comm, sizes = team.comm, team.tell(x.shape[0], "a gather of tokens for experts")
+    comm, sizes = peers.comm, peers.tell(x.shape[0], "a gather of tokens for experts")
     whole = collectives.all_gather_rows(x, comm, sizes)
     return whole, lambda out: collectives.reduce_scatter_rows(out, comm, sizes)
 
 
-def enter_from_features(x: Tensor, team: Team, width: int) -> tuple[Tensor, Leave]:
-    if team.degree == 1:
+def enter_from_features(x: Tensor, peers: ParallelGroup, width: int) -> tuple[Tensor, Leave]:
+    if peers.degree == 1:
         return x, lambda out: out
-    comm, shard = team.comm, Shard(Layout((width,), 0), team.degree, team.rank)
+    comm, shard = peers.comm, Shard(Layout((width,), 0), peers.degree, peers.rank)
 
     def gather(part: Tensor) -> Tensor:
         return collectives.gather_shards(part, comm, shard, -1)

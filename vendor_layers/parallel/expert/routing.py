@@ -11,10 +11,10 @@ from paddle.nn import functional
 
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, TENSOR, current_mesh
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.propagation import declared
-from vendor_layers.mesh.team import Team
 from vendor_layers.ops.arguments import zeros_from
-from vendor_layers.tensors.kinds import cast
+from vendor_layers.tensors.dtypes import cast
 from vendor_layers.tensors.placement import FEATURES, WHOLE
 
 
@@ -66,12 +66,12 @@ def balance_loss(routes: Routes) -> Tensor:
     # Gradients are later averaged over the data ranks, and summed over the others.
     share = mesh.size(*BATCH_AXES) / mesh.size(TENSOR)
     probability = collectives.scale_gradient(routes.probability, share)
-    if (team := Team()).degree > 1:
-        probability = declared(probability, team, FEATURES, WHOLE)
+    if (peers := ParallelGroup()).degree > 1:
+        probability = declared(probability, peers, FEATURES, WHOLE)
     totals = paddle.concat([probability, cast(routes.chosen, probability.dtype)])
     for axis in (CONTEXT, *BATCH_AXES):
-        if (team := Team(axis=axis)).degree > 1:
-            totals = collectives.reduce_from(totals, team.comm)
+        if (peers := ParallelGroup(axis=axis)).degree > 1:
+            totals = collectives.reduce_from(totals, peers.comm)
     probability, chosen = totals[:count], totals[count:].detach()
     choices = chosen.sum().clip(min=1)
     return ((chosen / choices) * (probability / choices)).sum() * (count * top_k)

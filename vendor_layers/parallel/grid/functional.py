@@ -7,7 +7,7 @@ from paddle import Tensor, nn
 
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import TENSOR_X, TENSOR_Y
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import functional, regions
 from vendor_layers.tensors.function import Mapping
@@ -17,7 +17,7 @@ from vendor_layers.tensors.views import view
 @untraced
 def scatter_to_2d_parallel_region(input_: Tensor) -> Tensor:
     """Replicated in; out, this rank's share of axis 0 along x, and of the last axis along y."""
-    x, y = Team(axis=TENSOR_X), Team(axis=TENSOR_Y)
+    x, y = ParallelGroup(axis=TENSOR_X), ParallelGroup(axis=TENSOR_Y)
     if x.degree > 1:
         input_ = regions.scatter_to_sequence_parallel_region(input_, x.group)
     return (
@@ -28,7 +28,7 @@ def scatter_to_2d_parallel_region(input_: Tensor) -> Tensor:
 @untraced
 def gather_from_2d_parallel_region(input_: Tensor) -> Tensor:
     """The inverse of `scatter_to_2d_parallel_region`, for work that every rank repeats."""
-    x, y = Team(axis=TENSOR_X), Team(axis=TENSOR_Y)
+    x, y = ParallelGroup(axis=TENSOR_X), ParallelGroup(axis=TENSOR_Y)
     if y.degree > 1:
         input_ = regions.gather_from_tensor_model_parallel_region(input_, y.group)
     if x.degree > 1:
@@ -37,8 +37,8 @@ def gather_from_2d_parallel_region(input_: Tensor) -> Tensor:
 
 
 def grid_linear(
-    gather: Team,
-    scatter: Team,
+    gather: ParallelGroup,
+    scatter: ParallelGroup,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -52,7 +52,7 @@ def grid_linear(
     """
     if gather.degree == 1:
         if scatter.degree == 1:
-            return functional.local_linear(gather.selection, x, weight, bias, layer=layer)
+            return functional.local_linear(gather.dispatcher, x, weight, bias, layer=layer)
         return functional.row_linear(
             scatter, x, weight, bias, sequence_parallel=True, even=even, layer=layer
         )
@@ -65,11 +65,13 @@ def grid_linear(
     return regions.reduce_scatter_to_sequence_parallel_region(out, scatter.group)
 
 
-def grid_normalised(team: Team, x: Tensor, width: int, epsilon: float, centre: bool) -> Tensor:
-    """Rows of `width` features, which `team` splits, at a root mean square of 1."""
+def grid_normalised(
+    peers: ParallelGroup, x: Tensor, width: int, epsilon: float, centre: bool
+) -> Tensor:
+    """Rows of `width` features, which `peers` split, at a root mean square of 1."""
 
     def mean(values: Tensor) -> Tensor:
-        total = collectives.sum_among(values.sum(axis=-1, keepdim=True), team.comm)
+        total = collectives.sum_among(values.sum(axis=-1, keepdim=True), peers.comm)
         return total * (1 / width)  # Ascend divides by no number
 
     if centre:  # first, since the variance would cancel if both came from one sum

@@ -16,18 +16,18 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers.layout import Shard
+from vendor_layers.core.layout import Shard
 from vendor_layers.mesh import collectives
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.random import get_rng_tracker
 from vendor_layers.mesh.records import has_reducer, shard_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import layers
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import functional
 from vendor_layers.parallel.tensor.lookup import own_rows
 from vendor_layers.resolver import resolve
+from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.function import Mapping
-from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.tensors.placement import TOKENS, WHOLE
 from vendor_layers.tensors.views import join, view
 
@@ -95,7 +95,9 @@ def factors(layer: nn.Layer, shard: Shard) -> tuple[Tensor, Tensor]:
         downs.append(getattr(layer, adapter.down))
         up = getattr(layer, adapter.up)
         if shard.has_replicas and not has_reducer(up) and (own := shard_of(up)).has_replicas:
-            up = collectives.copy_to_replicas(up, Team(layer.model_parallel_group).comm, own)
+            up = collectives.copy_to_replicas(
+                up, ParallelGroup(layer.model_parallel_group).comm, own
+            )
         up = up * adapter.scale
         if adapter.part:
             pieces = [paddle.zeros([adapter.rank, width], up.dtype) for width in widths]
@@ -114,7 +116,7 @@ def adapted_forward(layer: nn.Layer, *args: Any, **kwargs: Any) -> Tensor:
         span = shard.ranges[0] if shard.is_split else (0, down.shape[0])
         narrow = own_rows(down, x, span, padding_of(layer))
         if shard.is_split:
-            narrow = collectives.reduce_from(narrow, Team(layer.model_parallel_group).comm)
+            narrow = collectives.reduce_from(narrow, ParallelGroup(layer.model_parallel_group).comm)
         change = _product(narrow, up)
     elif not shard.is_split:
         change = _product(_product(_dropped(layer, x, is_split=False), down), up)
@@ -138,35 +140,35 @@ def _dropped(layer: nn.Layer, x: Tensor, is_split: bool) -> Tensor:
         return nn.functional.dropout(x, chance)
 
 
-def _on_shares(factor: Tensor, team: Team, lengths: Sequence[int]) -> Tensor:
+def _on_shares(factor: Tensor, peers: ParallelGroup, lengths: Sequence[int]) -> Tensor:
     """A whole factor that each rank uses on its own tokens."""
-    summing = Mapping(view, team.comm.all_reduce, collectives.between(team.comm, WHOLE, TOKENS))
+    summing = Mapping(view, peers.comm.all_reduce, collectives.between(peers.comm, WHOLE, TOKENS))
     if 0 in lengths:
-        collectives.check_order(summing, team.comm)
+        collectives.check_order(summing, peers.comm)
     return summing(factor)
 
 
 def _column(
     layer: nn.Layer, shard: Shard, x: Tensor, down: Tensor, up: Tensor, length: int | None
 ) -> Tensor:
-    team = Team(layer.model_parallel_group)
+    peers = ParallelGroup(layer.model_parallel_group)
     if isinstance(layer, _SEQUENCE_LAYERS):
-        lengths = team.shares("sequence", x.shape[0], length)
-        narrow = _product(_dropped(layer, x, is_split=True), _on_shares(down, team, lengths))
-        narrow = collectives.all_gather_rows(narrow, team.comm, lengths)
+        lengths = peers.shares("sequence", x.shape[0], length)
+        narrow = _product(_dropped(layer, x, is_split=True), _on_shares(down, peers, lengths))
+        narrow = collectives.all_gather_rows(narrow, peers.comm, lengths)
     else:
-        narrow = collectives.copy_to(_product(_dropped(layer, x, is_split=False), down), team.comm)
+        narrow = collectives.copy_to(_product(_dropped(layer, x, is_split=False), down), peers.comm)
     change = _product(narrow, up)
-    return collectives.gather_features(change, team.comm, shard) if layer.gather_output else change
+    return collectives.gather_features(change, peers.comm, shard) if layer.gather_output else change
 
 
 def _row(layer: nn.Layer, shard: Shard, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    team = Team(layer.model_parallel_group)
+    peers = ParallelGroup(layer.model_parallel_group)
     if not layer.input_is_parallel:
-        x = collectives.scatter_features(x, team.comm, shard)
+        x = collectives.scatter_features(x, peers.comm, shard)
     narrow = _product(_dropped(layer, x, is_split=True), down)
     if not isinstance(layer, _SEQUENCE_LAYERS):
-        return _product(collectives.reduce_from(narrow, team.comm), up)
-    lengths = team.split(x.shape[0])
-    narrow = collectives.reduce_scatter_rows(narrow, team.comm, lengths)
-    return _product(narrow, _on_shares(up, team, lengths))
+        return _product(collectives.reduce_from(narrow, peers.comm), up)
+    lengths = peers.split(x.shape[0])
+    narrow = collectives.reduce_scatter_rows(narrow, peers.comm, lengths)
+    return _product(narrow, _on_shares(up, peers, lengths))

@@ -9,11 +9,11 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from vendor_layers.core.layout import even_range, whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import even_range, whole_number
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.tensors.kinds import dtype_name, require_local
+from vendor_layers.tensors.dtypes import dtype_name, require_local
 from vendor_layers.tensors.views import contiguous, join, narrow, reshape, take_rows
 
 _MOST_AXES = 9  # Paddle's limit
@@ -41,8 +41,8 @@ def split_tensor_along_last_dim(
 def split_tensor_into_1d_equal_chunks(tensor: Tensor, new_buffer: bool = False) -> Tensor:
     """This rank's run of the flattened tensor. Earlier ranks take any remainder."""
     require_local("split_tensor_into_1d_equal_chunks", tensor)
-    team, count = Team(), math.prod(tensor.shape)
-    chunk = take_rows(reshape(tensor, [count]), *even_range(count, team.degree, team.rank))
+    peers, count = ParallelGroup(), math.prod(tensor.shape)
+    chunk = take_rows(reshape(tensor, [count]), *even_range(count, peers.degree, peers.rank))
     return join([chunk], 0) if new_buffer else chunk
 
 
@@ -50,10 +50,10 @@ def split_tensor_into_1d_equal_chunks(tensor: Tensor, new_buffer: bool = False) 
 def gather_split_1d_tensor(tensor: Tensor) -> Tensor:
     """The inverse of `split_tensor_into_1d_equal_chunks`, still flat. It records no gradient."""
     require_local("gather_split_1d_tensor", tensor)
-    team, flat = Team(), reshape(tensor.detach(), [math.prod(tensor.shape)])
-    if team.degree == 1:
+    peers, flat = ParallelGroup(), reshape(tensor.detach(), [math.prod(tensor.shape)])
+    if peers.degree == 1:
         return flat
-    return team.comm.all_gather(flat, team.comm.gather_integers(flat.shape[0]))
+    return peers.comm.all_gather(flat, peers.comm.gather_integers(flat.shape[0]))
 
 
 def _header(data: Mapping[str, Any] | None, key: str, dtype: Any) -> list[int]:
@@ -71,13 +71,13 @@ def broadcast_data(
     keys: Sequence[str], data: Mapping[str, Tensor] | None, datatype: Any
 ) -> dict[str, Tensor]:
     """The tensor group's first rank's `data[key]` for each key. Other ranks may pass None."""
-    team, keys = Team(), list(keys)
+    peers, keys = ParallelGroup(), list(keys)
     dtype = paddle.empty([0], datatype).dtype
     if not keys:
         return {}
-    headers = [_header(data if team.rank == 0 else None, key, dtype) for key in keys]
-    if team.degree > 1:  # a mistake on the first rank then raises on all, and none hangs
-        headers = team.comm.broadcast(paddle.to_tensor(headers, "int64")).tolist()
+    headers = [_header(data if peers.rank == 0 else None, key, dtype) for key in keys]
+    if peers.degree > 1:  # a mistake on the first rank then raises on all, and none hangs
+        headers = peers.comm.broadcast(paddle.to_tensor(headers, "int64")).tolist()
     for key, (axes, *_) in zip(keys, headers, strict=True):
         if axes == _MISSING:
             raise UsageError(
@@ -91,13 +91,13 @@ def broadcast_data(
             )
     shapes = [header[1 : 1 + header[0]] for header in headers]
     counts = [math.prod(shape) for shape in shapes]
-    if team.rank == 0 and data is not None:
+    if peers.rank == 0 and data is not None:
         pieces = [reshape(data[key].detach(), [n]) for key, n in zip(keys, counts, strict=True)]
         flat = join([piece.to(paddle.get_device()) for piece in pieces], 0)
     else:
         flat = paddle.empty([sum(counts)], dtype)
-    if team.degree > 1:
-        flat = team.comm.broadcast(flat)
+    if peers.degree > 1:
+        flat = peers.comm.broadcast(flat)
     starts = [sum(counts[:index]) for index in range(len(keys))]
     return {
         key: reshape(contiguous(take_rows(flat, start, start + count)), shape)

@@ -9,9 +9,11 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from vendor_layers.backend import Refusal
+from vendor_layers.core.layout import Shard
+from vendor_layers.core.precision import current_precision
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.layout import Shard
 from vendor_layers.mesh import collectives
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import (
     NOT_A_HEAD,
     USED_AS_HEAD,
@@ -19,15 +21,13 @@ from vendor_layers.mesh.records import (
     says_how_it_is_split,
     shard_of,
 )
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import linear, regions
-from vendor_layers.parallel.tensor.encoded import encoding_of
-from vendor_layers.parallel.tensor.products import Products
-from vendor_layers.precision import current_precision
-from vendor_layers.resolver.selection import Selection
-from vendor_layers.tensors.kinds import require_local
+from vendor_layers.parallel.tensor.matmuls import Matmuls
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
+from vendor_layers.resolver.dispatcher import Dispatcher
+from vendor_layers.tensors.dtypes import require_local
 from vendor_layers.tensors.placement import FEATURES, TOKENS, WHOLE, Boundary
 
 _NOT_PLAIN = Refusal(
@@ -38,7 +38,7 @@ QUANTISED = Refusal("the vendor's version takes no quantised weight", "Leave it 
 
 
 def local_linear(
-    selection: Selection,
+    dispatcher: Dispatcher,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -55,16 +55,16 @@ def local_linear(
         )
         return _paddle_linear(x, weight, bias, transposed)
     if (
-        selection.implementations["matmul"] is None
+        dispatcher.implementations["matmul"] is None
         and not fuse_bias
         and current_precision() == "float32"
-        and (selection.device != "cpu" or weight.element_size() > 2)
+        and (dispatcher.device != "cpu" or weight.element_size() > 2)
         and 0 not in x.shape
         and encoding_of(weight) is None
     ):
         return _paddle_linear(x, weight, bias, transposed)
-    products = Products(selection, None, 0 not in x.shape and 0 not in weight.shape, fuse_bias)
-    return linear.LocalLinear(products, transposed=transposed).run(x, weight, bias, layer)
+    matmuls = Matmuls(dispatcher, None, 0 not in x.shape and 0 not in weight.shape, fuse_bias)
+    return linear.LocalLinear(matmuls, transposed=transposed).run(x, weight, bias, layer)
 
 
 def _paddle_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -78,16 +78,16 @@ def _paddle_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: b
     return out if bias is None else out + bias
 
 
-def _products(
-    team: Team, x: Tensor, even: bool, fuse_bias: bool, lengths: tuple[int, ...] = ()
-) -> Products:
+def _matmuls(
+    peers: ParallelGroup, x: Tensor, even: bool, fuse_bias: bool, lengths: tuple[int, ...] = ()
+) -> Matmuls:
     shape = x.shape
     if not lengths:
         fusable = even and 0 not in shape
-        return Products(team.selection, team.comm, fusable, fuse_bias)
+        return Matmuls(peers.dispatcher, peers.comm, fusable, fuse_bias)
     per_step = math.prod(shape[1:-1])
     fusable = even and per_step * min(lengths) == per_step * max(lengths) > 0
-    return Products(team.selection, team.comm, fusable, fuse_bias, lengths, per_step)
+    return Matmuls(peers.dispatcher, peers.comm, fusable, fuse_bias, lengths, per_step)
 
 
 def sequence_length_of(x: Tensor) -> int:
@@ -99,7 +99,7 @@ def sequence_length_of(x: Tensor) -> int:
 
 
 def column_linear(
-    team: Team,
+    peers: ParallelGroup,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -113,22 +113,22 @@ def column_linear(
     layer: nn.Layer | None = None,
 ) -> Tensor:
     """A column-parallel product. With `lengths`, `x` is this rank's share of the sequence."""
-    products = _products(team, x, even, fuse_bias, lengths)
+    matmuls = _matmuls(peers, x, even, fuse_bias, lengths)
     if not lengths:
-        plain = linear.ColumnLinear(products, transposed=transposed, accumulate=accumulate)
-        plain.boundary = Boundary(team.group, (WHOLE, FEATURES), FEATURES)
+        plain = linear.ColumnLinear(matmuls, transposed=transposed, accumulate=accumulate)
+        plain.boundary = Boundary(peers.group, (WHOLE, FEATURES), FEATURES)
         return plain.run(x, weight, bias, layer)
-    function = linear.ColumnSequenceLinear(products, transposed=transposed, accumulate=accumulate)
+    function = linear.ColumnSequenceLinear(matmuls, transposed=transposed, accumulate=accumulate)
     function.lengths = lengths
-    function.boundary = Boundary(team.group, (TOKENS, FEATURES), FEATURES)
-    function.regather = regather or team.selection.backend.regathers
+    function.boundary = Boundary(peers.group, (TOKENS, FEATURES), FEATURES)
+    function.regather = regather or peers.dispatcher.backend.regathers
     if 0 in lengths and (function.regather or not x.stop_gradient):
-        collectives.check_order(function, team.comm)
+        collectives.check_order(function, peers.comm)
     return function.run(x, weight, bias, layer)
 
 
 def row_linear(
-    team: Team,
+    peers: ParallelGroup,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -140,16 +140,16 @@ def row_linear(
 ) -> Tensor:
     """A row-parallel product: whole on every rank, or this rank's share of the sequence."""
     if not sequence_parallel:
-        plain = linear.RowLinear(_products(team, x, even, fuse_bias))
-        plain.boundary = Boundary(team.group, (FEATURES, FEATURES, WHOLE), WHOLE)
+        plain = linear.RowLinear(_matmuls(peers, x, even, fuse_bias))
+        plain.boundary = Boundary(peers.group, (FEATURES, FEATURES, WHOLE), WHOLE)
         return plain.run(x, weight, bias, layer)
-    lengths = team.split(sequence_length_of(x))
-    function = linear.RowSequenceLinear(_products(team, x, even, fuse_bias, lengths))
+    lengths = peers.split(sequence_length_of(x))
+    function = linear.RowSequenceLinear(_matmuls(peers, x, even, fuse_bias, lengths))
     function.lengths = lengths
     of_bias = TOKENS if bias is not None and has_partial_gradient(bias) else WHOLE
-    function.boundary = Boundary(team.group, (FEATURES, FEATURES, of_bias), TOKENS)
+    function.boundary = Boundary(peers.group, (FEATURES, FEATURES, of_bias), TOKENS)
     if 0 in lengths:
-        collectives.check_order(function, team.comm)
+        collectives.check_order(function, peers.comm)
     return function.run(x, weight, bias, layer)
 
 
@@ -168,7 +168,7 @@ def _note_use_as_head(weight: Tensor) -> None:
 
 
 def vocabulary_split(
-    team: Team,
+    peers: ParallelGroup,
     group: Group | None,
     x: Tensor,
     weight: Tensor,
@@ -179,7 +179,7 @@ def vocabulary_split(
     _note_use_as_head(weight)
     if transpose_y is None:
         transpose_y = shard_of(weight, group).layout.axis == 0
-    if team.degree == 1:
+    if peers.degree == 1:
         return transpose_y, None
     require_local("An output head", x, weight, bias)
     if not says_how_it_is_split(weight):
@@ -220,27 +220,27 @@ def parallel_matmul(
         tensor_parallel_output: Return this rank's logits, for `vocab_parallel_cross_entropy`.
             False gathers them all.
     """
-    team = Team(group)
-    transpose_y, shard = vocabulary_split(team, group, x, weight, bias, transpose_y)
-    if shard is None and team.degree > 1:
+    peers = ParallelGroup(group)
+    transpose_y, shard = vocabulary_split(peers, group, x, weight, bias, transpose_y)
+    if shard is None and peers.degree > 1:
         if sequence_parallel:
             x = regions.gather_from_sequence_parallel_region(x, False, group)
-        return local_linear(team.selection, x, weight, bias, transposed=transpose_y)
+        return local_linear(peers.dispatcher, x, weight, bias, transposed=transpose_y)
     if shard is not None and (sequence_parallel or group is not None or not is_even(shard)):
-        team.selection.decline("parallel_matmul", _NOT_PLAIN)
+        peers.dispatcher.decline("parallel_matmul", _NOT_PLAIN)
     elif encoding_of(weight) is not None:
-        team.selection.decline("parallel_matmul", QUANTISED)
-    elif team.selection.implementations["parallel_matmul"] is not None:
+        peers.dispatcher.decline("parallel_matmul", QUANTISED)
+    elif peers.dispatcher.implementations["parallel_matmul"] is not None:
         gather = not tensor_parallel_output
-        out = team.selection.attempt("parallel_matmul", x, weight, bias, transpose_y, gather)
+        out = peers.dispatcher.attempt("parallel_matmul", x, weight, bias, transpose_y, gather)
         if out is not None:
             return out
     if shard is None:
-        return local_linear(team.selection, x, weight, bias, transposed=transpose_y)
+        return local_linear(peers.dispatcher, x, weight, bias, transposed=transpose_y)
     lengths: tuple[int, ...] = ()
     if sequence_parallel:
-        lengths = team.shares("sequence", sequence_length_of(x), sequence_length)
+        lengths = peers.shares("sequence", sequence_length_of(x), sequence_length)
     out = column_linear(
-        team, x, weight, bias, lengths=lengths, even=is_even(shard), transposed=transpose_y
+        peers, x, weight, bias, lengths=lengths, even=is_even(shard), transposed=transpose_y
     )
-    return out if tensor_parallel_output else collectives.gather_features(out, team.comm, shard)
+    return out if tensor_parallel_output else collectives.gather_features(out, peers.comm, shard)

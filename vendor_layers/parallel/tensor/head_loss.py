@@ -9,21 +9,21 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from vendor_layers.core.layout import even_sizes, whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import even_sizes, whole_number
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.paddle_internals.amp import autocast_dtype, without_autocast
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import regions
-from vendor_layers.parallel.tensor.encoded import EncodedProducts, encoding_of
 from vendor_layers.parallel.tensor.functional import vocabulary_split
 from vendor_layers.parallel.tensor.loss import cross_entropy
-from vendor_layers.parallel.tensor.products import Products
+from vendor_layers.parallel.tensor.matmuls import Matmuls
+from vendor_layers.parallel.tensor.quantized_weight import QuantizedMatmuls, encoding_of
+from vendor_layers.tensors.dtypes import cast, require_local, widened
 from vendor_layers.tensors.function import Function, Saved
-from vendor_layers.tensors.kinds import cast, require_local, widened
 from vendor_layers.tensors.placement import FEATURES, WHOLE
 from vendor_layers.tensors.views import as_matrix
 
@@ -44,12 +44,12 @@ class _HeadLoss(Function):
     remedy = "Use parallel_matmul and vocab_parallel_cross_entropy for create_graph=True."
 
     def __init__(
-        self, team: Team, products: Products, transposed: bool, chunk: int, *options: Any
+        self, peers: ParallelGroup, matmuls: Matmuls, transposed: bool, chunk: int, *options: Any
     ) -> None:
-        self.team, self.products, self.transposed = team, products, transposed
+        self.peers, self.matmuls, self.transposed = peers, matmuls, transposed
         self.chunk, self.options = chunk, options
-        if team.degree > 1:
-            self.boundary = collectives.between(team.comm, FEATURES, WHOLE)
+        if peers.degree > 1:
+            self.boundary = collectives.between(peers.comm, FEATURES, WHOLE)
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         *operands, shares = inputs
@@ -76,46 +76,46 @@ class _HeadLoss(Function):
     def _sweep(self, operands: Sequence[Any], dlosses: Tensor | None) -> tuple[Tensor, Saved]:
         """The losses, and with their gradient `dlosses`, those of the first three in float32."""
         x, weight, bias, target = operands
-        products, losses, dxs = self.products, [], []
+        matmuls, losses, dxs = self.matmuls, [], []
         dweight = dbias = None
         sizes = even_sizes(len(x), -(-len(x) // self.chunk))
         with without_autocast():
             for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
                 rows = x[start:stop].detach()
-                logits = products.matmul(rows, weight, False, self.transposed, bias).detach()
+                logits = matmuls.matmul(rows, weight, False, self.transposed, bias).detach()
                 logits.stop_gradient = not any(self.needs)  # by which the checks know training
                 with paddle.enable_grad():
-                    loss = cross_entropy(self.team, logits, target[start:stop], *self.options)
+                    loss = cross_entropy(self.peers, logits, target[start:stop], *self.options)
                 losses.append(loss.detach())
                 if dlosses is not None:
                     loss.backward(dlosses[start:stop].detach())
                     dlogits = logits.grad if 0 not in logits.shape else logits.detach()
                     del logits, loss
                     if self.needs[0]:
-                        dxs.append(products.matmul(dlogits, weight, False, not self.transposed))
+                        dxs.append(matmuls.matmul(dlogits, weight, False, not self.transposed))
                     if self.needs[1]:
                         pair = (dlogits, rows) if self.transposed else (rows, dlogits)
                         dweight = self._accumulated(dweight, *pair)
                     if self.needs[2]:
-                        part = widened(products.column_sums(dlogits))
+                        part = widened(matmuls.column_sums(dlogits))
                         dbias = part if dbias is None else dbias + part
                     del dlogits
-                products.forget_operands(but=weight)
-        products.forget_operands()
+                matmuls.forget_operands(but=weight)
+        matmuls.forget_operands()
         return paddle.concat(losses), (widened(paddle.concat(dxs)) if dxs else None, dweight, dbias)
 
     def _accumulated(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-        products = self.products
+        matmuls = self.matmuls
         if total is None:
-            return widened(products.matmul(left, right, True))
+            return widened(matmuls.matmul(left, right, True))
         if 0 not in total.shape and total.dtype == paddle.float32:
-            operands = map(products.operand, (left, right))
+            operands = map(matmuls.operand, (left, right))
             if (
-                products.selection.attempt("accumulate_weight_gradient", *operands, total)
+                matmuls.dispatcher.attempt("accumulate_weight_gradient", *operands, total)
                 is not None
             ):
                 return total
-        return total + widened(products.matmul(left, right, True))
+        return total + widened(matmuls.matmul(left, right, True))
 
 
 @untraced
@@ -143,21 +143,21 @@ def linear_cross_entropy(
             none; "sum"; or "none", which costs the head's forward once more in backward.
         chunk_size: The most tokens at a time. By default, as many as give 16 million logits.
     """
-    team = Team(group)
+    peers = ParallelGroup(group)
     require_local("linear_cross_entropy", x, weight, bias, target)
     require_floats("linear_cross_entropy", x=x)
     if reduction not in _REDUCTIONS or not paddle.in_dynamic_mode():
         raise UsageError(
             f"linear_cross_entropy runs in dynamic mode, with one of the reductions {_REDUCTIONS}."
         )
-    transposed, shard = vocabulary_split(team, group, x, weight, bias, transpose_y)
+    transposed, shard = vocabulary_split(peers, group, x, weight, bias, transpose_y)
     if sequence_parallel:
         length = target.shape[0] if target.ndim else None
         x = regions.gather_from_sequence_parallel_region(
             x, shard is not None, group, sequence_length=length
         )
     elif shard is not None:
-        x = collectives.copy_to(x, team.comm)
+        x = collectives.copy_to(x, peers.comm)
     encoding = encoding_of(weight)
     shape = weight.shape if encoding is None else encoding.shard.shape
     leading = list(x.shape[:-1])
@@ -174,15 +174,15 @@ def linear_cross_entropy(
         return zeros_from(leading if reduction == "none" else [], widened(x), weight, bias)
     width = shape[not transposed] if shard is None else max(shard.sizes)
     chunk = max(_LEAST_CHUNK, _CHUNK_LOGITS // width) if chunk_size is None else chunk_size
-    products = Products(team.selection, None, 0 not in shape)
-    if team.selection.device == "cpu":
+    matmuls = Matmuls(peers.dispatcher, None, 0 not in shape)
+    if peers.dispatcher.device == "cpu":
         x = widened(x)
     elif x.dtype != paddle.float64:
         x = cast(x, autocast_dtype() or x.dtype)
     if encoding is None:
         weight = cast(weight, x.dtype)
     else:
-        products = EncodedProducts(products, encoding)
+        matmuls = QuantizedMatmuls(matmuls, encoding)
     target, shares = target.reshape([-1]).detach(), None
     if reduction != "none":
         shares = (target != ignore_index).astype(
@@ -190,6 +190,8 @@ def linear_cross_entropy(
         )
         shares = shares / shares.sum().clip(min=1) if reduction == "mean" else shares
     options = whole_number("chunk_size", chunk), label_smoothing, ignore_index
-    function = _HeadLoss(Team.alone() if shard is None else team, products, transposed, *options)
+    function = _HeadLoss(
+        ParallelGroup.alone() if shard is None else peers, matmuls, transposed, *options
+    )
     loss = function(as_matrix(x), weight, cast(bias, x.dtype), target, shares)
     return loss.reshape(leading) if shares is None else loss

@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from vendor_layers.errors import UsageError
 from vendor_layers.tensors import deferred
-from vendor_layers.tensors.kinds import dtype_name
+from vendor_layers.tensors.dtypes import dtype_name
 
 
 def check_ids(

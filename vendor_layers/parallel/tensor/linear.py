@@ -16,12 +16,12 @@ from vendor_layers.mesh.records import has_partial_gradient
 from vendor_layers.ops.arguments import require_floats
 from vendor_layers.paddle_internals.amp import autocast_dtype
 from vendor_layers.paddle_internals.autograd import keep_gradient
-from vendor_layers.parallel.tensor.encoded import EncodedProducts, encoding_of
-from vendor_layers.parallel.tensor.products import Products
+from vendor_layers.parallel.tensor.matmuls import Matmuls
+from vendor_layers.parallel.tensor.quantized_weight import QuantizedMatmuls, encoding_of
 from vendor_layers.resolver import origins
+from vendor_layers.tensors.dtypes import cast, dtype_name, require_local, widened
 from vendor_layers.tensors.function import Function, Saved
-from vendor_layers.tensors.kinds import cast, dtype_name, require_local, widened
-from vendor_layers.tensors.remaking import recipe_of
+from vendor_layers.tensors.rematerialize import recipe_of
 from vendor_layers.tensors.views import as_matrix, reshape
 
 _SUMMED_LATER = Refusal(
@@ -47,9 +47,9 @@ class LocalLinear(Function):
     layer_name = ""
 
     def __init__(
-        self, products: Products, *, transposed: bool = False, accumulate: bool = False
+        self, matmuls: Matmuls, *, transposed: bool = False, accumulate: bool = False
     ) -> None:
-        self.products = products
+        self.matmuls = matmuls
         self.transposed = transposed
         self.accumulate = accumulate
 
@@ -71,13 +71,13 @@ class LocalLinear(Function):
                 "whether the input is already split."
             )
         dtype = weight.dtype
-        on_host = self.products.selection.device == "cpu"
+        on_host = self.matmuls.dispatcher.device == "cpu"
         amp_dtype = None if on_host else autocast_dtype()
         if encoding is not None:
             require_floats("A linear layer", x=x)
             if not weight.stop_gradient:
                 raise UsageError("A quantised weight cannot be trained. Use lora.attach on it.")
-            self.products = EncodedProducts(self.products, encoding)
+            self.matmuls = QuantizedMatmuls(self.matmuls, encoding)
             if on_host and x.element_size() == 2:
                 return self(widened(x), weight, cast(bias, paddle.float32)).astype(x.dtype)
             x = cast(x, amp_dtype or x.dtype)
@@ -98,12 +98,12 @@ class LocalLinear(Function):
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         x, weight, bias = inputs
         self.bias, self.dtype = bias, x.dtype
-        self.flattens = len(self.input_shape) != 2 and self.products.needs_matrices
+        self.flattens = len(self.input_shape) != 2 and self.matmuls.needs_matrices
         out, kept = self.product(matrix := self._operand(x), weight, bias)
         rounded = None
-        if self.products.precision != "float32":  # or its roundings would keep the input alive
-            rounded = self.products.known_operand(matrix if kept is None else kept)
-            self.products.forget_operands(but=weight)
+        if self.matmuls.precision != "float32":  # or its roundings would keep the input alive
+            rounded = self.matmuls.known_operand(matrix if kept is None else kept)
+            self.matmuls.forget_operands(but=weight)
         if self.flattens:
             out = reshape(out, [*self.leading_output_shape(), out.shape[1]])
         if self.accumulate:
@@ -126,13 +126,13 @@ class LocalLinear(Function):
             dx, dw, db = self.recorded_gradients(x, weight, grad)
         else:
             if rounded is not None:
-                self.products.restore_operand(self._operand(x) if kept is None else kept, rounded)
+                self.matmuls.restore_operand(self._operand(x) if kept is None else kept, rounded)
             outer = origins.in_backward_of.set(self.layer_name)
             try:
                 dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))
             finally:
                 origins.in_backward_of.reset(outer)
-                self.products.forget_operands()
+                self.matmuls.forget_operands()
             if dx is not None and self.flattens:
                 dx = reshape(dx, self.input_shape)
         return dx, dw, None if db is None else cast(db, self.bias.dtype)
@@ -145,38 +145,38 @@ class LocalLinear(Function):
 
     def product(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
         """The output, and a matrix that `gradients` wants in addition to the input."""
-        return self.products.matmul(x, weight, False, self.transposed, bias), None
+        return self.matmuls.matmul(x, weight, False, self.transposed, bias), None
 
     def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
         dx = None
         if self.needs[0]:
-            dx = self.products.matmul(grad, weight, False, not self.transposed)
+            dx = self.matmuls.matmul(grad, weight, False, not self.transposed)
         return dx, *self.parameter_gradients(x, grad)
 
     def parameter_gradients(self, x: Any, grad: Tensor) -> Saved:
         grad = as_matrix(grad)
         dw = self._weight_gradient(as_matrix(x), grad) if self.needs[1] else None
-        return dw, self.products.column_sums(grad) if self.needs[2] else None
+        return dw, self.matmuls.column_sums(grad) if self.needs[2] else None
 
     def _weight_gradient(self, x: Tensor, grad: Tensor) -> Tensor | None:
         if self.transposed:
-            return self.products.matmul(grad, x, True)
+            return self.matmuls.matmul(grad, x, True)
         if self.accumulate and self.weight.is_leaf and self._may_accumulate():
-            selection = self.products.selection
+            dispatcher = self.matmuls.dispatcher
             total = getattr(self.weight, "main_grad", self.weight.grad)
-            if selection.implementations["accumulate_weight_gradient"] is None:
-                selection.fallbacks.record("accumulate_weight_gradient", _NO_ACCUMULATION)
+            if dispatcher.implementations["accumulate_weight_gradient"] is None:
+                dispatcher.fallbacks.record("accumulate_weight_gradient", _NO_ACCUMULATION)
             elif total is not None:
-                operands = map(self.products.operand, (x, grad))
-                if selection.attempt("accumulate_weight_gradient", *operands, total) is not None:
+                operands = map(self.matmuls.operand, (x, grad))
+                if dispatcher.attempt("accumulate_weight_gradient", *operands, total) is not None:
                     keep_gradient(self.weight)
                     return None
-        return self.products.matmul(x, grad, True)
+        return self.matmuls.matmul(x, grad, True)
 
     def _may_accumulate(self) -> bool:
         """The sum over the context axis must see each addition coming."""
         if current_mesh().size(CONTEXT) > 1:
-            self.products.selection.decline("accumulate_weight_gradient", _SUMMED_LATER)
+            self.matmuls.dispatcher.decline("accumulate_weight_gradient", _SUMMED_LATER)
             return False
         return True
 
@@ -200,12 +200,12 @@ class ColumnLinear(LocalLinear):
     def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
         if not self.needs[0]:
             return None, *self.parameter_gradients(x, grad)
-        pending = self.products.start_matmul_reduce(grad, weight, not self.transposed)
+        pending = self.matmuls.start_matmul_reduce(grad, weight, not self.transposed)
         dw, db = self.parameter_gradients(x, grad)
         return pending(), dw, db
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
-        comm = self.products.comm
+        comm = self.matmuls.comm
         x = None if x is None else collectives.copy_to(x, comm)
         dx, dw, db = super().recorded_gradients(x, weight, grad)
         return None if dx is None else collectives.reduce_from(dx, comm), dw, db
@@ -215,10 +215,10 @@ class RowLinear(LocalLinear):
     """Input split along its features; replicated output."""
 
     def product(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, None]:
-        return self.products.matmul_reduce(x, weight, bias), None
+        return self.matmuls.matmul_reduce(x, weight, bias), None
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
-        shared = collectives.copy_to(grad, self.products.comm)
+        shared = collectives.copy_to(grad, self.matmuls.comm)
         dx, dw, _ = super().recorded_gradients(x, weight, shared)
         return dx, dw, as_matrix(grad).sum(axis=0) if self.needs[2] else None
 
@@ -233,16 +233,16 @@ class ColumnSequenceLinear(ColumnLinear):
         return [sum(self.lengths), *self.input_shape[1:-1]]
 
     def product(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
-        out, gathered = self.products.all_gather_matmul(x, weight, self.transposed, bias)
+        out, gathered = self.matmuls.all_gather_matmul(x, weight, self.transposed, bias)
         return out, None if self.regather else gathered
 
     def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
         if self.needs[1] and kept is None:
-            kept = self.products.comm.all_gather(self._operand(x), self.products.rows)
+            kept = self.matmuls.comm.all_gather(self._operand(x), self.matmuls.rows)
         return super().gradients(kept, weight, None, grad)
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
-        comm = self.products.comm
+        comm = self.matmuls.comm
         x = None if x is None else collectives.all_gather_rows(x, comm, self.lengths)
         dx, dw, db = LocalLinear.recorded_gradients(self, x, weight, grad)
         return (
@@ -262,21 +262,21 @@ class RowSequenceLinear(RowLinear):
     lengths: Sequence[int]
 
     def leading_output_shape(self) -> Sequence[int]:
-        return [self.lengths[self.products.comm.rank], *self.input_shape[1:-1]]
+        return [self.lengths[self.matmuls.comm.rank], *self.input_shape[1:-1]]
 
     def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
-        products, dx = self.products, None
+        matmuls, dx = self.matmuls, None
         if self.needs[0]:
-            dx, whole = products.all_gather_matmul(grad, weight, True)
+            dx, whole = matmuls.all_gather_matmul(grad, weight, True)
         else:
-            whole = products.comm.all_gather(grad, products.rows)
+            whole = matmuls.comm.all_gather(grad, matmuls.rows)
         dw, db = self.parameter_gradients(x, whole)
         if db is not None and has_partial_gradient(self.bias):
-            db = products.column_sums(as_matrix(grad))
+            db = matmuls.column_sums(as_matrix(grad))
         return dx, dw, db
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
-        comm = self.products.comm
+        comm = self.matmuls.comm
         whole = collectives.all_gather_rows(grad, comm, self.lengths)
         dx, dw, _ = LocalLinear.recorded_gradients(self, x, weight, whole)
         db = as_matrix(grad).sum(axis=0) if self.needs[2] else None

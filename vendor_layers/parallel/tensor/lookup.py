@@ -8,13 +8,13 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers.layout import Range
+from vendor_layers.core.layout import Range
 from vendor_layers.mesh.records import USED_AS_HEAD
 from vendor_layers.ops.arguments import zeros_from
-from vendor_layers.parallel.tensor.encoded import encoding_of
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.resolver import resolve
+from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.function import Function, Saved
-from vendor_layers.tensors.kinds import cast, widened
 from vendor_layers.tensors.views import as_matrix
 
 

@@ -11,13 +11,13 @@ from paddle import Tensor
 
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.team import Team
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.tensors import deferred
-from vendor_layers.tensors.kinds import cast, require_local
+from vendor_layers.tensors.dtypes import cast, require_local
 from vendor_layers.tensors.placement import FEATURES
 from vendor_layers.tensors.views import as_matrix
 
@@ -36,7 +36,7 @@ def _logsumexp(x: Tensor, axis: int) -> Tensor:
     return (total.log() + peak).squeeze(axis)
 
 
-def _terms(team: Team, logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+def _terms(peers: ParallelGroup, logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
     """`[rows, 4]`: the terms of each row less its peak, and that peak.
 
     Added together in float32, a large peak would swallow the rest.
@@ -44,9 +44,9 @@ def _terms(team: Team, logits: Tensor, target: Tensor, counted: Tensor) -> Tenso
     if logits.shape[1] == 0:
         nothing = logits.sum(axis=1)  # stays in the graph, so that backward runs on this rank too
         return paddle.stack([nothing - math.inf, nothing, nothing, nothing - math.inf], axis=1)
-    selection = team.selection
-    if selection.centres_logits:
-        terms = selection.attempt("cross_entropy_terms", logits, target, True)
+    dispatcher = peers.dispatcher
+    if dispatcher.centres_logits:
+        terms = dispatcher.attempt("cross_entropy_terms", logits, target, True)
         if terms is not None:
             return terms
     # Or a NaN in an ignored row would reach the gradient, as zero times NaN.
@@ -54,10 +54,10 @@ def _terms(team: Team, logits: Tensor, target: Tensor, counted: Tensor) -> Tenso
     peak = logits.detach().max(axis=1, keepdim=True)
     logits = logits - _zero_if_masked(peak)
     terms = None
-    if not selection.centres_logits and selection.implementations["cross_entropy_terms"]:
+    if not dispatcher.centres_logits and dispatcher.implementations["cross_entropy_terms"]:
         is_masked = peak == -math.inf  # of which a plain log-sum-exp makes NaN
         unmasked = paddle.where(is_masked, paddle.zeros([], logits.dtype), logits)
-        terms = selection.attempt("cross_entropy_terms", unmasked, target)
+        terms = dispatcher.attempt("cross_entropy_terms", unmasked, target)
         if terms is not None:
             terms = paddle.where(is_masked, paddle.full([], -math.inf, terms.dtype), terms)
     if terms is None:
@@ -79,13 +79,13 @@ def _combined(terms: Tensor, target: Tensor, widths: Sequence[int]) -> Sequence[
     return _logsumexp(totals + shifts, 0), picked.sum(axis=0), sums.sum(axis=0)
 
 
-def _refuse_whole_logits(team: Team, logits: Tensor, terms: Tensor) -> None:
+def _refuse_whole_logits(peers: ParallelGroup, logits: Tensor, terms: Tensor) -> None:
     """Whole logits passed as a shard would give a loss too high by ln(degree)."""
     sums = terms.detach().numpy()[:, :, ::3]
     if not (sums == sums[0]).all():
         return
     logits = logits.detach()
-    highest, lowest = team.comm.all_reduce(logits, "max"), team.comm.all_reduce(logits, "min")
+    highest, lowest = peers.comm.all_reduce(logits, "max"), peers.comm.all_reduce(logits, "min")
     uniform = bool((highest.max(axis=1) == lowest.min(axis=1)).all())
     if bool((highest == lowest).all()) and not uniform:
         raise _whole_logits()
@@ -109,7 +109,7 @@ def _whole_logits() -> UsageError:
 
 
 def cross_entropy(
-    team: Team, logits: Tensor, target: Tensor, smoothing: float, ignore_index: int
+    peers: ParallelGroup, logits: Tensor, target: Tensor, smoothing: float, ignore_index: int
 ) -> Tensor:
     require_local("The parallel cross entropy", logits, target)
     leading = list(logits.shape[:-1])
@@ -125,28 +125,30 @@ def cross_entropy(
     if 0 in leading:
         return logits.sum(axis=-1)
     width = logits.shape[-1]
-    widths = team.tell(width, "a parallel cross entropy") if team.degree > 1 else (width,)
+    widths = peers.tell(width, "a parallel cross entropy") if peers.degree > 1 else (width,)
     is_training = paddle.is_grad_enabled() and not logits.stop_gradient
     spoiler = check_ids(target, sum(widths), "target", ignore_index, is_training)
     target = target.reshape([-1]).astype("int64")
     counted = (target != ignore_index).unsqueeze(1)
-    local = target - sum(widths[: team.rank])
+    local = target - sum(widths[: peers.rank])
     local = paddle.where((local >= 0) & (local < width), local, paddle.full_like(local, -1))
     matrix = as_matrix(logits) if width else logits.flatten(0, -2)
-    terms = _terms(team, matrix, local, counted)
+    terms = _terms(peers, matrix, local, counted)
     terms = paddle.where(counted, terms, paddle.zeros_like(terms))
-    if team.degree == 1:
+    if peers.degree == 1:
         total, expected, sums = (terms[:, n] for n in range(3))
     else:
         may_be_whole = len(set(widths)) == 1
         if may_be_whole and spoiler is not None:
             sample = cast(matrix.detach()[:, :_SAMPLED_LOGITS], terms.dtype)
             terms = paddle.concat([terms, sample], axis=1)
-        terms = collectives.gather_rows(terms.unsqueeze(0), team.comm, (1,) * team.degree, FEATURES)
+        terms = collectives.gather_rows(
+            terms.unsqueeze(0), peers.comm, (1,) * peers.degree, FEATURES
+        )
         if may_be_whole and spoiler is not None:
             _suspect_whole_logits(terms, target, width)
         elif may_be_whole and int(target.max()) < width:
-            _refuse_whole_logits(team, matrix, terms)
+            _refuse_whole_logits(peers, matrix, terms)
         total, expected, sums = _combined(terms, target, widths)
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing / sum(widths) * sums
@@ -173,4 +175,4 @@ def vocab_parallel_cross_entropy(
         target: `[...]`, replicated ids in the whole vocabulary.
         label_smoothing: As in Paddle: the weight of the uniform distribution.
     """
-    return cross_entropy(Team(group), logits, target, label_smoothing, ignore_index)
+    return cross_entropy(ParallelGroup(group), logits, target, label_smoothing, ignore_index)

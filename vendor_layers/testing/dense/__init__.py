@@ -28,19 +28,19 @@ from vendor_layers.mesh.axes import (
     current_mesh,
 )
 from vendor_layers.mesh.degrees import Degrees
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.random import RandomState
 from vendor_layers.mesh.records import has_partial_gradient, has_reducer, record_of, splits_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals import pipeline
 from vendor_layers.paddle_internals.groups import all_ranks
+from vendor_layers.pipeline.schedules import pipeline_schedule
 from vendor_layers.testing.dense import diagnosis, weights
 from vendor_layers.testing.dense.diagnosis import Comparison
 from vendor_layers.testing.dense.trace import Point, Trace, floating, to_array
-from vendor_layers.training.completion import Completion
+from vendor_layers.training.gradient_hooks import listener_of
+from vendor_layers.training.gradient_sync import GradientSync
 from vendor_layers.training.gradients import gradient_or_zeros
 from vendor_layers.training.reducer import GradientReducer
-from vendor_layers.training.schedules import pipeline_schedule
-from vendor_layers.training.watch import listener_of
 
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 5e-2}  # by the bytes of the narrowest parameter
 # A gradient that is zero in exact arithmetic, such as a key bias's, is rounding noise.
@@ -114,8 +114,8 @@ def _is_alike_along_context(batch: Any) -> bool:
     """If not, the caller has cut the batch already, and the ranks' gradients just add up."""
     leaves = [leaf for leaf in map(_fresh, paddle.utils.flatten(batch)) if isinstance(leaf, Tensor)]
     digest = zlib.crc32(b"".join(to_array(leaf).tobytes() for leaf in leaves))
-    team = Team(axis=CONTEXT)
-    return team.degree == 1 or len(set(team.tell(digest, "a comparison of batches"))) == 1
+    peers = ParallelGroup(axis=CONTEXT)
+    return peers.degree == 1 or len(set(peers.tell(digest, "a comparison of batches"))) == 1
 
 
 def _of_every_rank(value: Any) -> list[Any]:
@@ -136,7 +136,7 @@ def _one_verdict() -> Iterator[None]:
 
 def _finish(model: nn.Layer) -> None:
     for listener in dict.fromkeys(map(listener_of, model.parameters())):
-        if isinstance(listener, Completion) and not listener.is_automatic:
+        if isinstance(listener, GradientSync) and not listener.is_automatic:
             listener.finish()
 
 
@@ -147,10 +147,10 @@ class _Pair:
         self, build_model: Callable[[], nn.Layer], tolerance: float | None, spans_context: bool
     ) -> None:
         mesh, self.spans_context = current_mesh(), spans_context
-        self.team = Team.along(TENSOR, *[CONTEXT] * spans_context)
+        self.peers = ParallelGroup.along(TENSOR, *[CONTEXT] * spans_context)
         self.parallel = self._build(build_model)
         is_staged = isinstance(self.parallel, pipeline.PipelineLayer)
-        self.stages = Team(axis=PIPELINE) if is_staged else Team.alone()
+        self.stages = ParallelGroup(axis=PIPELINE) if is_staged else ParallelGroup.alone()
         # The data ranks stay, since the loss that balances experts spans them.
         kept = (*BATCH_AXES, *[PIPELINE] * (not is_staged))
         self.on_one_rank = functools.partial(at_degree_one, kept)
@@ -188,9 +188,9 @@ class _Pair:
 
     def _gather(self, mine: np.ndarray | None) -> list[np.ndarray] | None:
         """Every rank's array, or None if some rank has none."""
-        if self.team.degree == 1:
+        if self.peers.degree == 1:
             return None if mine is None else [mine]
-        comm = self.team.comm
+        comm = self.peers.comm
         counts = comm.gather_integers(-1 if mine is None else mine.ndim)
         if mine is None or len(set(counts)) > 1:
             return None
@@ -222,7 +222,7 @@ class _Pair:
                         "it is split by hand. Say how with "
                         "mpu.set_tensor_model_parallel_attributes.",
                     )
-        weights.share(self.shards, self.wholes, self.team, self.stages)
+        weights.share(self.shards, self.wholes, self.peers, self.stages)
 
     def compare(self, run: Run | None, batch: Any, add_reducer: bool) -> None:
         if add_reducer and not any(map(has_reducer, self.shards.values())):
@@ -319,7 +319,7 @@ class _Pair:
             way = [all(map(np.array_equal, cut, result.expected)) for cut in cuts].index(True)
             mine = self.cuts.of(factors, result.actual)[way]
             dense_loss = dense_loss + _weighted_sum(dense, factors)
-            loss = loss + _weighted_sum(output, mine[self.team.rank])
+            loss = loss + _weighted_sum(output, mine[self.peers.rank])
         with self.on_one_rank():
             dense_loss.backward()
             _finish(self.dense)
@@ -332,9 +332,11 @@ class _Pair:
             if not shard.stop_gradient:
                 grad, record = gradient_or_zeros(self.wholes[name]), record_of(shard)
                 for axis in apart if listener_of(shard) else ():
-                    if (team := Team(axis=axis)).degree > 1 and axis not in record.distinct:
-                        grad = team.comm.all_reduce(grad)
-                        grad = grad / team.degree if axis in record.averaged else grad
+                    if (
+                        peers := ParallelGroup(axis=axis)
+                    ).degree > 1 and axis not in record.distinct:
+                        grad = peers.comm.all_reduce(grad)
+                        grad = grad / peers.degree if axis in record.averaged else grad
                 dense[name] = grad
         peaks = {name: diagnosis.peak(to_array(grad)) for name, grad in dense.items()}
         least = max(peaks.values(), default=0) * _NEGLIGIBLE_GRADIENT
@@ -352,7 +354,7 @@ class _Pair:
         for dense, x in zip(dense_inputs, inputs, strict=True):
             grad = gradient_or_zeros(x)
             if self.cuts.grid[0] > 1:  # each rank has that of its own tokens
-                grad = Team(axis=CONTEXT).comm.all_reduce(grad)
+                grad = ParallelGroup(axis=CONTEXT).comm.all_reduce(grad)
             found = self._against(to_array(gradient_or_zeros(dense)), to_array(grad))
             wrong_inputs += [found] if found and not found.matches else []
         if not wrong and not wrong_inputs:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vendor_layers.layout import Layout
+from vendor_layers.core.layout import Layout
 
 Pieces = Sequence[np.ndarray]
 

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.paddle_internals.autograd import before_gradient
-from vendor_layers.tensors.kinds import widened
+from vendor_layers.tensors.dtypes import widened
 
 
 class Point(NamedTuple):

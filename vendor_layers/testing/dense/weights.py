@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers.mesh.collectives import gather_shards, take_shards
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import splits_of
-from vendor_layers.mesh.team import Team
 from vendor_layers.paddle_internals.layers import named_tensors
 from vendor_layers.paddle_internals.pipeline import PipelineLayer
 from vendor_layers.testing.dense.trace import to_array
@@ -37,13 +37,16 @@ def _whole(parameter: Tensor) -> Tensor:
     values = parameter.detach()
     for split in (split for split in splits_of(parameter) if split.shard.is_split):
         axis = split.shard.layout.axis or 0
-        values = gather_shards(values, Team(split.group).comm, split.shard, axis)
+        values = gather_shards(values, ParallelGroup(split.group).comm, split.shard, axis)
     return values
 
 
 @paddle.no_grad()
 def share(
-    shards: Mapping[str, Tensor], wholes: Mapping[str, Tensor], copies: Team, stages: Team
+    shards: Mapping[str, Tensor],
+    wholes: Mapping[str, Tensor],
+    copies: ParallelGroup,
+    stages: ParallelGroup,
 ) -> None:
     """Give both models the parallel one's values, with noise on those that are constant."""
     noise = np.random.default_rng(0)

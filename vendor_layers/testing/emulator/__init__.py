@@ -4,7 +4,7 @@
 launcher builds the first and puts the last on the path.
 """
 
-from vendor_layers.launch.emulation import environment
 from vendor_layers.testing.emulator.runtime import calls, host_waits
+from vendor_layers.testing.emulator.variables import environment
 
 __all__ = ["calls", "environment", "host_waits"]

@@ -6,8 +6,8 @@ import atexit
 import sys
 from collections import Counter
 
-from vendor_layers.columns import aligned
-from vendor_layers.refusal import Refusal
+from vendor_layers.backend.refusal import Refusal
+from vendor_layers.core.text_table import aligned
 from vendor_layers.testing.emulator import ascend_kernels
 
 _ON_CPU, _NOWHERE = "falls back to the CPU", "raises: the CPU has no kernel either"

@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 from vendor_layers.errors import UsageError
-from vendor_layers.launch.plugin_build import LIBRARY
 from vendor_layers.testing.emulator import ascend_kernels, cpu_fallbacks
+from vendor_layers.testing.emulator.build import LIBRARY
 
 calls: Counter[str] = Counter()
 """Forward calls in this process to each of the vendor's operators, and to `get_comm_name`."""
@@ -83,7 +83,7 @@ def attention_signature() -> str:
 
 def _choice(variable: str, options: tuple[str, ...]) -> str:
     """The first option is the default."""
-    value = settings.word(variable) or options[0]
+    value = settings.env_lower(variable) or options[0]
     if value not in options:
         raise UsageError(f"{variable}={value!r} is not known. Use one of {', '.join(options)}.")
     return value

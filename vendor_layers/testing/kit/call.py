@@ -12,8 +12,8 @@ from paddle import Tensor
 from vendor_layers.tensors import Function, Saved, dtype_name
 from vendor_layers.testing.kit import measure
 from vendor_layers.testing.kit.arrays import as_tuple, to_array
+from vendor_layers.testing.kit.case_run import Finding, wrong_kind
 from vendor_layers.testing.kit.expectation import Expectation, Key
-from vendor_layers.testing.kit.trial import Finding, wrong_kind
 from vendor_layers.testing.kit.views import DENSE, Placed
 
 INCOMING = "the incoming gradient"  # as a key of `views`
@@ -52,7 +52,7 @@ class Call:
         trained: Collection[str] | None = None,
         note: str = "",
     ) -> None:
-        self.expected, self.trial, self.subject = expected, expected.trial, expected.subject
+        self.expected, self.case_run, self.subject = expected, expected.case_run, expected.subject
         self.views = views or {}
         self.trained = expected.trainable if trained is None else trained
         self.note = note
@@ -86,7 +86,7 @@ class Call:
 
     def run(self, only_if_taken: bool = False) -> Call:
         """Forward with and without gradients, and backward."""
-        self.trial.running = self
+        self.case_run.running = self
         inferred = self.forward(recording=False)
         outputs = self.forward() if self.trained else None
         if self.ran or not only_if_taken:
@@ -98,12 +98,12 @@ class Call:
         return self
 
     def forward(self, recording: bool = True) -> Outputs:
-        self.trial.running = self
+        self.case_run.running = self
         tensors = {name: placed.tensor for name, placed in self.inputs.items()}
-        before = self.trial.selection.calls.total()
+        before = self.case_run.dispatcher.calls.total()
         with paddle.set_grad_enabled(recording and self.subject.differentiable):
             outputs = self.subject.function(**{**self.expected.sample.arguments, **tensors})
-        self.ran |= self.trial.selection.calls.total() > before
+        self.ran |= self.case_run.dispatcher.calls.total() > before
         return None if outputs is None else as_tuple(outputs)
 
     def backward(self, outputs: Outputs, places: Collection[int] | None = None) -> None:
@@ -133,7 +133,7 @@ class Call:
             what = f"output {place}{how}" if count > 1 else f"output{how}"
             self.compare(what, output, place)
             if place in self.subject.replicated and isinstance(output, Tensor):
-                self.trial.require_replicated(what, output)
+                self.case_run.require_replicated(what, output)
 
     def check_gradients(self, outputs: Outputs, passes: int = 1) -> None:
         for name in self.trained if outputs is not None else ():
@@ -169,7 +169,7 @@ class Call:
         if problem:
             allowed = self.expected.allowed_if_ill_conditioned(key)
             error, problem = measure.mismatch(values, expected, allowed, dtype)
-        self.trial.note_error(error)
+        self.case_run.note_error(error)
         return problem
 
 

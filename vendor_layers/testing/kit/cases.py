@@ -9,7 +9,7 @@ FLOATS = ("float64", "float32", "float16", "bfloat16")
 DTYPES = (*FLOATS, "int32", "int64")
 
 SWEEP, RANDOM = "sizes_of_", "random"  # the variants of a subject that has a family
-HUGE = "huge"  # too large to repeat in every manner
+HUGE = "huge"  # too large to repeat in every call variant
 _SLOW = (RANDOM, HUGE, "many", "wide", "long", "large_weight")
 QUICK, USUAL, THOROUGH = "quick", "usual", "thorough"  # efforts
 

@@ -17,7 +17,7 @@ from vendor_layers.layers.linear import Linear
 from vendor_layers.mesh.axes import current_mesh
 from vendor_layers.mesh.degrees import Degrees
 from vendor_layers.mesh.records import splits_of
-from vendor_layers.testing.kit.trial import NotApplicable, Trial
+from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 
 _WIDTH = 256  # each rank's features: the least that Ascend's fused kernels take
 _MICRO_BATCHES = 3
@@ -43,11 +43,11 @@ def use_mesh_for(subject: str, degree: int) -> None:
         )
 
 
-def _size(trial: Trial, each: int) -> int:
+def _size(case_run: CaseRun, each: int) -> int:
     ranks = current_mesh().degrees.least_ranks
     if ranks == 1:
         raise NotApplicable("an axis of the mesh needs two ranks")
-    return each * ranks + (trial.variant == "uneven")
+    return each * ranks + (case_run.variant == "uneven")
 
 
 def _own(whole: np.ndarray, parameter: Any) -> np.ndarray:
@@ -57,29 +57,36 @@ def _own(whole: np.ndarray, parameter: Any) -> np.ndarray:
     return whole
 
 
-def _give(trial: Trial, layer: nn.Layer, wholes: Mapping[str, np.ndarray]) -> None:
-    layer.to(dtype=trial.dtype)
+def _give(case_run: CaseRun, layer: nn.Layer, wholes: Mapping[str, np.ndarray]) -> None:
+    layer.to(dtype=case_run.dtype)
     for name, parameter in layer.named_parameters():
-        parameter.set_value(trial.tensor(_own(wholes[name], parameter)))
+        parameter.set_value(case_run.tensor(_own(wholes[name], parameter)))
 
 
-def _compare_gradients(trial: Trial, layer: nn.Layer, wholes: Mapping[str, np.ndarray]) -> None:
+def _compare_gradients(
+    case_run: CaseRun, layer: nn.Layer, wholes: Mapping[str, np.ndarray]
+) -> None:
     for name, parameter in layer.named_parameters():
-        trial.compare(f"gradient of {name}", parameter.grad, _own(wholes[name], parameter))
+        case_run.compare(f"gradient of {name}", parameter.grad, _own(wholes[name], parameter))
 
 
-def _check_context(trial: Trial) -> None:
-    length, key_heads = _size(trial, 8), 1 if trial.variant == "uneven" else _size(trial, 1)
-    wholes = [trial.values(2, length, heads, 64) for heads in (3 * key_heads, key_heads, key_heads)]
+def _check_context(case_run: CaseRun) -> None:
+    length, key_heads = (
+        _size(case_run, 8),
+        1 if case_run.variant == "uneven" else _size(case_run, 1),
+    )
+    wholes = [
+        case_run.values(2, length, heads, 64) for heads in (3 * key_heads, key_heads, key_heads)
+    ]
     wanted, gradients = ops.declarations()["attention"].reference(*wholes, True, None, None)
-    grad, own = trial.values(*wanted.shape), mpu.get_batch_on_this_cp_rank
-    inputs = [trial.tensor(own(whole), trained=True) for whole in wholes]
+    grad, own = case_run.values(*wanted.shape), mpu.get_batch_on_this_cp_rank
+    inputs = [case_run.tensor(own(whole), trained=True) for whole in wholes]
     query, key, value = inputs
     out = ops.attention(query, key, value, causal=True, group=mpu.get_context_parallel_group())
-    out.backward(trial.tensor(own(grad)))
-    trial.compare("output", out, own(wanted))
+    out.backward(case_run.tensor(own(grad)))
+    case_run.compare("output", out, own(wanted))
     for name, x, whole in zip(("query", "key", "value"), inputs, gradients(grad), strict=True):
-        trial.compare(f"gradient of the {name}", x.grad, own(whole))
+        case_run.compare(f"gradient of the {name}", x.grad, own(whole))
 
 
 def _dense_experts(
@@ -99,64 +106,66 @@ def _dense_experts(
     return (weights * each).sum(0), dx, dscores.T @ x, x.T @ dup, ddowns
 
 
-def _check_experts(trial: Trial) -> None:
-    count, data = _size(trial, 2), mpu.get_data_parallel_world_size()
-    draw = trial.drawing_alike()
-    x, grad = draw(_size(trial, 8 * data), 32), draw(_size(trial, 8 * data), 32)
+def _check_experts(case_run: CaseRun) -> None:
+    count, data = _size(case_run, 2), mpu.get_data_parallel_world_size()
+    draw = case_run.drawing_alike()
+    x, grad = draw(_size(case_run, 8 * data), 32), draw(_size(case_run, 8 * data), 32)
     layer = MixtureOfExperts(32, 24, count, normalize=False)
     names = "gate.weight", "experts.gate_up_proj", "experts.down_proj"
     wholes = [draw(count, *shape, scale=0.25) for shape in ((32,), (32, 48), (24, 32))]
-    _give(trial, layer, dict(zip(names, wholes, strict=True)))
+    _give(case_run, layer, dict(zip(names, wholes, strict=True)))
     wanted, dx, *gradients = _dense_experts(x, grad, *wholes)
 
     def own(rows: np.ndarray) -> np.ndarray:
         return np.array_split(rows, data)[mpu.get_data_parallel_rank()]
 
-    reducer, mine = mpu.GradientReducer(layer), trial.tensor(own(x), trained=True)
-    trial.expect("grouped_matmul")
-    (out := layer(mine)[0]).backward(trial.tensor(own(grad)))
+    reducer, mine = mpu.GradientReducer(layer), case_run.tensor(own(x), trained=True)
+    case_run.expect("grouped_matmul")
+    (out := layer(mine)[0]).backward(case_run.tensor(own(grad)))
     reducer.finish()
-    trial.compare("output", out, own(wanted))
-    trial.compare("input gradient", mine.grad, own(dx))
-    _compare_gradients(trial, layer, {n: g / data for n, g in zip(names, gradients, strict=True)})
+    case_run.compare("output", out, own(wanted))
+    case_run.compare("input gradient", mine.grad, own(dx))
+    _compare_gradients(
+        case_run, layer, {n: g / data for n, g in zip(names, gradients, strict=True)}
+    )
 
 
-def _check_grid(trial: Trial) -> None:
-    rows, width = _size(trial, 4), _size(trial, _WIDTH)
-    x, grad = trial.values(rows, width), trial.values(rows, width)
-    first, second = (trial.values(width, width, scale=2**-4) for _ in range(2))
+def _check_grid(case_run: CaseRun) -> None:
+    rows, width = _size(case_run, 4), _size(case_run, _WIDTH)
+    x, grad = case_run.values(rows, width), case_run.values(rows, width)
+    first, second = (case_run.values(width, width, scale=2**-4) for _ in range(2))
     layers = nn.Sequential(ColumnParallelLinear2D(width, width), RowParallelLinear2D(width, width))
-    _give(trial, layers, {"0.weight": first, "1.weight": second})
-    mine = trial.tensor(x, trained=True)
-    trial.expect("all_gather_matmul", "matmul_reduce_scatter")
+    _give(case_run, layers, {"0.weight": first, "1.weight": second})
+    mine = case_run.tensor(x, trained=True)
+    case_run.expect("all_gather_matmul", "matmul_reduce_scatter")
     out = mpu.gather_from_2d_parallel_region(layers(mpu.scatter_to_2d_parallel_region(mine)))
-    out.backward(trial.tensor(grad))
-    trial.compare("output", out, x @ first @ second)
-    trial.compare("input gradient", mine.grad, grad @ second.T @ first.T)
+    out.backward(case_run.tensor(grad))
+    case_run.compare("output", out, x @ first @ second)
+    case_run.compare("input gradient", mine.grad, grad @ second.T @ first.T)
     gradients = {"0.weight": x.T @ grad @ second.T, "1.weight": first.T @ x.T @ grad}
-    _compare_gradients(trial, layers, gradients)
+    _compare_gradients(case_run, layers, gradients)
 
 
-def _check_pipeline(trial: Trial) -> None:
-    count = _size(trial, 1)
-    x, grad = (trial.values(2 * _MICRO_BATCHES, 16) for _ in range(2))
-    weights = {f"{n}.weight": trial.values(16, 16, scale=0.25) for n in range(count)}
+def _check_pipeline(case_run: CaseRun) -> None:
+    count = _size(case_run, 1)
+    x, grad = (case_run.values(2 * _MICRO_BATCHES, 16) for _ in range(2))
+    weights = {f"{n}.weight": case_run.values(16, 16, scale=0.25) for n in range(count)}
     model = PipelineLayer(
         [LayerDesc(Linear, 16, 16, bias_attr=False) for _ in range(count)],
         loss_fn=lambda out, factors: (out.astype("float32") * factors).sum() * _MICRO_BATCHES,
     )
-    _give(trial, model, weights)
-    batch = [trial.tensor(x), paddle.to_tensor(grad.astype("float32"))]
+    _give(case_run, model, weights)
+    batch = [case_run.tensor(x), paddle.to_tensor(grad.astype("float32"))]
     mpu.pipeline_schedule(model, _MICRO_BATCHES, 2).forward_backward_pipeline(batch)
     inputs, gradients = [x], {}
     for weight in weights.values():
         inputs.append(inputs[-1] @ weight)
     for (name, weight), rows in reversed([*zip(weights.items(), inputs, strict=False)]):
         gradients[name], grad = rows.T @ grad, grad @ weight.T
-    _compare_gradients(trial, model, gradients)
+    _compare_gradients(case_run, model, gradients)
 
 
-CHECKS: dict[str, Callable[[Trial], None]] = {
+CHECKS: dict[str, Callable[[CaseRun], None]] = {
     "context_parallel": _check_context,
     "expert_parallel": _check_experts,
     "pipeline_parallel": _check_pipeline,

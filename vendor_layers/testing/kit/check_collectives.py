@@ -14,11 +14,11 @@ from vendor_layers.comm import Communicator
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
 from vendor_layers.testing.kit.arrays import FORMATS, stored
 from vendor_layers.testing.kit.call import Call
+from vendor_layers.testing.kit.case_run import CaseRun, Finding, NotApplicable
 from vendor_layers.testing.kit.cases import HUGE
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.expectation import Expectation
 from vendor_layers.testing.kit.subject import PerRank, Subject
-from vendor_layers.testing.kit.trial import Finding, NotApplicable, Trial
 
 Array = np.ndarray
 Shape = tuple[int, ...]
@@ -29,10 +29,10 @@ _MANY_CALLS = 270  # past a counter of 8 bits
 _LATE_SECONDS = 0.01
 
 
-def _communicator(trial: Trial) -> Communicator:
-    if trial.degree == 1:
+def _communicator(case_run: CaseRun) -> Communicator:
+    if case_run.degree == 1:
         raise NotApplicable("one rank has no collectives")
-    return trial.selection.communicator(mpu.get_tensor_model_parallel_group())
+    return case_run.dispatcher.communicator(mpu.get_tensor_model_parallel_group())
 
 
 def _extremes(values: Array, dtype: str) -> Array:
@@ -50,9 +50,9 @@ def _extremes(values: Array, dtype: str) -> Array:
 class _Collective:
     """A sample has `x` and the call's own arguments. Options are words of a variant's name."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial, self.comm = trial, _communicator(trial)
-        self.rank, self.size = trial.rank, trial.degree
+    def __init__(self, case_run: CaseRun) -> None:
+        self.case_run, self.comm = case_run, _communicator(case_run)
+        self.rank, self.size = case_run.rank, case_run.degree
 
     def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
         """Each rank's rows, when a share has about `rows`, and the other arguments."""
@@ -74,11 +74,11 @@ class _Collective:
         def choose(*options: Any) -> Any:
             return next((word for word in options if word in variant.split("_")), options[0])
 
-        dtype = self.trial.dtype
+        dtype = self.case_run.dtype
         lengths, options = self.arguments(0 if variant == "empty" else 2, choose)
         row: Shape = {"large": (3, 15001), "vector": ()}.get(variant, (3, 5))
         if variant == HUGE:
-            is_bucket = (self.trial.subject, dtype) == ("all_reduce", "float32")
+            is_bucket = (self.case_run.subject, dtype) == ("all_reduce", "float32")
             size = _BUCKET_BYTES if is_bucket else _HUGE_BYTES
             row = (size // stored(np.zeros(1), dtype).itemsize // max(lengths) + 1,)
         terms = [draw() if variant == "scalar" else draw(length, *row) for length in lengths]
@@ -102,18 +102,18 @@ class _Collective:
 class _Reduction(_Collective):
     def allowance(self, **arguments: Any) -> Any:
         """Each addition may be rounded to the dtype."""
-        if self.trial.dtype not in FORMATS or arguments.get("op", "sum") != "sum":
+        if self.case_run.dtype not in FORMATS or arguments.get("op", "sum") != "sum":
             return 0.0
         sizes = PerRank(np.abs(np.nan_to_num(term, posinf=0, neginf=0)) for term in arguments["x"])
         return (
             self.result(**arguments | {"x": sizes})
-            * FORMATS[self.trial.dtype].step
+            * FORMATS[self.case_run.dtype].step
             * (self.size - 1)
         )
 
     def finished(self, start: Any, x: Tensor) -> Tensor:
         """With another under way, which ends first, if the variant says so."""
-        if self.trial.variant != "two_started":
+        if self.case_run.variant != "two_started":
             return start(x)()
         other = paddle.zeros(x.shape, x.dtype)
         first, second = start(x), start(other)
@@ -246,54 +246,55 @@ _FORMS: dict[str, type[_Collective]] = {
 }
 
 
-def check_collective(trial: Trial) -> None:
-    collective = _FORMS[trial.subject](trial)
+def check_collective(case_run: CaseRun) -> None:
+    collective = _FORMS[case_run.subject](case_run)
     subject = Subject(
-        trial.subject,
+        case_run.subject,
         collective.call,
         collective.sample,
         collective.reference,
-        Family(_AXES, collective.sized, lambda rows, width: rows * width * trial.degree**2),
+        Family(_AXES, collective.sized, lambda rows, width: rows * width * case_run.degree**2),
         # The vendors' libraries do not agree on the max or min of a NaN.
         non_finite=("plain", "uneven", "started"),
         allowance=collective.allowance,
         differentiable=False,
         communicates=True,
-        replicated=(0,) if trial.subject in ("all_reduce", "all_gather", "broadcast") else (),
+        replicated=(0,) if case_run.subject in ("all_reduce", "all_gather", "broadcast") else (),
         overwrites=lambda **arguments: ("x",) if arguments.get("overwrite") else (),
         counted=False,
     )
-    if trial.variant == "many":
-        _check_many(trial, subject)
+    if case_run.variant == "many":
+        _check_many(case_run, subject)
     else:
-        examine(trial, subject)
+        examine(case_run, subject)
 
 
-def _check_many(trial: Trial, subject: Subject) -> None:
+def _check_many(case_run: CaseRun, subject: Subject) -> None:
     """Back to back, with each rank late in turn, so that one can run ahead of another."""
     samples = [
-        Expectation(trial, subject, subject.sample("plain", trial.drawing())) for _ in range(7)
+        Expectation(case_run, subject, subject.sample("plain", case_run.drawing()))
+        for _ in range(7)
     ]
     calls = [Call(expected, note="in a long run of calls") for expected in samples]
     results = []
     for index in range(_MANY_CALLS):
-        if index % 90 == trial.rank:
+        if index % 90 == case_run.rank:
             time.sleep(_LATE_SECONDS)
         results.append(calls[index % len(calls)].forward())
     for index, outputs in enumerate(results):
         calls[index % len(calls)].check_outputs(outputs)
     for call in calls:
-        trial.report(call.finding and Finding(call.finding.call, call.finding.problems[:1]))
+        case_run.report(call.finding and Finding(call.finding.call, call.finding.problems[:1]))
 
 
-def check_integers(trial: Trial) -> None:
-    comm = _communicator(trial)
+def check_integers(case_run: CaseRun) -> None:
+    comm = _communicator(case_run)
     # The same value again on some ranks, and then past each width that might be used on the way.
-    rounds = [[7] * trial.degree, [7] * (trial.degree - 1) + [0]]
+    rounds = [[7] * case_run.degree, [7] * (case_run.degree - 1) + [0]]
     for first in (-1, 2**8, 2**16, 2**24 + 1, 2**31, 2**32, 2**53 + 1, -(2**62)):
-        rounds.append([first + 2 * rank for rank in range(trial.degree)])
+        rounds.append([first + 2 * rank for rank in range(case_run.degree)])
     for values in rounds:
-        trial.running = call = f"gather_integers({values[trial.rank]})"
-        found = comm.gather_integers(values[trial.rank])
+        case_run.running = call = f"gather_integers({values[case_run.rank]})"
+        found = comm.gather_integers(values[case_run.rank])
         if found != tuple(values) or not all(isinstance(value, int) for value in found):
-            trial.report(Finding(call, [f"the result is {found!r}, not {tuple(values)}"]))
+            case_run.report(Finding(call, [f"the result is {found!r}, not {tuple(values)}"]))

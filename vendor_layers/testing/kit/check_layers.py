@@ -14,8 +14,8 @@ from vendor_layers.layers import PORTABLE
 from vendor_layers.ops.declaration import TOLERANCES
 from vendor_layers.tensors import dtype_name
 from vendor_layers.testing.kit import reference
+from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.layer_use import assign, build, check_intact, require_kernels, used
-from vendor_layers.testing.kit.trial import NotApplicable, Trial
 
 _WIDTH = 256  # each rank's features: the least that Ascend's fused kernels take
 _HEAD = 128
@@ -29,10 +29,10 @@ _FUSED = {
 }
 
 
-def _split(trial: Trial) -> tuple[int, np.ndarray, dict[str, Any]]:
+def _split(case_run: CaseRun) -> tuple[int, np.ndarray, dict[str, Any]]:
     """The split dimension's size, the indices that this rank must hold, and the keywords."""
-    degree, variant = trial.degree if trial.subject != "Linear" else 1, trial.variant
-    rank = trial.rank if degree > 1 else 0
+    degree, variant = case_run.degree if case_run.subject != "Linear" else 1, case_run.variant
+    rank = case_run.rank if degree > 1 else 0
 
     def mine(size: int, unit: int = 1, offset: int = 0) -> np.ndarray:
         units = np.arange(size).reshape(-1, unit)
@@ -51,15 +51,15 @@ def _split(trial: Trial) -> tuple[int, np.ndarray, dict[str, Any]]:
     return size, mine(size), {}
 
 
-def check_linear(trial: Trial) -> None:
-    name, variant, degree = trial.subject, trial.variant, trial.degree
+def check_linear(case_run: CaseRun) -> None:
+    name, variant, degree = case_run.subject, case_run.variant, case_run.degree
     is_row, is_column = name.startswith("Row"), name.startswith("Column")
-    on_cpu = trial.selection.device == "cpu"
+    on_cpu = case_run.dispatcher.device == "cpu"
     if variant == "auto_cast" and on_cpu:
         raise NotApplicable("auto_cast does nothing on the CPU")
     if not issubclass(getattr(vendor_layers, name), PORTABLE[name]):
-        require_kernels(trial)
-    size, mine, options = _split(trial)
+        require_kernels(case_run)
+    size, mine, options = _split(case_run)
     # The plain weight is square on each rank, so that a transposed one is not merely refused.
     other = {"plain": _WIDTH, "narrow": 7, "long": 7, "wide": 1030}.get(variant, _WIDTH + 8)
     shape = (size, other) if is_row else (other, size)
@@ -77,13 +77,13 @@ def check_linear(trial: Trial) -> None:
             {"input_is_parallel": split_input} if is_row else {"gather_output": not split_output}
         )
         options |= {"fuse_matmul_bias": True} if variant == "fused_bias" else {}
-    stored = "float32" if variant == "auto_cast" else trial.dtype
-    layer = build(trial, name, stored, *shape, **options)
+    stored = "float32" if variant == "auto_cast" else case_run.dtype
+    layer = build(case_run, name, stored, *shape, **options)
     if variant == "fused_accumulation":
         layer.mp_fused_linear_param_grad_add = True
 
-    x, weight = trial.values(*leading, shape[0]), trial.values(*shape, scale=shape[0] ** -0.5)
-    bias, grad = trial.values(shape[1]), trial.values(*leading, shape[1])
+    x, weight = case_run.values(*leading, shape[0]), case_run.values(*shape, scale=shape[0] ** -0.5)
+    bias, grad = case_run.values(shape[1]), case_run.values(*leading, shape[1])
     if variant == "nan":
         x[-1, 0, -1] = np.nan
     y, gradients = reference.linear(x, weight, bias if has_bias else None)
@@ -96,12 +96,12 @@ def check_linear(trial: Trial) -> None:
 
     def of_input(values: np.ndarray) -> np.ndarray:
         if name == "ColumnSequenceParallelLinear":
-            return trial.share(values, 0)
+            return case_run.share(values, 0)
         return values[..., mine] if split_input else values
 
     def of_output(values: np.ndarray) -> np.ndarray:
         if name == "RowSequenceParallelLinear":
-            return trial.share(values, 0)
+            return case_run.share(values, 0)
         return values[..., mine] if is_column and split_output else values
 
     def of_parameter(values: np.ndarray) -> np.ndarray:
@@ -115,47 +115,47 @@ def check_linear(trial: Trial) -> None:
         layer.bias.stop_gradient = variant == "frozen_bias"
     layer.weight.stop_gradient = variant == "frozen_weight"
     assign(parameters)
-    given = trial.tensor(of_input(x), variant != "frozen_input", stored)
-    trial.running = f"{trial.running} on {stored}{list(given.shape)}"
+    given = case_run.tensor(of_input(x), variant != "frozen_input", stored)
+    case_run.running = f"{case_run.running} on {stored}{list(given.shape)}"
 
     def forward(x: Any) -> Any:
-        with _arithmetic(trial):
+        with _arithmetic(case_run):
             return mpu.checkpoint(layer, x) if variant == "recomputed" else layer(x)
 
     for _ in range(passes):
-        out = used(trial, forward, given, parameters)
+        out = used(case_run, forward, given, parameters)
         whole = name == "RowParallelLinear" or not split_output
         # Under auto_cast a float32 bias may widen the output again, as in Paddle's own layer.
-        shown = out.astype(trial.dtype) if variant == "auto_cast" else out
-        trial.compare("output", shown, of_output(y), replicated=whole)
+        shown = out.astype(case_run.dtype) if variant == "auto_cast" else out
+        case_run.compare("output", shown, of_output(y), replicated=whole)
         if variant == "inference":
             return
         if list(out.shape) == list(of_output(grad).shape):
-            out.backward(trial.tensor(of_output(grad), dtype=dtype_name(out.dtype)))
+            out.backward(case_run.tensor(of_output(grad), dtype=dtype_name(out.dtype)))
 
     if variant != "frozen_input":
         whole = name == "ColumnParallelLinear" or (is_row and not split_input)
-        trial.compare("input gradient", given.grad, of_input(dx), replicated=whole, dtype=stored)
+        case_run.compare("input gradient", given.grad, of_input(dx), replicated=whole, dtype=stored)
     if variant != "frozen_weight":
-        trial.compare("weight gradient", layer.weight.grad, of_parameter(dweight), dtype=stored)
+        case_run.compare("weight gradient", layer.weight.grad, of_parameter(dweight), dtype=stored)
     elif layer.weight.grad is not None:
-        trial.problems.append("the frozen weight got a gradient")
+        case_run.problems.append("the frozen weight got a gradient")
     if has_bias and variant != "frozen_bias":
-        trial.compare("bias gradient", layer.bias.grad, of_parameter(dbias), dtype=stored)
-    check_intact(trial, parameters)
+        case_run.compare("bias gradient", layer.bias.grad, of_parameter(dbias), dtype=stored)
+    check_intact(case_run, parameters)
     if variant != "empty":
         there, back = _FUSED[name] if degree > 1 else (None, None)
-        trial.expect(*filter(None, (there, back if variant != "frozen_input" else None)))
+        case_run.expect(*filter(None, (there, back if variant != "frozen_input" else None)))
         if variant != "frozen_weight":
-            trial.expect("matmul")
+            case_run.expect("matmul")
 
 
-def _arithmetic(trial: Trial) -> contextlib.AbstractContextManager[Any]:
-    if trial.variant == "auto_cast":
-        return paddle.amp.auto_cast(dtype=trial.dtype)
-    if trial.variant == "inference":
+def _arithmetic(case_run: CaseRun) -> contextlib.AbstractContextManager[Any]:
+    if case_run.variant == "auto_cast":
+        return paddle.amp.auto_cast(dtype=case_run.dtype)
+    if case_run.variant == "inference":
         return paddle.no_grad()
-    if trial.variant == "bfloat16_matmul":
-        trial.tolerance = TOLERANCES["bfloat16"]
+    if case_run.variant == "bfloat16_matmul":
+        case_run.tolerance = TOLERANCES["bfloat16"]
         return vendor_layers.matmul_precision("bfloat16")
     return contextlib.nullcontext()

@@ -9,9 +9,9 @@ import numpy as np
 from paddle import Tensor
 
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
+from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import Subject
-from vendor_layers.testing.kit.trial import NotApplicable, Trial
 
 _NAME = "cross_entropy_terms"
 _PEAK = 3  # its place among the terms
@@ -67,18 +67,18 @@ def _reference(logits: np.ndarray, target: np.ndarray, centred: bool) -> Referen
     return (terms[0] + 1, *terms[1:]), gradients
 
 
-def check_loss_terms(trial: Trial) -> None:
-    if not trial.is_claimed(_NAME):
+def check_loss_terms(case_run: CaseRun) -> None:
+    if not case_run.is_claimed(_NAME):
         raise NotApplicable(f"the backend has no {_NAME}")
 
     def columns(logits: Tensor, target: Tensor, centred: bool) -> Any:
         """Apart, or the large sums would hide errors in the other terms."""
-        terms = trial.selection.attempt(_NAME, logits, target, *[True] * centred)
+        terms = case_run.dispatcher.attempt(_NAME, logits, target, *[True] * centred)
         if terms is None:
             return None
         return (terms[:, 0] + 1, *(terms[:, place] for place in range(1, terms.shape[1])))
 
-    centres = trial.selection.centres_logits
+    centres = case_run.dispatcher.centres_logits
     subject = Subject(
         _NAME,
         columns,
@@ -87,4 +87,4 @@ def check_loss_terms(trial: Trial) -> None:
         Family(_AXES, partial(_sized, centres)),
         statistics=(_PEAK,),
     )
-    examine(trial, subject)
+    examine(case_run, subject)

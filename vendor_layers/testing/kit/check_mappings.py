@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vendor_layers import mpu
-from vendor_layers.testing.kit.trial import Trial
+from vendor_layers.testing.kit.case_run import CaseRun
 
 # How the input, the output and the output's gradient are held: whole, as terms of a sum, or split
 # along an axis.
@@ -23,22 +23,24 @@ _MAPPINGS: dict[str, tuple[Any, int | None, Any]] = {
 }
 
 
-def check_mapping(trial: Trial) -> None:
-    length = 2 * trial.degree + (trial.variant == "uneven")
+def check_mapping(case_run: CaseRun) -> None:
+    length = 2 * case_run.degree + (case_run.variant == "uneven")
 
     def draw(held: str | int | None) -> tuple[np.ndarray, np.ndarray]:
         """The whole value, and this rank's."""
-        terms = [trial.values(length, 2, length) for _ in range(trial.degree)]
+        terms = [case_run.values(length, 2, length) for _ in range(case_run.degree)]
         if isinstance(held, str):
-            return np.sum(terms, axis=0), terms[trial.rank]
-        return terms[0], trial.share(terms[0], held)
+            return np.sum(terms, axis=0), terms[case_run.rank]
+        return terms[0], case_run.share(terms[0], held)
 
-    given, result, incoming = _MAPPINGS[trial.subject]
+    given, result, incoming = _MAPPINGS[case_run.subject]
     (whole, mine), (whole_grad, my_grad) = draw(given), draw(incoming)
-    x = trial.tensor(mine, trained=True)
-    out = getattr(mpu, trial.subject)(x)
-    trial.compare("output", out, trial.share(whole, result), replicated=result is None)
+    x = case_run.tensor(mine, trained=True)
+    out = getattr(mpu, case_run.subject)(x)
+    case_run.compare("output", out, case_run.share(whole, result), replicated=result is None)
     if list(out.shape) == list(my_grad.shape):
-        out.backward(trial.tensor(my_grad))
+        out.backward(case_run.tensor(my_grad))
     axis = given if isinstance(given, int) else None
-    trial.compare("input gradient", x.grad, trial.share(whole_grad, axis), replicated=axis is None)
+    case_run.compare(
+        "input gradient", x.grad, case_run.share(whole_grad, axis), replicated=axis is None
+    )

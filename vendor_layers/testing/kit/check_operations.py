@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from vendor_layers import ops
+from vendor_layers.testing.kit.case_run import CaseRun
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import Subject
-from vendor_layers.testing.kit.trial import Trial
 
 
-def check_operation(trial: Trial) -> None:
-    operation = ops.declarations()[trial.subject]
+def check_operation(case_run: CaseRun) -> None:
+    operation = ops.declarations()[case_run.subject]
     subject = Subject(
         operation.name,
         operation.function,
@@ -20,4 +20,4 @@ def check_operation(trial: Trial) -> None:
         statistics=operation.statistics,
         tolerances=operation.tolerances,
     )
-    examine(trial, subject)
+    examine(case_run, subject)

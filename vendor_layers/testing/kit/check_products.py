@@ -9,16 +9,16 @@ from paddle import Tensor
 
 from vendor_layers import mpu
 from vendor_layers.backend import FUSED_COLLECTIVES
+from vendor_layers.core.precision import matmul_precision
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample, graded
-from vendor_layers.parallel.tensor.products import Products
-from vendor_layers.precision import matmul_precision
+from vendor_layers.parallel.tensor.matmuls import Matmuls
 from vendor_layers.tensors import contiguous
 from vendor_layers.testing.kit import measure
 from vendor_layers.testing.kit.arrays import FORMATS, rounded
+from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.cases import HUGE
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import PerRank, Subject, replaced
-from vendor_layers.testing.kit.trial import NotApplicable, Trial
 
 Array = np.ndarray
 # Ascend's fused kernels take an inner size of 256 or more.
@@ -66,10 +66,10 @@ def _operands(variant: str, draw: Draw, dtype: str, rows_times: int) -> tuple[Ar
 class _Product:
     """The sum over some ranks of `a @ b`, plus an addend. Subclasses give it a method's form."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-        self.name = trial.subject.removesuffix("_operand")  # which is judged by its products
-        self.ranks = trial.degree if self.name in FUSED_COLLECTIVES else 1
+    def __init__(self, case_run: CaseRun) -> None:
+        self.case_run = case_run
+        self.name = case_run.subject.removesuffix("_operand")  # which is judged by its products
+        self.ranks = case_run.degree if self.name in FUSED_COLLECTIVES else 1
         self.rows_times = self.ranks if self.name == "matmul_reduce_scatter" else 1
 
     def as_sample(self, pairs: list[tuple[Array, Array]], draw: Draw, choose: Choose) -> Sample:
@@ -80,10 +80,10 @@ class _Product:
         raise NotImplementedError
 
     def call(self, **arguments: Any) -> Any:
-        return self.trial.selection.attempt(self.name, *arguments.values())
+        return self.case_run.dispatcher.attempt(self.name, *arguments.values())
 
     def sample(self, variant: str, draw: Draw) -> Sample:
-        dtype = self.trial.dtype
+        dtype = self.case_run.dtype
         pairs = [_operands(variant, draw, dtype, self.rows_times) for _ in range(self.ranks)]
         # An addend of the size of the products, so that neither hides the other.
         scale = 2.0**-8 if variant == "graded" else min(1.0, np.abs(pairs[0][0]).max())
@@ -91,7 +91,7 @@ class _Product:
 
     def _by_variant(self, *options: Any) -> Any:
         """Options are named like the variants that ask for them."""
-        variant = self.trial.variant.removeprefix("one_row_")
+        variant = self.case_run.variant.removeprefix("one_row_")
         return variant if variant in options else options[0]
 
     def sized(self, draw: Draw, choose: Choose, rows: int, inner: int, columns: int) -> Sample:
@@ -111,13 +111,13 @@ class _Product:
     def allowance(self, **arguments: Any) -> Any:
         """A float32 accumulator, and a step of the dtype each time that a result is stored."""
         pairs, addend = self.terms(**arguments)
-        dtype = self.trial.dtype
+        dtype = self.case_run.dtype
         results = sum(np.abs(a @ b) for a, b in pairs)
         terms = sum(_root_of_squares(a, b) for a, b in pairs)
         summing = measure.summing_tolerance(dtype, pairs[0][0].shape[1])
         # Paddle's own bfloat16 matmul rounds its result, so a backend's may.
         step = FORMATS["bfloat16" if arguments.get("precision") == "bfloat16" else dtype].step
-        addends_step = FORMATS["float32"].step if self.trial.variant == "float32_total" else step
+        addends_step = FORMATS["float32"].step if self.case_run.variant == "float32_total" else step
         storing = (len(pairs) + 1) * (step * results + addends_step * np.abs(addend))
         allowed = summing * (terms + results) + storing + len(pairs) * FORMATS[dtype].least
         return np.where(results > FORMATS[dtype].most, 0, allowed)
@@ -128,7 +128,7 @@ def _root_of_squares(a: Array, b: Array) -> Array:
     return np.sqrt(np.minimum(a * a, 1e300) @ (b * b))
 
 
-class _Matmul(_Product):
+class _MatmulCheck(_Product):
     def as_sample(self, pairs: list[tuple[Array, Array]], draw: Draw, choose: Choose) -> Sample:
         ((a, b),) = pairs
         form = choose("upright", "transposed", "transposed_a", "transposed_both")
@@ -142,13 +142,13 @@ class _Matmul(_Product):
             "transpose_a": turns_a,
             "transpose_b": turns_b,
             "bias": draw(b.shape[1]) if choose("bias", "no_bias") == "bias" else None,
-            "precision": "bfloat16" if self.trial.variant == "bfloat16_matmul" else "float32",
+            "precision": "bfloat16" if self.case_run.variant == "bfloat16_matmul" else "float32",
         }
         return Sample(arguments)
 
     def sized(self, draw: Draw, choose: Choose, rows: int, inner: int, columns: int) -> Sample:
         sample = super().sized(draw, choose, rows, inner, columns)
-        if not choose(False, False, False, True) or not _may_round(self.trial):
+        if not choose(False, False, False, True) or not _may_round(self.case_run):
             return sample
         operands = {name: rounded(sample.arguments[name], "bfloat16") for name in "ab"}
         return replaced(sample, **operands, precision="bfloat16")
@@ -158,17 +158,21 @@ class _Matmul(_Product):
         return [(a, b)], 0 if arguments["bias"] is None else arguments["bias"]
 
     def call(self, **arguments: Any) -> Any:
-        if self.trial.variant == "after_bfloat16_matmul":  # which may leave rounded copies behind
+        if (
+            self.case_run.variant == "after_bfloat16_matmul"
+        ):  # which may leave rounded copies behind
             super().call(**arguments | {"precision": "bfloat16"})
         if arguments["precision"] == "bfloat16":  # as a layer hands them over
             with matmul_precision("bfloat16"):
-                products = Products(self.trial.selection)
+                products = Matmuls(self.case_run.dispatcher)
             arguments |= {name: products.operand(arguments[name]) for name in "ab"}
         return super().call(**arguments)
 
 
-def _may_round(trial: Trial) -> bool:
-    return trial.dtype == "float32" and not trial.selection.backend.precision_refusal("bfloat16")
+def _may_round(case_run: CaseRun) -> bool:
+    return case_run.dtype == "float32" and not case_run.dispatcher.backend.precision_refusal(
+        "bfloat16"
+    )
 
 
 class _MatmulBias(_Product):
@@ -191,7 +195,7 @@ class _Accumulation(_Product):
 
     @property
     def wide(self) -> tuple[str, ...]:
-        return ("total",) if self.trial.variant == "float32_total" else ()
+        return ("total",) if self.case_run.variant == "float32_total" else ()
 
     def terms(self, **arguments: Any) -> tuple[list[tuple[Array, Array]], Any]:
         return [(arguments["x"].T, arguments["grad"])], arguments["total"]
@@ -215,13 +219,13 @@ class _Fused(_Product):
         inputs = arguments["x"]
         weights = [w.T if arguments["transpose_weight"] else w for w in arguments["weight"]]
         if self.name == "all_gather_matmul":
-            return [(np.concatenate(inputs), weights[self.trial.rank])], 0
+            return [(np.concatenate(inputs), weights[self.case_run.rank])], 0
         if self.name == "matmul_reduce_scatter":
-            inputs = [self.trial.share(x, 0) for x in inputs]
+            inputs = [self.case_run.share(x, 0) for x in inputs]
         return list(zip(inputs, weights, strict=True)), 0
 
     def call(self, **arguments: Any) -> Any:
-        comm = self.trial.selection.communicator(mpu.get_tensor_model_parallel_group())
+        comm = self.case_run.dispatcher.communicator(mpu.get_tensor_model_parallel_group())
         return super().call(**arguments, comm=comm)
 
 
@@ -234,8 +238,8 @@ class _Gathering(_Fused):
 
 
 _FORMS: dict[str, type[_Product]] = {
-    "matmul": _Matmul,
-    "matmul_operand": _Matmul,
+    "matmul": _MatmulCheck,
+    "matmul_operand": _MatmulCheck,
     "all_gather_matmul": _Gathering,
     "matmul_reduce_scatter": _Fused,
     "matmul_all_reduce": _Fused,
@@ -244,17 +248,17 @@ _FORMS: dict[str, type[_Product]] = {
 }
 
 
-def check_product(trial: Trial) -> None:
-    name = trial.subject
-    if not trial.is_claimed(name):
+def check_product(case_run: CaseRun) -> None:
+    name = case_run.subject
+    if not case_run.is_claimed(name):
         raise NotApplicable(f"the backend has no {name}")
-    if name in FUSED_COLLECTIVES and trial.degree == 1:
+    if name in FUSED_COLLECTIVES and case_run.degree == 1:
         raise NotApplicable("one rank has no collectives")
-    if trial.selection.device == "cpu" and trial.dtype in ("float16", "bfloat16"):
+    if case_run.dispatcher.device == "cpu" and case_run.dtype in ("float16", "bfloat16"):
         raise NotApplicable("on the CPU, the core widens 16-bit operands before any product")
-    if trial.variant.endswith("bfloat16_matmul") and not _may_round(trial):
+    if case_run.variant.endswith("bfloat16_matmul") and not _may_round(case_run):
         raise NotApplicable('the backend has no matmul_precision("bfloat16") here')
-    product = _FORMS[name](trial)
+    product = _FORMS[name](case_run)
     subject = Subject(
         name,
         product.call,
@@ -262,7 +266,7 @@ def check_product(trial: Trial) -> None:
         product.reference,
         Family(_AXES, product.sized, product.elements),
         non_finite=("plain", "one_row", "sparse", "transposed", "transposed_a", "bfloat16_matmul"),
-        statistics=(0,) if trial.variant == "float32_total" else (),
+        statistics=(0,) if case_run.variant == "float32_total" else (),
         allowance=product.allowance,
         differentiable=False,
         communicates=name in FUSED_COLLECTIVES,
@@ -270,4 +274,4 @@ def check_product(trial: Trial) -> None:
         overwrites=lambda **arguments: arguments.keys() & {"total"},
         rounds=4 if name == "matmul" else 1 if name in FUSED_COLLECTIVES else 2,
     )
-    examine(trial, subject)
+    examine(case_run, subject)

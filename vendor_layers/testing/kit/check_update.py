@@ -12,9 +12,9 @@ from paddle import Tensor
 from vendor_layers.backend import AdamWStep
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
 from vendor_layers.tensors import contiguous
+from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import Subject
-from vendor_layers.testing.kit.trial import NotApplicable, Trial
 
 _AXES = {"rows": Axis((5, 1, 40)), "width": Axis((64, 3, 37))}
 _STATE = ("parameter", "grad", "moment1", "moment2")
@@ -68,11 +68,13 @@ def _updated(
     ), tuple
 
 
-def _update_copies(trial: Trial, step: AdamWStep, **state: Tensor) -> tuple[Tensor, ...] | None:
+def _update_copies(
+    case_run: CaseRun, step: AdamWStep, **state: Tensor
+) -> tuple[Tensor, ...] | None:
     """The results are what the tensors hold afterwards, whatever the method returns."""
     copies = tuple(contiguous(state[name].clone()) for name in _STATE)
     aliases = [x.detach() for x in copies]
-    return None if trial.selection.attempt("adamw", *aliases, step) is None else copies
+    return None if case_run.dispatcher.attempt("adamw", *aliases, step) is None else copies
 
 
 _FORMS: dict[str, tuple[Callable[..., Sample], Callable[..., Reference]]] = {
@@ -82,9 +84,9 @@ _FORMS: dict[str, tuple[Callable[..., Sample], Callable[..., Reference]]] = {
 }
 
 
-def check_update(trial: Trial) -> None:
-    name = trial.subject
-    if not trial.is_claimed(name):
+def check_update(case_run: CaseRun) -> None:
+    name = case_run.subject
+    if not case_run.is_claimed(name):
         raise NotApplicable(f"the backend has no {name}")
     sized, reference = _FORMS[name]
 
@@ -92,10 +94,10 @@ def check_update(trial: Trial) -> None:
         return sized(draw, lambda *options: options[variant == "other"], 19, 37)
 
     def attempt(**arguments: Any) -> Any:
-        return trial.selection.attempt(name, *arguments.values())
+        return case_run.dispatcher.attempt(name, *arguments.values())
 
-    function = partial(_update_copies, trial) if name == "adamw" else attempt
+    function = partial(_update_copies, case_run) if name == "adamw" else attempt
     subject = Subject(
         name, function, sample, reference, Family(_AXES, sized), ("plain",), differentiable=False
     )
-    examine(trial, subject)
+    examine(case_run, subject)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from vendor_layers.columns import aligned
+from vendor_layers.core.text_table import aligned
 from vendor_layers.testing.kit.cases import DTYPES, QUICK, RANDOM, all_cases
 from vendor_layers.testing.kit.session import SKIPPED, Session
 

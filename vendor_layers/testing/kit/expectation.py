@@ -17,8 +17,8 @@ from vendor_layers.testing.kit.arrays import (
     is_floating,
     rounded,
 )
+from vendor_layers.testing.kit.case_run import CaseRun
 from vendor_layers.testing.kit.subject import Subject, arrays_of, changed
-from vendor_layers.testing.kit.trial import Trial
 
 Key = int | str  # an output's place, or the name of the argument whose gradient it is
 _NUDGES = 4
@@ -34,23 +34,23 @@ class Expectation:
 
     def __init__(
         self,
-        trial: Trial,
+        case_run: CaseRun,
         subject: Subject,
         sample: Sample,
         reshape_gradient: Callable[[int, np.ndarray], np.ndarray] = lambda place, grad: grad,
     ) -> None:
-        self.trial, self.subject = trial, subject
+        self.case_run, self.subject = case_run, subject
         self._reshape_gradient = reshape_gradient
         self.dtypes: dict[str, str] = {}
-        for name, values in arrays_of(sample, trial.rank).items():
-            floating = at_least_float32(trial.dtype) if name in sample.wide else trial.dtype
+        for name, values in arrays_of(sample, case_run.rank).items():
+            floating = at_least_float32(case_run.dtype) if name in sample.wide else case_run.dtype
             floating = "bfloat16" if name in sample.bfloat16 else floating
             self.dtypes[name] = floating if is_floating(values) else values.dtype.name
         self.floats = [name for name, dtype in self.dtypes.items() if "float" in dtype]
         for name in self.floats:
             sample = changed(sample, [name], partial(rounded, dtype=self.dtypes[name]))
         self.sample = sample
-        self.arrays = arrays_of(sample, trial.rank)
+        self.arrays = arrays_of(sample, case_run.rank)
         trainable = self.floats if subject.differentiable else []
         self.trainable = [name for name in trainable if name not in sample.constant]
         self._allowed: dict[Key, Any] = {}
@@ -69,12 +69,12 @@ class Expectation:
         if not is_floating(self.outputs[key]):
             return self.outputs[key].dtype.name
         is_wide = key in self.subject.statistics
-        return at_least_float32(self.trial.dtype) if is_wide else self.trial.dtype
+        return at_least_float32(self.case_run.dtype) if is_wide else self.case_run.dtype
 
     @cached_property
     def incoming(self) -> dict[int, np.ndarray]:
         """The gradient of each output that carries one."""
-        draw = drawing(self.trial.next_private_seed(), self.trial.dtype)
+        draw = drawing(self.case_run.next_private_seed(), self.case_run.dtype)
         return {
             place: self._reshape_gradient(place, draw(*output.shape))
             for place, output in enumerate(self.outputs)
@@ -94,7 +94,7 @@ class Expectation:
         """The declared one, unless a sum is so long that float32 cannot keep to it."""
         filled = [x for x in self.arrays.values() if x.ndim and x.size]
         terms = max((max(x.shape[-1], x.size // x.shape[-1]) for x in filled), default=1)
-        dtype = self.trial.dtype
+        dtype = self.case_run.dtype
         growth = measure.summing_tolerance(dtype, terms) - measure.summing_tolerance(dtype, 1)
         return self.subject.tolerances[dtype] + growth
 

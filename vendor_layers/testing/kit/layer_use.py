@@ -14,16 +14,16 @@ from vendor_layers.layers import PORTABLE
 from vendor_layers.paddle_internals.operators import kernel_dtypes
 from vendor_layers.tensors import dtype_name
 from vendor_layers.testing.kit.arrays import stored, to_array
-from vendor_layers.testing.kit.trial import Finding, NotApplicable, Trial
+from vendor_layers.testing.kit.case_run import CaseRun, Finding, NotApplicable
 from vendor_layers.testing.kit.views import overwrite
 
 Parameters = Sequence[tuple[Tensor, np.ndarray]]  # each with the values that it must have
 
 
-def build(trial: Trial, name: str, dtype: str, *sizes: int, **options: Any) -> Any:
+def build(case_run: CaseRun, name: str, dtype: str, *sizes: int, **options: Any) -> Any:
     """The layer that a user gets under this name. One that has sizes starts at zero."""
     shown = [*map(str, sizes), *(f"{key}={value}" for key, value in options.items())]
-    trial.running = f"{name}({', '.join(shown)})"
+    case_run.running = f"{name}({', '.join(shown)})"
     initializer = [nn.initializer.Constant(0.0)] if sizes else []
     previous = paddle.get_default_dtype()
     paddle.set_default_dtype(dtype)
@@ -31,15 +31,17 @@ def build(trial: Trial, name: str, dtype: str, *sizes: int, **options: Any) -> A
         layer = getattr(vendor_layers, name)(*sizes, *initializer, **options)
     finally:
         paddle.set_default_dtype(previous)
-    trial.own_layers[name] += type(layer) is not PORTABLE[name]
+    case_run.own_layers[name] += type(layer) is not PORTABLE[name]
     return layer
 
 
-def require_kernels(trial: Trial) -> None:
+def require_kernels(case_run: CaseRun) -> None:
     """A vendor's own code is not ours to widen where Paddle lacks a dtype."""
-    device = trial.selection.device
-    if device == "cpu" and trial.dtype not in kernel_dtypes("matmul", device):
-        raise NotApplicable(f"Paddle has no {trial.dtype} matmul on the CPU for the vendor's code")
+    device = case_run.dispatcher.device
+    if device == "cpu" and case_run.dtype not in kernel_dtypes("matmul", device):
+        raise NotApplicable(
+            f"Paddle has no {case_run.dtype} matmul on the CPU for the vendor's code"
+        )
 
 
 def assign(parameters: Parameters) -> None:
@@ -48,17 +50,17 @@ def assign(parameters: Parameters) -> None:
             overwrite(parameter, stored(values, dtype_name(parameter.dtype)))
 
 
-def check_intact(trial: Trial, parameters: Parameters) -> None:
+def check_intact(case_run: CaseRun, parameters: Parameters) -> None:
     for parameter, values in parameters:
         if not np.array_equal(to_array(parameter), values):
-            trial.report(Finding(str(trial.running), ["a parameter has been overwritten"]))
+            case_run.report(Finding(str(case_run.running), ["a parameter has been overwritten"]))
 
 
 def used(
-    trial: Trial, forward: Callable[[Tensor], Tensor], x: Tensor, parameters: Parameters
+    case_run: CaseRun, forward: Callable[[Tensor], Tensor], x: Tensor, parameters: Parameters
 ) -> Tensor:
     """`forward(x)`: after a step with other parameters, or before another input, by variant."""
-    if trial.variant == "updated":
+    if case_run.variant == "updated":
         assign([(parameter, _reversed_inside(values)) for parameter, values in parameters])
         out = forward(_other_than(x))
         out.backward(paddle.ones_like(out))
@@ -66,7 +68,7 @@ def used(
             parameter.clear_gradient(False)
         assign(parameters)
     out = forward(x)
-    if trial.variant == "interleaved":
+    if case_run.variant == "interleaved":
         forward(_other_than(x))
     return out
 

@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from vendor_layers.columns import aligned
+from vendor_layers.core.text_table import aligned
 from vendor_layers.testing.kit import coverage
 from vendor_layers.testing.kit.cases import DTYPES
 from vendor_layers.testing.kit.session import FAILED, FELL_BACK, PASSED, SKIPPED, Session

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 from vendor_layers.errors import BackendError
 from vendor_layers.launch import Outcome, launch
+from vendor_layers.testing.emulator.variables import emulation_of
 from vendor_layers.testing.kit.cases import USUAL, Case
 
 PASSED, FELL_BACK, FAILED, SKIPPED = "passed", "fell back", "failed", "skipped"
@@ -52,7 +53,7 @@ class Setup:
 
 
 @dataclass
-class Verdict:
+class CaseVerdict:
     """One case, over all the ranks.
 
     Attributes:
@@ -70,10 +71,10 @@ class Verdict:
     sizes: Counter[str] = field(default_factory=Counter)
 
 
-def merge(results: Sequence[dict[str, Any]], groups: Sequence[int]) -> Verdict:
+def merge(results: Sequence[dict[str, Any]], groups: Sequence[int]) -> CaseVerdict:
     """`groups` gives the first rank of each rank's tensor group."""
     if all("skipped" in result for result in results):
-        return Verdict(SKIPPED, [results[0]["skipped"]])
+        return CaseVerdict(SKIPPED, [results[0]["skipped"]])
     # Ranks that share the calls out may each find one that fails.
     call = min(filter(None, (result.get("call") for result in results)), key=len, default=None)
     problems: dict[str, list[int]] = {}
@@ -97,9 +98,11 @@ def merge(results: Sequence[dict[str, Any]], groups: Sequence[int]) -> Verdict:
         sizes |= Counter(result.get("sizes"))
     if problems:
         reasons = [f"rank {','.join(map(str, on))}: {problem}" for problem, on in problems.items()]
-        return Verdict(FAILED, reasons, error, ran, call, calls, sizes)
+        return CaseVerdict(FAILED, reasons, error, ran, call, calls, sizes)
     fallbacks = sorted({reason for result in results for reason in result["fallbacks"]})
-    return Verdict(FELL_BACK if fallbacks else PASSED, fallbacks, error, ran, None, calls, sizes)
+    return CaseVerdict(
+        FELL_BACK if fallbacks else PASSED, fallbacks, error, ran, None, calls, sizes
+    )
 
 
 class Session:
@@ -108,14 +111,16 @@ class Session:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.report: dict[str, Any] = {}
-        self.verdicts: dict[Case, Verdict] = {}
+        self.verdicts: dict[Case, CaseVerdict] = {}
 
     def run(self, cases: Sequence[Case]) -> None:
         """After a hang or a crash, new ranks go on from the next case."""
         for _ in range(_MOST_LAUNCHES):
             if remaining := [case for case in cases if case not in self.verdicts]:
                 self._launch(remaining)
-        gave_up = Verdict(FAILED, [f"not run: the ranks hung or crashed {_MOST_LAUNCHES} times"])
+        gave_up = CaseVerdict(
+            FAILED, [f"not run: the ranks hung or crashed {_MOST_LAUNCHES} times"]
+        )
         self.verdicts |= {case: gave_up for case in cases if case not in self.verdicts}
 
     def _launch(self, cases: Sequence[Case]) -> None:
@@ -129,7 +134,7 @@ class Session:
                 [Path(__file__).with_name("worker.py"), name],
                 setup.ranks,
                 devices=setup.devices,
-                emulate=setup.emulate,
+                emulation=emulation_of(setup.emulate),
                 variables=variables,
                 timeout=_START_UP_SECONDS + setup.timeout * len(cases),
                 grace=1.0,
@@ -151,7 +156,7 @@ class Session:
             if any(len(log) == position + 1 and log[-1].get("raised") for log in logs):
                 return  # that rank left on purpose, so the next case is not to blame
 
-    def _unfinished(self, outcome: Outcome, logs: list[list[Any]], position: int) -> Verdict:
+    def _unfinished(self, outcome: Outcome, logs: list[list[Any]], position: int) -> CaseVerdict:
         stuck = [rank for rank, log in enumerate(logs) if len(log) <= position]
         reasons = [
             f"rank {rank}: {problem}"
@@ -160,8 +165,10 @@ class Session:
             for problem in result.get("problems", ())
         ]
         if any("Timeout (" in text for text in outcome.stderr):  # faulthandler's heading
-            return Verdict(FAILED, [f"rank(s) {stuck} hung for {self.setup.timeout:g} s", *reasons])
-        return Verdict(FAILED, reasons or [outcome.failure])
+            return CaseVerdict(
+                FAILED, [f"rank(s) {stuck} hung for {self.setup.timeout:g} s", *reasons]
+            )
+        return CaseVerdict(FAILED, reasons or [outcome.failure])
 
 
 def _read_lines(file: Path) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ _RANDOM_CALLS = 24
 _BULK = 8  # a few random calls are this many times larger, and large in every axis
 
 
-class Plan(NamedTuple):
+class SweepPlan(NamedTuple):
     """One call of a family. `seed` decides its values, and its options unless it is `plain`."""
 
     sizes: dict[str, int]
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     plain: bool = False
 
 
-def along(family: Family, axis: str, chance: random.Random) -> Iterator[Plan]:
+def along(family: Family, axis: str, chance: random.Random) -> Iterator[SweepPlan]:
     most = family.axes[axis].most
     for size in [*(n for n in _LADDER if n < most), *[most] * (1 + _AT_THE_TOP)]:
         sizes = {name: chance.choice(other.usual) for name, other in family.axes.items()}
@@ -38,17 +38,19 @@ def along(family: Family, axis: str, chance: random.Random) -> Iterator[Plan]:
         for name in chance.sample(list(sizes), len(sizes)):
             if name != axis and family.elements(**sizes) > _ELEMENTS:
                 sizes[name] = min(family.axes[name].usual)
-        yield Plan(sizes, chance.getrandbits(32))
+        yield SweepPlan(sizes, chance.getrandbits(32))
 
 
-def plainest(family: Family, axis: str, plan: Plan) -> Plan | None:
+def plainest(family: Family, axis: str, plan: SweepPlan) -> SweepPlan | None:
     """The call of this size that a kernel with many limits is likeliest to take."""
     sizes = {name: other.usual[0] for name, other in family.axes.items()}
     sizes[axis] = plan.sizes[axis]
-    return Plan(sizes, plan.seed, True) if family.elements(**sizes) <= _BULK * _ELEMENTS else None
+    return (
+        SweepPlan(sizes, plan.seed, True) if family.elements(**sizes) <= _BULK * _ELEMENTS else None
+    )
 
 
-def at_random(family: Family, chance: random.Random) -> Iterator[Plan]:
+def at_random(family: Family, chance: random.Random) -> Iterator[SweepPlan]:
     for index in range(_RANDOM_CALLS):
         is_bulk, is_aligned = index >= _RANDOM_CALLS - 4, index % 4 > 1
         sizes = {
@@ -62,14 +64,14 @@ def at_random(family: Family, chance: random.Random) -> Iterator[Plan]:
             sizes[name] = sizes[name] * 2 // 3
         if is_aligned:  # a kernel's fast path may ask for whole tiles in every axis
             sizes = {name: 2 ** int(math.log2(size)) for name, size in sizes.items()}
-        yield Plan(sizes, chance.getrandbits(32))
+        yield SweepPlan(sizes, chance.getrandbits(32))
 
 
-def shrink(plan: Plan, fails: Callable[[Plan], bool]) -> None:
+def shrink(plan: SweepPlan, fails: Callable[[SweepPlan], bool]) -> None:
     """Shrinks one axis after another, and then the options. The last call that fails is it."""
     for axis in sorted(plan.sizes, key=plan.sizes.__getitem__, reverse=True):
 
-        def resized(size: int, plan: Plan = plan, axis: str = axis) -> Plan:
+        def resized(size: int, plan: SweepPlan = plan, axis: str = axis) -> SweepPlan:
             return plan._replace(sizes=plan.sizes | {axis: size})
 
         passing, failing = 0, plan.sizes[axis]

@@ -17,12 +17,13 @@ import paddle
 from vendor_layers import mpu
 from vendor_layers.backend import OPERATIONS
 from vendor_layers.comm import rendezvous
+from vendor_layers.diagnostics.report import explain
 from vendor_layers.errors import CollectiveError, FallbackWarning, VendorLayersError
 from vendor_layers.layers import PORTABLE
 from vendor_layers.paddle_internals.groups import all_ranks
-from vendor_layers.report import explain
 from vendor_layers.resolver import resolve
 from vendor_layers.testing.kit import cases, check_axes
+from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable, summary
 from vendor_layers.testing.kit.check_collectives import check_collective, check_integers
 from vendor_layers.testing.kit.check_layers import check_linear
 from vendor_layers.testing.kit.check_loss_terms import check_loss_terms
@@ -35,10 +36,9 @@ from vendor_layers.testing.kit.check_vocabulary import (
     check_loss,
     check_parallel_matmul,
 )
-from vendor_layers.testing.kit.trial import NotApplicable, Trial, summary
 from vendor_layers.testing.kit.views import has_views
 
-_CHECKS: dict[str, Callable[[Trial], None]] = {
+_CHECKS: dict[str, Callable[[CaseRun], None]] = {
     **dict.fromkeys(cases.COLLECTIVES, check_collective),
     **dict.fromkeys(cases.INTEGERS, check_integers),
     **dict.fromkeys(cases.MAPPINGS, check_mapping),
@@ -57,22 +57,22 @@ _AGREEMENT_SECONDS = 2.0
 
 def _run(case: cases.Case, effort: str = cases.QUICK, seed: int = 0) -> tuple[dict[str, Any], bool]:
     """The result, and whether the ranks are still in step."""
-    trial = Trial(case, effort, seed)
+    case_run = CaseRun(case, effort, seed)
     try:
-        if trial.quick and case.is_slow:
+        if case_run.quick and case.is_slow:
             raise NotApplicable("--quick leaves out sweeps, random calls and large sizes")
-        if case.dtype == "float64" and trial.selection.device not in _WITH_FLOAT64:
+        if case.dtype == "float64" and case_run.dispatcher.device not in _WITH_FLOAT64:
             raise NotApplicable("float64 is checked only on the CPU and on GPUs")
         with np.errstate(all="ignore"):  # references meet NaN and overflow on purpose
-            _CHECKS.get(case.subject, check_operation)(trial)
+            _CHECKS.get(case.subject, check_operation)(case_run)
     except NotApplicable as reason:
         return {"skipped": str(reason)}, True
     except Exception as error:  # a backend under test can raise anything
         traceback.print_exc()
-        call = trial.call or (None if trial.running is None else str(trial.running))
-        result = {"problems": [*trial.problems, summary(error)], "call": call, "raised": True}
+        call = case_run.call or (None if case_run.running is None else str(case_run.running))
+        result = {"problems": [*case_run.problems, summary(error)], "call": call, "raised": True}
         return result, not isinstance(error, CollectiveError) and _all_raised(case)
-    return trial.result(), True
+    return case_run.result(), True
 
 
 def _all_raised(case: cases.Case) -> bool:
@@ -86,9 +86,9 @@ def _all_raised(case: cases.Case) -> bool:
 
 def _claims() -> list[str]:
     """The operations and layers for which the backend has code of its own."""
-    selection = resolve()
-    operations = [name for name in OPERATIONS if isinstance(selection.implementations[name], str)]
-    chosen = {name: selection.backend.layer(name, ours) for name, ours in PORTABLE.items()}
+    dispatcher = resolve()
+    operations = [name for name in OPERATIONS if isinstance(dispatcher.implementations[name], str)]
+    chosen = {name: dispatcher.backend.layer(name, ours) for name, ours in PORTABLE.items()}
     own = [
         name for name, cls in chosen.items() if isinstance(cls, type) and cls is not PORTABLE[name]
     ]

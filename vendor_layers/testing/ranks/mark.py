@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
-from vendor_layers.layout import whole_number
 
 HELP = (
     "ranks(*counts, tensor=None, initialize=True, emulate=None, devices=None, retrofit=False, "
@@ -33,7 +33,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Case:
+class RankCase:
     launch: Launch
     tensor: int
     timeout: float
@@ -53,7 +53,7 @@ def _cases(
     retrofit: bool = False,
     env: Any = None,
     timeout: float = 300,
-) -> list[Case]:
+) -> list[RankCase]:
     if not counts:
         raise UsageError("Give a number of ranks, as in @pytest.mark.ranks(2, 3).")
     for count in counts:
@@ -61,14 +61,14 @@ def _cases(
         if tensor is not None and ranks % whole_number("tensor", tensor):
             raise UsageError(f"tensor={tensor} does not divide {ranks} ranks.")
     launches = [Launch(count, initialize, emulate, devices, retrofit, env) for count in counts]
-    return [Case(launch, tensor or launch.ranks, timeout) for launch in launches]
+    return [RankCase(launch, tensor or launch.ranks, timeout) for launch in launches]
 
 
-def case_of(item: pytest.Item | None) -> Case | None:
+def case_of(item: pytest.Item | None) -> RankCase | None:
     return getattr(getattr(item, "callspec", None), "params", {}).get(PARAMETER)
 
 
-def cases_of(test: pytest.Item) -> list[Case]:
+def cases_of(test: pytest.Item) -> list[RankCase]:
     """From all the marks of the nearest node that has any: the test, its class or its module."""
     marks = list(test.iter_markers_with_node("ranks"))
     nearest = [mark for node, mark in marks if node is marks[0][0]]

@@ -1,4 +1,4 @@
-"""The hooks. A marked test is collected and reported here, and runs on a crew of ranks."""
+"""The hooks. A marked test is collected and reported here, and runs on a pool of ranks."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 
 import pytest
 
-from vendor_layers.testing.ranks.crew import Crew, Report
 from vendor_layers.testing.ranks.mark import HELP, PARAMETER, RANK_PLUGIN, Launch, case_of, cases_of
+from vendor_layers.testing.ranks.rank_pool import RankPool, Report
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", HELP)
     if not config.pluginmanager.has_plugin(RANK_PLUGIN):
-        config.pluginmanager.register(_Dispatcher())
+        config.pluginmanager.register(_CaseRunner())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -48,9 +48,9 @@ def _share_a_launch(first: pytest.Item, second: pytest.Item | None) -> bool:
     return mine.launch == theirs.launch and first.path.parent == second.path.parent
 
 
-class _Dispatcher:
+class _CaseRunner:
     def __init__(self) -> None:
-        self._crew: Crew | None = None
+        self._pool: RankPool | None = None
         self._following: str | None = None
         self._report: Report | None = None
 
@@ -65,7 +65,7 @@ class _Dispatcher:
         try:
             return (yield)
         finally:
-            if self._crew and not (shared and self._crew.in_step):
+            if self._pool and not (shared and self._pool.in_step):
                 self.pytest_sessionfinish()
 
     @pytest.hookimpl(tryfirst=True)
@@ -73,12 +73,12 @@ class _Dispatcher:
         case = case_of(pyfuncitem)
         if case is None:
             return None
-        if self._crew is None:
+        if self._pool is None:
             sharing = [i for i in pyfuncitem.session.items if _share_a_launch(pyfuncitem, i)]
             files = list(dict.fromkeys(item.path for item in sharing))
-            self._crew = Crew(case.launch, pyfuncitem.config, files)
+            self._pool = RankPool(case.launch, pyfuncitem.config, files)
         try:
-            self._report = self._crew.run(pyfuncitem.nodeid, case, self._following)
+            self._report = self._pool.run(pyfuncitem.nodeid, case, self._following)
         except SystemExit as signalled:  # which pytest would take for a failure, and go on
             pytest.exit("ended by a signal", int(signalled.code or 1))
         return True
@@ -95,6 +95,6 @@ class _Dispatcher:
         return report
 
     def pytest_sessionfinish(self) -> None:
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            crew.close()
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()

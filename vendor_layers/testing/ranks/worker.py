@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 from vendor_layers.testing.ranks import mailbox
 from vendor_layers.testing.ranks.mark import RANK_PLUGIN, case_of
 

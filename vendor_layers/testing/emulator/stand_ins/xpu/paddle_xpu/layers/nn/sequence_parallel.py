@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 
-from vendor_layers import settings
+from vendor_layers.core import settings
 from vendor_layers.errors import UsageError
 
 from ... import calls
@@ -31,7 +31,7 @@ class _Row(sequence_parallel_utils.RowSequenceParallelLinear):
 
 
 def _export() -> None:
-    spelling = settings.word("VENDOR_LAYERS_EMULATED_SPELLING") or "prefixed"
+    spelling = settings.env_lower("VENDOR_LAYERS_EMULATED_SPELLING") or "prefixed"
     if spelling not in _PREFIXES:
         raise UsageError(
             f"VENDOR_LAYERS_EMULATED_SPELLING={spelling!r} is not known. Use prefixed or plain."

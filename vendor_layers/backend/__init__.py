@@ -1,0 +1,19 @@
+"""The contract that a vendor implements.
+
+A backend overrides only what its device does better. The core owns parameters, bias, reshaping
+and gradients, and runs whatever a backend lacks or declines on the portable path.
+"""
+
+from vendor_layers.backend.contract import FUSED_COLLECTIVES, OPERATIONS, AdamWStep, Backend, Device
+from vendor_layers.backend.recording import Recording
+from vendor_layers.backend.refusal import Refusal
+
+__all__ = [
+    "FUSED_COLLECTIVES",
+    "OPERATIONS",
+    "AdamWStep",
+    "Backend",
+    "Device",
+    "Recording",
+    "Refusal",
+]

@@ -1,0 +1,251 @@
+"""`Backend`: every method that a vendor may override."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from vendor_layers.backend.recording import Recording
+from vendor_layers.backend.refusal import Refusal
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+    from vendor_layers.comm import Communicator
+    from vendor_layers.paddle_internals.groups import Group
+
+
+FUSED_COLLECTIVES = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
+"""The names of the products that are fused with a collective."""
+OPERATIONS = [
+    "matmul",
+    *FUSED_COLLECTIVES,
+    "fused_matmul_bias",
+    "accumulate_weight_gradient",
+    "parallel_matmul",
+    "cross_entropy_terms",
+    "matmul_operand",
+    "embedding_gradient",
+    "sum_of_squares",
+    "adamw",
+]
+"""The operations' names, to read only: the core's own, then each that `ops` has declared."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where Paddle puts new tensors: "cpu", "gpu", "rocm", "xpu" or a plug-in's type."""
+
+    type: str
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class AdamWStep:
+    """One update's settings. The powers are the betas' at this step, for the bias corrections.
+
+    Attributes:
+        scale: What the gradient is first multiplied by, in place: its unscaling and clipping.
+        decay: The parameter is first multiplied by `1 - rate * decay`.
+    """
+
+    scale: float
+    rate: float
+    decay: float
+    beta1: float
+    beta2: float
+    beta1_power: float
+    beta2_power: float
+    epsilon: float
+
+
+class Backend:
+    """A device's fast paths. Register a subclass in the entry-point group `vendor_layers.backends`.
+
+    An operation returns its result or a `Refusal`. One that communicates must decide before it
+    does, from what all ranks know alike: the core passes it equal shapes on every rank.
+    Exceptions propagate; a failed call is never retried on another path.
+
+    Attributes:
+        name: The entry point's name, which the resolver fills in.
+        devices: The device types on which this backend is chosen automatically. Empty means any.
+        priority: The highest usable backend wins. The built-in ones are 10 or lower.
+        regathers: Gather a sequence-parallel input again in backward instead of keeping it.
+    """
+
+    name: str = ""
+    devices: ClassVar[tuple[str, ...]] = ()
+    priority: ClassVar[int] = 100
+    regathers: bool = False
+
+    def probe(self, device: Device) -> Refusal | None:
+        """Say why this backend cannot run on `device`, or return None and get ready to."""
+        if self.devices and device.type not in self.devices:
+            return Refusal(f"it serves {', '.join(self.devices)}, and the device is {device.type}")
+        return None
+
+    def implementation(self, operation: str) -> str | Refusal | None:
+        """What runs `operation`, decided once after `probe`.
+
+        Returns a short label if this backend does, None if the portable path does by design, and
+        a `Refusal` if the portable path does because something is missing or broken.
+        """
+        overridden = getattr(type(self), operation, None) is not getattr(Backend, operation, None)
+        return self.name if overridden else None
+
+    def precision_refusal(self, precision: str) -> Refusal | None:
+        """Why `matmul` will run in float32 although it is asked for `precision`, if it will."""
+        return None
+
+    def notes(self) -> list[str]:
+        """Lines for `explain`, such as how to turn a fast path on."""
+        return []
+
+    def communicator(self, group: Group) -> Communicator:
+        """The collectives for a group of two or more ranks. Every member calls this together."""
+        from vendor_layers.comm import default_communicator  # here, since it imports Paddle
+
+        return default_communicator(group)
+
+    def layer(self, name: str, portable: type) -> type | Refusal:
+        """The class to hand out for a public layer name, given our portable one."""
+        return portable
+
+    def recording(self, lasting: Sequence[Tensor]) -> Recording | Refusal | None:
+        """A way to record one call of a `Replay`, or None if this backend has none.
+
+        `lasting` are the weights that the call may read: their values change, but not their place.
+        They are alive at every replay, so the recording need not keep them.
+        """
+        return None
+
+    def release_memory(self) -> None:
+        """Give back what the backend keeps for reuse."""
+
+    # Matmuls take 2-D tensors, possibly strided, and need no gradient.
+
+    def matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        transpose_a: bool,
+        transpose_b: bool,
+        bias: Tensor | None,
+        precision: str,
+    ) -> Tensor | Refusal:
+        """`a @ b + bias`. With `precision` "bfloat16", float32 operands may be rounded to it."""
+        raise NotImplementedError
+
+    def matmul_operand(self, x: Tensor, precision: str) -> Tensor | Refusal:
+        """A float32 matrix, rounded as `matmul` would round it. Only for reduced precisions.
+
+        A layer asks once for each operand of its forward and backward, and passes the results to
+        `matmul` and `accumulate_weight_gradient`, whose own results stay float32.
+        """
+        raise NotImplementedError
+
+    def all_gather_matmul(
+        self, x: Tensor, weight: Tensor, transpose_weight: bool, comm: Communicator
+    ) -> tuple[Tensor, Tensor] | Refusal:
+        """Gather the ranks' rows of `x`; return `(gathered @ weight, gathered)`."""
+        raise NotImplementedError
+
+    def matmul_reduce_scatter(
+        self, x: Tensor, weight: Tensor, transpose_weight: bool, comm: Communicator
+    ) -> Tensor | Refusal:
+        """Sum `x @ weight` over the ranks; return this rank's equal share of the rows."""
+        raise NotImplementedError
+
+    def matmul_all_reduce(
+        self, x: Tensor, weight: Tensor, transpose_weight: bool, comm: Communicator
+    ) -> Tensor | Refusal:
+        """Sum `x @ weight` over the ranks."""
+        raise NotImplementedError
+
+    def fused_matmul_bias(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | Refusal:
+        """`x @ weight + bias` in one kernel, for layers built with `fuse_matmul_bias=True`."""
+        raise NotImplementedError
+
+    def accumulate_weight_gradient(
+        self, x: Tensor, grad: Tensor, total: Tensor
+    ) -> Tensor | Refusal:
+        """Add `x.T @ grad` to `total` in place, for `mp_fused_linear_param_grad_add`."""
+        raise NotImplementedError
+
+    # These three take non-empty float32 tensors, and need no gradient.
+
+    def embedding_gradient(self, ids: Tensor, grad: Tensor, rows: int) -> Tensor | Refusal:
+        """`[rows, width]`, in which row `ids[t]` is the sum of the rows `t` of `grad`."""
+        raise NotImplementedError
+
+    def sum_of_squares(self, x: Tensor) -> Tensor | Refusal:
+        """Of shape `[1]`, for the norm of a gradient."""
+        raise NotImplementedError
+
+    def adamw(
+        self, parameter: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep
+    ) -> Tensor | Refusal:
+        """Update all four in place, as Paddle's AdamW does, and return `parameter`."""
+        raise NotImplementedError
+
+    # The operations below are differentiable: they record their own gradients.
+
+    def parallel_matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool, gather: bool
+    ) -> Tensor | Refusal:
+        """`mpu.parallel_matmul` on fleet's tensor group, for an evenly split weight."""
+        raise NotImplementedError
+
+    def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
+        """`[rows, 3]`: each row's log-sum-exp, its logit at `target` (0 for -1), and its sum.
+
+        The core first takes each row's peak out of it. To save that pass, accept a third argument,
+        `centred`, and if it is true return `[rows, 4]`: the terms of the row less its peak, and
+        the peak, which is a constant in backward. A row may then be all -inf, and so are its
+        log-sum-exp and peak. One whose terms get a zero gradient gets zeros, even if it holds NaN.
+        """
+        raise NotImplementedError
+
+    # A method with the name of any operation in `ops.declarations()` takes it over, with the
+    # arguments of its `portable` form: checked, non-empty, local tensors. These are some of them.
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
+        """Normalise the last axis. `weight` is 1-D; the result has the dtype of `x`."""
+        raise NotImplementedError
+
+    def add_rms_norm(
+        self, x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor, Tensor] | Refusal:
+        """`(y, rstd, x1 + x2)`. Without it, the core adds and then calls `rms_norm`."""
+        raise NotImplementedError
+
+    def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
+        """The tables have as many axes as `x`, each of its size or of size 1."""
+        raise NotImplementedError
+
+    def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
+        """`silu(x) * y`. If `y` is None, the two are the halves of the last axis of `x`."""
+        raise NotImplementedError
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        causal: bool,
+        mask: Tensor | None,
+        scale: float,
+    ) -> Tensor | Refusal:
+        """`mask` has four axes. `causal` aligns the last query with the last key."""
+        raise NotImplementedError
+
+    def moe_token_permute(self, tokens: Tensor, sources: Tensor) -> Tensor | Refusal:
+        """The rows `sources` of `tokens`. The core has sorted the expert ids."""
+        raise NotImplementedError
+
+    def moe_token_unpermute(
+        self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
+    ) -> Tensor | Refusal:
+        """`sorted_indices` is `[T, K]`, like `probs`. A row past the end counts as zeros."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Layouts, settings and other foundations. Nothing here imports Paddle."""

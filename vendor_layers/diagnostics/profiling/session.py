@@ -1,0 +1,70 @@
+"""Puts a timeline in place for a block, in the thread that enters it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from vendor_layers.comm import Communicator, mailboxes
+from vendor_layers.diagnostics.profiling.result import Profile, check_trace_path
+from vendor_layers.diagnostics.profiling.timeline import STEP, Timeline
+from vendor_layers.paddle_internals.interception import BACKWARD
+from vendor_layers.patching.interception import intercepted
+from vendor_layers.resolver import get_env_device
+from vendor_layers.training.reducer import GradientReducer
+
+_COLLECTIVES = (
+    *("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "send", "receive"),
+    *("start_all_reduce", "start_reduce_scatter", "gather_integers", "share_integers"),
+)
+_CHANNEL, _DOING = "profile", "the end of profile()"
+
+
+@contextmanager
+def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
+    """Time a block's compute, transfer and waiting, by layer and by rank. Every rank must enter.
+
+    It follows the thread that enters it. On an accelerator it waits for the device around every
+    layer and collective, so nothing overlaps, and the block is slower than without it.
+
+    Args:
+        trace: A file for the first rank to write, which Perfetto opens.
+
+    Yields:
+        A `Profile`, which every rank can print after the block.
+    """
+    if trace is not None:
+        check_trace_path(trace)
+    timeline = Timeline((lambda: None) if get_env_device() == "cpu" else paddle.device.synchronize)
+    result = Profile()
+    with ExitStack() as stack:
+        stack.callback(setattr, timeline, "is_over", True)
+        stack.enter_context(intercepted(nn.Layer, "__call__", timeline.call_layer))
+        stack.enter_context(intercepted(*BACKWARD, timeline.backward))
+        for name in ("step", "finish"):
+            stepping = functools.partial(timeline.during, STEP, "step")
+            stack.enter_context(intercepted(GradientReducer, name, stepping))
+        for name in _COLLECTIVES:
+            meeting = functools.partial(timeline.collective, name)
+            stack.enter_context(intercepted(Communicator, name, meeting))
+        timeline.begin()  # only now, since the first block takes time to patch
+        yield result
+    result.fill(_everyones(timeline.finish()))
+    if trace is not None and paddle.distributed.get_rank() == min(result.ranks):
+        result.write_trace(trace)
+
+
+def _everyones(mine: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    rank, ranks = paddle.distributed.get_rank(), range(paddle.distributed.get_world_size())
+    if len(ranks) == 1 or not paddle.distributed.is_initialized():
+        return {rank: mine}
+    heard = mailboxes.exchange(_CHANNEL, rank, ranks, json.dumps(mine), _DOING)
+    mailboxes.exchange(_CHANNEL, rank, ranks, "{}", _DOING)  # no rank leaves before all have read
+    return dict(enumerate(map(json.loads, heard)))

@@ -1,0 +1,5 @@
+"""Scaled dot-product attention, with its masks, its samples and its form over several ranks."""
+
+from vendor_layers.ops.attention.operation import attention
+
+__all__ = ["attention"]

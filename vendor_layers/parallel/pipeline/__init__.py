@@ -1,1 +1,0 @@
-"""Pipeline parallelism: what travels between stages. The schedules are fleet's."""

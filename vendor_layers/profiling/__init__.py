@@ -1,6 +1,0 @@
-"""`profile`: where the time goes, by layer and by rank. See docs/speed.md."""
-
-from vendor_layers.profiling.result import Profile
-from vendor_layers.profiling.session import profile
-
-__all__ = ["Profile", "profile"]

@@ -1,0 +1,120 @@
+"""A chosen backend at work: dispatch to its operations, and its communicators."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from vendor_layers.backend import FUSED_COLLECTIVES, OPERATIONS, Backend, Device, Refusal
+from vendor_layers.comm import Communicator, rendezvous
+from vendor_layers.errors import BackendError, UsageError
+from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.resolver.fallbacks import Fallbacks
+from vendor_layers.resolver.registry import ProbeVerdict
+
+NO_ANSWER = Refusal("the backend returned None", "It should return a result or a Refusal.")
+
+
+class _Implementations(dict[str, str | Refusal | None]):
+    """What `Backend.implementation` answers, also for an operation that is declared later."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.kernels: dict[str, Callable[..., Any]] = {}
+        for name in OPERATIONS:
+            self.__missing__(name)
+
+    def __missing__(self, name: str) -> str | Refusal | None:
+        # A backend is not asked about an operation that it has never heard of.
+        kernel = getattr(self._backend, name, None)
+        self[name] = answer = None if kernel is None else self._backend.implementation(name)
+        if kernel is not None and isinstance(answer, str):
+            self.kernels[name] = kernel
+        return answer
+
+
+class Dispatcher:
+    """Everything decided for one device.
+
+    Attributes:
+        implementations: For each operation, what `Backend.implementation` answered.
+        has_matmuls: Whether the backend has a matmul, plain or fused with a collective.
+        centres_logits: Whether its `cross_entropy_terms` takes `centred`.
+        calls: How often the backend's own implementation of each operation has run.
+    """
+
+    def __init__(
+        self, device: Device, backend: Backend, verdicts: list[ProbeVerdict], fallbacks: Fallbacks
+    ) -> None:
+        self.device = device.type
+        self.device_index = device.index
+        self.backend = backend
+        self.verdicts = verdicts
+        self.fallbacks = fallbacks
+        self.implementations = _Implementations(backend)
+        self.has_matmuls = any(self.implementations[n] for n in ("matmul", *FUSED_COLLECTIVES))
+        self.centres_logits = "centred" in inspect.signature(backend.cross_entropy_terms).parameters
+        self.calls: Counter[str] = Counter()
+        self.communicators: dict[Group, Communicator] = {}
+        self._kernels = self.implementations.kernels
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Dispatcher:
+        return self  # copies of a layer share their process's backend
+
+    def attempt(self, operation: str, *arguments: Any) -> Any:
+        """The backend's result, or None if the caller must take the portable path."""
+        kernel = self._kernels.get(operation)
+        if kernel is None:
+            result = self.implementations[operation]
+            if result is None:
+                return None
+            if isinstance(result, str):  # asked just now
+                return self.attempt(operation, *arguments)
+        elif (result := kernel(*arguments)) is None:
+            result = NO_ANSWER
+        if isinstance(result, Refusal):
+            self.fallbacks.record(operation, result)
+            return None
+        self.calls[operation] += 1
+        return result
+
+    def decline(self, operation: str, refusal: Refusal) -> None:
+        """Record that the core keeps a call from the backend, if the backend would have run it."""
+        if self.implementations[operation] is not None:
+            self.fallbacks.record(operation, refusal)
+
+    def communicator(self, group: Group) -> Communicator:
+        """The group's collectives. The first call waits for every member."""
+        comm = self.communicators.get(group)
+        if comm is None:
+            if group.rank < 0:
+                raise UsageError(
+                    f"This process is not one of the group's ranks {group.ranks}. "
+                    "Pass the group that it belongs to."
+                )
+            self._check_agreement(group)
+            comm = self.backend.communicator(group)
+            if comm.fallback is not None:
+                self.fallbacks.record("collectives", comm.fallback)
+            self.communicators[group] = comm
+        return comm
+
+    def close_communicators(self) -> None:
+        while self.communicators:
+            self.communicators.popitem()[1].close()
+
+    def _check_agreement(self, group: Group) -> None:
+        choice = f"backend {self.backend.name} on {self.device}"
+        if fused := [name for name in FUSED_COLLECTIVES if name in self._kernels]:
+            choice += " with " + ", ".join(f"{n} ({self.implementations[n]})" for n in fused)
+        if self.backend.regathers:
+            choice += ", gathering again in backward"
+        choices = rendezvous.exchange(group, "the group's first collective", choice)
+        if len(set(choices)) > 1:
+            sides = "".join(f"\n  rank {r}: {c}" for r, c in zip(group.ranks, choices, strict=True))
+            raise BackendError(
+                f"The ranks chose differently:{sides}\nGive every rank the same packages and "
+                "variables; `vendor-layers explain` on each host shows why they differ."
+            )
