@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 import paddle
 import pytest
+import snapshots
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddleformers.nn.linear import Linear
@@ -13,7 +14,6 @@ from paddleformers.nn.mlp import MLP
 from paddleformers.peft import LoRAConfig, LoRAModel
 from paddleformers.transformers import LlamaConfig, LlamaForCausalLM, Phi3Config
 from paddleformers.transformers.phi3.modeling import Phi3MLP
-from retrofit import snapshots
 from safetensors.numpy import save_file
 
 import vendor_layers

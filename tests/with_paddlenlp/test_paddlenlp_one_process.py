@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+import snapshots
 import tiny_models as tiny
 from paddlenlp import transformers
 from paddlenlp.transformers import linear_utils
-from retrofit import snapshots
 
 import vendor_layers
 from vendor_layers import resolver
