@@ -44,30 +44,44 @@ plugins:
             show_root_heading: true
             show_source: false
 
-# docs/site_hooks.py makes index.md, zh-CN.md and the API reference.
+# docs/site_hooks.py makes index.md, zh-CN.md, changelog.md and the API reference.
 nav:
   - Overview: index.md
   - 简体中文: zh-CN.md
-  - Three paths:
-      - Fine-tune a published model: fine-tuning.md
-      - Will it run on Ascend?: ascend.md
-      - Bring up a new chip: new-chip.md
-  - Models:
-      - models.md
-      - meshes.md
-      - paddlenlp.md
-      - operations.md
-      - checkpoints.md
-      - long-runs.md
-      - speed.md
-      - performance.md
-  - Devices:
-      - selection.md
-      - backends.md
-      - emulator.md
-      - writing-a-backend.md
-      - kit.md
-      - patch-tables.md
+  - Guides:
+      - guides/models.md
+      - guides/training.md
+      - guides/meshes.md
+      - guides/fine-tuning.md
+      - guides/paddlenlp.md
+      - guides/checkpoints.md
+      - guides/long-runs.md
+      - guides/speed.md
+      - guides/ascend.md
+      - guides/new-chip.md
+      - guides/writing-a-backend.md
+  - Reference:
+      - reference/glossary.md
+      - reference/layers.md
+      - reference/gradients.md
+      - reference/meshes.md
+      - reference/operations.md
+      - reference/fine-tuning.md
+      - reference/paddlenlp.md
+      - reference/checkpoints.md
+      - reference/checkpoint-commands.md
+      - reference/checkpoint-format.md
+      - reference/launcher.md
+      - reference/testing.md
+      - reference/profile-and-replay.md
+      - reference/performance.md
+      - reference/selection.md
+      - reference/backends.md
+      - reference/emulator.md
+      - reference/backend-contract.md
+      - reference/conformance.md
+      - reference/patch-tables.md
   - The project:
       - architecture.md
       - compatibility.md
+      - changelog.md

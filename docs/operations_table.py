@@ -1,4 +1,4 @@
-"""Writes the table of docs/operations.md from the operations' declarations. `make docs` runs it."""
+"""Writes the table of reference/operations.md from the declarations. `make docs` runs it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vendor_layers import ops
 
-PAGE = Path(__file__).with_name("operations.md")
+PAGE = Path(__file__).parent / "reference" / "operations.md"
 HEADING = "| Operation | Result | A backend's method takes |\n|---|---|---|\n"
 
 

@@ -1,4 +1,4 @@
-"""MkDocs hooks: the READMEs as pages, the API reference, and a page for each linked source file.
+"""MkDocs hooks that add pages: the READMEs, the changelog, the API and each linked source file.
 
 A warning fails the build.
 """
@@ -17,7 +17,11 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT = Path(__file__).parent.parent
-READMES = {"README.md": "index.md", "README.zh-CN.md": "zh-CN.md"}
+ROOT_PAGES = {
+    "README.md": "index.md",
+    "README.zh-CN.md": "zh-CN.md",
+    "CHANGELOG.md": "changelog.md",
+}
 BACKENDS = sorted(path.parent.name for path in ROOT.glob("backends/*/__init__.py"))
 # The modules that docs/compatibility.md calls public, under the page that shows them.
 REFERENCE = {
@@ -96,23 +100,25 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     """Links are written for a checkout. Those that leave docs/ get a page to lead to."""
     sources: dict[str, Path] = {}
 
-    def relinked(page: Path) -> str:
-        def target(match: re.Match[str]) -> str:
-            folder = page.parent.relative_to(ROOT).as_posix()
-            path = posixpath.normpath(posixpath.join(folder, match[1]))
-            if path in READMES or path.startswith("docs/"):
-                return READMES.get(path, path.removeprefix("docs/"))
-            uri = f"source/{path.removeprefix('.')}.md"
-            if (ROOT / path).exists():  # or else MkDocs reports the link
-                sources[uri] = ROOT / path
-            return uri
+    def uri_of(path: str) -> str:
+        if path in ROOT_PAGES or path.startswith("docs/"):
+            return ROOT_PAGES.get(path, path.removeprefix("docs/"))
+        uri = f"source/{path.removeprefix('.')}.md"
+        if (ROOT / path).exists():  # or else MkDocs reports the link
+            sources[uri] = ROOT / path
+        return uri
 
-        return LINK.sub(target, page.read_text("utf-8"))
+    def relinked(page: str) -> str:
+        def target(match: re.Match[str]) -> str:
+            path = posixpath.normpath(posixpath.join(posixpath.dirname(page), match[1]))
+            return posixpath.relpath(uri_of(path), posixpath.dirname(uri_of(page)) or ".")
+
+        return LINK.sub(target, (ROOT / page).read_text("utf-8"))
 
     for file in files.documentation_pages():
-        file.content_string = relinked(ROOT / "docs" / file.src_uri)
-    for name, uri in READMES.items():
-        files.append(File.generated(config, uri, content=relinked(ROOT / name)))
+        file.content_string = relinked(f"docs/{file.src_uri}")
+    for name, uri in ROOT_PAGES.items():
+        files.append(File.generated(config, uri, content=relinked(name)))
     for uri, path in sources.items():
         text = f"---\nsearch:\n  exclude: true\n---\n\n{source_page(path)}"
         files.append(File.generated(config, uri, content=text, inclusion=InclusionLevel.NOT_IN_NAV))

@@ -35,4 +35,4 @@ def test_no_backend_has_a_branch_for_the_emulator():
 
 @pytest.mark.parametrize("flag", ["FLAGS_npu_jit_compile", "FLAGS_use_stride_kernel"])
 def test_the_docs_give_the_flags_that_ascends_image_turns_off(flag):
-    assert f"{flag}=0" in (ranks.TESTS.parent / "docs" / "backends.md").read_text()
+    assert f"{flag}=0" in (ranks.TESTS.parent / "docs/reference/backends.md").read_text()

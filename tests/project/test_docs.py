@@ -23,7 +23,7 @@ import ranks
 ROOT = ranks.TESTS.parent
 README, CHINESE = ROOT / "README.md", ROOT / "README.zh-CN.md"
 # The benchmarks' commands are all that performance.md has, and CI measures no speed.
-PAGES = [README, *sorted(p for p in (ROOT / "docs").glob("*.md") if p.stem != "performance")]
+PAGES = [README, *sorted(p for p in (ROOT / "docs").rglob("*.md") if p.stem != "performance")]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -54,9 +54,13 @@ def code_in(page, language):
     return [b.code for b in blocks(page) if b.language == language and b.runs_here and not b.file]
 
 
+def name_of(page):
+    return f"{page.parent.name}-{page.stem}" if page.parent.parent == ROOT / "docs" else page.stem
+
+
 def pages_with(language):
     pages = [page for page in PAGES if code_in(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+    return pytest.mark.parametrize("page", pages, ids=name_of)
 
 
 @pytest.mark.ranks(1, 2, initialize=False)
@@ -66,15 +70,16 @@ def test_the_python_runs(page, shared_path, monkeypatch):
 
     monkeypatch.chdir(shared_path)
     names = {"__name__": "__main__"}
-    for code in code_in(page, "python"):
-        mpu.destroy_model_parallel()
+    for index, code in enumerate(code_in(page, "python")):
+        if index == 0 or "initialize_model_parallel" in code:  # any other continues a script
+            mpu.destroy_model_parallel()
         exec(compile(code, page.name, "exec"), names)
     assert names.keys() & {"vl", "ops", "patching"}
 
 
 @pages_with("sh")
 def test_the_commands_run(page, tmp_path):
-    """If a `text` block follows the commands, their output must have its lines."""
+    """If a `text` block follows the commands, their output must have its lines but `...`."""
     shutil.copytree(ranks.EXAMPLES, tmp_path / "examples")
     shutil.copy(ROOT / "LICENSE", tmp_path / "book.txt")
     installed = str(tmp_path / "installed")
@@ -98,11 +103,11 @@ def test_the_commands_run(page, tmp_path):
             continue
         elif block.language == "text" and output is not None:
             for line in block.code.splitlines():
-                assert " ".join(line.split()) in output
+                assert line == "..." or " ".join(line.split()) in output
         output = None
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_no_block_is_left_out(page):
     for block in blocks(page):
         assert block.run_by or block.language in ("python", "sh", "text", "json", "toml")
@@ -116,7 +121,7 @@ def test_no_block_is_left_out(page):
 
 def test_the_backend_in_the_docs_is_the_one_that_is_certified():
     source = (ranks.EXAMPLES / "numpy_backend" / "numpy_backend.py").read_text()
-    assert blocks(ROOT / "docs" / "writing-a-backend.md")[0].code == source
+    assert blocks(ROOT / "docs" / "guides" / "writing-a-backend.md")[0].code == source
 
 
 def test_the_readmes_have_the_same_code_links_and_figures():

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.ranks(2, initialize=False, env={"VENDOR_LAYERS_STRICT":
 
 def read_manual():
     """By family, the first words of what the manual says of tensor and sequence parallel."""
-    page = (Path(__file__).parents[2] / "docs" / "paddlenlp.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "paddlenlp.md").read_text()
     section = page.partition("## Model families")[2].partition("\n#")[0]
     rows = re.findall(r"^\| (`.*?) \| (\w+).*? \| (\w+).*? \|", section, re.MULTILINE)
     return {name: tuple(says) for names, *says in rows for name in re.findall("`(.*?)`", names)}

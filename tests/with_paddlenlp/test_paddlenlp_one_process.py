@@ -192,7 +192,7 @@ def test_static_graphs_keep_paddlenlps_code():
 
 
 def test_the_guide_runs(tmp_path):
-    guide = (Path(__file__).parents[2] / "docs" / "paddlenlp.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs" / "guides" / "paddlenlp.md").read_text()
     blocks = re.findall(r"^```python\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)
     assert blocks
     for block in blocks:

@@ -1,4 +1,4 @@
-"""Checkpoints that load on any mesh. See docs/checkpoints.md.
+"""Checkpoints that load on any mesh. See docs/guides/checkpoints.md.
 
 Importing this package does not import Paddle: the offline commands live on it too.
 """

@@ -1,4 +1,4 @@
-"""`parallelize`: a plain Paddle model becomes a tensor-parallel one. See docs/fine-tuning.md."""
+"""`parallelize`: makes a plain Paddle model tensor-parallel. See docs/guides/fine-tuning.md."""
 
 from vendor_layers.plan.applying import parallelize
 from vendor_layers.plan.styles import Colwise, Head, Replicated, Rowwise, Vocabwise

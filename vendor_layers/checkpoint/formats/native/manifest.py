@@ -1,4 +1,4 @@
-"""manifest.json: our format's one record of what a checkpoint holds. See docs/checkpoints.md."""
+"""manifest.json, which says what a checkpoint holds. See docs/reference/checkpoint-format.md."""
 
 from __future__ import annotations
 
