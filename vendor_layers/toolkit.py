@@ -2,7 +2,7 @@
 
 from vendor_layers.backend import Backend
 from vendor_layers.comm.calls import CALL_BYTES, agree, rank_died, rank_stalled, readable
-from vendor_layers.comm.rendezvous import exchange
+from vendor_layers.comm.mailboxes import exchange
 from vendor_layers.core.layout import even_sizes
 from vendor_layers.core.lazy import showing_the_cause
 from vendor_layers.core.quant_formats import NF4_LEVELS

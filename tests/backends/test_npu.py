@@ -14,7 +14,7 @@ from support import close, draw, fill, reference, share, tensor, variables, whol
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.backends.npu import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.errors import BackendError
 from vendor_layers.mesh.parallel_group import ParallelGroup
 
@@ -174,7 +174,7 @@ def test_an_even_sequence_never_makes_the_host_wait():
     x = tensor(draw(8, 2, 256))
     with contextlib.ExitStack() as stack:
         reads = [(paddle.Tensor, name) for name in ("numpy", "item", "tolist", "cpu")]
-        for owner, name in [*reads, (rendezvous, "exchange")]:
+        for owner, name in [*reads, (mailboxes, "exchange")]:
             stack.enter_context(mock.patch.object(owner, name, side_effect=AssertionError(name)))
         row(column(mpu.scatter_to_sequence_parallel_region(x))).sum().backward()
     assert x.grad.shape == [8, 2, 256]

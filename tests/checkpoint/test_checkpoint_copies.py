@@ -14,12 +14,12 @@ from test_checkpoint_ranks import FOUR, RANK, barrier, use
 
 import vendor_layers as vl
 from vendor_layers import checkpoint, mpu
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.errors import CheckpointError
 
 
 def everyones(array):
-    return np.array(rendezvous.exchange(paddle.distributed.get_group(), "a test", array.tolist()))
+    return np.array(mailboxes.exchange(paddle.distributed.get_group(), "a test", array.tolist()))
 
 
 def version(path):

@@ -17,7 +17,7 @@ import vendor_layers as vl
 from vendor_layers import checkpoint, mpu
 from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.checkpoint.live.coordinator import Coordinator
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.errors import CheckpointError, CollectiveError
 from vendor_layers.mesh.axes import at_degree_one
 
@@ -39,7 +39,7 @@ def use(tensor, pipeline=1):
 
 
 def barrier():
-    rendezvous.exchange(paddle.distributed.get_group(), "a barrier", None)
+    mailboxes.exchange(paddle.distributed.get_group(), "a barrier", None)
 
 
 def two_more_steps(source):

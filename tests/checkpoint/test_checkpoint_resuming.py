@@ -11,7 +11,7 @@ import pytest
 from checkpoint_files import succeeds
 
 from vendor_layers import checkpoint, mpu
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.errors import CheckpointError, UsageError
 
 RANK = paddle.distributed.get_rank()
@@ -86,7 +86,7 @@ def test_an_optimizer_brings_the_streams_with_it(tmp_path):
 @pytest.mark.parametrize(("saved", "loaded"), [(2, 1), (1, 2)])
 def test_another_mesh_draws_nothing_again_and_keeps_its_ranks_apart(shared_path, saved, loaded):
     def everyones():
-        found = rendezvous.exchange(paddle.distributed.get_group(), "a test", draws())
+        found = mailboxes.exchange(paddle.distributed.get_group(), "a test", draws())
         return {name: [str(own[name]) for own in found] for name in found[0]}
 
     with at_tensor_degree(saved):
@@ -121,7 +121,7 @@ def test_data_ranks_that_drew_alike_part_once_they_are_seeded_apart(shared_path)
         paddle.seed(1)
         checkpoint.save(shared_path, *run)
         checkpoint.load(shared_path, *start())
-        masks = rendezvous.exchange(paddle.distributed.get_group(), "a test", draws()["default"])
+        masks = mailboxes.exchange(paddle.distributed.get_group(), "a test", draws()["default"])
     assert masks[0] != masks[1]
 
 

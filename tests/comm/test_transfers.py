@@ -1,6 +1,5 @@
 """Send, receive and all-to-all; threads; a backend's own transport; and what listens."""
 
-import json
 import random
 import threading
 import time
@@ -200,9 +199,9 @@ class OwnTransport(Communicator):
 
     def run_transfer(self, call, x, source, destination):
         self.carried.append("transfer")
-        text = json.dumps(x.tolist() if self.rank == source else None)
-        sent = mailboxes.exchange("a test", self.rank, [source, destination], text, "a test")[0]
-        x.copy_(paddle.to_tensor(json.loads(sent), x.dtype), True)
+        mine, ends = x.tolist() if self.rank == source else None, [source, destination]
+        sent = mailboxes.exchange_among(self.group, ends, "a test", mine, "a test")[0]
+        x.copy_(paddle.to_tensor(sent, x.dtype), True)
 
 
 @pytest.fixture

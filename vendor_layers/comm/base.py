@@ -99,7 +99,7 @@ class Communicator:
         self._in_use = threading.RLock()
         self._out_of_order: str | None = None
         # Now and not at first use, so that the others can tell if this rank dies.
-        mailboxes.open_own(group.ranks[self.rank])
+        mailboxes.mailbox()
 
     def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
         """The elementwise "sum", "max" or "min". `overwrite=True` lets it reuse `x`'s memory."""
@@ -287,7 +287,7 @@ class Communicator:
             return
         peer = source + destination - self.rank
         if self._paddles.is_gloo:
-            pair = mailboxes.gloo_pair(self.group, peer)
+            pair = mailboxes.mailbox().gloo_pair(self.group, peer)
             # A copy, because Paddle's view of a slice as bytes starts at the wrong place.
             flat = operators.reshape(x.detach().clone() if source == self.rank else x, [-1])
             self._use_library(

@@ -18,12 +18,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from vendor_layers.comm import calls, rendezvous
+from vendor_layers.comm import calls, mailboxes
 from vendor_layers.comm.base import Communicator, Sizes
 from vendor_layers.core import settings
 from vendor_layers.errors import CollectiveError
 from vendor_layers.paddle_internals.groups import Group
-from vendor_layers.paddle_internals.stores import STORE_ERRORS
 from vendor_layers.tensors.dtypes import cast
 from vendor_layers.tensors.views import take_rows
 
@@ -110,7 +109,9 @@ class GlooCommunicator(Communicator):
             return
         # Gloo's own error is "TIMEOUT" whatever happened, and names no rank.
         stalled = time.monotonic() >= deadline - _ROLL_CALL_SECONDS and cause is None
-        missing = rendezvous.roll_call(self.group, "failure", _ROLL_CALL_SECONDS)
+        roll_call = mailboxes.Board(self.group, "failure")
+        roll_call.post(None)
+        missing = roll_call.wait(_ROLL_CALL_SECONDS)
         doing = calls.readable(call)
         if not missing:
             raise CollectiveError(f"Gloo did not finish {doing}: {cause}") from cause
@@ -120,7 +121,4 @@ class GlooCommunicator(Communicator):
 
     def _alarm_raised(self) -> bool:
         """Whether another rank has seen a failure. Gloo tells only a dead rank's neighbours."""
-        try:
-            return len(rendezvous.Board(self.group, "failure").silent_ranks()) < self.size
-        except STORE_ERRORS:
-            return False  # rank 0 holds the store, and may have finished its own work
+        return len(mailboxes.Board(self.group, "failure").silent_ranks()) < self.size - 1

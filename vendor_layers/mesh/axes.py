@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from vendor_layers import resolver
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh import group_pool
 from vendor_layers.mesh.degrees import Degrees
@@ -215,7 +215,7 @@ def require_agreement(request: str) -> None:
     """Ranks that went on to make different groups would wait for each other in vain."""
     everyone = all_ranks()
     if everyone.nranks > 1:
-        requests = rendezvous.exchange(everyone, "mpu.initialize_model_parallel", request)
+        requests = mailboxes.exchange(everyone, "mpu.initialize_model_parallel", request)
         if len(set(requests)) > 1:
             sides = "".join(f"\n  rank {rank}: {asked}" for rank, asked in enumerate(requests))
             raise UsageError(
@@ -234,7 +234,7 @@ def start_fleet(degrees: Degrees) -> None:
         # fleet.init reseeds each rank at random. Shards must be slices of one weight, so keep
         # the user's seed, or else share the first rank's.
         sharing = all_ranks() if degrees.expert > 1 else current_mesh().group(TENSOR)
-        seeds = rendezvous.exchange(sharing, "initialisation", seed)
+        seeds = mailboxes.exchange(sharing, "initialisation", seed)
         random.seed_as_fleet_does(seeds[0] % 2**31 or 2**31)  # it takes 0 for no seed
         if len(set(seeds)) == 1:
             paddle.set_rng_state(random_state)

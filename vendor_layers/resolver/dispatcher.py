@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vendor_layers.backend import FUSED_COLLECTIVES, OPERATIONS, Backend, Device, Refusal
-from vendor_layers.comm import Communicator, rendezvous
+from vendor_layers.comm import Communicator, mailboxes
 from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.resolver.fallbacks import Fallbacks
@@ -111,7 +111,7 @@ class Dispatcher:
             choice += " with " + ", ".join(f"{n} ({self.implementations[n]})" for n in fused)
         if self.backend.regathers:
             choice += ", gathering again in backward"
-        choices = rendezvous.exchange(group, "the group's first collective", choice)
+        choices = mailboxes.exchange(group, "the group's first collective", choice)
         if len(set(choices)) > 1:
             sides = "".join(f"\n  rank {r}: {c}" for r, c in zip(group.ranks, choices, strict=True))
             raise BackendError(

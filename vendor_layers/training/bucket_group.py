@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable
 import paddle
 from paddle import Tensor
 
-from vendor_layers.comm.rendezvous import Quorum
+from vendor_layers.comm.quorum import Quorum
 from vendor_layers.mesh.checksums import checksum
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.tensors.dtypes import cast

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import paddle
 from paddle import Tensor
 
-from vendor_layers.comm.rendezvous import Board
+from vendor_layers.comm.mailboxes import Board
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, TENSOR, current_mesh
 from vendor_layers.mesh.checksums import checksum

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from paddle import Tensor
 
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.core.layout import Shard
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh.axes import AXES, CONTEXT, PARTS, PIPELINE, TENSOR, TENSOR_Y, current_mesh
@@ -151,7 +151,7 @@ class ReductionPlanner:
                     f"{name} is split over ranks {group.ranks}, which are not the tensor group. "
                     "That needs mpu.initialize_model_parallel(), with no pipeline or sep_degree."
                 )
-            places = rendezvous.exchange(world(), "the set-up of a GradientReducer", group.rank)
+            places = mailboxes.exchange(world(), "the set-up of a GradientReducer", group.rank)
             lists = [[r for r, p in enumerate(places) if p == place] for place in sorted({*places})]
             self._holders[group] = ParallelGroup(mesh.partition(lists))
         return self._holders[group]

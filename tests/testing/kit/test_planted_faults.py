@@ -13,7 +13,7 @@ from planted import FAULTS
 from support import variables
 
 from vendor_layers import mpu
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.testing.kit import cases, session, worker
 
 pytestmark = pytest.mark.ranks(2)
@@ -37,7 +37,7 @@ def failures(pattern):
     chosen = [case for case in cases.all_cases() if re.search(pattern, str(case))]
     assert chosen
     for case in chosen:
-        results = rendezvous.exchange(group, "a verdict", worker._run(case, cases.USUAL)[0])
+        results = mailboxes.exchange(group, "a verdict", worker._run(case, cases.USUAL)[0])
         verdict = session.merge(results, [0, 0])
         if verdict.status == session.FAILED:
             yield case, verdict

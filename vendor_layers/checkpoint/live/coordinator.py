@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +11,7 @@ import paddle
 from vendor_layers.comm import calls, mailboxes
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mesh.axes import AXES, DATA, current_mesh
-
-_CHANNEL = "checkpoint"
-
-
-@functools.cache
-def _connect(rank: int, size: int) -> None:
-    """While rank 0, which has the addresses, is sure to be there."""
-    mailboxes.exchange(_CHANNEL, rank, range(size), "{}", "a checkpoint's save or load")
+from vendor_layers.paddle_internals.groups import all_ranks
 
 
 class Coordinator:
@@ -45,7 +36,7 @@ class Coordinator:
         """Every rank's result of `step`, as JSON data. If one rank fails, all raise."""
         if self.size == 1:
             return [step()]
-        _connect(self.rank, self.size)
+        mailboxes.mailbox()  # now, so that the others can tell if this rank dies in the step
         try:
             result = step()
         except Exception as error:
@@ -58,11 +49,9 @@ class Coordinator:
         return [reply["result"] for reply in replies]
 
     def _exchange(self, activity: str, message: dict[str, Any]) -> list[dict[str, Any]]:
-        text, ranks = json.dumps(message | {"activity": activity}), range(self.size)
-        replies = list(
-            map(json.loads, mailboxes.exchange(_CHANNEL, self.rank, ranks, text, activity))
-        )
-        activities = [reply.get("activity", "its first save or load") for reply in replies]
+        mine = message | {"activity": activity}
+        replies = mailboxes.exchange(all_ranks(), "checkpoint", mine, activity)
+        activities = [reply["activity"] for reply in replies]
         if set(activities) != {activity}:
-            raise calls.disagreement(ranks, activities)
+            raise calls.disagreement(range(self.size), activities)
         return replies

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from paddle import nn
 from vendor_layers.comm import Communicator, mailboxes
 from vendor_layers.diagnostics.profiling.result import Profile, check_trace_path
 from vendor_layers.diagnostics.profiling.timeline import STEP, Timeline
+from vendor_layers.paddle_internals.groups import all_ranks
 from vendor_layers.paddle_internals.interception import BACKWARD
 from vendor_layers.patching.interception import intercepted
 from vendor_layers.resolver import get_env_device
@@ -24,7 +24,6 @@ _COLLECTIVES = (
     *("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "send", "receive"),
     *("start_all_reduce", "start_reduce_scatter", "gather_integers", "share_integers"),
 )
-_CHANNEL, _DOING = "profile", "the end of profile()"
 
 
 @contextmanager
@@ -62,9 +61,6 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
 
 
 def _everyones(mine: dict[str, Any]) -> dict[int, dict[str, Any]]:
-    rank, ranks = paddle.distributed.get_rank(), range(paddle.distributed.get_world_size())
-    if len(ranks) == 1 or not paddle.distributed.is_initialized():
-        return {rank: mine}
-    heard = mailboxes.exchange(_CHANNEL, rank, ranks, json.dumps(mine), _DOING)
-    mailboxes.exchange(_CHANNEL, rank, ranks, "{}", _DOING)  # no rank leaves before all have read
-    return dict(enumerate(map(json.loads, heard)))
+    if paddle.distributed.get_world_size() == 1 or not paddle.distributed.is_initialized():
+        return {paddle.distributed.get_rank(): mine}
+    return dict(enumerate(mailboxes.exchange(all_ranks(), "the end of profile()", mine)))

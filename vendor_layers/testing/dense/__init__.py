@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import (
     BATCH_AXES,
@@ -119,7 +119,7 @@ def _is_alike_along_context(batch: Any) -> bool:
 
 
 def _of_every_rank(value: Any) -> list[Any]:
-    return rendezvous.exchange(all_ranks(), "assert_matches_dense", value)
+    return mailboxes.exchange(all_ranks(), "assert_matches_dense", value)
 
 
 @contextmanager

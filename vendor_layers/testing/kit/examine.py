@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from vendor_layers import mpu
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.testing.kit import sweeps
 from vendor_layers.testing.kit.arrays import drawing
 from vendor_layers.testing.kit.call import INCOMING, Call
@@ -138,7 +138,7 @@ def _report_smallest(
         if not subject.communicates:
             return mine
         group = mpu.get_tensor_model_parallel_group()
-        return next(filter(None, rendezvous.exchange(group, "the kit's findings", mine)), None)
+        return next(filter(None, mailboxes.exchange(group, "the kit's findings", mine)), None)
 
     start = first_of_all(failed and failed[0])
     if start is None:

@@ -16,7 +16,7 @@ import paddle
 
 from vendor_layers import mpu
 from vendor_layers.backend import OPERATIONS
-from vendor_layers.comm import rendezvous
+from vendor_layers.comm import mailboxes
 from vendor_layers.diagnostics.report import explain
 from vendor_layers.errors import CollectiveError, FallbackWarning, VendorLayersError
 from vendor_layers.layers import PORTABLE
@@ -79,7 +79,7 @@ def _all_raised(case: cases.Case) -> bool:
     group = all_ranks() if case.subject in cases.AXES else mpu.get_tensor_model_parallel_group()
     if group.nranks == 1:
         return True
-    board = rendezvous.Board(group, f"kit/{case}")
+    board = mailboxes.Board(group, f"kit/{case}")
     board.post(None)
     return not board.wait(_AGREEMENT_SECONDS)
 
@@ -117,7 +117,7 @@ def main(folder: Path) -> None:
                 sys.exit(1)
         # Rank 0 holds the store, which the other groups may still need.
         if paddle.distributed.get_world_size() > 1:
-            rendezvous.exchange(paddle.distributed.get_group(0), "the end of the kit", None)
+            mailboxes.exchange(paddle.distributed.get_group(0), "the end of the kit", None)
         faulthandler.cancel_dump_traceback_later()
 
 
