@@ -160,11 +160,8 @@ class CpuBackend(Backend):
         weight = quantized.QuantizedOperand(self._kernels, codes, scales, width, starts)
         return _in_float32(functools.partial(weight.times, self._onednn, transpose), x)
 
-    def cross_entropy_terms(
-        self, logits: Tensor, target: Tensor, centred: bool = False
-    ) -> Tensor | Refusal:
-        kernel = functions.LossTerms(self._kernels, centred)
-        return refuse_unless_float32(logits) or kernel(logits, target)
+    def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
+        return refuse_unless_float32(logits) or functions.LossTerms(self._kernels)(logits, target)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
         out = _in_float32(functions.RmsNorm(self._kernels, epsilon), x, None, weight)

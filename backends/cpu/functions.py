@@ -181,23 +181,22 @@ class Swiglu(Kernel):
 class LossTerms(Kernel):
     label = "The parallel cross entropy"
 
-    def __init__(self, kernels: Kernels, centred: bool) -> None:
+    def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
-        self.centred = centred
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         logits, target = map(dense, inputs)
         rows, width = logits.shape
-        terms, statistics = empty([rows, 3 + self.centred]), empty([rows, 2])
+        terms, statistics = empty([rows, 4]), empty([rows, 2])
         pointers = map(address, (logits, target, terms, statistics))
-        self.kernels.cross_entropy_forward(*pointers, rows, width, self.centred)
+        self.kernels.cross_entropy_forward(*pointers, rows, width, True)
         return terms, (logits, target, statistics)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         shape = saved[0].shape
         grad, dlogits = dense(grads[0]), empty(shape)
         pointers = map(address, (*saved, grad, dlogits))
-        self.kernels.cross_entropy_backward(*pointers, *shape, self.centred)
+        self.kernels.cross_entropy_backward(*pointers, *shape, True)
         return dlogits, None
 
 

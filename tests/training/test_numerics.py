@@ -8,9 +8,9 @@ from meshes import NPU, TWO, use
 from support import close, draw, reference, share, tensor, variables
 
 import vendor_layers as vl
-from vendor_layers import mpu, ops, resolver
+from vendor_layers import mpu, ops
 from vendor_layers.backends.cpu import CpuBackend
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.mesh.parallel_group import ParallelGroup
 
 pytestmark = [TWO, NPU]
@@ -43,30 +43,12 @@ def test_a_constant_added_to_a_row_of_logits_changes_nothing(degree):
 
 
 @TWO
-def test_a_kernel_with_three_terms_gets_centred_logits(monkeypatch):
+def test_a_kernel_with_three_terms_is_refused_with_the_remedy(monkeypatch):
     use(mp=2)
     four = CpuBackend.cross_entropy_terms
-    monkeypatch.setattr(CpuBackend, "cross_entropy_terms", lambda self, x, ids: four(self, x, ids))
-    logits = (draw(2, 8) + 1e6).astype("float32")
-    with variables():
-        assert_loss(logits, logits.astype("float64") - 1e6, np.array([1, 7]), 0.1)
-        assert resolver.resolve().calls["cross_entropy_terms"] == 1
-
-
-@TWO
-def test_a_kernel_with_three_terms_never_gets_a_wholly_masked_row(monkeypatch):
-    def plain(self, logits, target):
-        is_target = (paddle.arange(logits.shape[1]) == target.unsqueeze(1)).astype(logits.dtype)
-        return paddle.stack([logits.logsumexp(1), (logits * is_target).sum(1), logits.sum(1)], 1)
-
-    use(mp=2)
-    monkeypatch.setattr(CpuBackend, "cross_entropy_terms", plain)
-    logits = draw(2, 8).astype("float32")
-    logits[0, 4:] = -np.inf
-    exact = np.maximum(logits, -1e4).astype("float64")
-    with variables():
-        assert_loss(logits, exact, np.array([1, 7]))
-        assert resolver.resolve().calls["cross_entropy_terms"] == 1
+    monkeypatch.setattr(CpuBackend, "cross_entropy_terms", lambda *given: four(*given)[:, :3])
+    with variables(), pytest.raises(BackendError, match=r"\[2, 3\], not \[2, 4\].*fourth column"):
+        mpu.vocab_parallel_cross_entropy(tensor(draw(2, 4)), paddle.to_tensor([1, 7]))
 
 
 @pytest.mark.parametrize("degree", [1, 2])

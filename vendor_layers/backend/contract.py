@@ -198,12 +198,11 @@ class Backend:
         raise NotImplementedError
 
     def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
-        """`[rows, 3]`: each row's log-sum-exp, its logit at `target` (0 for -1), and its sum.
+        """`[rows, 4]`. Take each row's peak, its largest logit, out of it. Then give its
+        log-sum-exp, its logit at `target` (0 for -1), its sum, and the peak.
 
-        The core first takes each row's peak out of it. To save that pass, accept a third argument,
-        `centred`, and if it is true return `[rows, 4]`: the terms of the row less its peak, and
-        the peak, which is a constant in backward. A row may then be all -inf, and so are its
-        log-sum-exp and peak. One whose terms get a zero gradient gets zeros, even if it holds NaN.
+        The peak is a constant in backward. A row may be all -inf, and then so are its log-sum-exp
+        and peak. A row whose terms get a zero gradient gets zeros, even if it holds NaN.
         """
         raise NotImplementedError
 

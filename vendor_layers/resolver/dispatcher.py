@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +40,6 @@ class Dispatcher:
     Attributes:
         implementations: For each operation, what `Backend.implementation` answered.
         has_matmuls: Whether the backend has a matmul, plain or fused with a collective.
-        centres_logits: Whether its `cross_entropy_terms` takes `centred`.
         calls: How often the backend's own implementation of each operation has run.
     """
 
@@ -55,7 +53,6 @@ class Dispatcher:
         self.fallbacks = fallbacks
         self.implementations = _Implementations(backend)
         self.has_matmuls = any(self.implementations[n] for n in ("matmul", *FUSED_COLLECTIVES))
-        self.centres_logits = "centred" in inspect.signature(backend.cross_entropy_terms).parameters
         self.calls: Counter[str] = Counter()
         self.communicators: dict[Group, Communicator] = {}
         self._kernels = self.implementations.kernels

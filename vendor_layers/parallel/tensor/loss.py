@@ -9,13 +9,14 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
+from vendor_layers.resolver.dispatcher import Dispatcher
 from vendor_layers.tensors import deferred
 from vendor_layers.tensors.dtypes import cast, require_local
 from vendor_layers.tensors.placement import FEATURES
@@ -36,6 +37,19 @@ def _logsumexp(x: Tensor, axis: int) -> Tensor:
     return (total.log() + peak).squeeze(axis)
 
 
+def backends_terms(dispatcher: Dispatcher, logits: Tensor, target: Tensor) -> Tensor | None:
+    """The result of the backend's `cross_entropy_terms`, or None if it leaves the call to us."""
+    terms = dispatcher.attempt("cross_entropy_terms", logits, target)
+    if terms is not None and list(terms.shape) != [logits.shape[0], 4]:
+        raise BackendError(
+            f"cross_entropy_terms of backend {dispatcher.backend.name} returned shape "
+            f"{list(terms.shape)}, not [{len(logits)}, 4]. It must take each row's peak out of the "
+            "row, and return that peak as a fourth column, after the log-sum-exp, the target's "
+            "logit and the sum. Upgrade the backend, or set VENDOR_LAYERS_BACKEND=native."
+        )
+    return terms
+
+
 def _terms(peers: ParallelGroup, logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
     """`[rows, 4]`: the terms of each row less its peak, and that peak.
 
@@ -44,26 +58,15 @@ def _terms(peers: ParallelGroup, logits: Tensor, target: Tensor, counted: Tensor
     if logits.shape[1] == 0:
         nothing = logits.sum(axis=1)  # stays in the graph, so that backward runs on this rank too
         return paddle.stack([nothing - math.inf, nothing, nothing, nothing - math.inf], axis=1)
-    dispatcher = peers.dispatcher
-    if dispatcher.centres_logits:
-        terms = dispatcher.attempt("cross_entropy_terms", logits, target, True)
-        if terms is not None:
-            return terms
+    if (terms := backends_terms(peers.dispatcher, logits, target)) is not None:
+        return terms
     # Or a NaN in an ignored row would reach the gradient, as zero times NaN.
     logits = paddle.where(counted, logits, paddle.zeros([], logits.dtype))
     peak = logits.detach().max(axis=1, keepdim=True)
     logits = logits - _zero_if_masked(peak)
-    terms = None
-    if not dispatcher.centres_logits and dispatcher.implementations["cross_entropy_terms"]:
-        is_masked = peak == -math.inf  # of which a plain log-sum-exp makes NaN
-        unmasked = paddle.where(is_masked, paddle.zeros([], logits.dtype), logits)
-        terms = dispatcher.attempt("cross_entropy_terms", unmasked, target)
-        if terms is not None:
-            terms = paddle.where(is_masked, paddle.full([], -math.inf, terms.dtype), terms)
-    if terms is None:
-        picked = paddle.take_along_axis(logits, target.clip(min=0).unsqueeze(1), 1).squeeze(1)
-        picked = paddle.where(target >= 0, picked, paddle.zeros_like(picked))
-        terms = paddle.stack([_logsumexp(logits, 1), picked, logits.sum(axis=1)], axis=1)
+    picked = paddle.take_along_axis(logits, target.clip(min=0).unsqueeze(1), 1).squeeze(1)
+    picked = paddle.where(target >= 0, picked, paddle.zeros_like(picked))
+    terms = paddle.stack([_logsumexp(logits, 1), picked, logits.sum(axis=1)], axis=1)
     return paddle.concat([terms, cast(peak, terms.dtype)], axis=1)
 
 

@@ -87,7 +87,7 @@ PRODUCTS: Variants = {
 }
 LOSS_TERMS: Variants = {
     "cross_entropy_terms": (
-        *("plain", "uncentred", "large", "shifted", "masked", "no_targets"),
+        *("plain", "large", "shifted", "masked", "no_targets"),
         *(f"{SWEEP}rows", f"{SWEEP}width", RANDOM),
     )
 }

@@ -1,14 +1,14 @@
-"""A backend's `cross_entropy_terms`, in each form that it has."""
+"""A backend's `cross_entropy_terms`."""
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
+from vendor_layers.parallel.tensor.loss import backends_terms
 from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import Subject
@@ -18,12 +18,6 @@ _PEAK = 3  # its place among the terms
 _AXES = {"rows": Axis((4, 1, 9)), "width": Axis((40, 2, 7, 130), 160_001)}
 
 
-def _as_sample(logits: np.ndarray, target: np.ndarray, centred: bool) -> Sample:
-    if not centred:
-        logits = logits - logits.max(1, keepdims=True)  # as the core does
-    return Sample({"logits": logits, "target": target, "centred": centred})
-
-
 def _targets(draw: Draw, rows: int, width: int) -> np.ndarray:
     """The last column, none, the first, and then any."""
     target = (np.abs(draw(rows)) * 1e7).astype("int64") % (width + 1) - 1
@@ -31,7 +25,7 @@ def _targets(draw: Draw, rows: int, width: int) -> np.ndarray:
     return target
 
 
-def _sample(centres: bool, variant: str, draw: Draw) -> Sample:
+def _sample(variant: str, draw: Draw) -> Sample:
     logits = draw(12, 75, scale=1000.0 if variant == "large" else 3.0)
     target = _targets(draw, *logits.shape)
     if variant == "shifted":
@@ -40,23 +34,21 @@ def _sample(centres: bool, variant: str, draw: Draw) -> Sample:
         logits[3:, :40], target[3:] = -np.inf, np.maximum(target[3:], 40)
     elif variant == "no_targets":
         target[:] = -1
-    return _as_sample(logits, target, centres and variant != "uncentred")
+    return Sample({"logits": logits, "target": target})
 
 
-def _sized(centres: bool, draw: Draw, choose: Choose, rows: int, width: int) -> Sample:
+def _sized(draw: Draw, choose: Choose, rows: int, width: int) -> Sample:
     logits = draw(rows, width, scale=choose(3.0, 1.0))
     logits[:, choose(0, -1)] += choose(0, 0, 120)  # a peak that a partial search would miss
-    return _as_sample(logits, _targets(draw, rows, width), centres)
+    return Sample({"logits": logits, "target": _targets(draw, rows, width)})
 
 
-def _reference(logits: np.ndarray, target: np.ndarray, centred: bool) -> Reference:
+def _reference(logits: np.ndarray, target: np.ndarray) -> Reference:
     peak = logits.max(1)
     shifted = logits - peak[:, None]
     total = np.exp(shifted).sum(1)
     is_target = np.arange(logits.shape[1]) == target[:, None]
-    given = shifted if centred else logits
-    terms = [np.log(total) + (0 if centred else peak), np.where(is_target, given, 0).sum(1)]
-    terms += [given.sum(1), peak] if centred else [given.sum(1)]
+    terms = np.log(total), np.where(is_target, shifted, 0).sum(1), shifted.sum(1), peak
 
     def gradients(dtotal: np.ndarray, dpicked: np.ndarray, dsum: np.ndarray) -> list[np.ndarray]:
         """The peak counts as a constant."""
@@ -71,20 +63,12 @@ def check_loss_terms(case_run: CaseRun) -> None:
     if not case_run.is_claimed(_NAME):
         raise NotApplicable(f"the backend has no {_NAME}")
 
-    def columns(logits: Tensor, target: Tensor, centred: bool) -> Any:
+    def columns(logits: Tensor, target: Tensor) -> Any:
         """Apart, or the large sums would hide errors in the other terms."""
-        terms = case_run.dispatcher.attempt(_NAME, logits, target, *[True] * centred)
+        terms = backends_terms(case_run.dispatcher, logits, target)
         if terms is None:
             return None
         return (terms[:, 0] + 1, *(terms[:, place] for place in range(1, terms.shape[1])))
 
-    centres = case_run.dispatcher.centres_logits
-    subject = Subject(
-        _NAME,
-        columns,
-        partial(_sample, centres),
-        _reference,
-        Family(_AXES, partial(_sized, centres)),
-        statistics=(_PEAK,),
-    )
-    examine(case_run, subject)
+    family = Family(_AXES, _sized)
+    examine(case_run, Subject(_NAME, columns, _sample, _reference, family, statistics=(_PEAK,)))

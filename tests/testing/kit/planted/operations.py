@@ -319,9 +319,11 @@ def junk_times_zero_is_nan(state, rows, index, probs):
 
 
 def terms(logits, target):
+    peak = logits.detach().max(1)
+    logits = logits - peak.unsqueeze(1)
     picked = logits.take_along_axis(target.clip(min=0).unsqueeze(1), 1).squeeze(1)
     picked = paddle.where(target >= 0, picked, paddle.zeros_like(picked))
-    return paddle.stack([paddle.logsumexp(logits, 1), picked, logits.sum(1)], 1)
+    return paddle.stack([paddle.logsumexp(logits, 1), picked, logits.sum(1), peak], 1)
 
 
 @fault("cross_entropy_terms", "no_targets")
@@ -336,20 +338,16 @@ def targets_have_16_bits(state, logits, target):
 
 @fault("cross_entropy_terms", "plain")
 def the_sum_of_logits_has_no_gradient(state, logits, target):
-    return in_backward(terms(logits, target), lambda grad: grad * paddle.to_tensor([1.0, 1, 0]))
+    return in_backward(terms(logits, target), lambda grad: grad * paddle.to_tensor([1.0, 1, 0, 0]))
 
 
-def _centred(self, logits, target, centred=False):
-    peak = logits.detach().max(1, keepdim=True)
-    return paddle.concat([terms(logits - peak, target), peak], 1)
+def _unguarded(self, logits, target):
+    return terms(logits, target)
 
 
 plant(
     "an_ignored_nan_reaches_the_gradient",
     "^ParallelCrossEntropy-ignored_nan",
-    cross_entropy_terms=_centred,
+    cross_entropy_terms=_unguarded,
 )
-plant("a_masked_share_gives_nan", "^ParallelCrossEntropy-masked", cross_entropy_terms=_centred)
-plant(
-    "the_terms_are_always_centred", "^cross_entropy_terms-uncentred", cross_entropy_terms=_centred
-)
+plant("a_masked_share_gives_nan", "^ParallelCrossEntropy-masked", cross_entropy_terms=_unguarded)
