@@ -72,23 +72,18 @@ def load_table(source: Source) -> Table:
     if isinstance(source, Table):
         return source
     if isinstance(source, Mapping):
-        return _table(source, "Patch table", {})
+        return _table(source, "Patch table")
     if not isinstance(source, str | os.PathLike):
         raise PatchError(
             f"{reprlib.repr(source)} is not a patch table. Give a path, a mapping or a Table."
         )
-    document, lines = documents.read(Path(source))
-    return _table(document, os.fspath(source), lines)
+    return _table(documents.read(Path(source)), os.fspath(source))
 
 
-def _table(document: object, origin: str, lines: Mapping[documents.Route, int]) -> Table:
-    def place(*route: str | int) -> str:
-        line = lines.get(route) or lines.get(route[:1])
-        return f"{origin}, line {line}" if line else origin
-
+def _table(document: object, origin: str) -> Table:
     if not isinstance(document, Mapping):
         raise PatchError(
-            f"{place()}: a table is an object that maps each target to a list of patches, "
+            f"{origin}: a table is an object that maps each target to a list of patches, "
             f"not {reprlib.repr(document)}."
         )
     patches = []
@@ -101,10 +96,10 @@ def _table(document: object, origin: str, lines: Mapping[documents.Route, int]) 
             if not isinstance(entries, list | tuple):
                 raise PatchError(f"{target} needs a list of patches. Put them in [ and ].")
         except PatchError as error:
-            raise PatchError(f"{place(key)}: {error}") from None
+            raise PatchError(f"{origin}: {error}") from None
         targets.add(target)
         for index, entry in enumerate(entries):
-            where = f"{place(key, index)}, patch {index + 1} of {target}"
+            where = f"{origin}, patch {index + 1} of {target}"
             try:
                 patches.append(_patch(target, entry, where))
             except PatchError as error:
