@@ -16,9 +16,8 @@ from safetensors.numpy import load_file
 from vendor_layers import checkpoint, mpu
 from vendor_layers.checkpoint.formats.read_plan import plan
 from vendor_layers.checkpoint.formats.stored import Piece, Stored
-from vendor_layers.checkpoint.formats.tiles import Tile, cuts_of, number_of, splits_of
 from vendor_layers.cli import main
-from vendor_layers.core.layout import Layout
+from vendor_layers.core.layout import Layout, Shard
 
 CONFIG = llama.Config(13, 10, 7, 2, 6, 2, head_dim=4, qkv_bias=True, num_experts=3)
 MESHES = [{}, {"expert": 4}, {"expert": 2, "tensor": 2}, {"x": 2, "y": 2}, {"pipeline": 2, "x": 2}]
@@ -90,13 +89,13 @@ def all_tiles(draw, shape):
     degrees = [draw(st.integers(1, 4)) for _ in axes]
     tiles = []
     for ranks in itertools.product(*map(range, degrees)):
-        first, *further = map(Tile, layouts, degrees, ranks)
+        first, *further = map(Shard, layouts, degrees, ranks)
         tiles.append(dataclasses.replace(first, further=tuple(further)))
     return tiles
 
 
 def part_of(whole, tile):
-    for cut in cuts_of(tile):
+    for cut in tile.cuts:
         places = np.concatenate([np.arange(*span) for span in cut.ranges])
         whole = whole.take(places, cut.layout.axis)
     return whole
@@ -106,8 +105,8 @@ def part_of(whole, tile):
 def test_tiles_of_any_splits_fill_those_of_any_others(data, shape):
     whole = np.arange(np.prod(shape)).reshape(shape)
     saved, wanted = (data.draw(all_tiles(shape)) for _ in range(2))
-    first, *further = splits_of(saved[0])
-    held = {number_of(tile): part_of(whole, tile) for tile in saved}
+    first, *further = saved[0].cuts
+    held = {tile.number: part_of(whole, tile) for tile in saved}
     pieces = tuple(Piece.of(first.layout, first.degree, n, "", further=further) for n in held)
     stored = Stored("", "int64", first.layout, first.degree, pieces, further=tuple(further))
     tile = data.draw(st.sampled_from(wanted))

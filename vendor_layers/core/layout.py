@@ -7,7 +7,7 @@ gradient reduction reads it, and checkpoints store it.
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -203,15 +203,38 @@ class Layout:
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's place in a layout."""
+    """One rank's place in a layout.
+
+    Attributes:
+        over: The mesh's axis along which the `degree` ranks lie.
+        further: If other axes of the tensor are split too, over other axes of the mesh, its place
+            in each of those layouts. `ranges`, `sizes`, `has_replicas` and `is_split` are about
+            the first split alone.
+    """
 
     layout: Layout
     degree: int = 1
     rank: int = 0
+    over: str = "tensor"
+    further: tuple[Shard, ...] = ()
+
+    @property
+    def cuts(self) -> tuple[Shard, ...]:
+        """One for each split: this, and then the further ones."""
+        return (self, *self.further)
+
+    @property
+    def number(self) -> int:
+        """Its place among all the tensor's shards. The last split's rank counts fastest."""
+        number = 0
+        for cut in self.cuts:
+            number = number * cut.degree + cut.rank
+        return number
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return self.layout.local_shape(self.degree, self.rank)
+        shapes = [cut.layout.local_shape(cut.degree, cut.rank) for cut in self.cuts]
+        return tuple(map(min, zip(*shapes, strict=True)))
 
     @cached_property
     def ranges(self) -> tuple[Range, ...]:
@@ -227,7 +250,11 @@ class Shard:
 
     @property
     def transposed(self) -> Shard:
-        return Shard(self.layout.transposed, self.degree, self.rank)
+        return self.with_layouts(lambda layout: layout.transposed)
+
+    def with_layouts(self, change: Callable[[Layout], Layout]) -> Shard:
+        further = tuple(cut.with_layouts(change) for cut in self.further)
+        return Shard(change(self.layout), self.degree, self.rank, self.over, further)
 
     @property
     def is_split(self) -> bool:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from vendor_layers.checkpoint.formats.stored import Piece, Stored
-from vendor_layers.checkpoint.formats.tiles import cuts_of
 from vendor_layers.core.layout import Range, Shard
 
 Box = tuple[slice, ...]
@@ -64,7 +63,7 @@ def plan(stored: Stored, wanted: Shard) -> list[Copy]:
     shape, axis = stored.layout.shape, stored.layout.axis
     if 0 in wanted.shape:
         return []
-    cuts = [(cut.layout.axis, cut.ranges) for cut in cuts_of(wanted)]
+    cuts = [(cut.layout.axis, cut.ranges) for cut in wanted.cuts]
     for piece in stored.pieces:
         if [(axis, piece.ranges), *reversed(piece.further)] == cuts:
             everything = tuple(slice(0, size) for size in piece.shape)

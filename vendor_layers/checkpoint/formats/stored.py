@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
-from vendor_layers.core.layout import Layout, Range
+from vendor_layers.core.layout import Layout, Range, Shard
 
 SECTIONS = ("model", "optimizer")
 RANK = "rank"  # the section of a file that holds one rank's random streams and `extra`
@@ -17,15 +17,6 @@ TENSOR = "tensor"
 MASTER = "master_weight"
 # Optimizer slots of shape [1], which could be mistaken for those of a one-element shard.
 COUNTERS = ("beta1_pow_acc", "beta2_pow_acc", "m")
-
-
-@dataclass(frozen=True, slots=True)
-class Split:
-    """A tensor's `layout.axis`, cut into `degree` shards along the mesh's axis `over`."""
-
-    layout: Layout
-    degree: int
-    over: str = TENSOR
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +51,7 @@ class Piece:
         file: str,
         offset: int = 0,
         crc32: int | None = None,
-        further: Sequence[Split] = (),
+        further: Sequence[Shard] = (),
     ) -> Piece:
         first, cuts = rank, []
         for split in reversed(further):
@@ -87,7 +78,7 @@ class Stored:
         pieces: The shards. Empty ones may be left out.
         stages: The pipeline stages that held it.
         over: The mesh's axis that `layout` and `degree` are about.
-        further: Splits of its other axes, over other axes of the mesh.
+        further: Splits of its other axes, over other axes of the mesh, each as its first shard.
         encoding: If it holds a weight's codes and not its values, how to decode them.
         is_linear: Whether it is a linear layer's weight. None if the checkpoint does not say.
         has_known_parts: For a fused layer, whether `layout` has its parts. None likewise.
@@ -101,7 +92,7 @@ class Stored:
     pieces: tuple[Piece, ...]
     stages: tuple[int, ...] = (0,)
     over: str = TENSOR
-    further: tuple[Split, ...] = ()
+    further: tuple[Shard, ...] = ()
     encoding: dict[str, Any] | None = field(default=None, hash=False)
     is_linear: bool | None = None
     has_known_parts: bool | None = None
@@ -114,8 +105,8 @@ class Stored:
         return list({id(copy): copy for copy in self.copies.by_rank.values()}.values())
 
     @property
-    def splits(self) -> tuple[Split, ...]:
-        first = () if self.layout.axis is None else (Split(self.layout, self.degree, self.over),)
+    def splits(self) -> tuple[Shard, ...]:
+        first = () if self.layout.axis is None else (Shard(self.layout, self.degree, 0, self.over),)
         return (*first, *self.further)
 
     @property

@@ -10,7 +10,6 @@ import numpy as np
 from vendor_layers.checkpoint.formats.dtypes import FLOATS, convert_in_range
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import Stored
-from vendor_layers.checkpoint.formats.tiles import cuts_of
 from vendor_layers.core import quant_formats
 from vendor_layers.core.layout import Layout, Range, Shard
 from vendor_layers.errors import CheckpointError, UsageError
@@ -89,7 +88,7 @@ class Values:
         for start, stop in quant_formats.runs(self._stored.encoding["kind"], 0, rows, rows, width):
             whole[start:stop] = self._decoded(start, stop)
         whole = whole.T if self._row_axis else whole
-        for cut in cuts_of(wanted):
+        for cut in wanted.cuts:
             whole = replace(cut.layout, shape=whole.shape).take(whole, cut.degree, cut.rank)
         return whole
 

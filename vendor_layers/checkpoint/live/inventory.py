@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
 from vendor_layers.checkpoint.formats.reader import join_checksums
-from vendor_layers.checkpoint.formats.stored import Piece, Split
-from vendor_layers.core.layout import Layout
+from vendor_layers.checkpoint.formats.stored import Piece
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import CheckpointError
 from vendor_layers.mesh.axes import CONTEXT, DATA, PIPELINE, SHARDING, TENSOR
 
@@ -35,7 +35,7 @@ class Version:
     """
 
     dtype: str
-    splits: tuple[Split, ...]
+    splits: tuple[Shard, ...]
     writers: dict[Run, int]
     ranks: set[int] = field(default_factory=set)
 
@@ -61,7 +61,7 @@ def combine(
     aliases: dict[str, str] = {}
     for rank, report in enumerate(reports):
         for section, (name, *others), dtype, splits, run, checksum in report["tensors"]:
-            form = dtype, tuple(Split(Layout.from_dict(d), *rest) for d, *rest in splits)
+            form = dtype, tuple(Shard(Layout.from_dict(d), n, 0, over) for d, n, over in splits)
             held[section, name][form, report["stage"]].append(_Holder(rank, tuple(run), checksum))
             aliases.update(dict.fromkeys(others, name))
         for name in report["updated"]:

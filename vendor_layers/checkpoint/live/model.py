@@ -16,10 +16,9 @@ from vendor_layers.checkpoint.formats.copies import is_statistic
 from vendor_layers.checkpoint.formats.dtypes import STORAGE
 from vendor_layers.checkpoint.formats.fused import FUSED_NAME
 from vendor_layers.checkpoint.formats.naming import TensorRequest
-from vendor_layers.checkpoint.formats.tiles import Tile, number_of
 from vendor_layers.core.layout import Range, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.mesh.axes import TENSOR, TENSOR_Y
+from vendor_layers.mesh.axes import TENSOR_Y
 from vendor_layers.mesh.records import Split, record_of, shard_of, splits_of
 from vendor_layers.paddle_internals import layers
 from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy
@@ -76,7 +75,7 @@ class LocalTensor:
     @property
     def place(self) -> tuple[int, int, int]:
         """Its shard's number, and the run of that shard's elements that this holds."""
-        return number_of(self.shard), *(self.window or (0, math.prod(self.shard.shape)))
+        return self.shard.number, *(self.window or (0, math.prod(self.shard.shape)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -178,12 +177,10 @@ def _is_declared(parameter: Tensor, layer: nn.Layer) -> bool:
     return own.declared_by_user or (weight.declared_by_user and parts[0] == parts[1])
 
 
-def _tile(splits: Sequence[Split]) -> Shard:
+def _joined(splits: Sequence[Split]) -> Shard:
     """A 2-D layer's split over x comes first, since it is the one that a 1-D layer has too."""
-    if [split.axis for split in splits] == [TENSOR]:
-        return splits[0].shard
     first, *further = [
-        Tile(split.shard.layout, split.shard.degree, split.shard.rank, split.axis)
+        dataclasses.replace(split.shard, over=split.axis)
         for split in sorted(splits, key=lambda split: split.axis == TENSOR_Y)
     ]
     return dataclasses.replace(first, further=tuple(further))
@@ -203,7 +200,7 @@ def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> LocalTensor:
         splits = splits_of(tensor, getattr(layer, "model_parallel_group", None), usual_axis)
     except UsageError as error:
         raise UsageError(f"The layout of {name} is unknown. {error}") from error
-    shard = _tile(splits) if splits else shard_of(tensor)
+    shard = _joined(splits) if splits else shard_of(tensor)
     layout = shard.layout
     if _HALVED.intersection(name.split(".")[-2:]) and len(layout.parts) == 1:
         halves = dataclasses.replace(layout, parts=(layout.parts[0] // 2,) * 2)

@@ -16,7 +16,6 @@ from paddle.amp import AmpScaler
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from vendor_layers.checkpoint.formats.stored import COUNTERS, MASTER
-from vendor_layers.checkpoint.formats.tiles import with_layouts
 from vendor_layers.checkpoint.live.model import LocalTensor
 from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
@@ -166,8 +165,8 @@ def _shard(parameter: LocalTensor, slot: str, tensor: Tensor) -> Shard:
         return shard
     if shape[1:] == shard.shape:  # a history, as in ASGD
         whole = (shape[0], *shard.layout.shape)
-        return with_layouts(
-            shard, lambda own: dataclasses.replace(own, shape=whole, axis=(own.axis or 0) + 1)
+        return shard.with_layouts(
+            lambda own: dataclasses.replace(own, shape=whole, axis=(own.axis or 0) + 1)
         )
     if shape in ((), (1,)):
         return Shard(Layout(shape))

@@ -22,7 +22,6 @@ from vendor_layers.checkpoint.formats.fused import has_fused_name
 from vendor_layers.checkpoint.formats.native import manifest, rank_files
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import Contents, Copies, File, Stored
-from vendor_layers.checkpoint.formats.tiles import splits_of
 from vendor_layers.checkpoint.formats.transaction import UNCHANGED, Transaction
 from vendor_layers.checkpoint.formats.weight_sets import SUPERSEDED
 from vendor_layers.checkpoint.live import changes, streams
@@ -152,7 +151,7 @@ class _Saving:
         }
 
     def _line(self, section: str, local: LocalTensor) -> tuple[Any, ...]:
-        splits = [(s.layout.to_dict(), s.degree, s.over) for s in splits_of(local.shard)]
+        splits = [(s.layout.to_dict(), s.degree, s.over) for s in local.shard.cuts]
         has_copies = self._coordinator.size > math.prod(degree for _, degree, _ in splits)
         checksum = crc32(raw(local.peek())) if has_copies else 0
         return section, local.names, local.dtype, splits, local.place, checksum

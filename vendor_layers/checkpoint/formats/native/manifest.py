@@ -23,10 +23,9 @@ from vendor_layers.checkpoint.formats.stored import (
     Copies,
     File,
     Piece,
-    Split,
     Stored,
 )
-from vendor_layers.core.layout import Layout, whole_number
+from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.errors import CheckpointError
 
 NAME = "manifest.json"
@@ -231,9 +230,9 @@ def _parse_job(contents: Contents, job: dict[str, Any]) -> dict[str, Any]:
     return {"axes": axes, "device": str(job["device"]), "ranks": ranks, "varies": varies}
 
 
-def _parse_split(entry: dict[str, Any]) -> Split:
+def _parse_split(entry: dict[str, Any]) -> Shard:
     degree = whole_number("degree", entry["degree"])
-    return Split(Layout.from_dict(entry["layout"]), degree, str(entry.get("over", TENSOR)))
+    return Shard(Layout.from_dict(entry["layout"]), degree, 0, str(entry.get("over", TENSOR)))
 
 
 def _parse_copies(contents: Contents, name: str, entry: dict[str, Any]) -> Stored:
@@ -275,7 +274,7 @@ def pieces_of(
     layout: Layout,
     degree: int,
     entries: list[dict[str, Any]],
-    further: Sequence[Split] = (),
+    further: Sequence[Shard] = (),
 ) -> tuple[Piece, ...]:
     """From the manifest's entries, which must hold every element of every shard once."""
     runs: dict[int, list[Piece]] = defaultdict(list)
