@@ -171,12 +171,6 @@ class KeyValueCache:
         vars(twin).update(vars(self), _tokens=Tokens(*self._tokens.first(self.length)))
         return twin
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "length" in state:  # as it was pickled with all its room
-            halves = state["_keys"], state["_values"]
-            state = {"_tokens": Tokens(*(half.first(state["length"]) for half in halves))}
-        vars(self).update(state)
-
 
 def tokens_of(cache: KeyValueCache) -> Tokens:
     return vars(cache)["_tokens"]
