@@ -19,8 +19,6 @@ from vendor_layers.paddle_internals import (
     autograd,
     devices,
     fleet,
-    generators,
-    layer_names,
     layer_state,
     layers,
     main_grad,
@@ -152,7 +150,7 @@ def test_autograd_graph_shows_its_steps_and_its_parameters():
 
 
 def test_generators_give_a_seeds_state_and_take_one_back():
-    restore = generators.cpu_restorer(generators.seeded_state(7))
+    restore = random.cpu_restorer(random.seeded_state(7))
     paddle.seed(7)
     expected = paddle.rand([3]).tolist()
     restore()
@@ -161,7 +159,7 @@ def test_generators_give_a_seeds_state_and_take_one_back():
 
 def test_layer_names_list_a_layer_under_each_of_its_names():
     shared = linear()
-    assert [name for name, _ in layer_names.named_layers(nn.Sequential(shared, shared))] == [
+    assert [name for name, _ in layers.named_layers(nn.Sequential(shared, shared))] == [
         "",
         "0",
         "1",

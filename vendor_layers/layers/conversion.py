@@ -15,7 +15,7 @@ from vendor_layers.layers import layer_class
 from vendor_layers.layers.embedding import VocabParallelEmbedding
 from vendor_layers.layers.linear import Linear
 from vendor_layers.mesh.records import shard_of
-from vendor_layers.paddle_internals import layer_names, layers, parameters
+from vendor_layers.paddle_internals import layers, parameters
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.lazy import lazily
 
@@ -32,7 +32,7 @@ def named_layers(model: nn.Layer) -> Iterator[tuple[str, nn.Layer]]:
     """A layer that has several names comes under each."""
     if not isinstance(model, nn.Layer):
         raise UsageError(f"Expected the model, a paddle.nn.Layer, not {type(model).__name__}.")
-    return layer_names.named_layers(layers.unwrapped(model))
+    return layers.named_layers(layers.unwrapped(model))
 
 
 def require_changeable(model: nn.Layer, taker: str) -> None:

@@ -16,8 +16,7 @@ import paddle
 from vendor_layers.core.layout import whole_number
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
 from vendor_layers.paddle_internals import random
-from vendor_layers.paddle_internals.generators import cpu_restorer
-from vendor_layers.paddle_internals.random import RANK_STREAM, has_stream
+from vendor_layers.paddle_internals.random import RANK_STREAM, cpu_restorer, has_stream
 
 _MEGATRON_NAME = "model-parallel-rng"
 _WEIGHT_STREAM = "vendor_layers weights"

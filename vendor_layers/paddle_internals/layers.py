@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import paddle
 from paddle import Tensor, nn
@@ -11,6 +11,7 @@ from paddle.distributed.fleet.layers.mpu import mp_layers
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.jit.dy2static.program_translator import StaticFunction
 
+_T = TypeVar("_T")
 ColumnParallelLinear = mp_layers.ColumnParallelLinear
 RowParallelLinear = mp_layers.RowParallelLinear
 VocabParallelEmbedding = mp_layers.VocabParallelEmbedding
@@ -44,19 +45,33 @@ def unwrapped(model: nn.Layer) -> nn.Layer:
     return model
 
 
+def _as_in_plain_stages(model: nn.Layer, named: Iterable[tuple[str, _T]]) -> list[tuple[str, _T]]:
+    """Virtual stages name a layer `<chunk's first layer>.<place in chunk>`. Use the sum, as plain
+    stages do. Those have no chunks, and list a shared layer only under `shared_layers`."""
+    named = list(named)
+    if not getattr(model, "_model_chunks", None):
+        return named
+    shared = {id(member) for name, member in named if name.startswith("shared_layers.")}
+    found = []
+    for name, member in named:
+        chunk, *rest = name.split(".", 2)
+        if not chunk.isdigit():
+            found.append((name, member))
+        elif rest and id(member) not in shared:
+            found.append((".".join([str(int(chunk) + int(rest[0])), *rest[1:]]), member))
+    return found
+
+
 def named_tensors(model: nn.Layer) -> dict[str, Tensor]:
     """The state dict, under names that do not depend on whether stages are virtual."""
     state = model.state_dict(use_hook=False)  # a hook may return copies
-    if not getattr(model, "_model_chunks", None):
-        return state
-    # Virtual stages name a layer `<chunk's first layer>.<place in chunk>`. Use the sum, as plain
-    # stages do.
-    shared = {id(tensor) for name, tensor in state.items() if name.startswith("shared_layers.")}
-    return {
-        re.sub(r"^(\d+)\.(\d+)(?=\.)", lambda m: str(int(m[1]) + int(m[2])), name): tensor
-        for name, tensor in state.items()
-        if id(tensor) not in shared or not name[0].isdigit()
-    }
+    return dict(_as_in_plain_stages(model, state.items()))
+
+
+def named_layers(model: nn.Layer) -> Iterator[tuple[str, nn.Layer]]:
+    """Each layer under every name that it has in `named_tensors`."""
+    named = model.named_sublayers(include_self=True, remove_duplicate=False)
+    return iter(_as_in_plain_stages(model, named))
 
 
 def padding_id(embedding: nn.Embedding) -> int | None:

@@ -1,7 +1,8 @@
-"""Paddle's seed, and fleet's named random streams."""
+"""Paddle's seed and generators, and fleet's named random streams."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -101,3 +102,16 @@ def imported_state(data: dict[str, Any], device: str | None = None) -> list[Any]
         states.append(core.GeneratorState.__new__(core.GeneratorState))
         states[-1].__setstate__(fields)
     return states
+
+
+def seeded_state(seed: int) -> dict[str, Any]:
+    """What `export_state` would give after `paddle.seed(seed)`. No stream changes."""
+    generator = core.Generator()
+    generator.manual_seed(seed)
+    return export_state([generator.get_state()])
+
+
+def cpu_restorer(exported: dict[str, Any]) -> Callable[[], None]:
+    """Paddle 3.2's `set_rng_state` fails if it is given a device."""
+    (state,) = imported_state(exported, "cpu")
+    return functools.partial(core.default_cpu_generator().set_state, state)

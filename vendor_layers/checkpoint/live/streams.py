@@ -24,7 +24,7 @@ from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.errors import CheckpointError
 from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
-from vendor_layers.paddle_internals.generators import seeded_state
+from vendor_layers.paddle_internals.random import seeded_state
 
 EXTRA = "extra"
 _PYTHON, _NUMPY, _HOST = "Python", "NumPy", "Paddle CPU"
