@@ -288,7 +288,6 @@ class Llama(nn.Layer):
         self.config = config
         self.model = Decoder(config)
         self._replay: vl.Replay | None = None
-        self._replay_settings: list[Any] = []
         if not config.tie_word_embeddings:
             self.lm_head = vl.ColumnParallelLinear(
                 config.hidden_size, config.vocab_size, _start(config)
@@ -340,23 +339,13 @@ class Llama(nn.Layer):
     def generate(self, prompt: Sequence[int]) -> Iterator[int]:
         """Greedy tokens, without end. Every rank of the group must take the same number."""
         caches = [ops.KeyValueCache() for _ in self.model.layers]
-        settings = self._settings()
-        if self._replay is None or settings != self._replay_settings:
+        if self._replay is None or self._replay.function != self.model.blocks:
             self._replay = vl.Replay(self.model.blocks, self.model)  # it serves later texts too
-            self._replay_settings = settings
         replay = self._replay if self._can_be_replayed() else None
         token = int(self.next_logits(list(prompt), caches).argmax())
         while True:
             yield token
             token = int(self.next_logits([token], caches, replay).argmax())
-
-    def _settings(self) -> list[Any]:
-        """The code and the plain attributes, such as an epsilon, that a record takes as fixed."""
-        found: list[Any] = [self.model.blocks]
-        for layer in self.model.sublayers():
-            public = [value for name, value in vars(layer).items() if name[0] != "_"]
-            found += [layer.forward, *(x for x in public if isinstance(x, int | float | str))]
-        return found
 
     def _can_be_replayed(self) -> bool:
         """Each of these would be refused, with a warning."""
