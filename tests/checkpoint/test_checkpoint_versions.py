@@ -21,13 +21,18 @@ from safetensors.numpy import load_file, save_file
 
 import vendor_layers as vl
 from vendor_layers import checkpoint
-from vendor_layers.core.layout import Layout
+from vendor_layers.checkpoint.formats.native import manifest
+from vendor_layers.checkpoint.formats.reader import Reader
+from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import CheckpointError
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_sample_of_each_version_always_opens(tmp_path, version):
-    """Never rewrite these folders. Two ranks saved them; each tensor counts up from its offset."""
+    """Never rewrite these folders. Two ranks saved them; each tensor counts up from its offset.
+
+    Version 3 also has a buffer `own`, which was 10 on one rank and 11 on the other.
+    """
     folder = shutil.copytree(Path(__file__).with_name(f"version_{version}"), tmp_path / "copy")
     report = json.loads(succeeds("inspect", folder, "--json"))
     assert (report["version"], report["degrees"]["tensor"]) == (version, 2)
@@ -41,10 +46,23 @@ def test_a_sample_of_each_version_always_opens(tmp_path, version):
     model["head"].weight = model["embed"].weight
     rate = paddle.optimizer.lr.StepDecay(1.0, 1, 0.5)
     optimizer = paddle.optimizer.AdamW(rate, parameters=model.parameters())
+    if has_copies := version == 3:
+        model.register_buffer("own", paddle.to_tensor([0]))
+        with pytest.raises(CheckpointError, match=r"own in .* tensor axis.*first_copy"):
+            checkpoint.load(folder, model)
     with pytest.warns(UserWarning, match="holds none" if version == 1 else "tensor 2 is now 1"):
-        extra = checkpoint.load(folder, model, optimizer, restore_random=True)
+        extra = checkpoint.load(
+            folder, model, optimizer, restore_random=True, first_copy=has_copies
+        )
+    if has_copies:
+        reader = Reader(contents := manifest.read(folder))
+        copies = contents.tensors["model"]["own"].every_copy
+        assert [reader.read(copy, Shard(copy.layout)).item() for copy in copies] == [10, 11]
+        assert model.own.item() == 10
+    if version == 2:
+        assert report["scaler"]["scale"] == 512
     if version > 1:
-        assert (extra, report["scaler"]["scale"]) == ({"step": 1}, 512)
+        assert extra == {"step": 1}
         assert random.random() == random.Random(7).random()
         assert np.random.rand() == np.random.RandomState(7).rand()
     found = models.snapshot(model, optimizer)
