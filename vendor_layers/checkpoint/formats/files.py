@@ -51,7 +51,7 @@ def parse_json(path: Path, data: bytes) -> dict[str, Any]:
         limits.require(f"the nesting of {path}", limits.NESTING + 1, limits.NESTING)
     except ValueError as error:
         raise CheckpointError(f"{path} is truncated or is not JSON: {error}.") from error
-    limits.require_modest(path, found, limits.JSON_VALUES)
+    limits.require_modest(path, found)
     if not isinstance(found, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(found).__name__}.")
     return found

@@ -35,13 +35,16 @@ def require_few_values(name: object, json_text: bytes) -> None:
     require(f"the number of values in {name}", count, JSON_VALUES)
 
 
-def require_modest(name: object, data: Any, most_values: int, nesting: int = NESTING) -> None:
+def require_modest(
+    name: object, data: Any, most_values: int | None = None, nesting: int = NESTING
+) -> None:
     """Count a container each time that it is referred to, as any walk over `data` would."""
     level, values, depth = [data], 0, 0
     while level := [item for item in level if isinstance(item, dict | list | tuple)]:
-        values, depth = values + sum(map(len, level)), depth + 1
-        require(f"the nesting of {name}", depth, nesting)
-        require(f"the number of values in {name}", values, most_values)
+        require(f"the nesting of {name}", depth := depth + 1, nesting)
+        if most_values is not None:
+            values += sum(map(len, level))
+            require(f"the number of values in {name}", values, most_values)
         level = [item for container in level for item in _members(container)]
 
 
