@@ -25,9 +25,7 @@ def installed(backend, monkeypatch):
     """In the running ranks, since a launch for each fault would take far longer than the kit."""
     monkeypatch.setattr(sys.modules[__name__], "OnTrial", backend)
     with tempfile.TemporaryDirectory() as folder:
-        monkeypatch.syspath_prepend(
-            plugins.register(Path(folder), on_case_run=f"{__name__}:OnTrial")
-        )
+        monkeypatch.syspath_prepend(plugins.register(Path(folder), on_trial=f"{__name__}:OnTrial"))
         with variables(VENDOR_LAYERS_BACKEND="on_trial"):
             yield
 
