@@ -9,12 +9,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import AdamWStep, Backend, Device, Recording, Refusal
+from vendor_layers.backend import AdamWStep, Device, Recording, Refusal
 from vendor_layers.backends.cpu import functions, libraries, memory, quantized, update
 from vendor_layers.backends.cpu.attention import Attention
 from vendor_layers.backends.cpu.connections import NoSharedMemory
 from vendor_layers.backends.cpu.grouped import GroupedMatmul
-from vendor_layers.backends.cpu.matmul import Matmul
+from vendor_layers.backends.cpu.matmul import NO_BFLOAT16, MatmulBackend
 from vendor_layers.backends.cpu.memory import refuse_unless_float32
 from vendor_layers.backends.cpu.pool import Pool
 from vendor_layers.backends.cpu.recording import KernelRecording
@@ -29,7 +29,7 @@ __all__ = ["CpuBackend"]
 _TRAINED_MASK = Refusal("the CPU kernel has no gradient for the mask", "Detach the mask.")
 
 
-class CpuBackend(Backend):
+class CpuBackend(MatmulBackend):
     """The backend `cpu`. It leaves to Paddle whatever this processor or build lacks."""
 
     devices = ("cpu",)
@@ -48,8 +48,7 @@ class CpuBackend(Backend):
         if isinstance(onednn, Refusal):
             self._missing["matmul"] = onednn
         else:
-            self._onednn = onednn
-            self._matmul = Matmul(onednn, None if isinstance(kernels, Refusal) else kernels)
+            self.use(onednn, None if isinstance(kernels, Refusal) else kernels)
         return None
 
     def implementation(self, operation: str) -> str | Refusal | None:
@@ -66,7 +65,9 @@ class CpuBackend(Backend):
         return self._missing.get("kernels") or f"C kernel ({self._kernels.instruction_set})"
 
     def precision_refusal(self, precision: str) -> Refusal | None:
-        return None if "matmul" in self._missing else self._matmul.refusal(precision)
+        if "matmul" in self._missing or precision == "float32":
+            return None
+        return NO_BFLOAT16 if self._onednn.gemm_bfloat16 is None else None
 
     def notes(self) -> list[str]:
         refusal = self.precision_refusal("bfloat16")
@@ -81,34 +82,6 @@ class CpuBackend(Backend):
                 remedy = "Run the ranks of a host as one user on Linux, with memory to spare."
                 comm.fallback = Refusal(f"there is no shared memory ({error})", remedy)
             return comm
-
-    def matmul(
-        self,
-        a: Tensor,
-        b: Tensor,
-        transpose_a: bool,
-        transpose_b: bool,
-        bias: Tensor | None,
-        precision: str,
-    ) -> Tensor | Refusal:
-        return self._matmul(a, b, transpose_a, transpose_b, bias, precision)
-
-    def matmul_operand(self, x: Tensor, precision: str) -> Tensor | Refusal:
-        return refuse_unless_float32(x) or self._matmul.operand(x)
-
-    def accumulate_weight_gradient(
-        self, x: Tensor, grad: Tensor, total: Tensor
-    ) -> Tensor | Refusal:
-        if not total.is_contiguous() or total.shape != [x.shape[1], grad.shape[1]]:
-            return update.NOT_CONTIGUOUS
-        precision = "bfloat16" if grad.dtype == paddle.bfloat16 else "float32"
-        if min(total.shape) > 1:
-            return self._matmul(x, grad, True, False, None, precision, total)
-        # oneDNN adds a vector's terms to the total one by one, and each rounds at its size.
-        product = self._matmul(x, grad, True, False, None, precision)
-        if isinstance(product, Refusal):
-            return product
-        return refuse_unless_float32(total) or total.detach().add_(product)
 
     def embedding_gradient(self, ids: Tensor, grad: Tensor, rows: int) -> Tensor | Refusal:
         refusal = refuse_unless_float32(grad)

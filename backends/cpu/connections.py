@@ -145,25 +145,22 @@ class Connections:
                 self._peers[rank].send(message, socket.MSG_NOSIGNAL)
             except OSError:
                 pass  # reading from that rank reports it, after any that died before it
-        heard = [self._receive(rank, call, peers) for rank in peers]
+        heard = []
+        for index, rank in enumerate(peers):
+            ready, start = self._ready[rank].poll, time.monotonic()
+            while not ready(0):
+                if time.monotonic() - start > _SPIN_SECONDS:
+                    self._sleep_until_ready(peers[index:], call, start)
+                os.sched_yield()
+            try:
+                heard.append(self._peers[rank].recv(toolkit.CALL_BYTES, socket.MSG_WAITALL))
+            except ConnectionError:
+                heard.append(b"")
         if not all(heard):
             lost = [self._ranks[r] for r, answer in zip(peers, heard, strict=True) if not answer]
             raise toolkit.rank_died(lost, toolkit.readable(call))
         heard.insert(bisect.bisect(peers, self._rank), message)
         return heard
-
-    def _receive(self, rank: int, call: bytes, peers: Sequence[int]) -> bytes:
-        ready = self._ready[rank].poll
-        if not ready(0):
-            start = time.monotonic()
-            while not ready(0):
-                if time.monotonic() - start > _SPIN_SECONDS:
-                    self._sleep_until_ready(peers[peers.index(rank) :], call, start)
-                os.sched_yield()
-        try:
-            return self._peers[rank].recv(toolkit.CALL_BYTES, socket.MSG_WAITALL)
-        except ConnectionError:
-            return b""
 
     def _sleep_until_ready(self, unread: Sequence[int], call: bytes, start: float) -> None:
         while not self._ready[unread[0]].poll(min(200, 1000 * self._timeout)):

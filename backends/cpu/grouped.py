@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backends.cpu.functions import dense
-from vendor_layers.backends.cpu.libraries import Kernels, OneDnn
+from vendor_layers.backends.cpu.libraries import Kernels, OneDnn, note_gemm
 from vendor_layers.backends.cpu.memory import empty
 from vendor_layers.errors import BackendError
 from vendor_layers.tensors import Function, Saved
@@ -83,6 +83,7 @@ class GroupedMatmul(Function):
 
     def _multiply(self, of_a: bytes, of_b: bytes, m: int, n: int, k: int, *places: int) -> None:
         """`places` are the address and row stride of each operand, and the result's address."""
+        note_gemm()
         if status := self._gemm(of_a, of_b, m, n, k, 1.0, *places[:4], 0.0, places[4], n):
             raise BackendError(
                 f"oneDNN failed with status {status} on {[m, k]} by {[k, n]}. "

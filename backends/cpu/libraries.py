@@ -52,7 +52,7 @@ listener: ContextVar[Callable[[str, Any, Any], None] | None] = ContextVar("liste
 
 
 def _bind(library: ctypes.CDLL, name: str, signature: str) -> Any:
-    function = getattr(library, name)
+    function: Any = library[name]
     function.argtypes = [_TYPES[letter] for letter in signature]
     return function
 
@@ -66,14 +66,12 @@ class OneDnn:
         has_instructions = library.dnnl_get_effective_cpu_isa() & _AVX512_BF16 == _AVX512_BF16
         if has_instructions and hasattr(library, "dnnl_gemm_bf16bf16f32"):
             self.gemm_bfloat16 = _bind(library, "dnnl_gemm_bf16bf16f32", _GEMM)
-        for gemm in filter(None, (self.gemm, self.gemm_bfloat16)):
-            gemm.errcheck = _after_gemm
 
 
-def _after_gemm(status: int, function: Any, arguments: Any) -> int:
+def note_gemm() -> None:
+    """Call it with each use of oneDNN, which a recording cannot repeat."""
     if (listen := listener.get()) is not None:
-        listen("gemm", function, arguments)
-    return status
+        listen("gemm", None, ())
 
 
 def load_onednn() -> OneDnn | Refusal:
@@ -94,9 +92,9 @@ class Kernels:
         library.best_instruction_set.restype = ctypes.c_char_p
         self.instruction_set = instruction_set or library.best_instruction_set().decode()
         self.library = library
-        for name, signature in SIGNATURES.items():
-            function = _bind(library, f"{name}_{self.instruction_set}", signature)
-            function.errcheck = functools.partial(_after_kernel, name)
+        for name in SIGNATURES:
+            function = self.unwatched(name)
+            function.errcheck = functools.partial(after_kernel, name)
             setattr(self, name, function)
         self.run_calls = _bind(library, "run_calls", "pi")
         self.run_calls.errcheck = _check_memory
@@ -104,6 +102,10 @@ class Kernels:
         if openmp.exists():  # a second thread pool would fight Paddle's for the cores
             threads = ctypes.CDLL(str(openmp))
             library.use_threads(threads.GOMP_parallel, threads.omp_get_max_threads)
+
+    def unwatched(self, name: str) -> Any:
+        """The bare function, whose caller must see to `after_kernel`."""
+        return _bind(self.library, f"{name}_{self.instruction_set}", SIGNATURES[name])
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         raise AttributeError(name)  # declared so that type checkers accept the bound names
@@ -114,7 +116,7 @@ def _check_memory(status: int, function: Any, arguments: Any) -> None:
         raise MemoryError(f"{function.__name__} could not allocate its working memory.")
 
 
-def _after_kernel(name: str, status: int, function: Any, arguments: Any) -> None:
+def after_kernel(name: str, status: int, function: Any, arguments: Any) -> None:
     if status:
         _check_memory(status, function, arguments)
     if (listen := listener.get()) is not None:

@@ -21,9 +21,9 @@ from vendor_layers.tensors import dtype_name
 
 CPU = paddle.CPUPlace()
 FLOAT32 = paddle.float32
-_NO_OTHER_DEVICE = len(present_devices()) == 1
-_WRITABLE = 0x200
-_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+NO_OTHER_DEVICE = len(present_devices()) == 1
+WRITABLE = 0x200
+memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 
@@ -44,11 +44,11 @@ def empty(shape: Sequence[int], dtype: Any = FLOAT32) -> Tensor:
 
 def array_at(address: int, size: int, dtype: Any) -> np.ndarray:
     """`size` bytes as a flat array. The caller keeps their owner alive."""
-    return np.frombuffer(_memory_view(address, size, _WRITABLE), dtype)
+    return np.frombuffer(memory_at(address, size, WRITABLE), dtype)
 
 
 def is_on_host(tensor: Tensor) -> bool:
-    return _NO_OTHER_DEVICE or tensor.place.is_cpu_place()
+    return NO_OTHER_DEVICE or tensor.place.is_cpu_place()
 
 
 def refuse_unless_float32(*tensors: Tensor | None) -> Refusal | None:
@@ -61,6 +61,6 @@ def refuse_unless_float32(*tensors: Tensor | None) -> Refusal | None:
                 f"the tuned CPU kernels take float32, not {dtype_name(tensor.dtype)}",
                 "Use float32 tensors for speed.",
             )
-        if not has_value(tensor) or not (_NO_OTHER_DEVICE or is_on_host(tensor)):
+        if not has_value(tensor) or not (NO_OTHER_DEVICE or is_on_host(tensor)):
             return Refusal("a tensor is not in host memory", "Move the model and input to the CPU.")
     return None

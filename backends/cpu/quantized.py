@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from vendor_layers.backend import Refusal
 from vendor_layers.backends.cpu.functions import address, dense, integers
-from vendor_layers.backends.cpu.libraries import Kernels, OneDnn
+from vendor_layers.backends.cpu.libraries import Kernels, OneDnn, note_gemm
 from vendor_layers.backends.cpu.matmul import FEW_ROWS
 from vendor_layers.backends.cpu.memory import empty, is_on_host, refuse_unless_float32
 from vendor_layers.errors import BackendError, UsageError
@@ -75,6 +75,7 @@ class QuantizedOperand:
         rows, width, tokens = self._rows, self._width, x.shape[0]
         step = min(rows, max(256, _PANEL_VALUES // width))
         panel = empty([step, width])
+        note_gemm()
         for first in range(0, rows, step):
             count = min(step, rows - first)
             self._kernels.decode(*self._arguments, panel.data_ptr(), first, count)

@@ -24,7 +24,15 @@ from paddle import Tensor
 
 from vendor_layers import toolkit
 from vendor_layers.backends.cpu.connections import Connections
-from vendor_layers.backends.cpu.memory import array_at, empty, is_on_host
+from vendor_layers.backends.cpu.memory import (
+    FLOAT32,
+    NO_OTHER_DEVICE,
+    WRITABLE,
+    array_at,
+    empty,
+    is_on_host,
+    memory_at,
+)
 from vendor_layers.comm import Communicator
 from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.groups import Group
@@ -65,16 +73,22 @@ class SharedMemoryCommunicator(Communicator):
 
     def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
         shape, dtype = x.shape, x.dtype
-        source = self._summable(x)
+        is_usual = dtype is FLOAT32 and NO_OTHER_DEVICE and x.is_contiguous()
+        source = x if is_usual else self._summable(x)
         out = source if overwrite or source is not x else empty(shape, dtype)
         count, item = math.prod(shape), _NUMPY_TYPES[source.dtype]
-        if count * item.itemsize > self._shared_sum_bytes:
-            sizes = [size * item.itemsize for size in even_sizes(count, self.size)]
-            share = out.data_ptr() + sum(sizes[: self.rank])
-            self._scatter_bytes(call, source.data_ptr(), share, sizes, item, op)
-            self._gather_bytes(call, share, out.data_ptr(), sizes)
+        if (size := count * item.itemsize) > min(self._shared_sum_bytes, self._slot_bytes):
+            sizes = [share * item.itemsize for share in even_sizes(count, self.size)]
+            mine = out.data_ptr() + sum(sizes[: self.rank])
+            self._scatter_bytes(call, source.data_ptr(), mine, sizes, item, op)
+            self._gather_bytes(call, mine, out.data_ptr(), sizes)
+        elif size:
+            terms = self._slots[item][self._turn, :, :count]
+            memmove(self._addresses[self._turn][self.rank], source.data_ptr(), size)
+            self._barrier(call)
+            _combine(op, terms, np.frombuffer(memory_at(out.data_ptr(), size, WRITABLE), item))
         else:
-            self._reduce_bytes(call, source, out, count * item.itemsize, item, op)
+            self._barrier(call)
         return out if out.dtype == dtype else out.astype(dtype)
 
     def run_all_gather(self, call: bytes, x: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -173,8 +187,6 @@ class SharedMemoryCommunicator(Communicator):
         return contiguous(x)
 
     def _summable(self, x: Tensor) -> Tensor:
-        if x.dtype is paddle.float32:
-            return self._readable(x)
         if x.dtype in _HALVES:  # summed in float32 and rounded once
             x = x.detach().astype(paddle.float32)
         elif x.dtype not in _NUMPY_TYPES:
@@ -184,20 +196,14 @@ class SharedMemoryCommunicator(Communicator):
     def _barrier(self, call: bytes) -> None:
         self._turn ^= 1
         exchange, others = self._connections.exchange, self._others
-        toolkit.agree(self._ranks, call, lambda mine: exchange(mine, call, others))
-
-    def _reduce_bytes(
-        self, call: bytes, source: Tensor, out: Tensor, size: int, item: np.dtype, op: str
-    ) -> None:
-        start, target = source.data_ptr(), out.data_ptr()
-        for done in range(0, size or 1, self._slot_bytes):
-            length, turn = min(self._slot_bytes, size - done), self._turn
-            if length:
-                memmove(self._addresses[turn][self.rank], start + done, length)
-            self._barrier(call)
-            if length:
-                terms = self._slots[item][turn, :, : length // item.itemsize]
-                _combine(op, terms, array_at(target + done, length, item))
+        if (heard := exchange(call, call, others)).count(call) < self.size:
+            # It finds what differs, from these answers and perhaps one more round.
+            first = [heard]
+            toolkit.agree(
+                self._ranks,
+                call,
+                lambda mine: first.pop() if first else exchange(mine, call, others),
+            )
 
     def _gather_bytes(self, call: bytes, source: int, out: int, sizes: Sequence[int]) -> None:
         starts = [0, *itertools.accumulate(sizes)]

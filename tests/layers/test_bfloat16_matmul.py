@@ -17,7 +17,7 @@ from support import draw, variables
 import vendor_layers as vl
 from vendor_layers import ops
 from vendor_layers.backends.cpu import libraries
-from vendor_layers.backends.cpu.matmul import Matmul
+from vendor_layers.backends.cpu.matmul import MatmulBackend
 from vendor_layers.parallel.tensor import linear
 
 
@@ -74,14 +74,15 @@ OPERANDS = st.tuples(st.sampled_from(LAYOUTS), st.booleans())
     st.integers(5, 40), st.integers(1, 40), st.integers(1, 40), OPERANDS, OPERANDS, st.booleans()
 )
 def test_operands_are_rounded_in_any_layout(has_kernels, m, n, k, first, second, has_bias):
-    matmul = Matmul(StandInOneDnn(), libraries.load_kernels() if has_kernels else None)
+    backend = MatmulBackend()
+    backend.use(StandInOneDnn(), libraries.load_kernels() if has_kernels else None)
     a, b, bias = draw(m, k), draw(k, n, seed=1), draw(n, seed=2)
     operands = [
         stored_as(values.T if transposed else values, layout)
         for values, (layout, transposed) in ((a, first), (b, second))
     ]
     given_bias = paddle.to_tensor(bias, "float32") if has_bias else None
-    out = matmul(*operands, first[1], second[1], given_bias, "bfloat16")
+    out = backend.matmul(*operands, first[1], second[1], given_bias, "bfloat16")
     np.testing.assert_allclose(out.numpy(), rounded(a) @ rounded(b) + has_bias * bias, atol=1e-5)
 
 

@@ -15,7 +15,7 @@ from vendor_layers.comm import calls, checks, mailboxes
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import CollectiveError, UsageError
 from vendor_layers.paddle_internals import operators
-from vendor_layers.paddle_internals.groups import Group, Library
+from vendor_layers.paddle_internals.groups import REDUCTIONS, Group, Library
 from vendor_layers.tensors.dtypes import require_local
 from vendor_layers.tensors.views import contiguous, take_rows
 
@@ -103,7 +103,8 @@ class Communicator:
 
     def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
         """The elementwise "sum", "max" or "min". `overwrite=True` lets it reuse `x`'s memory."""
-        checks.reduction(op)
+        if op not in REDUCTIONS:
+            raise UsageError(f"Unknown reduction {op!r}. Use one of {', '.join(REDUCTIONS)}.")
         call = self._describe(f"all_reduce({op})", x, x.shape)
         return self._perform(self.run_all_reduce, call, x, op, overwrite)
 
@@ -315,7 +316,8 @@ class Communicator:
             if self.closed:
                 raise CollectiveError(self._out_of_order or "This communicator is closed.")
             if self._out_of_order is None:
-                result = run(calls.signed(call), *arguments)
+                is_main = threading.get_ident() == calls.MAIN_THREAD_ID
+                result = run(call if is_main else calls.signed(call), *arguments)
             if self._out_of_order is None:  # again, since another thread may have come meanwhile
                 return result
             raise CollectiveError(self._out_of_order)

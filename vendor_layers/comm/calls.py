@@ -16,7 +16,7 @@ CALL_BYTES = 128
 _THREAD_BYTES = 8  # at the end
 _TEXT_BYTES = CALL_BYTES - _THREAD_BYTES
 _MAIN_THREAD = b" " * _THREAD_BYTES
-_MAIN_IDENT = threading.main_thread().ident
+MAIN_THREAD_ID = threading.main_thread().ident
 _TRANSFER = "transfer"
 Exchange = Callable[[bytes], Sequence[bytes]]
 
@@ -47,8 +47,6 @@ def _signature(thread: threading.Thread) -> bytes:
 
 def signed(call: bytes) -> bytes:
     """`call`, as made by this thread."""
-    if threading.get_ident() == _MAIN_IDENT:
-        return call
     return call[:_TEXT_BYTES] + _signature(threading.current_thread())
 
 

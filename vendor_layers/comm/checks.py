@@ -9,14 +9,8 @@ from paddle import Tensor
 
 from vendor_layers.comm import calls
 from vendor_layers.errors import UsageError
-from vendor_layers.paddle_internals.groups import REDUCTIONS
 
 UNSTATED = -1
-
-
-def reduction(op: str) -> None:
-    if op not in REDUCTIONS:
-        raise UsageError(f"Unknown reduction {op!r}. Use one of {', '.join(REDUCTIONS)}.")
 
 
 def member(role: str, rank: int, size: int, but: int | None = None) -> None:

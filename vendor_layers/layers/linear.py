@@ -18,7 +18,8 @@ from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.fleet import tensor_option
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.parallel.tensor import functional
+from vendor_layers.parallel.tensor.binding import Binding
+from vendor_layers.parallel.tensor.functional import bind_column, bind_local, is_even, row_linear
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import require_local
 
@@ -38,12 +39,12 @@ class Linear(nn.Linear):
         weight_attr = weight_attributes(weight_attr)
         with weight_stream():
             super().__init__(in_features, out_features, weight_attr, bias_attr, name)
-        self._dispatcher = dispatcher
+        self._dispatcher, self._binding = dispatcher, Binding()
 
     def forward(self, input: Tensor) -> Tensor:
         if takes_paddles_operator(self):
             return nn.functional.linear(input, self.weight, self.bias)
-        return functional.local_linear(self._dispatcher, input, self.weight, self.bias, layer=self)
+        return self._binding.run(bind_local, self._dispatcher, input, self.weight, self.bias, self)
 
 
 class _SplitLinear(ParallelLayer):
@@ -55,7 +56,7 @@ class _SplitLinear(ParallelLayer):
                 f"{self.world_size} ranks are too many for kv_heads={layout.kv_heads} with these "
                 "sizes: some rank would have no query head of its own. Use a lower degree."
             )
-        self._even = functional.is_even(shard)
+        self._even, self._binding = is_even(shard), Binding()
         self._weight_attr = weight_attr
         self.weight = self._new_parameter(layout, weight_attr)
         self.bias = None
@@ -78,7 +79,8 @@ class _SplitLinear(ParallelLayer):
         if takes_paddles_operator(self):
             return nn.functional.linear(x, self.weight, self.bias)
         self._check_alone(expects_shards)
-        return functional.local_linear(
+        return self._binding.run(
+            bind_local,
             self._peers.dispatcher,
             x,
             self.weight,
@@ -129,11 +131,13 @@ class ColumnLayer(_SplitLinear):
         weight, bias = self.weight, self.bias
         if self._shard.has_replicas:
             weight, bias = self._completed(weight), self._completed(bias)
-        out = functional.column_linear(
-            self._peers,
+        out = self._binding.run(
+            bind_column,
+            self._peers.dispatcher,
             x,
             weight,
             bias,
+            peers=self._peers,
             lengths=lengths,
             even=self._even,
             fuse_bias=self.fuse_matmul_bias,
@@ -183,11 +187,12 @@ class RowLayer(_SplitLinear):
                     f"{list(x.shape)}. If it is already split, pass input_is_parallel=True."
                 )
             x = collectives.scatter_features(x, self._peers.comm, self._shard)
-        return functional.row_linear(
+        return row_linear(
             self._peers,
             x,
             self.weight,
             self.bias,
+            self._binding,
             sequence_parallel=sequence_parallel,
             even=self._even,
             fuse_bias=self.fuse_matmul_bias,

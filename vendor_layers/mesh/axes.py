@@ -42,7 +42,7 @@ class Mesh:
         seed: What `model_parallel_manual_seed` was given.
         has_cut_sequences: Whether this context rank has taken its share since the last backward.
         has_new_parameters: Whether any has become trainable since gradients were last completed.
-        known_graphs: What the graphs of recent calls of backward have shown.
+        graph_readers: They remember what the graphs of recent calls of backward have shown.
         suspect_passes: By group, how many of those have seemed to lack a collective.
         turns: By group, how many calls have asked backward to check its order.
     """
@@ -59,7 +59,7 @@ class Mesh:
         self.own_groups: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
         self.has_cut_sequences = False
         self.has_new_parameters = True
-        self.known_graphs: dict[Any, Any] = {}
+        self.graph_readers: dict[Any, Any] = {}
         self.suspect_passes: Counter[Group] = Counter()
         self.turns: Counter[Group] = Counter()
         self._made: dict[tuple[int, ...], Group] = {}
@@ -68,7 +68,7 @@ class Mesh:
 
     def follow(self, hybrid: Any) -> None:
         self.hybrid, self.is_adopted = hybrid, False
-        self.groups, self._background = {}, None
+        self.groups, self._background, self.graph_readers = {}, None, {}
         if hybrid is not None:
             alone, built = group_of_one(paddle.distributed.get_rank()), fleet.axis_groups(hybrid)
             self.groups = dict.fromkeys((CONTEXT, EXPERT, TENSOR_Y), alone) | built
@@ -77,6 +77,7 @@ class Mesh:
 
     def divide(self, axis: str, outer: int, inner: int) -> None:
         """Give the parts of `axis` these sizes. All ranks do so together."""
+        self.graph_readers.clear()
         whole = np.array(self.lines(axis)).reshape(-1, outer, inner)
         for part, lines in zip(PARTS[axis], (whole.swapaxes(1, 2), whole), strict=True):
             size = lines.shape[2]

@@ -30,9 +30,9 @@ _PYLAYER = "GradNodePyLayer_"
 _contexts: ContextVar[list[Any] | None] = ContextVar("contexts", default=None)
 
 
-def before_gradient(x: Tensor, hook: Callable[[Tensor], None]) -> None:
-    """Call `hook` with each gradient that reaches `x`. `paddle.grad` does not reach a leaf's."""
-    x._register_grad_hook(hook)
+# `before_gradient(x, hook)` calls `hook` with each gradient that reaches `x`. `paddle.grad` does
+# not reach a leaf's.
+before_gradient = Tensor._register_grad_hook
 
 
 def around_accumulation(
@@ -166,7 +166,7 @@ def graph_behind(
     It still works after backward.
     """
     graph: dict[int, Node] = {}
-    waiting: list[Any] = [node for node in map(_node, outputs) if node is not None]
+    waiting: list[Any] = list(filter(None, map(_node, outputs)))
     begun: dict[int, Node] = {}
     while waiting:
         step = waiting[-1]
@@ -174,11 +174,12 @@ def graph_behind(
             graph.setdefault(address, begun[address])
             waiting.pop()
             continue
-        inputs = step.next_functions
-        addresses = [None if x is None else x.node_ptr() for x in inputs]
-        begun[address] = node = Node(step.name(), addresses)
+        begun[address] = node = Node(step.name(), [])
+        unseen = []
+        for source in step.next_functions:
+            node.inputs.append(at := None if source is None else source.node_ptr())
+            if at and at not in begun:
+                unseen.append(source)
         if stops_at is None or not stops_at(node):
-            waiting += [
-                x for x, at in zip(inputs, addresses, strict=True) if at and at not in begun
-            ]
+            waiting += unseen
     return graph

@@ -25,9 +25,8 @@ _AXES = {
 _KNOWN_DEGREES = ("dp_degree", "sharding_degree", "pp_degree", "sep_degree", "mp_degree")
 
 
-def hybrid_groups() -> Any:
-    """Fleet's HybridCommunicateGroup, or None before `fleet.init`."""
-    return topology._HYBRID_PARALLEL_GROUP
+# It gives fleet's HybridCommunicateGroup, or None before `fleet.init`.
+hybrid_groups = functools.partial(getattr, topology, "_HYBRID_PARALLEL_GROUP")
 
 
 def initialize(data: int, tensor: int, pipeline: int, context: int = 1) -> None:

@@ -41,6 +41,8 @@ class Dispatcher:
         implementations: For each operation, what `Backend.implementation` answered.
         has_matmuls: Whether the backend has a matmul, plain or fused with a collective.
         calls: How often the backend's own implementation of each operation has run.
+        kernels: The backend's method for each operation that it implements.
+        closings: How often the communicators have been closed.
     """
 
     def __init__(
@@ -55,27 +57,28 @@ class Dispatcher:
         self.has_matmuls = any(self.implementations[n] for n in ("matmul", *FUSED_COLLECTIVES))
         self.calls: Counter[str] = Counter()
         self.communicators: dict[Group, Communicator] = {}
-        self._kernels = self.implementations.kernels
+        self.closings = 0
+        self.kernels = self.implementations.kernels
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Dispatcher:
         return self  # copies of a layer share their process's backend
 
     def attempt(self, operation: str, *arguments: Any) -> Any:
         """The backend's result, or None if the caller must take the portable path."""
-        kernel = self._kernels.get(operation)
+        kernel = self.kernels.get(operation)
         if kernel is None:
-            result = self.implementations[operation]
-            if result is None:
-                return None
-            if isinstance(result, str):  # asked just now
+            answer = self.implementations[operation]
+            if isinstance(answer, str):  # asked just now
                 return self.attempt(operation, *arguments)
-        elif (result := kernel(*arguments)) is None:
-            result = NO_ANSWER
-        if isinstance(result, Refusal):
-            self.fallbacks.record(operation, result)
-            return None
+            return None if answer is None else self.refused(operation, answer)
+        if (result := kernel(*arguments)) is None or isinstance(result, Refusal):
+            return self.refused(operation, result)
         self.calls[operation] += 1
         return result
+
+    def refused(self, operation: str, refusal: Refusal | None) -> Any:
+        """Record what a kernel has returned in place of a result. It gives None."""
+        self.fallbacks.record(operation, refusal or NO_ANSWER)
 
     def decline(self, operation: str, refusal: Refusal) -> None:
         """Record that the core keeps a call from the backend, if the backend would have run it."""
@@ -99,12 +102,13 @@ class Dispatcher:
         return comm
 
     def close_communicators(self) -> None:
+        self.closings += 1
         while self.communicators:
             self.communicators.popitem()[1].close()
 
     def _check_agreement(self, group: Group) -> None:
         choice = f"backend {self.backend.name} on {self.device}"
-        if fused := [name for name in FUSED_COLLECTIVES if name in self._kernels]:
+        if fused := [name for name in FUSED_COLLECTIVES if name in self.kernels]:
             choice += " with " + ", ".join(f"{n} ({self.implementations[n]})" for n in fused)
         if self.backend.regathers:
             choice += ", gathering again in backward"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -62,12 +63,14 @@ class Function:
         raise NotImplementedError
 
     def __call__(self, *inputs: Tensor | None) -> Any:
-        recorded = inputs if paddle.is_grad_enabled() else ()
-        trainable = recorded and [t for t in recorded if t is not None and not t.stop_gradient]
+        needs, trainable = [False] * len(inputs), []
+        for index, x in enumerate(inputs) if paddle.is_grad_enabled() else ():
+            if x is not None and not x.stop_gradient:
+                needs[index] = True
+                trainable.append(x)
+        self.needs = tuple(needs)
         if not trainable:
-            self.needs = (False,) * len(inputs)
             return self.forward(*inputs)[0]
-        self.needs = tuple([t is not None and not t.stop_gradient for t in inputs])
         self._inputs = inputs
         # Paddle counts a list as one input. Given several, `paddle.grad` on some of them demands
         # None for the others, and does not tell `backward` which those are.
@@ -93,13 +96,17 @@ class _FunctionNode(PyLayer):
     def forward(ctx: Any, trainable: list[Tensor], function: Function) -> Any:
         inputs, function._inputs = function._inputs, ()
         output, saved = function.forward(*inputs)
-        ctx.function = function
-        ctx.versions = [None if t is None else t.inplace_version for t in saved]
-        present = [t for t in saved if t is not None]
-        # Paddle's non-reentrant recompute forgets a saved tensor's strides, so keep a copy too.
-        views = [] if function.remembers_strides else enumerate(saved)
-        ctx.strides = {i: t.strides for i, t in views if t is not None and not t.is_contiguous()}
-        ctx.save_for_backward(*present, *[contiguous(saved[i]) for i in ctx.strides])
+        ctx.function, ctx.records, tensors = function, [], []
+        for x in saved:
+            if x is None:
+                ctx.records.append(None)
+            elif function.remembers_strides or x.is_contiguous():
+                ctx.records.append((x.inplace_version, None))
+                tensors.append(x)
+            else:  # Paddle's non-reentrant recompute forgets a saved tensor's strides
+                ctx.records.append((x.inplace_version, x.strides))
+                tensors += x, contiguous(x)
+        ctx.save_for_backward(*tensors)
         return output
 
     @staticmethod
@@ -116,22 +123,25 @@ class _FunctionNode(PyLayer):
         boundary = function.boundary
         if boundary and boundary.output is WHOLE and (check := whole_gradient_check.get()):
             check(boundary.group, grads[0])
-        tensors = iter(ctx.saved_tensor() or ())
-        saved = [None if version is None else next(tensors) for version in ctx.versions]
-        for tensor, version in zip(saved, ctx.versions, strict=True):
-            if tensor is not None and tensor.inplace_version > version:
-                raise UsageError(
-                    f"{function.label} needs a tensor of shape {list(tensor.shape)} for its "
-                    "gradient, but it was changed in place after forward. Change a clone, or use "
-                    "the out-of-place operation."
-                )
-        for (index, strides), copy in zip(ctx.strides.items(), tensors, strict=True):
-            if getattr(saved[index], "strides", None) != strides:
-                saved[index] = copy
+        tensors, saved = iter(ctx.saved_tensor() or ()), []
+        for record in ctx.records:
+            x = None
+            if record is not None:
+                (version, strides), x = record, next(tensors)
+                if x is not None and x.inplace_version > version:
+                    raise UsageError(
+                        f"{function.label} needs a tensor of shape {list(x.shape)} for its "
+                        "gradient, but it was changed in place after forward. Change a clone, or "
+                        "use the out-of-place operation."
+                    )
+                if strides is not None:
+                    copy = next(tensors)
+                    x = x if getattr(x, "strides", None) == strides else copy
+            saved.append(x)
         # Like Paddle's own gradients, ours follow the auto_cast of forward and not the caller's.
         with without_autocast():
             results = function.backward(saved, *grads)
-        return ([grad for grad, need in zip(results, function.needs, strict=True) if need],)
+        return (list(itertools.compress(results, function.needs)),)
 
 
 # Paddle's graph tells only the name of a node's class, so each kind of boundary gets a class.

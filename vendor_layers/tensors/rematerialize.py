@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from vendor_layers.paddle_internals.storage import host_array
 
-_RECIPE = "vendor_recipe"
+RECIPE = "vendor_recipe"
 _LEAST_VALUES = 1 << 17
 
 
@@ -37,11 +37,11 @@ def offer_recipe(out: Tensor, make: Callable[..., Tensor], *sources: Tensor | No
     It counts only in host memory, where `out` can be checked for changes without a wait.
     """
     if not out.stop_gradient and out.size >= _LEAST_VALUES and out.place.is_cpu_place():
-        setattr(out, _RECIPE, Recipe(make, sources, _versions(*sources), _checksum(out)))
+        setattr(out, RECIPE, Recipe(make, sources, _versions(*sources), _checksum(out)))
 
 
 def recipe_of(x: Tensor) -> Recipe | None:
-    recipe = getattr(x, _RECIPE, None)
+    recipe = getattr(x, RECIPE, None)
     if recipe is None or recipe.versions != _versions(*recipe.sources) or not x.is_contiguous():
         return None
     return recipe if recipe.checksum == _checksum(x) else None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,151 +11,138 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
-from vendor_layers.mesh.axes import CONTEXT, current_mesh
+from vendor_layers.mesh.axes import Mesh, current_mesh
 from vendor_layers.mesh.checksums import differ_beyond_rounding
 from vendor_layers.mesh.parallel_group import ParallelGroup
-from vendor_layers.mesh.propagation import GradientPlacements, gradient_placements, tensor_groups
-from vendor_layers.mesh.records import has_reducer, record_of
+from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import autograd
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.tensors.function import whole_gradient_check
-from vendor_layers.tensors.placement import FEATURES
-from vendor_layers.training.gradient_hooks import hooks_of
+from vendor_layers.training.gradient_hooks import HOOKS, hooks_of
 from vendor_layers.training.gradients import squares_of
+from vendor_layers.training.graph_reader import GraphReader
 from vendor_layers.training.hand_updates import check_hand_updates
-from vendor_layers.training.observation import running
+from vendor_layers.training.observation import GraphFacts, running
 from vendor_layers.training.replica_check import is_due
 
 Function = Callable[..., Any]
-_MOST_REMEMBERED_GRAPHS = 64
-_unhooked: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by `id`
-_by_node: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
-def note_existing_parameters() -> None:
-    _unhooked.update({id(parameter): parameter for parameter in autograd.all_parameters()})
+class BackwardObserver:
+    """The wrappers of `backward` and of the parameters' constructor, and what they remember."""
 
+    def __init__(self) -> None:
+        self._unhooked = WeakValueDictionary({id(p): p for p in autograd.all_parameters()})
+        self._by_node: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
-def new_parameter_wrapper(construct: Function) -> Function:
-    @functools.wraps(construct)
-    def __init__(self: Tensor, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        _unhooked[id(self)] = self
+    def new_parameter_wrapper(self, construct: Function) -> Function:
+        @functools.wraps(construct)
+        def __init__(parameter: Tensor, *args: Any, **kwargs: Any) -> None:
+            construct(parameter, *args, **kwargs)
+            self._unhooked[id(parameter)] = parameter
 
-    return __init__
+        return __init__
 
+    def backward_wrapper(self, backward: Function) -> Function:
+        return functools.partial(self._run, backward)
 
-def backward_wrapper(backward: Function) -> Function:
-    def run_backward(roots: Sequence[Tensor], *args: Any) -> None:
+    def _run(self, backward: Function, roots: Sequence[Tensor], *args: Any) -> None:
         mesh = current_mesh()
         if mesh.hybrid is None and not mesh.own_groups:
             return backward(roots, *args)
         if not running.depth:
-            _hook_trainable_parameters()
-            running.parameters, running.crossed, running.at_the_end = {}, set(), []
-        with _observing(roots):
-            running.depth += 1
-            try:
-                backward(roots, *args)
-            finally:
-                running.depth -= 1
+            if self._unhooked:
+                self._hook_trainable_parameters(mesh)
+            running.parameters, running.replicated = {}, {}
+            running.crossed, running.at_the_end = set(), []
+        groups = *mesh.sizes.items(), *set(mesh.own_groups.values())
+        if (reader := mesh.graph_readers.get(groups)) is None:
+            reader = mesh.graph_readers[groups] = GraphReader()
+        check = None
+        if reader.groups or mesh.has_new_parameters:
+            leaves, reading = reader.read(roots, self._by_node)
+            running.parameters.update(leaves)
+            running.crossed.update(reading.crossed)
+            for at in reading.replicated:
+                running.replicated[at] = leaves[at]
+            for at, facts in reading.facts.items():
+                seen = getattr(leaves[at], HOOKS).observation
+                is_alone = seen.is_spent or seen.facts is facts
+                seen.facts, seen.is_spent = facts if is_alone else seen.facts | facts, False
+            if reading.suspects:
+                check = _MissingSumCheck(mesh, reading.suspects, leaves)
+        token = whole_gradient_check.set(check if check and check.victims else None)
+        running.depth += 1
+        try:
+            backward(roots, *args)
+        finally:
+            running.depth -= 1
+            whole_gradient_check.reset(token)
+        if check is not None:
+            check.raise_if_found()
         if not running.depth:
-            _end_pass()
+            _end_pass(mesh, reader)
         return None
 
-    return run_backward
-
-
-def _hook_trainable_parameters() -> None:
-    for key, parameter in list(_unhooked.items()):
-        if not parameter.stop_gradient:
-            del _unhooked[key]
+    def _hook_trainable_parameters(self, mesh: Mesh) -> None:
+        for key, parameter in list(self._unhooked.items()):
+            if parameter.stop_gradient:
+                continue
+            del self._unhooked[key]
             if parameter.is_dense() and (parameter.is_floating_point() or parameter.is_complex()):
                 hooks_of(parameter)
-                current_mesh().has_new_parameters = True
-                _by_node[autograd.node_of(parameter) or 0] = parameter
+                self._by_node[autograd.node_of(parameter) or 0] = parameter
+                mesh.has_new_parameters = True
+                mesh.graph_readers.clear()  # it may have the address of a parameter that is gone
 
 
-def _context_groups_of_peers() -> list[ParallelGroup]:
-    return [ParallelGroup(axis=CONTEXT)] if current_mesh().is_running(CONTEXT) else []
+class _MissingSumCheck:
+    """Where the graph shows a whole tensor getting a partial gradient, the values must confirm."""
 
-
-@contextmanager
-def _observing(roots: Sequence[Tensor]) -> Iterator[None]:
-    """Read the graph. If it shows a whole tensor getting a partial gradient, have backward tell."""
-    mesh, splitting = current_mesh(), tensor_groups()
-    groups_of_peers, suspects = [*splitting, *_context_groups_of_peers()], {}
-    graph = autograd.graph_behind(roots) if groups_of_peers or mesh.has_new_parameters else {}
-    leaves = {at: p for at in graph if (p := _by_node.get(at)) is not None}
-    running.parameters.update(leaves)
-    shape = tuple([at if at in leaves else node.name for at, node in graph.items()])
-    for peers in groups_of_peers if leaves else ():
-        found, ranks = _placements(shape, graph, roots, peers, leaves), tuple(peers.ranks)
-        running.crossed.update([ranks] * found.crosses)
-        for at, parameter in leaves.items():
-            facts = hooks_of(parameter).observation.current_facts()
-            facts.uses[ranks] = facts.uses.get(ranks, frozenset()).union(found.of_leaves[at])
-            facts.reduced.update([ranks] * found.reduces)
-            facts.inconsistent.update([ranks] * (not found.is_consistent))
-        if found.suspects and peers in splitting:
-            mesh.suspect_passes[peers.group] += 1
-            if is_due(mesh.suspect_passes[peers.group]):
-                suspects[peers] = next((leaves[at] for at in found.suspects if at in leaves), None)
-    spoilt: list[ParallelGroup] = []
+    def __init__(
+        self, mesh: Mesh, suspects: dict[ParallelGroup, list[int]], leaves: dict[int, Tensor]
+    ) -> None:
+        mesh.suspect_passes.update(peers.group for peers in suspects)
+        self.victims = {
+            peers: next((leaves[at] for at in nodes if at in leaves), None)
+            for peers, nodes in suspects.items()
+            if is_due(mesh.suspect_passes[peers.group])
+        }
+        self._found: list[ParallelGroup] = []
 
     @paddle.no_grad()
-    def check(group: Any, grad: Tensor) -> None:
-        for peers in (peers for peers in suspects if set(peers.ranks) <= set(group.ranks)):
-            spoilt.extend([peers] * differ_beyond_rounding(grad, peers))
+    def __call__(self, group: Any, grad: Tensor) -> None:
+        for peers in self.victims:
+            if set(peers.ranks) <= set(group.ranks) and differ_beyond_rounding(grad, peers):
+                self._found.append(peers)
 
-    token = whole_gradient_check.set(check if suspects else None)
-    try:
-        yield
-    finally:
-        whole_gradient_check.reset(token)
-    if spoilt:
-        raise _missing_sum(suspects[spoilt[0]], spoilt[0])
-
-
-def _placements(
-    shape: tuple[Any, ...],
-    graph: dict[int, autograd.Node],
-    roots: Sequence[Tensor],
-    peers: ParallelGroup,
-    leaves: dict[int, Tensor],
-) -> GradientPlacements:
-    known, key = current_mesh().known_graphs, (shape, peers.group)
-    if key not in known:
-        if len(known) == _MOST_REMEMBERED_GRAPHS:
-            known.clear()
-        shards = {
-            at: FEATURES for at, parameter in leaves.items() if record_of(parameter).real_splits
-        }
-        known[key] = gradient_placements(graph, roots, peers, shards)
-    return known[key]
+    def raise_if_found(self) -> None:
+        if not self._found:
+            return
+        parameter = self.victims[peers := self._found[0]]
+        victim = "earlier layers" if parameter is None else Owners().name_of(parameter)
+        raise UsageError(
+            f"The gradient of {victim} is wrong. A later tensor is whole on each of ranks "
+            f"{peers.ranks}, and is used on their own tokens, heads or features, as a shared key "
+            "is. Pass that tensor through mpu.copy_to_tensor_model_parallel_region first."
+        )
 
 
-def _missing_sum(parameter: Tensor | None, peers: ParallelGroup) -> UsageError:
-    victim = "earlier layers" if parameter is None else Owners().name_of(parameter)
-    return UsageError(
-        f"The gradient of {victim} is wrong. A later tensor is whole on each of ranks "
-        f"{peers.ranks}, and is used on their own tokens, heads or features, as a shared key is. "
-        "Pass that tensor through mpu.copy_to_tensor_model_parallel_region first."
-    )
-
-
-def _end_pass() -> None:
-    mesh, parameters, running.parameters = current_mesh(), list(running.parameters.values()), {}
+def _end_pass(mesh: Mesh, reader: GraphReader) -> None:
+    parameters, replicated = list(running.parameters.values()), list(running.replicated.values())
+    running.parameters, running.replicated = {}, {}
     while running.at_the_end:
         running.at_the_end.pop(0)()
     if mesh.has_cut_sequences and parameters:
-        running.crossed.update(tuple(peers.ranks) for peers in _context_groups_of_peers())
+        running.crossed.update(tuple(peers.ranks) for peers in reader.context)
         mesh.has_cut_sequences = False
     for parameter in parameters if running.crossed else ():
-        hooks_of(parameter).observation.current_facts().crossed |= running.crossed
-    for parameter in parameters:
-        if (observation := hooks_of(parameter).observation).wants_values and not has_reducer(
-            parameter
-        ):
-            observation.last_squares = squares_of(parameter)
-    check_hand_updates(parameters, bool(running.crossed))
+        seen = getattr(parameter, HOOKS).observation
+        if not seen.facts.crossed >= running.crossed:  # as around a recomputed region
+            seen.facts |= GraphFacts(crossed=frozenset(running.crossed))
+    for parameter in replicated:
+        seen = getattr(parameter, HOOKS).observation
+        if seen.wants_values and not has_reducer(parameter):
+            seen.last_squares = squares_of(parameter)
+    if replicated:
+        check_hand_updates(parameters, bool(running.crossed))

@@ -15,13 +15,14 @@ from typing import Any, Protocol
 import paddle
 from paddle import Tensor
 
+from vendor_layers.mesh.checksums import checksum
 from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import main_grad
 from vendor_layers.paddle_internals.autograd import around_accumulation, before_assignment
 from vendor_layers.training.gradients import gradient_of, squares
-from vendor_layers.training.observation import Observation
+from vendor_layers.training.observation import Observation, running
 
-_HOOKS = "vendor_gradient_hooks"
+HOOKS = "vendor_gradient_hooks"
 tick = itertools.count(1).__next__  # orders this process's additions, finishes and steps
 GradientFixup = Callable[[Tensor], None]  # changes a parameter's gradient in place
 
@@ -43,7 +44,7 @@ class GradientHooks:
 
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = weakref.ref(parameter)
-        self._listener: Callable[[], Listener | None] = lambda: None
+        self._listener: weakref.ref[Listener] | None = None
         self._fixups: list[GradientFixup] = []
         self._error: Exception | None = None
         self.added_at = self.used_at = 0
@@ -58,10 +59,10 @@ class GradientHooks:
 
     @property
     def listener(self) -> Listener | None:
-        return self._listener()
+        return None if self._listener is None else self._listener()
 
     def listen(self, listener: Listener | None) -> None:
-        self._listener = (lambda: None) if listener is None else weakref.ref(listener)
+        self._listener = None if listener is None else weakref.ref(listener)
 
     def add_fixups(self, fixups: Sequence[GradientFixup]) -> None:
         parameter = self._parameter()
@@ -109,7 +110,8 @@ class GradientHooks:
             raise error
 
     def _before(self, grad: Tensor) -> None:
-        self.raise_kept_error()
+        if self._error is not None:
+            self.raise_kept_error()
         if self._fixups and not main_grad.uses_main_grad(self._parameter()):
             self._apply()
 
@@ -117,9 +119,11 @@ class GradientHooks:
         self.added_at, parameter = tick(), self._parameter()
         self._fixups.clear()  # left only if `main_grad` is a new tensor
         try:
-            if self.observation.wants_values and parameter is not None:
-                self.observation.note_addition(parameter)
-            if (listener := self._listener()) is not None:
+            seen = self.observation
+            if seen.wants_values and seen.first_checksum is None and running.depth:
+                with paddle.no_grad():
+                    seen.first_checksum = checksum(gradient_of(parameter, skips_sparse=True))
+            if self._listener is not None and (listener := self._listener()) is not None:
                 listener.after_addition(parameter)
             if self.unattended is not None and not has_reducer(parameter):
                 self.unattended(parameter)
@@ -128,7 +132,7 @@ class GradientHooks:
 
 
 def existing_hooks(parameter: Tensor) -> GradientHooks | None:
-    return getattr(parameter, _HOOKS, None)
+    return getattr(parameter, HOOKS, None)
 
 
 def _is_blank(grad: Tensor | None) -> bool:
@@ -142,7 +146,7 @@ def _notice_assignment(parameter: Tensor, value: Tensor) -> None:
 
 def hooks_of(parameter: Tensor) -> GradientHooks:
     if (hooks := existing_hooks(parameter)) is None:
-        setattr(parameter, _HOOKS, hooks := GradientHooks(parameter))
+        setattr(parameter, HOOKS, hooks := GradientHooks(parameter))
     return hooks
 
 

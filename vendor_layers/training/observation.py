@@ -6,12 +6,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import paddle
 from paddle import Tensor
 
-from vendor_layers.mesh.checksums import checksum
 from vendor_layers.tensors.placement import Placement
-from vendor_layers.training.gradients import gradient_of
 
 Ranks = tuple[int, ...]
 
@@ -22,19 +19,21 @@ class _RunningBackward(threading.local):
     Attributes:
         at_the_end: What to call when the outermost is done.
         parameters, crossed: The parameters in their graphs, and the groups with a collective.
+        replicated: Those of the parameters that other ranks hold too.
     """
 
     def __init__(self) -> None:
         self.depth = 0
         self.at_the_end: list[Callable[[], None]] = []
         self.parameters: dict[int, Tensor] = {}
+        self.replicated: dict[int, Tensor] = {}
         self.crossed: set[Ranks] = set()
 
 
 running = _RunningBackward()
 
 
-@dataclass
+@dataclass(frozen=True)
 class GraphFacts:
     """Groups are given by their ranks.
 
@@ -46,9 +45,18 @@ class GraphFacts:
     """
 
     uses: dict[Ranks, frozenset[Placement | None]] = field(default_factory=dict)
-    crossed: set[Ranks] = field(default_factory=set)
-    reduced: set[Ranks] = field(default_factory=set)
-    inconsistent: set[Ranks] = field(default_factory=set)
+    crossed: frozenset[Ranks] = frozenset()
+    reduced: frozenset[Ranks] = frozenset()
+    inconsistent: frozenset[Ranks] = frozenset()
+
+    def __or__(self, other: GraphFacts) -> GraphFacts:
+        added = {ranks: own.union(self.uses.get(ranks, ())) for ranks, own in other.uses.items()}
+        return GraphFacts(
+            self.uses | added,
+            self.crossed | other.crossed,
+            self.reduced | other.reduced,
+            self.inconsistent | other.inconsistent,
+        )
 
 
 @dataclass
@@ -70,13 +78,3 @@ class Observation:
     last_squares: Tensor | None = None
     facts: GraphFacts = field(default_factory=GraphFacts)
     is_spent: bool = True
-
-    def current_facts(self) -> GraphFacts:
-        if self.is_spent:
-            self.facts, self.is_spent = GraphFacts(), False
-        return self.facts
-
-    def note_addition(self, parameter: Tensor) -> None:
-        if self.first_checksum is None and running.depth:
-            with paddle.no_grad():
-                self.first_checksum = checksum(gradient_of(parameter, skips_sparse=True))

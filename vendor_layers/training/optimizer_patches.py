@@ -33,8 +33,9 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.tensors import deferred
-from vendor_layers.training import backward_patch, clipping, dropout_patches
+from vendor_layers.training import clipping, dropout_patches
 from vendor_layers.training.automatic_sync import complete, sync_of
+from vendor_layers.training.backward_patch import BackwardObserver
 from vendor_layers.training.clipping import Spread, other_stages
 from vendor_layers.training.gradient_hooks import existing_hooks, tick
 from vendor_layers.training.gradients import gradient_of
@@ -62,10 +63,10 @@ def _install() -> None:
     if paddle.get_device() != "cpu":
         table |= COPY_PATCHES
     if paddle.distributed.get_world_size() > 1:
-        backward_patch.note_existing_parameters()
+        observer = BackwardObserver()
         table |= {
-            autograd.NEW_PARAMETER: patch(backward_patch.new_parameter_wrapper),
-            autograd.BACKWARD: patch(backward_patch.backward_wrapper),
+            autograd.NEW_PARAMETER: patch(observer.new_parameter_wrapper),
+            autograd.BACKWARD: patch(observer.backward_wrapper),
             optimizers.CLIP_CALL: patch(clip_call_wrapper),
             optimizers.CLIP_FUNCTION: patch(clip_function_wrapper, copies=True),
             optimizers.VALUE_CLIP_FUNCTION: patch(value_clip_wrapper, copies=True),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any
 
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 from paddle.nn import functional
 
 from vendor_layers.backend import Refusal
@@ -24,6 +26,7 @@ from vendor_layers.mesh.records import (
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import linear, regions
+from vendor_layers.parallel.tensor.binding import Binding, Product
 from vendor_layers.parallel.tensor.matmuls import Matmuls
 from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.resolver.dispatcher import Dispatcher
@@ -37,7 +40,7 @@ _NOT_PLAIN = Refusal(
 QUANTISED = Refusal("the vendor's version takes no quantised weight", "Leave it out of quantize.")
 
 
-def local_linear(
+def bind_local(
     dispatcher: Dispatcher,
     x: Tensor,
     weight: Tensor,
@@ -45,15 +48,16 @@ def local_linear(
     *,
     transposed: bool = False,
     fuse_bias: bool = False,
-    layer: nn.Layer | None = None,
-) -> Tensor:
+) -> Product:
+    """A product with no communication."""
+    paddles = functools.partial(_paddle_linear, transposed=transposed)
     if not paddle.in_dynamic_mode():
-        return _paddle_linear(x, weight, bias, transposed)
+        return paddles
     if not (x.is_dense() and weight.is_dense() and (bias is None or bias.is_dense())):
         require_local(
             "A linear layer", *[t for t in (x, weight, bias) if t is not None and not t.is_dist()]
         )
-        return _paddle_linear(x, weight, bias, transposed)
+        return paddles
     if (
         dispatcher.implementations["matmul"] is None
         and not fuse_bias
@@ -62,9 +66,9 @@ def local_linear(
         and 0 not in x.shape
         and encoding_of(weight) is None
     ):
-        return _paddle_linear(x, weight, bias, transposed)
+        return paddles
     matmuls = Matmuls(dispatcher, None, 0 not in x.shape and 0 not in weight.shape, fuse_bias)
-    return linear.LocalLinear(matmuls, transposed=transposed).run(x, weight, bias, layer)
+    return linear.LocalLinear(matmuls, x, weight, transposed=transposed)
 
 
 def _paddle_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -98,33 +102,65 @@ def sequence_length_of(x: Tensor) -> int:
     return x.shape[0]
 
 
-def column_linear(
-    peers: ParallelGroup,
+def bind_column(
+    dispatcher: Dispatcher,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     *,
+    peers: ParallelGroup,
     lengths: tuple[int, ...] = (),
     even: bool = True,
-    transposed: bool = False,
     fuse_bias: bool = False,
-    accumulate: bool = False,
     regather: bool = False,
-    layer: nn.Layer | None = None,
-) -> Tensor:
+    **options: bool,
+) -> Product:
     """A column-parallel product. With `lengths`, `x` is this rank's share of the sequence."""
     matmuls = _matmuls(peers, x, even, fuse_bias, lengths)
     if not lengths:
-        plain = linear.ColumnLinear(matmuls, transposed=transposed, accumulate=accumulate)
+        plain = linear.ColumnLinear(matmuls, x, weight, lengths=(), **options)
         plain.boundary = Boundary(peers.group, (WHOLE, FEATURES), FEATURES)
-        return plain.run(x, weight, bias, layer)
-    function = linear.ColumnSequenceLinear(matmuls, transposed=transposed, accumulate=accumulate)
-    function.lengths = lengths
-    function.boundary = Boundary(peers.group, (TOKENS, FEATURES), FEATURES)
-    function.regather = regather or peers.dispatcher.backend.regathers
-    if 0 in lengths and (function.regather or not x.stop_gradient):
-        collectives.check_order(function, peers.comm)
-    return function.run(x, weight, bias, layer)
+        return plain
+    product = linear.ColumnSequenceLinear(matmuls, x, weight, lengths=lengths, **options)
+    product.boundary = Boundary(peers.group, (TOKENS, FEATURES), FEATURES)
+    product.regather = regather or dispatcher.backend.regathers
+    product.checks_order = 0 in lengths and (product.regather or not x.stop_gradient)
+    return product
+
+
+def bind_row(
+    dispatcher: Dispatcher,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    peers: ParallelGroup,
+    sequence_parallel: bool = False,
+    even: bool = True,
+    fuse_bias: bool = False,
+    is_bias_marked: bool = False,
+) -> Product:
+    """A row-parallel product: whole on every rank, or this rank's share of the sequence."""
+    if not sequence_parallel:
+        plain = linear.RowLinear(_matmuls(peers, x, even, fuse_bias), x, weight)
+        plain.boundary = Boundary(peers.group, (FEATURES, FEATURES, WHOLE), WHOLE)
+        return plain
+    lengths = peers.split(sequence_length_of(x))
+    matmuls = _matmuls(peers, x, even, fuse_bias, lengths)
+    product = linear.RowSequenceLinear(matmuls, x, weight, lengths=lengths)
+    of_bias = TOKENS if is_bias_marked else WHOLE
+    product.boundary = Boundary(peers.group, (FEATURES, FEATURES, of_bias), TOKENS)
+    product.checks_order = 0 in lengths
+    return product
+
+
+def local_linear(dispatcher: Dispatcher, *operands: Any, **options: Any) -> Tensor:
+    """`bind_local`'s product of the input, weight and bias, for a caller with no `Binding`."""
+    return Binding().run(bind_local, dispatcher, *operands, **options)
+
+
+def column_linear(peers: ParallelGroup, *operands: Any, **options: Any) -> Tensor:
+    return Binding().run(bind_column, peers.dispatcher, *operands, peers=peers, **options)
 
 
 def row_linear(
@@ -132,25 +168,13 @@ def row_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    *,
-    sequence_parallel: bool = False,
-    even: bool = True,
-    fuse_bias: bool = False,
-    layer: nn.Layer | None = None,
+    binding: Binding | None = None,
+    **options: Any,
 ) -> Tensor:
-    """A row-parallel product: whole on every rank, or this rank's share of the sequence."""
-    if not sequence_parallel:
-        plain = linear.RowLinear(_matmuls(peers, x, even, fuse_bias))
-        plain.boundary = Boundary(peers.group, (FEATURES, FEATURES, WHOLE), WHOLE)
-        return plain.run(x, weight, bias, layer)
-    lengths = peers.split(sequence_length_of(x))
-    function = linear.RowSequenceLinear(_matmuls(peers, x, even, fuse_bias, lengths))
-    function.lengths = lengths
-    of_bias = TOKENS if bias is not None and has_partial_gradient(bias) else WHOLE
-    function.boundary = Boundary(peers.group, (FEATURES, FEATURES, of_bias), TOKENS)
-    if 0 in lengths:
-        collectives.check_order(function, peers.comm)
-    return function.run(x, weight, bias, layer)
+    if options.get("sequence_parallel") and bias is not None:
+        options["is_bias_marked"] = has_partial_gradient(bias)
+    run = (binding or Binding()).run
+    return run(bind_row, peers.dispatcher, x, weight, bias, peers=peers, **options)
 
 
 def is_even(shard: Shard) -> bool:

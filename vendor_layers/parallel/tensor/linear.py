@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
@@ -14,14 +15,15 @@ from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import CONTEXT, current_mesh
 from vendor_layers.mesh.records import has_partial_gradient
 from vendor_layers.ops.arguments import require_floats
+from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import autocast_dtype
 from vendor_layers.paddle_internals.autograd import keep_gradient
 from vendor_layers.parallel.tensor.matmuls import Matmuls
 from vendor_layers.parallel.tensor.quantized_weight import QuantizedMatmuls, encoding_of
 from vendor_layers.resolver import origins
-from vendor_layers.tensors.dtypes import cast, dtype_name, require_local, widened
+from vendor_layers.tensors.dtypes import cast, dtype_name, require_local
 from vendor_layers.tensors.function import Function, Saved
-from vendor_layers.tensors.rematerialize import recipe_of
+from vendor_layers.tensors.rematerialize import RECIPE, recipe_of
 from vendor_layers.tensors.views import as_matrix, reshape
 
 _SUMMED_LATER = Refusal(
@@ -37,81 +39,89 @@ _NO_ACCUMULATION = Refusal(
 class LocalLinear(Function):
     """`x @ weight + bias` with no communication. Subclasses add it.
 
+    The constructor checks `x` and `weight`, and settles all that holds for tensors like them. A
+    `Binding` then calls a copy for each input.
+
     Args:
         transposed: The weight is `[out, in]`, as an embedding table is.
         accumulate: Add the weight's gradient straight to the one it already has.
+        lengths: Each rank's share of axis 0, under sequence parallel.
     """
 
     label = "A vendor_layers linear layer"
     twice = True
     layer_name = ""
+    checks_order = False
 
     def __init__(
-        self, matmuls: Matmuls, *, transposed: bool = False, accumulate: bool = False
+        self,
+        matmuls: Matmuls,
+        x: Tensor,
+        weight: Tensor,
+        *,
+        transposed: bool = False,
+        accumulate: bool = False,
+        lengths: Sequence[int] = (),
     ) -> None:
-        self.matmuls = matmuls
-        self.transposed = transposed
-        self.accumulate = accumulate
-
-    def run(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, layer: nn.Layer | None = None
-    ) -> Tensor:
-        """Check the input, settle the dtype, and apply. A fallback in backward names `layer`."""
-        if layer is not None and paddle.is_grad_enabled():
-            self.layer_name = origins.name_of(layer)
-        if not (x.is_dense() and weight.is_dense()):
-            require_local("A linear layer", x, weight)
+        require_local("A linear layer", x, weight)
         self.encoding = encoding = encoding_of(weight)
-        features = (weight if encoding is None else encoding.shard).shape[self.transposed]
-        self.input_shape = x.shape
-        if not self.input_shape or self.input_shape[-1] != features:
+        self.matmuls = matmuls if encoding is None else QuantizedMatmuls(matmuls, encoding)
+        self.transposed, self.accumulate, self.lengths = transposed, accumulate, lengths
+        weight_shape = (weight if encoding is None else encoding.shard).shape
+        features, width = weight_shape[transposed], weight_shape[not transposed]
+        self.input_shape = shape = x.shape
+        if not shape or shape[-1] != features:
             raise UsageError(
                 f"This rank's weight takes {features} input features, but the input has shape "
-                f"{list(x.shape)}. Check the layer's sizes, and that input_is_parallel says "
+                f"{list(shape)}. Check the layer's sizes, and that input_is_parallel says "
                 "whether the input is already split."
             )
-        dtype = weight.dtype
-        on_host = self.matmuls.dispatcher.device == "cpu"
+        self.casts, self.output_dtype = self._dtypes(x, weight)
+        self.flattens = len(shape) != 2 and matmuls.needs_matrices
+        leading = self.leading_output_shape()
+        self.output_shape = [*leading, width]
+        self.matrix_shapes = [math.prod(shape[:-1]), features], [math.prod(leading), width]
+        self.reshape = reshape if 0 in (*shape, *self.output_shape) else operators.reshape
+
+    def _dtypes(self, x: Tensor, weight: Tensor) -> tuple[tuple[Any, ...], Any]:
+        """What the input, weight and bias are cast to, and then the output. None is no cast."""
+        on_host, wide = self.matmuls.dispatcher.device == "cpu", paddle.float32
         amp_dtype = None if on_host else autocast_dtype()
-        if encoding is not None:
+        if self.encoding is not None:
             require_floats("A linear layer", x=x)
             if not weight.stop_gradient:
                 raise UsageError("A quantised weight cannot be trained. Use lora.attach on it.")
-            self.matmuls = QuantizedMatmuls(self.matmuls, encoding)
             if on_host and x.element_size() == 2:
-                return self(widened(x), weight, cast(bias, paddle.float32)).astype(x.dtype)
-            x = cast(x, amp_dtype or x.dtype)
-        elif amp_dtype is not None and dtype != paddle.float64:
-            x, weight = cast(x, amp_dtype), cast(weight, amp_dtype)
-        elif x.dtype is not dtype and x.dtype != dtype:  # the first is far quicker
+                return (wide, None, wide), x.dtype
+            return () if amp_dtype is None else (amp_dtype, None, None), None
+        if amp_dtype is not None and weight.dtype != paddle.float64:
+            return (amp_dtype, amp_dtype, None), None
+        if x.dtype != weight.dtype:
             raise UsageError(
-                f"The input is {dtype_name(x.dtype)} but the weight is {dtype_name(dtype)}. "
+                f"The input is {dtype_name(x.dtype)} but the weight is {dtype_name(weight.dtype)}. "
                 "Cast one of them, or use paddle.amp.auto_cast on an accelerator."
             )
-        elif on_host and weight.element_size() == 2:  # Paddle has no such CPU kernels
-            wide = [cast(tensor, paddle.float32) for tensor in (x, weight, bias)]
-            return self(*wide).astype(dtype)
-        if len(self.input_shape) == 2 and not paddle.is_grad_enabled():
-            return self.product(x, weight, bias)[0]  # decoding is bound by the number of calls
-        return self(x, weight, bias)
+        if on_host and weight.element_size() == 2:  # Paddle has no such CPU kernels
+            return (wide, wide, wide), weight.dtype
+        return (), None
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         x, weight, bias = inputs
         self.bias, self.dtype = bias, x.dtype
-        self.flattens = len(self.input_shape) != 2 and self.matmuls.needs_matrices
-        out, kept = self.product(matrix := self._operand(x), weight, bias)
+        matrix = self.reshape(x, self.matrix_shapes[0]) if self.flattens else x
+        out, kept = self.product(matrix, weight, bias)
         rounded = None
         if self.matmuls.precision != "float32":  # or its roundings would keep the input alive
             rounded = self.matmuls.known_operand(matrix if kept is None else kept)
             self.matmuls.forget_operands(but=weight)
         if self.flattens:
-            out = reshape(out, [*self.leading_output_shape(), out.shape[1]])
+            out = self.reshape(out, self.output_shape)
         if self.accumulate:
             self.weight = weight
         # The input is kept only for the weight's gradient.
         if not self.needs[1]:
             return out, (None, weight, None, None)
-        if (recipe := recipe_of(x)) is None:
+        if not hasattr(x, RECIPE) or (recipe := recipe_of(x)) is None:
             return out, (x, weight, kept, rounded)
         self.make_input = recipe.make
         return out, (None, weight, kept, None, *recipe.sources)
@@ -120,25 +130,28 @@ class LocalLinear(Function):
         x, weight, kept, rounded, *sources = saved
         if sources and (kept is None or paddle.is_grad_enabled()):
             x = self.make_input(*sources)
-        grad = cast(grads[0], self.dtype)
+        grad = grads[0] if grads[0].dtype is self.dtype else cast(grads[0], self.dtype)
         if paddle.is_grad_enabled():
             weight = weight if self.encoding is None else self.encoding.values(weight, self.dtype)
             dx, dw, db = self.recorded_gradients(x, weight, grad)
         else:
+            if self.flattens:
+                grad = self.reshape(grad, self.matrix_shapes[1])
+                if x is not None and kept is None:
+                    x = self.reshape(x, self.matrix_shapes[0])
             if rounded is not None:
-                self.matmuls.restore_operand(self._operand(x) if kept is None else kept, rounded)
+                self.matmuls.restore_operand(x if kept is None else kept, rounded)
             outer = origins.in_backward_of.set(self.layer_name)
             try:
-                dx, dw, db = self.gradients(x, weight, kept, self._operand(grad))
+                dx, dw, db = self.gradients(x, weight, kept, grad)
             finally:
                 origins.in_backward_of.reset(outer)
-                self.matmuls.forget_operands()
+                if self.matmuls.precision != "float32":
+                    self.matmuls.forget_operands()
             if dx is not None and self.flattens:
-                dx = reshape(dx, self.input_shape)
-        return dx, dw, None if db is None else cast(db, self.bias.dtype)
-
-    def _operand(self, x: Tensor) -> Tensor:
-        return as_matrix(x) if self.flattens else x
+                dx = self.reshape(dx, self.input_shape)
+        is_ready = db is None or db.dtype is self.bias.dtype
+        return dx, dw, db if is_ready else cast(db, self.bias.dtype)
 
     def leading_output_shape(self) -> Sequence[int]:
         return self.input_shape[:-1]
@@ -154,31 +167,31 @@ class LocalLinear(Function):
         return dx, *self.parameter_gradients(x, grad)
 
     def parameter_gradients(self, x: Any, grad: Tensor) -> Saved:
-        grad = as_matrix(grad)
-        dw = self._weight_gradient(as_matrix(x), grad) if self.needs[1] else None
+        if len(grad.shape) != 2:
+            x, grad = None if x is None else as_matrix(x), as_matrix(grad)
+        dw = None
+        if self.needs[1] and self.transposed:
+            dw = self.matmuls.matmul(grad, x, True)
+        elif self.needs[1] and not (self.accumulate and self._accumulated(x, grad)):
+            dw = self.matmuls.matmul(x, grad, True)
         return dw, self.matmuls.column_sums(grad) if self.needs[2] else None
 
-    def _weight_gradient(self, x: Tensor, grad: Tensor) -> Tensor | None:
-        if self.transposed:
-            return self.matmuls.matmul(grad, x, True)
-        if self.accumulate and self.weight.is_leaf and self._may_accumulate():
-            dispatcher = self.matmuls.dispatcher
-            total = getattr(self.weight, "main_grad", self.weight.grad)
-            if dispatcher.implementations["accumulate_weight_gradient"] is None:
-                dispatcher.fallbacks.record("accumulate_weight_gradient", _NO_ACCUMULATION)
-            elif total is not None:
-                operands = map(self.matmuls.operand, (x, grad))
-                if dispatcher.attempt("accumulate_weight_gradient", *operands, total) is not None:
-                    keep_gradient(self.weight)
-                    return None
-        return self.matmuls.matmul(x, grad, True)
-
-    def _may_accumulate(self) -> bool:
-        """The sum over the context axis must see each addition coming."""
-        if current_mesh().size(CONTEXT) > 1:
-            self.matmuls.dispatcher.decline("accumulate_weight_gradient", _SUMMED_LATER)
+    def _accumulated(self, x: Tensor, grad: Tensor) -> bool:
+        """Add the weight's gradient to the one that it has, if the backend can."""
+        if not self.weight.is_leaf:
             return False
-        return True
+        dispatcher = self.matmuls.dispatcher
+        total = getattr(self.weight, "main_grad", self.weight.grad)
+        if current_mesh().size(CONTEXT) > 1:
+            dispatcher.decline("accumulate_weight_gradient", _SUMMED_LATER)
+        elif dispatcher.implementations["accumulate_weight_gradient"] is None:
+            dispatcher.fallbacks.record("accumulate_weight_gradient", _NO_ACCUMULATION)
+        elif total is not None:
+            operands = map(self.matmuls.operand, (x, grad))
+            if dispatcher.attempt("accumulate_weight_gradient", *operands, total) is not None:
+                keep_gradient(self.weight)
+                return True
+        return False
 
     # Under create_graph=True the gradients are built again from differentiable steps.
 
@@ -200,9 +213,9 @@ class ColumnLinear(LocalLinear):
     def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
         if not self.needs[0]:
             return None, *self.parameter_gradients(x, grad)
-        pending = self.matmuls.start_matmul_reduce(grad, weight, not self.transposed)
+        dx = self.matmuls.start_matmul_reduce(grad, weight, not self.transposed)
         dw, db = self.parameter_gradients(x, grad)
-        return pending(), dw, db
+        return dx if isinstance(dx, Tensor) else dx(), dw, db
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
         comm = self.matmuls.comm
@@ -226,7 +239,6 @@ class RowLinear(LocalLinear):
 class ColumnSequenceLinear(ColumnLinear):
     """Input split along axis 0 into `lengths`; output whole there, and split along its features."""
 
-    lengths: Sequence[int]
     regather = False
 
     def leading_output_shape(self) -> Sequence[int]:
@@ -238,7 +250,7 @@ class ColumnSequenceLinear(ColumnLinear):
 
     def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
         if self.needs[1] and kept is None:
-            kept = self.matmuls.comm.all_gather(self._operand(x), self.matmuls.rows)
+            kept = self.matmuls.comm.all_gather(x, self.matmuls.rows)
         return super().gradients(kept, weight, None, grad)
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
@@ -258,8 +270,6 @@ class RowSequenceLinear(RowLinear):
     Backward gathers the whole output gradient, so the bias gradient comes out complete. Only a
     bias that the user marks `sequence_parallel` gets this rank's part, for hooks to sum.
     """
-
-    lengths: Sequence[int]
 
     def leading_output_shape(self) -> Sequence[int]:
         return [self.lengths[self.matmuls.comm.rank], *self.input_shape[1:-1]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import paddle
 from paddle import Tensor
@@ -34,7 +35,7 @@ def _place_of(x: Tensor) -> tuple[int, ...]:
 
 
 class Matmuls:
-    """The products of one layer call, forward and backward, at the precision of forward.
+    """A layer's products in forward and backward, at the precision of forward.
 
     Attributes:
         fusable: Whether every rank has the same, non-empty shapes.
@@ -52,7 +53,7 @@ class Matmuls:
         rows_per_step: int = 1,
     ) -> None:
         self.dispatcher = dispatcher
-        self._comm = comm
+        self.comm = cast(Communicator, comm)  # None where nothing is communicated
         self.fusable = fusable
         self.fuse_bias = fuse_bias
         self.precision = current_precision()
@@ -63,6 +64,9 @@ class Matmuls:
         ):
             dispatcher.fallbacks.record("matmul_precision", refusal)
             self.precision = "float32"
+        self._kernel = dispatcher.kernels.get("matmul")
+        self._reduction = "matmul_reduce_scatter" if lengths else "matmul_all_reduce"
+        self._fuses_reduction = dispatcher.implementations[self._reduction] is not None
         self._rounded: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
     def operand(self, x: Tensor) -> Tensor:
@@ -92,11 +96,6 @@ class Matmuls:
             kept = None if but is None else but.data_ptr()
             self._rounded = {key: pair for key, pair in self._rounded.items() if key[0] == kept}
 
-    @property
-    def comm(self) -> Communicator:
-        assert self._comm is not None
-        return self._comm
-
     def matmul(
         self,
         a: Tensor,
@@ -112,11 +111,14 @@ class Matmuls:
         operands = a, b
         if self.precision != "float32" and (transpose_a or a.shape[0] > _FEW_ROWS):
             operands = self.operand(a), self.operand(b)
-        out = dispatcher.attempt(
-            "matmul", *operands, transpose_a, transpose_b, bias, self.precision
-        )
-        if out is not None:
-            return out
+        if self._kernel is not None:
+            out = self._kernel(*operands, transpose_a, transpose_b, bias, self.precision)
+            if out is not None and not isinstance(out, Refusal):
+                dispatcher.calls["matmul"] += 1
+                return out
+            dispatcher.refused("matmul", out)
+        elif isinstance(missing := dispatcher.implementations["matmul"], Refusal):
+            dispatcher.refused("matmul", missing)
         if self.precision == "bfloat16" and a.dtype == paddle.float32:
             if not a.place.is_cpu_place():
                 a, b = a.astype("bfloat16"), b.astype("bfloat16")
@@ -145,7 +147,7 @@ class Matmuls:
         if not self.fusable:
             self.dispatcher.decline(operation, _UNEVEN)
             return None
-        return self.dispatcher.attempt(operation, x, weight, transpose, self._comm)
+        return self.dispatcher.attempt(operation, x, weight, transpose, self.comm)
 
     def all_gather_matmul(
         self, x: Tensor, weight: Tensor, transpose: bool, bias: Tensor | None = None
@@ -158,7 +160,7 @@ class Matmuls:
 
     def matmul_reduce(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The sum of the ranks' products plus one bias; scattered by `rows`, if there are any."""
-        out = self._fused(self._reduction, x, weight, False)
+        out = self._fused(self._reduction, x, weight, False) if self._fuses_reduction else None
         if out is None:
             once = None
             if self.fuse_bias or self.comm.on_host:  # the matmul adds it for next to nothing
@@ -170,16 +172,14 @@ class Matmuls:
                 out = self.comm.all_reduce(partial, overwrite=True)
         return out if bias is None or 0 in out.shape else operators.add(out, bias)
 
-    def start_matmul_reduce(self, x: Tensor, weight: Tensor, transpose: bool) -> Pending:
-        """As `matmul_reduce`, but the collective runs while the caller does other work."""
-        out = self._fused(self._reduction, x, weight, transpose)
+    def start_matmul_reduce(self, x: Tensor, weight: Tensor, transpose: bool) -> Tensor | Pending:
+        """As `matmul_reduce`, but a device's collective runs while the caller does other work."""
+        out = self._fused(self._reduction, x, weight, transpose) if self._fuses_reduction else None
         if out is not None:
-            return lambda: out
+            return out
         partial = self.matmul(x, weight, False, transpose)
         if self.rows:
             return self.comm.start_reduce_scatter(partial, self.rows)
+        if self.comm.on_host:
+            return self.comm.all_reduce(partial, overwrite=True)
         return self.comm.start_all_reduce(partial)
-
-    @property
-    def _reduction(self) -> str:
-        return "matmul_reduce_scatter" if self.rows else "matmul_all_reduce"
