@@ -10,7 +10,7 @@ from support import close, draw, fill, from_all, share, tensor
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.errors import UsageError
-from vendor_layers.tensors import deferred
+from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.testing import emulator
 
 pytestmark = [
@@ -112,7 +112,7 @@ def test_without_a_reducer_the_optimizer_raises_and_the_result_is_nan_meanwhile(
 def test_a_frozen_embedding_raises_at_once_unless_the_process_trains(monkeypatch, shared_path):
     layer = vl.VocabParallelEmbedding(8, 4)
     layer.weight.stop_gradient = True
-    monkeypatch.setattr(deferred, "_has_settled", False)
+    monkeypatch.setattr(pending_checks, "has_settled", False)
     with pytest.raises(UsageError, match="9 is out of range"):
         layer(ids(9))
     paddle.optimizer.SGD(1.0, vl.Linear(1, 1).parameters()).step()

@@ -73,14 +73,10 @@ def expected_shard(whole, layout, degree, rank):
         elif degree <= layout.kv_heads:
             mine = np.array_split(np.stack(np.split(units, layout.kv_heads)), degree)[rank]
         else:
-            groups_of_peers = [
-                list(peers) for peers in np.array_split(np.arange(degree), layout.kv_heads)
-            ]
-            (group,) = (index for index, peers in enumerate(groups_of_peers) if rank in peers)
+            groups = [list(peers) for peers in np.array_split(np.arange(degree), layout.kv_heads)]
+            (group,) = (index for index, peers in enumerate(groups) if rank in peers)
             mine = np.split(units, layout.kv_heads)[group]
             if len(mine) > 1:
-                mine = np.array_split(mine, len(groups_of_peers[group]))[
-                    groups_of_peers[group].index(rank)
-                ]
+                mine = np.array_split(mine, len(groups[group]))[groups[group].index(rank)]
         held.append(mine.ravel())
     return np.take(whole, np.concatenate(held), layout.axis)

@@ -5,6 +5,7 @@ import pytest
 import ranks
 
 from vendor_layers.launch import launch
+from vendor_layers.testing.emulator.variables import emulation_of
 
 HERE = Path(__file__).parent
 
@@ -27,7 +28,10 @@ def test_every_survivor_names_the_lost_rank(backend, fate, count, victim, messag
     call = "receive" if "transfer" in message else re.search(r"all_\w+", message)[0]
     command = [HERE / "failing_rank.py", backend, fate, victim, call]
     grace = 20 if fate == "dies" else 0.1
-    options = {"variables": ranks.variables(), "emulate": "npu" if backend == "npu" else None}
+    options = {
+        "variables": ranks.variables(),
+        "emulation": emulation_of("npu" if backend == "npu" else None),
+    }
     outcome = launch(command, count, timeout=120, grace=grace, **options)
     for rank in set(range(count)) - {victim}:
         assert message in outcome.stdout[rank], outcome.failure

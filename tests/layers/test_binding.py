@@ -10,6 +10,7 @@ import pytest
 
 import vendor_layers as vl
 from vendor_layers import backends
+from vendor_layers.errors import UsageError
 
 OURS = tuple(str(Path(package.__file__).parent) for package in (vl, backends))
 
@@ -56,7 +57,7 @@ def test_a_layer_follows_each_change():
     assert_right(layer, x.reshape([2, 3, 64]), weight)
     assert layer(x[:0]).shape == [0, 32]
     assert_right(copy.deepcopy(layer), x, weight)
-    with pytest.raises(vl.UsageError, match="The input is float64 but the weight is float32"):
+    with pytest.raises(UsageError, match="The input is float64 but the weight is float32"):
         layer(x.astype("float64"))
     layer.to(dtype="bfloat16")
     assert layer(x.astype("bfloat16")).dtype == paddle.bfloat16

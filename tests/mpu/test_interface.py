@@ -182,7 +182,7 @@ def test_saved_activations_are_split_across_the_group():
     try:
         for _ in range(2):
             out = mpu.checkpoint(layer, tensor(x))
-            close(recompute._buffer.memory, share(x.ravel(), 0))
+            close(recompute._buffers[0].memory, share(x.ravel(), 0))
             out.sum().backward()
             mpu.reset_checkpointed_activations_memory_buffer()
         close(whole(layer.weight, layer.weight.grad), 2 * x.T @ np.ones((5, 7)))
@@ -190,7 +190,7 @@ def test_saved_activations_are_split_across_the_group():
         with pytest.raises(UsageError, match="reset_checkpointed"):
             mpu.checkpoint(layer, tensor(x))
     finally:
-        recompute._buffer = None
+        recompute._buffers.clear()
 
 
 def test_checkpoint_trains_parameters_behind_a_frozen_input():

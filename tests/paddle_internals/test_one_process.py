@@ -108,8 +108,10 @@ def hooked(layer):
 
 def test_autograd_assignments_to_a_parameters_gradient_can_be_seen():
     layer, seen = linear(), []
-    autograd.before_assignment(lambda p, value: p is layer.weight and seen.append(p.grad))
-    layer.weight.grad = paddle.ones(layer.weight.shape)
+    watched = autograd.watched_grad(lambda p, value: seen.append(p.grad))
+    with mock.patch(autograd.GRAD, watched):
+        layer.weight.grad = paddle.ones(layer.weight.shape)
+    layer.bias.grad = paddle.ones(layer.bias.shape)
     assert seen == [None] and layer.weight.grad.numpy().all()
 
 
@@ -190,7 +192,8 @@ def test_autograd_graph_is_freed_after_we_have_looked_at_it():
 
 
 def test_autograd_lets_us_empty_the_pylayers_of_a_block():
-    with autograd.discarding_graph(mock.Mock(side_effect=ValueError("emptied"))):
+    refuse = mock.Mock(side_effect=ValueError("emptied"))
+    with patching.apply(autograd.context_patch()), autograd.discarding_graph(refuse):
         out = Mapping(view, view)(linear().weight)
     with pytest.raises(Exception, match="emptied"):
         out.sum().backward()

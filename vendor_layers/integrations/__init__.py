@@ -11,11 +11,11 @@ import paddle
 
 from vendor_layers import patching
 from vendor_layers.integrations.versions import warn_if_untested
-from vendor_layers.paddle_internals.stores import separate_gloo_stores
+from vendor_layers.mesh.axes import separate_gloo_stores
 from vendor_layers.patching.table import Source
 from vendor_layers.pipeline import schedules
 from vendor_layers.resolver import get_env_device
-from vendor_layers.training import optimizer_patches as training_guards
+from vendor_layers.training import optimizer_patches
 
 __all__ = ["retrofit"]
 
@@ -34,6 +34,6 @@ def retrofit() -> patching.Handle:
     tables: list[Source] = [*sorted(Path(__file__).parent.glob("*.json"))]
     if paddle.distributed.get_world_size() > 1:
         separate_gloo_stores()
-        training_guards.install()
+        optimizer_patches.install()
         tables.insert(0, schedules.patch_table())
     return patching.apply(tables)

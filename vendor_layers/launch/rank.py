@@ -86,7 +86,7 @@ def _run_script(folder: Path, rank: str) -> None:
         if saves := sys.modules.get("vendor_layers.checkpoint.live.background"):
             saves.finish_earlier()
         if deferred := sys.modules.get("vendor_layers.tensors.deferred"):
-            deferred.settle()
+            deferred.pending_checks.settle()
     except BaseException as error:
         # Python takes a while to exit, so the order of exits need not be that of the errors.
         (folder / f"{rank}.raised").write_text(json.dumps([time.time(), _causes(error)]))

@@ -15,7 +15,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.parallel.tensor.lookup import own_rows, rows_of
-from vendor_layers.tensors import deferred
+from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.tensors.dtypes import cast, require_local
 
 
@@ -51,7 +51,7 @@ class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding
             if self.is_mp or not x.is_dist():
                 require_local("VocabParallelEmbedding", x)
             is_training = self.training and paddle.is_grad_enabled() and not x.is_dist()
-            is_training &= not self.weight.stop_gradient or deferred.has_settled()
+            is_training &= not self.weight.stop_gradient or pending_checks.has_settled
             spoiler = check_ids(x, self.num_embeddings, "token id", is_training=is_training)
         if spoiler is None:
             return self._look_up(x)

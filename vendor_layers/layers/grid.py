@@ -67,8 +67,8 @@ class _Linear2D(MeshLayer):
     def forward(self, x: Tensor) -> Tensor:
         self._refuse_if_built_early()
         weight, bias = self._completed(self.weight), self._completed(self.bias)
-        groups_of_peers = self._gather, self._scatter
-        return grid_linear(*groups_of_peers, x, weight, bias, even=self._even, layer=self)
+        groups = self._gather, self._scatter
+        return grid_linear(*groups, x, weight, bias, even=self._even, layer=self)
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""

@@ -17,9 +17,9 @@ from vendor_layers.comm import mailboxes
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh import group_pool
 from vendor_layers.mesh.degrees import Degrees
-from vendor_layers.paddle_internals import fleet, random
+from vendor_layers.paddle_internals import GLOO_PATCHES, fleet, loopback, random
 from vendor_layers.paddle_internals.groups import Group, all_ranks, group_of_one
-from vendor_layers.paddle_internals.stores import separate_gloo_stores
+from vendor_layers.patching.engine import install
 
 # Ranks along the first two see different samples, and those along CONTEXT (fleet's `sep`) see
 # different parts of the same ones.
@@ -210,6 +210,12 @@ def destroy_mesh() -> None:
     global _mesh
     current_mesh().release()
     _mesh = Mesh()
+
+
+def separate_gloo_stores() -> None:
+    """Call it before making groups. It also keeps a job on one host off the network."""
+    loopback.confine()
+    install("gloo groups", lambda: GLOO_PATCHES)
 
 
 def require_agreement(request: str) -> None:

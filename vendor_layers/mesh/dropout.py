@@ -19,17 +19,15 @@ is_masking = _is_masking.get
 
 def _seed_for(x: Tensor) -> int | None:
     """One that is equal on the ranks that hold the same `x`. None if there is only one rank."""
-    mesh, groups_of_peers = current_mesh(), tensor_groups()
+    mesh, groups = current_mesh(), tensor_groups()
     axes = [axis for axis in (*BATCH_AXES, CONTEXT, PIPELINE) if mesh.is_running(axis)]
-    if not (axes or groups_of_peers):
+    if not (axes or groups):
         return None
     place, stream = list(map(mesh.rank, axes)), random.present_stream()
-    if groups_of_peers and not mesh.is_running(
-        TENSOR
-    ):  # a layer's own group takes up other axes' ranks
-        place = [min(peers.ranks[0] for peers in groups_of_peers)]
+    if groups and not mesh.is_running(TENSOR):  # a layer's own group takes up other axes' ranks
+        place = [min(peers.ranks[0] for peers in groups)]
     seed = random.device_generator().random() >> 1
-    for peers in groups_of_peers:
+    for peers in groups:
         if stream:  # the program has chosen for itself
             is_own = stream == random.RANK_STREAM
         # Before the first collective nothing is split, and the other ranks need not be here.

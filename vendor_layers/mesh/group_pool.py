@@ -5,12 +5,18 @@ Paddle never frees a group's sockets and threads, even when nothing refers to it
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import paddle
 
 from vendor_layers.comm import mailboxes
 from vendor_layers.comm.base import failed_groups
 from vendor_layers.paddle_internals import fleet
 from vendor_layers.paddle_internals.groups import Group, skip_group_id
+from vendor_layers.patching.engine import install, wrapping
+from vendor_layers.patching.interception import intercepted
 
 _unused: dict[int, Group] = {}
 
@@ -18,7 +24,19 @@ _unused: dict[int, Group] = {}
 def keep(groups: Iterable[Group]) -> None:
     _unused.update({group.id: group for group in groups if group.process_group is not None})
     if _unused:
-        fleet.make_groups_with(new_group)
+        install("reused groups", lambda: wrapping({fleet.MAKE_GROUPS: _reusing_wrapper}))
+
+
+def _reusing_wrapper(construct: Callable[..., None]) -> Callable[..., None]:
+    def reuse(make: Callable[..., Group], ranks: Sequence[int], **options: Any) -> Group:
+        return new_group(functools.partial(make, **options), ranks)
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        with intercepted(paddle.distributed, "new_group", reuse):
+            construct(self, *args, **kwargs)
+
+    return __init__
 
 
 def new_group(make: Callable[[list[int]], Group], ranks: Sequence[int]) -> Group:

@@ -56,10 +56,8 @@ def tensor_groups() -> list[ParallelGroup]:
     """The groups over which activations may be split although their ranks have one batch."""
     mesh = current_mesh()
     axes = (TENSOR_X, TENSOR_Y) if mesh.size(TENSOR_Y) > 1 else (TENSOR,)
-    groups_of_peers = [ParallelGroup(axis=axis) for axis in axes if mesh.is_running(axis)]
-    return groups_of_peers or [
-        ParallelGroup(group) for group in dict.fromkeys(mesh.own_groups.values())
-    ]
+    groups = [ParallelGroup(axis=axis) for axis in axes if mesh.is_running(axis)]
+    return groups or [ParallelGroup(group) for group in dict.fromkeys(mesh.own_groups.values())]
 
 
 def _boundary(node: Node, ranks: Collection[int]) -> Boundary | None:

@@ -17,6 +17,7 @@ from vendor_layers.core.layout import whole_number
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, PIPELINE, TENSOR, current_mesh
 from vendor_layers.paddle_internals import random
 from vendor_layers.paddle_internals.random import RANK_STREAM, cpu_restorer, has_stream
+from vendor_layers.patching.engine import install
 
 _MEGATRON_NAME = "model-parallel-rng"
 _WEIGHT_STREAM = "vendor_layers weights"
@@ -37,11 +38,22 @@ def get_rng_tracker() -> Any:
 
     Inside `with get_rng_tracker().fork():`, each tensor rank draws its own numbers.
     """
-    tracker = random.tracker()
-    tracker.fork = _fork
-    tracker.get_states = tracker.get_states_tracker
-    tracker.set_states = tracker.set_states_tracker
-    return tracker
+    install("Megatron's tracker", _megatrons_methods)
+    return random.tracker()
+
+
+def _megatrons_methods() -> dict[str, Any]:
+    kind = type(random.tracker())
+    methods = {
+        "fork": lambda tracker, name=RANK_STREAM: _fork(name),
+        "get_states": kind.get_states_tracker,
+        "set_states": kind.set_states_tracker,
+    }
+    options = {"kind": "replace", "create": True, "copies": False}
+    return {
+        f"{kind.__module__}.{kind.__name__}.{name}": [{"patch_import": method, **options}]
+        for name, method in methods.items()
+    }
 
 
 def _fork(name: str = RANK_STREAM) -> AbstractContextManager[None]:

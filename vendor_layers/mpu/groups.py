@@ -86,7 +86,7 @@ def initialize_model_parallel(
         _adopt(mesh, degrees)
     mesh.virtual_stages, mesh.virtual_stage = virtual, None if virtual is None else 0
     optimizer_patches.install()
-    schedules.install()
+    schedules.await_first_pipeline()
 
 
 def _requested(sizes: dict[str, int], mesh: Mesh) -> Degrees:

@@ -7,7 +7,6 @@ tensor keeps that alive for good.
 from __future__ import annotations
 
 import ctypes
-import functools
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -16,14 +15,14 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from paddle import Tensor
-from paddle.autograd import PyLayerContext
 
 from vendor_layers.paddle_internals.parameters import Parameter
 
 # Every `backward` goes through the first, and every `paddle.grad` through the second.
 BACKWARD = "paddle.base.core.eager.run_backward"
 PARTIAL_BACKWARD = "paddle.base.core.eager.run_partial_grad"
-NEW_PARAMETER = "paddle.base.framework.EagerParamBase.__init__"
+_PARAMETER = "paddle.base.framework.EagerParamBase"
+NEW_PARAMETER, GRAD = f"{_PARAMETER}.__init__", f"{_PARAMETER}.grad"
 LEAF = "GradNodeAccumulation"
 _KEPT_NODE = "vendor_node"
 _PYLAYER = "GradNodePyLayer_"
@@ -50,17 +49,16 @@ def around_accumulation(
     return earlier
 
 
-@functools.cache
-def before_assignment(hook: Callable[[Tensor, Tensor], None]) -> None:
-    """Call `hook` with any parameter whose `grad` is about to be assigned, and with the value."""
-    slot: Any = Parameter.grad
+def watched_grad(hook: Callable[[Tensor, Tensor], None]) -> property:
+    """To replace `GRAD`. It calls `hook` with the parameter and the value before an assignment."""
+    slot: Any = Tensor.grad
 
     def assign(parameter: Tensor, value: Tensor | None) -> None:
         if isinstance(value, Tensor):
             hook(parameter, value)
         slot.__set__(parameter, value)
 
-    Parameter.grad = property(slot.__get__, assign, slot.__delete__)
+    return property(slot.__get__, assign, slot.__delete__)
 
 
 def keep_gradient(leaf: Tensor) -> None:
@@ -97,14 +95,18 @@ def _note_context(context: Any) -> None:
         made.append(context)
 
 
+def context_patch() -> dict[str, Any]:
+    """What `discarding_graph` needs, to learn of each PyLayer's context."""
+    patch = {"patch_import": _note_context, "kind": "replace", "copies": False}
+    return {"paddle.autograd.PyLayerContext.__init__": [patch]}
+
+
 @contextmanager
 def discarding_graph(refuse: Callable[..., None]) -> Iterator[None]:
     """For a graph that is not to run backward. A PyLayer in it calls `refuse` if it does.
 
     Only backward frees a PyLayer that keeps its own output, so the block's are emptied here.
     """
-    if PyLayerContext.__init__ is not _note_context:
-        PyLayerContext.__init__ = _note_context
     made: list[Any] = []
     token = _contexts.set(made)
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -22,6 +21,7 @@ _AXES = {
     "context": ("sep", "sep"),
     "tensor": ("model", "model"),
 }
+MAKE_GROUPS = f"{topology.__name__}.HybridCommunicateGroup.__init__"
 _KNOWN_DEGREES = ("dp_degree", "sharding_degree", "pp_degree", "sep_degree", "mp_degree")
 
 
@@ -94,22 +94,3 @@ def tensor_option(name: str) -> bool:
     """A flag of `hybrid_configs["mp_configs"]`."""
     configs = _hybrid_configs()
     return bool(configs and getattr(configs["mp_configs"], name))
-
-
-@functools.cache
-def make_groups_with(new_group: Callable[..., Group]) -> None:
-    """From now on, have fleet get each of its groups from `new_group(make, ranks)`."""
-    construct = topology.HybridCommunicateGroup.__init__
-
-    @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original = paddle.distributed.new_group
-        paddle.distributed.new_group = lambda ranks, **options: new_group(
-            functools.partial(original, **options), ranks
-        )
-        try:
-            construct(self, *args, **kwargs)
-        finally:
-            paddle.distributed.new_group = original
-
-    topology.HybridCommunicateGroup.__init__ = __init__

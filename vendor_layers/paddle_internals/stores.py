@@ -17,7 +17,6 @@ from typing import Any
 import paddle
 import psutil
 from paddle.base import core, libpaddle
-from paddle.distributed import collective
 
 from vendor_layers.core import settings
 from vendor_layers.errors import CollectiveError
@@ -128,7 +127,6 @@ def prompt_store_wrapper(get_store: Callable[[], Any]) -> Callable[[], Any]:
 
     @functools.cache
     def get_store_promptly() -> Any:
-        separate_gloo_stores()
         master = settings.text("PADDLE_MASTER")
         if master and paddle.distributed.ParallelEnv().rank:
             _wait_for_listener(master)
@@ -157,15 +155,12 @@ def _group_store(group_id: int, is_host: bool) -> Store:
     return join_store(shared.get(key))
 
 
-@functools.cache
-def separate_gloo_stores() -> None:
-    """From now on, give each new gloo group a store of its own, on loopback if it can be.
+def gloo_store_wrapper(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives each new gloo group a store of its own, on loopback if it can be.
 
     Paddle's all publish their addresses under the same keys of one store, so a new group can read
     those of an earlier one. From three or four ranks on, that ends in "Connection refused".
     """
-    loopback.confine()
-    create = collective._new_process_group_impl
 
     @functools.wraps(create)
     def create_group(backend: str, store: Any, rank: int, size: int, *args: Any, **kw: Any) -> Any:
@@ -174,4 +169,4 @@ def separate_gloo_stores() -> None:
             store = _group_stores[-1].native
         return create(backend, store, rank, size, *args, **kw)
 
-    collective._new_process_group_impl = create_group
+    return create_group

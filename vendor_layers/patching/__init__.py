@@ -3,9 +3,9 @@
 Does not import Paddle.
 """
 
-from vendor_layers.patching.engine import Handle, apply
+from vendor_layers.patching.engine import Handle, apply, installed
 from vendor_layers.patching.engine import applied as applied  # for explain(); not public
 from vendor_layers.patching.planning import Plan, plan
 from vendor_layers.patching.table import Patch, Table, load_table
 
-__all__ = ["Handle", "Patch", "Plan", "Table", "apply", "load_table", "plan"]
+__all__ = ["Handle", "Patch", "Plan", "Table", "apply", "installed", "load_table", "plan"]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from vendor_layers.errors import PatchError
 from vendor_layers.patching import lookup
@@ -50,6 +51,30 @@ def apply(
     return handle
 
 
+def install(feature: str, table: Callable[[], Sources]) -> None:
+    """Applies the patches that a feature of this package needs, unless they are in force."""
+    if feature not in _ENGINE.features:
+        with _ENGINE.lock:
+            if feature not in _ENGINE.features:
+                _ENGINE.features[feature] = apply(table())
+
+
+def installed() -> dict[str, Handle]:
+    """By feature, the patches that this package has applied on its own.
+
+    After a handle's `undo()`, the feature applies its patches again when it is next set up.
+    """
+    return dict(_ENGINE.features)
+
+
+def wrapping(wrappers: Mapping[str, object], copies: bool = False) -> dict[str, Any]:
+    """A table that wraps each target, whatever the device and the arguments."""
+    return {
+        target: [{"patch_import": wrapper, "kind": "wrap", "copies": copies}]
+        for target, wrapper in wrappers.items()
+    }
+
+
 def applied() -> list[dict[str, str]]:
     """The patches in force or waiting for an import, each with status "applied" or "pending"."""
     rows = [{**describe(step.patch), "status": step.status} for step in _ENGINE.steps()]
@@ -60,9 +85,10 @@ def applied() -> list[dict[str, str]]:
 class _Engine:
     def __init__(self) -> None:
         self._handles: list[Handle] = []
+        self.features: dict[str, Handle] = {}
         self._state = State()
         self._hook = ImportHook(self._on_import)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._busy = False
 
     def steps(self) -> list[Step]:
@@ -90,12 +116,13 @@ class _Engine:
             except StepError as error:
                 self._set_handles(handles)
                 raise _failure(error, "Nothing was undone.") from error.__cause__
+            self.features = {name: own for name, own in self.features.items() if own is not handle}
 
     def _on_import(self, name: str) -> None:
         related = [step for step in self.steps() if lookup.within(step.patch.target, name)]
         if not related and self._hook.importing:
             return
-        with self._lock:
+        with self.lock:
             if self._busy:  # we caused this import, and look again when it returns
                 return
             with self._exclusive():
@@ -124,7 +151,7 @@ class _Engine:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        with self._lock:
+        with self.lock:
             if self._busy:
                 raise PatchError(
                     "A table cannot be applied or undone from inside a wrapper, or while a "

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vendor_layers.patching.engine import apply
+from vendor_layers.patching.engine import install, wrapping
 
 Function = Callable[..., Any]
 
@@ -22,8 +22,7 @@ class _StandIns(threading.local):
         self.by_block: dict[object, Function] = {}
 
 
-_patched: dict[str, _StandIns] = {}
-_patching = threading.Lock()
+_stand_ins: dict[str, _StandIns] = {}  # by target
 
 
 @contextmanager
@@ -31,22 +30,14 @@ def intercepted(owner: Any, name: str, instead: Function) -> Iterator[None]:
     """`instead` gets the original, and then the call's arguments. `owner` is a module or class."""
     is_class = isinstance(owner, type)
     home = f"{owner.__module__}.{owner.__qualname__}" if is_class else owner.__name__
-    by_block, block = _stand_ins_of(f"{home}.{name}").by_block, object()
+    stand_ins = _stand_ins.setdefault(target := f"{home}.{name}", _StandIns())
+    install(target, lambda: wrapping({target: _wrapper_for(stand_ins)}))
+    by_block, block = stand_ins.by_block, object()
     by_block[block] = instead
     try:
         yield
     finally:
         del by_block[block]
-
-
-def _stand_ins_of(target: str) -> _StandIns:
-    with _patching:
-        if target not in _patched:
-            stand_ins = _StandIns()
-            wrapper = _wrapper_for(stand_ins)
-            apply({target: [{"patch_import": wrapper, "kind": "wrap", "copies": False}]})
-            _patched[target] = stand_ins
-        return _patched[target]
 
 
 def _wrapper_for(stand_ins: _StandIns) -> Callable[[Function], Function]:

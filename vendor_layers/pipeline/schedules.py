@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers import patching
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import SHARDING, current_mesh
@@ -19,6 +18,7 @@ from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import fleet, pipeline
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
+from vendor_layers.patching.engine import install, wrapping
 from vendor_layers.pipeline import stages, transfers
 from vendor_layers.pipeline.transfers import Tensors
 from vendor_layers.training.automatic_sync import sync_of
@@ -31,10 +31,9 @@ _LEAST_INTERLEAVED = 3  # with two stages, a stage's next is also its previous
 _steppers: WeakKeyDictionary[nn.Layer, tuple[GradientSync, Stepper]] = WeakKeyDictionary()
 
 
-def patch_table() -> dict[str, Any]:
+def _table_after_construction() -> dict[str, Any]:
     patches: dict[str, Function] = {
         pipeline.ENVIRONMENT: pipeline.environment_wrapper,
-        pipeline.CONSTRUCT: stages.construct_wrapper,
         pipeline.BUILD_LAYER: stages.build_layer_wrapper,
         pipeline.SEGMENT: stages.segment_wrapper,
         pipeline.FORWARD: stages.forward_wrapper,
@@ -55,9 +54,24 @@ def patch_table() -> dict[str, Any]:
     return {name: [{"patch_import": new, "copies": False}] for name, new in patches.items()}
 
 
-@functools.cache
-def install() -> None:
-    patching.apply(patch_table())
+def patch_table() -> dict[str, Any]:
+    return wrapping({pipeline.CONSTRUCT: stages.construct_wrapper}) | _table_after_construction()
+
+
+def await_first_pipeline() -> None:
+    """Patch only the constructor of `PipelineLayer`, which patches the rest when it is called."""
+    install("pipeline layer", lambda: wrapping({pipeline.CONSTRUCT: _first_use_wrapper}))
+
+
+def _first_use_wrapper(construct: Function) -> Function:
+    build = stages.construct_wrapper(construct)
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        install("pipeline", _table_after_construction)
+        build(self, *args, **kwargs)
+
+    return __init__
 
 
 def pipeline_schedule(model: nn.Layer, micro_batches: int, micro_batch_size: int = 1) -> Any:

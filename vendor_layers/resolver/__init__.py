@@ -10,25 +10,43 @@ from vendor_layers.resolver.device import select_device
 from vendor_layers.resolver.dispatcher import Dispatcher
 from vendor_layers.resolver.registry import choose_backend
 
-_selections: dict[str, Dispatcher] = {}
-_latest: tuple[Any, Dispatcher] | None = None
+
+class _Dispatchers:
+    """One for each device. The variables are read when it is made."""
+
+    def __init__(self) -> None:
+        self._by_device: dict[str, Dispatcher] = {}
+        self._latest: tuple[Any, Dispatcher] | None = None
+
+    def resolve(self) -> Dispatcher:
+        """That of Paddle's current place."""
+        if self._latest is None or self._latest[0] is not current_place():
+            device = select_device()
+            if (key := f"{device.type}:{device.index}") not in self._by_device:
+                self._by_device[key] = Dispatcher(device, *choose_backend(device))
+            self._latest = current_place(), self._by_device[key]
+        return self._latest[1]
+
+    def close_communicators(self) -> None:
+        for dispatcher in self._by_device.values():
+            dispatcher.close_communicators()
+
+    def reset(self) -> None:
+        """Forget every choice and record, so that the variables are read again."""
+        self.close_communicators()
+        self._by_device, self._latest = {}, None
 
 
-def resolve() -> Dispatcher:
-    """The selection for Paddle's current place. The variables are read once for each device."""
-    global _latest
-    if _latest is not None and _latest[0] is current_place():
-        return _latest[1]
-    device = select_device()
-    key = f"{device.type}:{device.index}"
-    if key not in _selections:
-        _selections[key] = Dispatcher(device, *choose_backend(device))
-    _latest = (current_place(), _selections[key])
-    return _selections[key]
+_all = _Dispatchers()
+resolve, close_communicators, reset = _all.resolve, _all.close_communicators, _all.reset
+
+
+def _resolve_anew() -> Dispatcher:
+    return resolve()
 
 
 # An unpickled layer takes the backend of its new process.
-copyreg.pickle(Dispatcher, lambda dispatcher: (resolve, ()))
+copyreg.pickle(Dispatcher, lambda dispatcher: (_resolve_anew, ()))
 
 
 def get_env_device() -> str:
@@ -39,16 +57,3 @@ def get_env_device() -> str:
 def release_memory() -> None:
     """Give the system back the memory that the backend keeps for reuse."""
     resolve().backend.release_memory()
-
-
-def close_communicators() -> None:
-    for dispatcher in _selections.values():
-        dispatcher.close_communicators()
-
-
-def reset() -> None:
-    """Forget every choice and record, so that the variables are read again."""
-    global _latest
-    close_communicators()
-    _selections.clear()
-    _latest = None

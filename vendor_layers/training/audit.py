@@ -132,9 +132,9 @@ class Audit:
         return set(peers.ranks) <= set(self._planner.tensor.ranks)
 
     def _with_verdict(
-        self, groups_of_peers: list[ParallelGroup], verdicts: dict[ParallelGroup, str], kind: str
+        self, groups: list[ParallelGroup], verdicts: dict[ParallelGroup, str], kind: str
     ) -> list[ParallelGroup]:
-        others = [t for t in groups_of_peers if t not in verdicts and t is not self._planner.tensor]
+        others = [t for t in groups if t not in verdicts and t is not self._planner.tensor]
         return others + [peers for peers, verdict in verdicts.items() if verdict == kind]
 
     def _decide_other_axes(self, trained: Sequence[tuple[Tensor, ReductionPlan]]) -> set[int]:

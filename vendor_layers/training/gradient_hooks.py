@@ -18,7 +18,8 @@ from paddle import Tensor
 from vendor_layers.mesh.checksums import checksum
 from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import main_grad
-from vendor_layers.paddle_internals.autograd import around_accumulation, before_assignment
+from vendor_layers.paddle_internals.autograd import GRAD, around_accumulation, watched_grad
+from vendor_layers.patching.engine import install
 from vendor_layers.training.gradients import gradient_of, squares
 from vendor_layers.training.observation import Observation, running
 
@@ -52,7 +53,7 @@ class GradientHooks:
         self.unattended: Callable[[Tensor], None] | None = None
         earlier = around_accumulation(parameter, self._before, self._after)
         self.observation = Observation(has_hooks=earlier > main_grad.uses_main_grad(parameter))
-        before_assignment(_notice_assignment)
+        install("gradient hooks", lambda: _PATCHES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the parameter has no hooks
@@ -142,6 +143,12 @@ def _is_blank(grad: Tensor | None) -> bool:
 def _notice_assignment(parameter: Tensor, value: Tensor) -> None:
     if (hooks := existing_hooks(parameter)) is not None and hooks.listener is not None:
         hooks.before_assignment(parameter, value)
+
+
+noticing_grad = watched_grad(_notice_assignment)
+_PATCHES = {
+    GRAD: [{"patch_import": f"{__name__}.noticing_grad", "kind": "replace", "copies": False}]
+}
 
 
 def hooks_of(parameter: Tensor) -> GradientHooks:

@@ -21,7 +21,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.paddle_internals.reducers import OtherReducers, SequenceHook, find_other_reducers
 from vendor_layers.resolver import resolve
-from vendor_layers.tensors import deferred
+from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.training import gradients
 from vendor_layers.training.audit import Audit
 from vendor_layers.training.bucket_group import BucketGroup
@@ -84,11 +84,11 @@ class GradientSync:
 
     def _take_ties(self) -> dict[ParallelGroup, list[Tensor]]:
         """What a `PipelineLayer` shares between stages, in an order that all of them have."""
-        groups_of_peers: dict[Group, ParallelGroup] = {}
+        groups: dict[Group, ParallelGroup] = {}
         found: dict[ParallelGroup, list[Tensor]] = {}
         ties = [(plan.record.tie, p) for p, plan in self.members() if plan.record.tie]
         for tie, parameter in sorted(ties, key=lambda pair: pair[0].name):
-            peers = groups_of_peers.setdefault(tie.group, ParallelGroup(tie.group))
+            peers = groups.setdefault(tie.group, ParallelGroup(tie.group))
             self.plan[id(parameter)].summed.append(peers)
             found.setdefault(peers, []).append(parameter)
         return found
@@ -283,7 +283,10 @@ class GradientSync:
         if resolve().device == "cpu":
             return []
         stale = None if self._early is None else self._early.is_stale
-        return [paddle.zeros([1], "float32") if stale is None else stale, deferred.failure_flag()]
+        return [
+            paddle.zeros([1], "float32") if stale is None else stale,
+            pending_checks.failure_flag(),
+        ]
 
     @paddle.no_grad()
     def resolve_pending_checks(self, totals: Sequence[float]) -> bool:
@@ -292,13 +295,13 @@ class GradientSync:
         if self._early is not None:
             self._early.confirm(may_be_stale=bool(is_stale))
         if has_failed:
-            deferred.settle()
+            pending_checks.settle()
             raise UsageError(
                 "A check of this step failed on another rank, such as that of the token ids, so "
                 "no rank updates. That rank's own error names the cause."
             )
         if totals:
-            deferred.dismiss()
+            pending_checks.dismiss()
         return not is_stale
 
     @paddle.no_grad()

@@ -15,7 +15,6 @@ from weakref import WeakSet
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers import patching
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.mesh.axes import (
     BATCH_AXES,
@@ -32,7 +31,9 @@ from vendor_layers.paddle_internals import COPY_PATCHES, amp, autograd, fleet, o
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.owners import Owners
-from vendor_layers.tensors import deferred
+from vendor_layers.patching import engine
+from vendor_layers.patching.engine import wrapping
+from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.training import clipping, dropout_patches
 from vendor_layers.training.automatic_sync import complete, sync_of
 from vendor_layers.training.backward_patch import BackwardObserver
@@ -47,40 +48,38 @@ _OVERFLOW = "a GradScaler's check for overflow"
 
 def install() -> None:
     if paddle.distributed.get_world_size() > 1 or paddle.get_device() != "cpu":
-        _install()
+        engine.install("training", _patch_table)
 
 
-@functools.cache
-def _install() -> None:
-    def patch(wrapper: Function, copies: object = False) -> list[dict[str, object]]:
-        return [{"patch_import": wrapper, "kind": "wrap", "copies": copies}]
-
-    table: dict[str, Any] = {
-        optimizers.UPDATE: patch(update_wrapper),
-        **dict.fromkeys(optimizers.LBFGS_STEPS, patch(step_wrapper)),
-        amp.UNSCALE: patch(unscale_wrapper),
-    }
+def _patch_table() -> dict[str, Any]:
+    pending_checks.attend()
+    table = wrapping(
+        {
+            optimizers.UPDATE: update_wrapper,
+            **dict.fromkeys(optimizers.LBFGS_STEPS, step_wrapper),
+            amp.UNSCALE: unscale_wrapper,
+        }
+    )
     if paddle.get_device() != "cpu":
         table |= COPY_PATCHES
-    if paddle.distributed.get_world_size() > 1:
-        observer = BackwardObserver()
-        table |= {
-            autograd.NEW_PARAMETER: patch(observer.new_parameter_wrapper),
-            autograd.BACKWARD: patch(observer.backward_wrapper),
-            optimizers.CLIP_CALL: patch(clip_call_wrapper),
-            optimizers.CLIP_FUNCTION: patch(clip_function_wrapper, copies=True),
-            optimizers.VALUE_CLIP_FUNCTION: patch(value_clip_wrapper, copies=True),
-            optimizers.FLEET_REDUCTION: patch(fleet_reduction_wrapper, copies=True),
-            optimizers.FLEET_CLIP: patch(fleet_clip_wrapper),
-            **dict.fromkeys(optimizers.SHARDED_REDUCTIONS, patch(sharded_reduction_wrapper)),
-            optimizers.SHARDED_CLEARING: patch(sharded_clearing_wrapper),
-            **{
-                target: patch(wrapper, copies=True)
-                for target, wrapper in dropout_patches.WRAPPERS.items()
-            },
-        }
-    patching.apply(table)
-    deferred.attend()
+    if paddle.distributed.get_world_size() == 1:
+        return table
+    observer = BackwardObserver()
+    methods = {
+        autograd.NEW_PARAMETER: observer.new_parameter_wrapper,
+        autograd.BACKWARD: observer.backward_wrapper,
+        optimizers.CLIP_CALL: clip_call_wrapper,
+        optimizers.FLEET_CLIP: fleet_clip_wrapper,
+        **dict.fromkeys(optimizers.SHARDED_REDUCTIONS, sharded_reduction_wrapper),
+        optimizers.SHARDED_CLEARING: sharded_clearing_wrapper,
+    }
+    functions = {
+        optimizers.CLIP_FUNCTION: clip_function_wrapper,
+        optimizers.VALUE_CLIP_FUNCTION: value_clip_wrapper,
+        optimizers.FLEET_REDUCTION: fleet_reduction_wrapper,
+        **dropout_patches.WRAPPERS,
+    }
+    return table | wrapping(methods) | wrapping(functions, copies=True)
 
 
 def _first_split(parameters: Iterable[Tensor]) -> Tensor | None:
@@ -115,7 +114,7 @@ def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
         complete(everything, optimizer)  # one plan for all its groups
     else:
         complete(parameters, optimizer)
-    deferred.settle()
+    pending_checks.settle()
     _note_use(parameters)
     if (stages := other_stages(everything)) and clip is not None and optimizer not in _counted:
         _counted.add(optimizer)
@@ -178,7 +177,7 @@ def unscale_wrapper(unscale: Function) -> Function:
             return unscale(self, optimizer)
         own = _all_parameters(optimizer)
         complete(own, optimizer)
-        deferred.settle()  # or a wrong id's NaN would pass for an overflow
+        pending_checks.settle()  # or a wrong id's NaN would pass for an overflow
         unscale(self, optimizer)
         for group in Spread(own, other_stages(own)).groups:
             amp.revise_overflow(

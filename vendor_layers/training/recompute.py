@@ -18,10 +18,11 @@ from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.propagation import declared, placement_of, tensor_groups
 from vendor_layers.mesh.random import RandomState
 from vendor_layers.paddle_internals.amp import autocast_dtype, current_autocast
-from vendor_layers.paddle_internals.autograd import before_gradient, discarding_graph
+from vendor_layers.paddle_internals.autograd import before_gradient, context_patch, discarding_graph
 from vendor_layers.paddle_internals.storage import shared_run
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.data import split_tensor_into_1d_equal_chunks
+from vendor_layers.patching.engine import install
 from vendor_layers.tensors.dtypes import require_local
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.placement import OPAQUE, UNKNOWN, Placement
@@ -55,7 +56,7 @@ class _Buffer:
         return slot
 
 
-_buffer: _Buffer | None = None
+_buffers: list[_Buffer] = []  # the one in use, if any
 
 
 def init_checkpointed_activations_memory_buffer(
@@ -66,16 +67,16 @@ def init_checkpointed_activations_memory_buffer(
     With `numel`, the chunks go into one block of that many values, which must then be reset
     after each backward. Without, each is allocated and freed on its own.
     """
-    global _buffer
     memory = None if numel is None else paddle.empty([whole_number("numel", numel)], dtype)
-    _buffer = _Buffer(memory)
+    _buffers[:] = [_Buffer(memory)]
 
 
 def reset_checkpointed_activations_memory_buffer() -> None:
     """Make the whole block free again."""
-    if _buffer is not None and _buffer.memory is not None:
-        _buffer.used = 0
-        _buffer.resets += 1
+    for buffer in _buffers:
+        if buffer.memory is not None:
+            buffer.used = 0
+            buffer.resets += 1
 
 
 def _is_replicated(x: Tensor, peers: ParallelGroup) -> bool:
@@ -111,8 +112,8 @@ Placements = list[list[tuple[ParallelGroup, Placement]]]  # for each tensor, tho
 
 
 def _placements(tensors: Sequence[Tensor]) -> Placements:
-    groups_of_peers = tensor_groups()
-    found = ([(peers, placement_of(x, peers)) for peers in groups_of_peers] for x in tensors)
+    groups = tensor_groups()
+    found = ([(peers, placement_of(x, peers)) for peers in groups] for x in tensors)
     return [
         [(peers, placement) for peers, placement in own if placement is not UNKNOWN]
         for own in found
@@ -181,6 +182,7 @@ class _Recompute(Function):
         leaves = self._as_leaves(tensors)
         for leaf in (leaf for leaf in leaves if not leaf.stop_gradient):
             before_gradient(leaf, _refuse_side_exit)
+        install("recomputed graphs", context_patch)
         with discarding_graph(_refuse_side_exit), self._states.recording(self._function):
             result, traced, self._first_trace = self._trace(leaves)
             self.output_placements = _placements(traced)
@@ -240,7 +242,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     argument, except parameters. A bool before the arguments is Megatron's
     `distribute_saved_activations`.
     """
-    buffer = _buffer
+    buffer = next(iter(_buffers), None)
     if args and isinstance(args[0], bool):
         buffer, args = (buffer or _Buffer(None)) if args[0] else None, args[1:]
     if not paddle.is_grad_enabled():

@@ -14,7 +14,6 @@ from weakref import WeakValueDictionary
 import paddle
 from paddle import Tensor
 
-from vendor_layers import patching
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.paddle_internals.autograd import (
     PARTIAL_BACKWARD,
@@ -23,6 +22,7 @@ from vendor_layers.paddle_internals.autograd import (
     graph_behind,
     node_of,
 )
+from vendor_layers.patching.engine import install, wrapping
 from vendor_layers.tensors.dtypes import cast
 from vendor_layers.training.gradient_hooks import existing_hooks
 from vendor_layers.training.gradients import gradient_of, remove_gradient, set_gradient
@@ -48,9 +48,7 @@ def anchor() -> Tensor:
 
     There is one for all calls, so that it is the same leaf in a nested call's every run.
     """
-    if not _anchors:
-        patch = {"patch_import": partial_backward_wrapper, "kind": "wrap", "copies": False}
-        patching.apply({PARTIAL_BACKWARD: [patch]})
+    install("recompute", lambda: wrapping({PARTIAL_BACKWARD: partial_backward_wrapper}))
     if (device := paddle.get_device()) not in _anchors:
         _anchors[device] = paddle.zeros([1])
         _anchors[device].stop_gradient = False

@@ -14,7 +14,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.autograd import LEAF, graph_behind, node_of, parameter_nodes
 from vendor_layers.paddle_internals.operators import sent_to_device
-from vendor_layers.tensors import deferred
+from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.tensors.dtypes import widened
 from vendor_layers.tensors.views import as_matrix
 
@@ -77,8 +77,10 @@ class RecomputeTrace:
             computed = paddle.finfo(then.dtype).eps if then.place.is_cpu_place() else stored
             tolerance = _ROUNDINGS * max(epsilon, computed) + stored
             differs = (then - now).abs().max() > tolerance * then.abs().max()
-            if deferred.may_defer(then):
-                deferred.check("recompute", differs, lambda _: _another_run("gave other values"))
+            if pending_checks.may_defer(then):
+                pending_checks.add(
+                    "recompute", differs, lambda _: _another_run("gave other values")
+                )
             elif differs:
                 raise _another_run("gave other values")
 

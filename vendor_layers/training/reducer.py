@@ -79,15 +79,12 @@ class GradientReducer:
     def __getstate__(self) -> dict[str, Any]:
         if self._sync.planner.axes:
             raise UsageError("A GradientReducer of several ranks cannot be copied. Build another.")
-        named = self._sync.parameters
-        return {"_names": list(named), "_parameters": list(named.values())}
+        return {"parameters": dict(self._sync.parameters)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy is a new reducer of the copied parameters. Pickles of 8c93d79 have these keys."""
+        """A copy is a new reducer of the copied parameters."""
         holder = nn.Layer()
-        parameters.parameter_table(holder).update(
-            zip(state["_names"], state["_parameters"], strict=True)
-        )
+        parameters.parameter_table(holder).update(state["parameters"])
         GradientReducer.__init__(self, holder)
 
     @contextmanager

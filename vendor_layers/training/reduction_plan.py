@@ -172,8 +172,8 @@ class ReductionPlanner:
 
     def stage_total(self, values: Tensor) -> Tensor:
         """The sum over the ranks of this pipeline stage, in which some may count twice."""
-        groups_of_peers = [peers for axis, peers in self.axes.items() if axis != PIPELINE]
-        for peers in dict.fromkeys([*groups_of_peers, self.tensor]):
+        groups = [peers for axis, peers in self.axes.items() if axis != PIPELINE]
+        for peers in dict.fromkeys([*groups, self.tensor]):
             values = peers.comm.all_reduce(values) if peers.degree > 1 else values
         return values
 

@@ -33,7 +33,7 @@ from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, has_share, re
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
-from vendor_layers.tensors import deferred
+from vendor_layers.tensors.deferred import pending_checks
 
 
 def save(
@@ -106,7 +106,7 @@ class _Saving:
         scaler: Any,
         extra: Any,
     ) -> dict[str, Any]:
-        deferred.settle()  # or an update by hand could have put a wrong id's NaN in the weights
+        pending_checks.settle()  # an update by hand may have put a wrong id's NaN in the weights
         self._folder: Path = as_path(path).absolute()  # the script may move while we write
         self._transaction = Transaction(self._folder)
         tensors = describe()

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
-from vendor_layers.tensors import deferred
+from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.tensors.dtypes import dtype_name
 
 
@@ -27,7 +27,7 @@ def check_ids(
             "Check that the tokenizer matches the model's vocabulary."
         )
 
-    if not (is_training and deferred.may_defer(ids)) or 0 in ids.shape:
+    if not (is_training and pending_checks.may_defer(ids)) or 0 in ids.shape:
         values = ids.numpy()
         wrong = values[((values < 0) | (values >= count)) & (values != ignored)]
         if wrong.size:
@@ -38,6 +38,8 @@ def check_ids(
     flags = (is_wrong if ignored is None else is_wrong & (ids != ignored)).astype("int64")
     wrong = ids * flags
     evidence = paddle.stack([flags.max(), wrong.max(), -wrong.min()])
-    deferred.check((what, count), evidence, lambda found: complaint(max(found[1], 0) or -found[2]))
+    pending_checks.add(
+        (what, count), evidence, lambda found: complaint(max(found[1], 0) or -found[2])
+    )
     is_right = (1 - flags).astype("float32")
     return paddle.zeros_like(is_right) / is_right

@@ -17,7 +17,7 @@ from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.resolver.dispatcher import Dispatcher
-from vendor_layers.tensors import deferred
+from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.tensors.dtypes import cast, require_local
 from vendor_layers.tensors.placement import FEATURES
 from vendor_layers.tensors.views import as_matrix
@@ -100,7 +100,7 @@ def _suspect_whole_logits(terms: Tensor, target: Tensor, width: int) -> None:
     is_alike = (terms == terms[:1].expand(terms.shape)).all()
     is_varied = (terms[0, :, 0] != 0).any()  # the sum of a row less its peak
     is_whole = is_alike & is_varied & (target.max() < width)
-    deferred.check("whole logits", is_whole, lambda _: _whole_logits())
+    pending_checks.add("whole logits", is_whole, lambda _: _whole_logits())
 
 
 def _whole_logits() -> UsageError:
