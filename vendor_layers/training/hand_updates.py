@@ -29,7 +29,7 @@ _MOST_PASSES = 256
 
 
 @dataclass
-class _History:
+class _UpdateHistory:
     """Of one model. `checksums` has those of all its whole parameters, once for each update."""
 
     passes: int = 0
@@ -55,7 +55,7 @@ def check_hand_updates(parameters: Sequence[Tensor], has_collectives: bool) -> N
     whole = [p for p in parameters if (r := record_of(p)).is_synchronised and not r.real_splits]
     if not whole:
         return
-    history: _History = vars(witness := whole[0]).setdefault(_HISTORY, _History())
+    history: _UpdateHistory = vars(witness := whole[0]).setdefault(_HISTORY, _UpdateHistory())
     history.passes += 1
     first_pass = 0 if witness.place.is_cpu_place() else _PASSES_WITHOUT_WAITING
     if not first_pass < history.passes <= _MOST_PASSES:
