@@ -88,7 +88,8 @@ def test_every_shard_holds_a_slice_of_the_whole(kind, shape, axis, degree):
         held, scales = encoding.encode(lambda start, stop: rows[start:stop])
         encoding.scales = paddle.to_tensor(scales)
         shards.append(encoding.decode(paddle.to_tensor(held)).numpy())
-    close(layout.merge(shards), rounded(rows, kind), 1e-6)
+    # A value halfway between two levels may take either, so compare how far each has moved.
+    close(abs(layout.merge(shards) - rows), abs(rounded(rows, kind) - rows), 1e-6)
 
 
 def lazy(kind, is_split=True):
