@@ -26,6 +26,7 @@ _BUSY_SECONDS, _LONGEST_PAUSE = 0.002, 0.005
 _PROBE_SECONDS = 0.05  # between checks that a silent rank is still there
 _LAST_MESSAGE_SECONDS = 0.5  # for what a rank posted just before it ended
 _RECEIPT_SECONDS = 10
+_OTHER_FILES = 512
 _TURNS = 128  # that a stamp tells apart. With a digest of 7 bytes, it fills a store's int64
 
 
@@ -39,6 +40,18 @@ def polls(seconds: float) -> Iterator[float]:
         yield waited
 
 
+def allow_connections(ranks: int) -> None:
+    """Each pair of ranks may connect both ways, which in a large job passes the usual limit."""
+    import resource  # Windows has none, and runs no job of several ranks
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OTHER_FILES + 4 * ranks
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )
+
+
 class Mailbox:
     """This rank's store and its connections. Like Paddle's groups, they last as the process does.
 
@@ -48,6 +61,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.rank: int = paddle.distributed.get_rank()
+        allow_connections(paddle.distributed.get_world_size())
         self.store = stores.host_store()
         self.turns: Counter[tuple[str, int]] = Counter()
         self._peers: dict[int, stores.Store] = {}

@@ -37,10 +37,6 @@ class ReductionPlan:
     copies: list[ParallelGroup] = field(default_factory=list)
     is_counted: bool = True
 
-    @property
-    def needs_others(self) -> bool:
-        return bool(self.averaged or self.summed or self.heads)
-
 
 class ReductionPlanner:
     """Every rank asks about the same parameters, in the same order.
