@@ -12,7 +12,7 @@ from vendor_layers.launch import launch, signals
 from vendor_layers.launch.output import show
 from vendor_layers.testing.emulator.variables import emulation_of
 
-HELP = "Run a script on several ranks of this host, through paddle.distributed.launch."
+HELP = "Run a script on several ranks of this host, as paddle.distributed.launch would."
 _TRACE = Path("vendor-layers-trace.json")
 _GRACE_SECONDS = 300.0  # enough to finish a step and write some hundred gigabytes
 _WITHOUT_A_VALUE = ("-h", "--help", "--retrofit", "--profile")

@@ -1,7 +1,7 @@
-"""Runs ranks on this host through `paddle.distributed.launch`, and reports how they ended.
+"""Runs ranks on this host, and reports how they ended.
 
-Paddle's launcher assigns ranks, ports and devices. It shows only rank 0's log and polls slowly, so
-each rank starts under `rank.py`, which records its output and its exit in a temporary folder.
+`starter.py` gives each rank the variables that `paddle.distributed.launch` would. A rank runs under
+`rank.py`, which records its output and its exit in a temporary folder, and `Job` follows those.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from vendor_layers.core import settings
-from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.launch import signals
 from vendor_layers.launch.job import TIMED_OUT, Job, Outcome
@@ -65,6 +64,8 @@ def started(
     relay: bool = False,
 ) -> Iterator[Job]:
     """A running job. No process or file outlives the block."""
+    from vendor_layers.core.layout import whole_number  # here, so that the starter needs no NumPy
+
     settings.check_names()
     ranks = whole_number("The number of ranks", ranks)
     if devices is not None and not len(set(devices)) == len(devices) == ranks:

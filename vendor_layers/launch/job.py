@@ -21,7 +21,7 @@ from vendor_layers.launch.output import RankOutput, show
 from vendor_layers.launch.signals import Sender
 
 TIMED_OUT = 124
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.05
 _TIDYING_SECONDS = 5.0
 
 
@@ -85,7 +85,7 @@ class Job:
         return Outcome(status, failure, list(stdout), list(stderr), asked[0][0] if asked else None)
 
     def _follow(self) -> bool:
-        """For a moment. False if Paddle's launcher has ended."""
+        """For a moment. False if the starter has ended."""
         time.sleep(_POLL_SECONDS)
         is_alive = self._launcher.poll() is None
         self._poll()
@@ -139,7 +139,7 @@ class Job:
         if (self._folder / "refusal").exists():
             raise UsageError((self._folder / "refusal").read_text())
         log = (self._folder / "launcher.log").read_text(errors="replace").splitlines()
-        return 1, "Paddle's launcher ended early:\n" + endings.last_lines(log)
+        return 1, "the launcher ended early:\n" + endings.last_lines(log)
 
     def stop(self, at_once: bool = False) -> None:
         """End the launcher and everything that it started."""

@@ -1,6 +1,6 @@
-"""What Paddle's launcher starts for each rank: the script in a child, and a record of its end.
+"""A rank's supervisor: it runs the script in a child, and records how that ended.
 
-This process always exits with 0. Otherwise the launcher would end the other ranks before they
+It exits with 0 whatever the script did. Otherwise the starter would end the other ranks before they
 could say what they saw.
 """
 
@@ -22,7 +22,6 @@ import psutil
 
 from vendor_layers.launch import signals
 from vendor_layers.launch.job import is_running
-from vendor_layers.launch.variables import restore_in_rank
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _POLL_SECONDS = 0.02
@@ -67,8 +66,7 @@ def _run_script(folder: Path, rank: str) -> None:
     for suffix, descriptor in (("out", 1), ("err", 2)):
         os.dup2(os.open(folder / f"{rank}.{suffix}", os.O_WRONLY | os.O_APPEND), descriptor)
     request = json.loads((folder / "request.json").read_text())
-    restore_in_rank(os.environ)
-    sys.argv[:] = json.loads((folder / "command.json").read_text())
+    del sys.argv[:2]
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, on every import
     import vendor_layers
@@ -132,10 +130,8 @@ def main() -> None:
         end_with_parent(supervisor)
         _run_script(folder, rank)
         return
-    courier = signals.SignalRelay(folder, child)
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        courier.deliver()
-        time.sleep(_POLL_SECONDS)
+    with signals.SignalRelay(folder, child).delivering():
+        ended = os.waitpid(child, 0)
     code, when, error = os.waitstatus_to_exitcode(ended[1]), time.time(), ""
     if os.getpgrp() == supervisor:
         _end_leftovers(supervisor)

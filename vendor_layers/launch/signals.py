@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -90,7 +90,23 @@ class SignalRelay:
             signal.signal(number, lambda number, _: self._heard.update({number: time.monotonic()}))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED)
 
-    def deliver(self) -> None:
+    @contextmanager
+    def delivering(self) -> Iterator[None]:
+        """From a timer, so that the supervisor can sleep until its rank ends."""
+
+        def tick(*_: object) -> None:
+            with suppress(ProcessLookupError):  # the rank has just ended
+                self._deliver()
+            signal.setitimer(signal.ITIMER_REAL, _ECHO_SECONDS)
+
+        signal.signal(signal.SIGALRM, tick)
+        tick()
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+
+    def _deliver(self) -> None:
         for line in self._path.read_text().split("\n")[self._done : -1]:
             number, when = int(line.split()[0]), float(line.split()[1])
             if time.monotonic() < when + _ECHO_SECONDS:

@@ -1,10 +1,14 @@
 """The emulator under a plain script, and under Paddle's own launcher."""
 
+import json
+import re
 import subprocess
 import sys
 
 from vendor_layers.core import settings
+from vendor_layers.launch import launch
 from vendor_layers.testing.emulator import environment
+from vendor_layers.testing.emulator.variables import emulation_of
 
 
 def run(arguments, variables, folder):
@@ -34,6 +38,30 @@ if dist.get_rank() == 0:
     launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--devices", "2,3"]
     run([*launcher, "job.py"], environment("npu", 4), tmp_path)
     assert "exited or failed" in (tmp_path / "error").read_text()
+
+
+def test_our_launcher_sets_the_variables_that_paddles_does(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "import json, os, sys\n"
+        "with open(sys.argv[1] + os.environ['PADDLE_TRAINER_ID'], 'w') as file:\n"
+        "    json.dump(dict(os.environ), file)"
+    )
+
+    def variables(name):
+        found = json.loads((tmp_path / name).read_text())
+        return {
+            name: re.sub(r":\d+", ":port", value)
+            for name, value in found.items()
+            if name.startswith(("PADDLE_", "FLAGS_"))
+            and name not in ("PADDLE_LOG_DIR", "PADDLE_BACKUP_ENV_PATH")  # the launcher's own files
+        }
+
+    launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--devices", "3,1"]
+    run([*launcher, script, "paddles"], environment("npu", 4), tmp_path)
+    ours = [script, tmp_path / "ours"]
+    assert not launch(ours, 2, devices=[3, 1], emulation=emulation_of("npu"), timeout=120).status
+    for rank in range(2):
+        assert variables(f"ours{rank}") == variables(f"paddles{rank}")
 
 
 def test_a_plain_script_gets_the_device_and_the_chosen_variants(tmp_path):
