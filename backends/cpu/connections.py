@@ -27,8 +27,10 @@ from vendor_layers.paddle_internals.groups import Group
 
 LARGEST_SLOT = 2 * 2**20  # smaller ones spend their time in barriers
 _SMALLEST_SLOT = 16 * 1024
-# Waking a sleeping process takes longer than a small collective, so a rank spins at first.
-_SPIN_SECONDS = 0.002
+# Waking a sleeping process takes longer than a small collective, so a rank spins at first. Where
+# ranks outnumber cores, that would only keep the awaited rank from running.
+_HOSTS_RANKS = int(toolkit.env_lower("PADDLE_LOCAL_SIZE") or 1)
+_SPIN_SECONDS = 0.002 if (os.cpu_count() or 1) >= _HOSTS_RANKS else 0.0
 _SETUP = "the set-up of shared memory"
 _CREDENTIALS = struct.Struct("iII")
 
