@@ -89,7 +89,7 @@ def test_every_option_against_the_dense_reference():
     problems = {}
     for case in cases.all_cases():
         if case.subject in subjects and case.dtype in ("float32", "float64") and not case.is_slow:
-            result, _ = worker._run(case)
+            result = worker.run_case(case, cases.QUICK)
             problems |= {str(case): result["problems"]} if result.get("problems") else {}
     assert not problems
     assert bool(resolve().calls["matmul"]) == (resolve().backend.name == "cpu")

@@ -40,7 +40,7 @@ def test_each_build_conforms(instruction_set):
         if case.dtype == "float32" and case.subject in subjects:
             # The builds differ in how they cut a row into vectors.
             effort = cases.USUAL if case.variant == "sizes_of_width" else cases.QUICK
-            assert not worker._run(case, effort)[0].get("problems"), case
+            assert not worker.run_case(case, effort).get("problems"), case
     with_kernels = [name for name in ops.declarations() if resolve().implementations[name]]
     assert len(with_kernels) >= 7 and all(resolve().calls[name] for name in with_kernels)
 

@@ -55,6 +55,18 @@ def test_after_all_that():
 def test_is_not_selected():
     assert False
 """
+ELSEWHERE = """
+import os
+import pytest
+from vendor_layers import mpu
+
+@pytest.mark.ranks(2, initialize=False)
+def test_comes_first():
+    assert not mpu.model_parallel_is_initialized()
+    mpu.initialize_model_parallel(1)
+    with open("processes", "a") as file:
+        print(os.getpid(), file=file)
+"""
 
 
 def run(folder, source, *options):
@@ -64,13 +76,16 @@ def run(folder, source, *options):
 
 
 def test_each_case_is_selected_and_reported_as_itself(tmp_path):
+    (tmp_path / "unit").mkdir()
+    (tmp_path / "unit" / "test_elsewhere.py").write_text(ELSEWHERE)
     assert run(tmp_path, CASES, "-k", "not selected").returncode == 1
     found = {
         case.get("name"): " ".join(f"{part.tag} {part.get('type')} {part.text}" for part in case)
         for case in ElementTree.parse(tmp_path / "results.xml").iter("testcase")
     }
-    passed = ["test_sum[ranks2-1]", "test_sum[ranks2-2]", "test_data[ranks2-tensor1]"]
-    assert [name for name in found if not found[name]] == [*passed, "test_after_all_that[ranks2]"]
+    passed = ["test_comes_first[ranks2]", "test_sum[ranks2-1]", "test_sum[ranks2-2]"]
+    passed += ["test_after_all_that[ranks2]", "test_data[ranks2-tensor1]"]
+    assert [name for name in found if not found[name]] == passed
     expected = {
         "skips": ["pytest.skip", "for a reason"],
         "is_known_to_fail": ["pytest.xfail"],
@@ -78,10 +93,10 @@ def test_each_case_is_selected_and_reported_as_itself(tmp_path):
         "dies": ["failure", "rank 1 failed first, with status 7"],
         "hangs": ["failure", "1] were still in this test 2 s"],
     }
-    assert len(found) == 4 + len(expected)
+    assert len(found) == len(passed) + len(expected)
     for name, words in expected.items():
         assert all(word in found[f"test_{name}[ranks2]"] for word in words), found
-    assert len(set((tmp_path / "processes").read_text().split())) == 2  # one launch for both
+    assert len(set((tmp_path / "processes").read_text().split())) == 2  # one launch for all
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import json
 import math
 import re
@@ -14,6 +13,7 @@ from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.testing.kit import matrix
 from vendor_layers.testing.kit.cases import QUICK, THOROUGH, USUAL, Case, all_cases
+from vendor_layers.testing.kit.junit import write_junit
 from vendor_layers.testing.kit.session import FAILED, SKIPPED, Session, Setup
 
 HELP = "Check a backend's layers, collectives and operations against a float64 reference."
@@ -49,9 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="after which one case counts as hung (default: 60)",
     )
-    parser.add_argument(
-        "--junit-xml", "--junitxml", type=Path, metavar="FILE", help="write this too"
-    )
+    parser.add_argument("--junit-xml", type=Path, metavar="FILE", help="write this too")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
@@ -75,8 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.junit_xml is not None and arguments.junit_xml.is_dir():
         raise UsageError(f"{arguments.junit_xml} is a folder. Give --junit-xml a file name.")
     cases = _select(arguments.only)
-    if arguments.junit_xml is not None and importlib.util.find_spec("pytest") is None:
-        raise UsageError("--junit-xml needs pytest. Install it with `pip install pytest`.")
     session = Session(
         Setup(
             ranks,
@@ -90,10 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     )
     session.run(cases)
-    if arguments.junit_xml is not None:
-        from vendor_layers.testing.kit.runner import write_junit
-
-        write_junit(session, cases, arguments.junit_xml)
     data = matrix.to_dict(session)
     print(json.dumps(data, indent=2) if arguments.json else matrix.render(data))
+    if arguments.junit_xml is not None:
+        write_junit(session, arguments.junit_xml)
     return 0 if not data["counts"][FAILED] and data["counts"][SKIPPED] < len(cases) else 1

@@ -16,6 +16,8 @@ from vendor_layers.backend import OPERATIONS
 from vendor_layers.cli import main
 from vendor_layers.testing.kit import matrix
 from vendor_layers.testing.kit.cases import all_cases
+from vendor_layers.testing.kit.junit import write_junit
+from vendor_layers.testing.kit.session import FAILED, PASSED, SKIPPED, CaseVerdict, Session, Setup
 
 MC2 = {"FLAGS_NPU_MC2": "1", "VENDOR_LAYERS_NPU_CHIP": "a2"}
 FUSED = {"all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"}
@@ -56,6 +58,20 @@ def test_cpu(tmp_path):
     assert covered["matmul"]["largest"] == dict.fromkeys(["rows", "inner", "columns"], 70_001)
     suite = ElementTree.parse(tmp_path / "kit.xml").find("testsuite")
     assert (int(suite.get("tests")), suite.get("failures")) == (len(report["cases"]), "0")
+
+
+def test_junit_holds_any_text_of_a_backend(tmp_path):
+    session = Session(Setup(2, 2, 60))
+    session.report = {"emulated": False}
+    reason = '<a b="&"> ]]> \x1b[31m\x00\udc80 错误'
+    verdicts = CaseVerdict(FAILED, [reason]), CaseVerdict(SKIPPED, [reason]), CaseVerdict(PASSED)
+    session.verdicts = dict(zip(all_cases(), verdicts, strict=False))
+    write_junit(session, file := tmp_path / "new" / "kit.xml")
+    suite = ElementTree.parse(file).find("testsuite")
+    assert [suite.get(count) for count in ("tests", "failures", "skipped")] == ["3", "1", "1"]
+    legible = r'<a b="&"> ]]> \x1b[31m\x00\udc80 错误'
+    assert suite.find("*/skipped").get("message") == legible
+    assert suite.find("*/failure").text.startswith(f"{legible}\nRepeat with: ")
 
 
 def test_every_method_of_the_contract_is_a_subject():

@@ -35,7 +35,7 @@ def failures(pattern):
     chosen = [case for case in cases.all_cases() if re.search(pattern, str(case))]
     assert chosen
     for case in chosen:
-        results = mailboxes.exchange(group, "a verdict", worker._run(case, cases.USUAL)[0])
+        results = mailboxes.exchange(group, "a verdict", worker.run_case(case, cases.USUAL))
         verdict = session.merge(results, [0, 0])
         if verdict.status == session.FAILED:
             yield case, verdict

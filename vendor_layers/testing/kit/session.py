@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import shlex
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vendor_layers.core import settings
 from vendor_layers.errors import BackendError
-from vendor_layers.launch import Outcome, launch
 from vendor_layers.testing.emulator.variables import emulation_of
-from vendor_layers.testing.kit.cases import USUAL, Case
+from vendor_layers.testing.kit.cases import AXES, USUAL, Case
+from vendor_layers.testing.ranks.rank_pool import RankPool, Replies
 
 PASSED, FELL_BACK, FAILED, SKIPPED = "passed", "fell back", "failed", "skipped"
 _MOST_LAUNCHES = 3  # a backend that keeps killing its ranks has shown enough by then
-_START_UP_SECONDS = 300
 # They change what is tested, so the command that repeats a case includes them.
 _VARIABLES: tuple[str, ...] = ("FLAGS_NPU_MC2", "FLAGS_NPU_MC2_Recompute", "VENDOR_LAYERS_NPU_CHIP")
 _VARIABLES += ("VENDOR_LAYERS_EMULATED_CHIP", "VENDOR_LAYERS_DEVICE", "VENDOR_LAYERS_STRICT")
@@ -125,52 +123,46 @@ class Session:
 
     def _launch(self, cases: Sequence[Case]) -> None:
         setup = self.setup
-        variables = {"VENDOR_LAYERS_BACKEND": setup.backend} if setup.backend else {}
-        with tempfile.TemporaryDirectory(prefix="vendor-layers-") as name:
-            plan = {"cases": cases, "tensor": setup.tensor, "timeout": setup.timeout}
-            plan |= {"seed": setup.seed, "effort": setup.effort}
-            Path(name, "plan.json").write_text(json.dumps(plan))
-            outcome = launch(
-                [Path(__file__).with_name("worker.py"), name],
-                setup.ranks,
-                devices=setup.devices,
-                emulation=emulation_of(setup.emulate),
-                variables=variables,
-                timeout=_START_UP_SECONDS + setup.timeout * len(cases),
-                grace=1.0,
-            )
-            files = [Path(name, f"{rank}.jsonl") for rank in range(setup.ranks)]
-            logs = [_read_lines(file) for file in files]
-        if refusals := [log[0]["refused"] for log in logs if log and "refused" in log[0]]:
-            raise BackendError(refusals[0])
-        if not all(logs):
-            raise BackendError(f"The ranks did not start: {outcome.failure}")
-        self.report = logs[0][0]["report"]
-        groups = [log[0]["group"] for log in logs]
-        for position, case in enumerate(cases, 1):
-            if any(len(log) <= position for log in logs):
-                self.verdicts[case] = self._unfinished(outcome, logs, position)
-                return
-            results = [log[position] for log in logs]
-            self.verdicts[case] = merge(results, groups)
-            if any(len(log) == position + 1 and log[-1].get("raised") for log in logs):
-                return  # that rank left on purpose, so the next case is not to blame
+        pool = RankPool(
+            Path(__file__).with_name("worker.py"),
+            {"tensor": setup.tensor, "seed": setup.seed, "effort": setup.effort},
+            setup.ranks,
+            devices=setup.devices,
+            emulation=emulation_of(setup.emulate),
+            variables={"VENDOR_LAYERS_BACKEND": setup.backend} if setup.backend else {},
+        )
+        with closing(pool):
+            greetings = list(pool.greetings.by_rank.values())
+            if refusals := [greeting["refused"] for greeting in greetings if "refused" in greeting]:
+                raise BackendError(refusals[0])
+            if pool.greetings.trouble:
+                raise BackendError(f"The ranks did not start. {pool.greetings.trouble}")
+            self.report = greetings[0]["report"]
+            groups = [greeting["group"] for greeting in greetings]
+            for case in cases:
+                replies = pool.ask(case, setup.timeout)
+                if replies.trouble:
+                    self.verdicts[case] = self._unfinished(replies)
+                    return
+                results = list(replies.by_rank.values())
+                self.verdicts[case] = merge(results, groups)
+                if not _in_step(results, [0] * setup.ranks if case.subject in AXES else groups):
+                    return
 
-    def _unfinished(self, outcome: Outcome, logs: list[list[Any]], position: int) -> CaseVerdict:
-        stuck = [rank for rank, log in enumerate(logs) if len(log) <= position]
+    def _unfinished(self, replies: Replies) -> CaseVerdict:
         reasons = [
             f"rank {rank}: {problem}"
-            for rank, log in enumerate(logs)
-            for result in log[position : position + 1]
+            for rank, result in replies.by_rank.items()
             for problem in result.get("problems", ())
         ]
-        if any("Timeout (" in text for text in outcome.stderr):  # faulthandler's heading
-            return CaseVerdict(
-                FAILED, [f"rank(s) {stuck} hung for {self.setup.timeout:g} s", *reasons]
-            )
-        return CaseVerdict(FAILED, reasons or [outcome.failure])
+        if replies.hung:
+            reasons.insert(0, f"rank(s) {list(replies.hung)} hung for {self.setup.timeout:g} s")
+        return CaseVerdict(FAILED, reasons or [replies.trouble])
 
 
-def _read_lines(file: Path) -> list[dict[str, Any]]:
-    complete = file.read_text().split("\n")[:-1] if file.exists() else []
-    return [json.loads(line) for line in complete]
+def _in_step(results: Sequence[dict[str, Any]], groups: Sequence[int]) -> bool:
+    """Whether all or none of each group raised, and no collective was left half done."""
+    return not any(
+        result.get("collective_failed") or result.get("raised") != results[first].get("raised")
+        for result, first in zip(results, groups, strict=True)
+    )

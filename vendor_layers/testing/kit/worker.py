@@ -1,9 +1,7 @@
-"""What each rank runs: the cases of a plan, with one line of JSON for each."""
+"""What each rank runs: the cases that the session asks for."""
 
 from __future__ import annotations
 
-import faulthandler
-import json
 import sys
 import traceback
 import warnings
@@ -12,15 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import paddle
 
 from vendor_layers import mpu
 from vendor_layers.backend import OPERATIONS
-from vendor_layers.comm import mailboxes
 from vendor_layers.diagnostics.report import explain
 from vendor_layers.errors import CollectiveError, FallbackWarning, VendorLayersError
 from vendor_layers.layers import PORTABLE
-from vendor_layers.paddle_internals.groups import all_ranks
 from vendor_layers.resolver import resolve
 from vendor_layers.testing.kit import cases, check_axes
 from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable, summary
@@ -37,6 +32,7 @@ from vendor_layers.testing.kit.check_vocabulary import (
     check_parallel_matmul,
 )
 from vendor_layers.testing.kit.views import has_views
+from vendor_layers.testing.ranks import mailbox
 
 _CHECKS: dict[str, Callable[[CaseRun], None]] = {
     **dict.fromkeys(cases.COLLECTIVES, check_collective),
@@ -52,11 +48,9 @@ _CHECKS: dict[str, Callable[[CaseRun], None]] = {
     **check_axes.CHECKS,
 }
 _WITH_FLOAT64 = ("cpu", "gpu", "rocm")
-_AGREEMENT_SECONDS = 2.0
 
 
-def _run(case: cases.Case, effort: str = cases.QUICK, seed: int = 0) -> tuple[dict[str, Any], bool]:
-    """The result, and whether the ranks are still in step."""
+def run_case(case: cases.Case, effort: str, seed: int = 0) -> dict[str, Any]:
     case_run = CaseRun(case, effort, seed)
     try:
         if case_run.quick and case.is_slow:
@@ -66,22 +60,13 @@ def _run(case: cases.Case, effort: str = cases.QUICK, seed: int = 0) -> tuple[di
         with np.errstate(all="ignore"):  # references meet NaN and overflow on purpose
             _CHECKS.get(case.subject, check_operation)(case_run)
     except NotApplicable as reason:
-        return {"skipped": str(reason)}, True
+        return {"skipped": str(reason)}
     except Exception as error:  # a backend under test can raise anything
         traceback.print_exc()
         call = case_run.call or (None if case_run.running is None else str(case_run.running))
         result = {"problems": [*case_run.problems, summary(error)], "call": call, "raised": True}
-        return result, not isinstance(error, CollectiveError) and _all_raised(case)
-    return case_run.result(), True
-
-
-def _all_raised(case: cases.Case) -> bool:
-    group = all_ranks() if case.subject in cases.AXES else mpu.get_tensor_model_parallel_group()
-    if group.nranks == 1:
-        return True
-    board = mailboxes.Board(group, f"kit/{case}")
-    board.post(None)
-    return not board.wait(_AGREEMENT_SECONDS)
+        return result | {"collective_failed": isinstance(error, CollectiveError)}
+    return case_run.result()
 
 
 def _claims() -> list[str]:
@@ -96,29 +81,23 @@ def _claims() -> list[str]:
 
 
 def main(folder: Path) -> None:
-    plan = json.loads((folder / "plan.json").read_text())
+    plan = mailbox.read(folder / "plan")
     warnings.simplefilter("ignore", FallbackWarning)  # the results hold them
-    with (folder / f"{paddle.distributed.get_rank()}.jsonl").open("w", buffering=1) as results:
-        try:
-            mpu.initialize_model_parallel(plan["tensor"])
-        except VendorLayersError as error:
-            print(json.dumps({"refused": str(error)}), file=results)
-            raise
-        group = mpu.get_tensor_model_parallel_src_rank()
-        report = explain().to_dict() | {"claims": _claims(), "views": has_views()}
-        print(json.dumps({"report": report, "group": group}), file=results)
-        for case in (cases.Case(*fields) for fields in plan["cases"]):
-            # Unlike a thread of ours, this fires even while a kernel holds the interpreter's lock.
-            faulthandler.dump_traceback_later(plan["timeout"], exit=True)
-            check_axes.use_mesh_for(case.subject, plan["tensor"])
-            result, in_step = _run(case, plan["effort"], plan["seed"])
-            print(json.dumps(result), file=results)
-            if not in_step:
-                sys.exit(1)
-        # Rank 0 holds the store, which the other groups may still need.
-        if paddle.distributed.get_world_size() > 1:
-            mailboxes.exchange(paddle.distributed.get_group(0), "the end of the kit", None)
-        faulthandler.cancel_dump_traceback_later()
+
+    def answer(fields: list[str]) -> tuple[dict[str, Any], bool]:
+        case = cases.Case(*fields)
+        check_axes.use_mesh_for(case.subject, plan["tensor"])
+        result = run_case(case, plan["effort"], plan["seed"])
+        return result, "raised" not in result
+
+    try:
+        mpu.initialize_model_parallel(plan["tensor"])
+    except VendorLayersError as error:
+        mailbox.greet(folder, {"refused": str(error)})
+        raise
+    report = explain().to_dict() | {"claims": _claims(), "views": has_views()}
+    mailbox.greet(folder, {"report": report, "group": mpu.get_tensor_model_parallel_src_rank()})
+    mailbox.serve(folder, answer)
 
 
 if __name__ == "__main__":

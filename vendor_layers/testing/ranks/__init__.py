@@ -1,4 +1,5 @@
-"""The pytest plug-in behind `@pytest.mark.ranks`. It imports Paddle only on the ranks.
+"""Runs cases on ranks, one at a time as the first process asks. Only the ranks import Paddle.
 
-The ranks of a launch run pytest themselves, one case at a time as the first process asks.
+`rank_pool` and `mailbox` serve both the conformance kit and the pytest plug-in behind
+`@pytest.mark.ranks`, whose ranks run pytest themselves.
 """

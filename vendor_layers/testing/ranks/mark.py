@@ -25,7 +25,6 @@ class Launch:
     """Neighbouring cases with equal launches share their processes."""
 
     ranks: int
-    initialize: bool
     emulate: str | None
     devices: Sequence[int] | None
     retrofit: bool
@@ -35,6 +34,7 @@ class Launch:
 @dataclass(frozen=True)
 class RankCase:
     launch: Launch
+    initialize: bool
     tensor: int
     timeout: float
 
@@ -60,8 +60,8 @@ def _cases(
         ranks = whole_number("A number of ranks", count)
         if tensor is not None and ranks % whole_number("tensor", tensor):
             raise UsageError(f"tensor={tensor} does not divide {ranks} ranks.")
-    launches = [Launch(count, initialize, emulate, devices, retrofit, env) for count in counts]
-    return [RankCase(launch, tensor or launch.ranks, timeout) for launch in launches]
+    launches = [Launch(count, emulate, devices, retrofit, env) for count in counts]
+    return [RankCase(launch, initialize, tensor or launch.ranks, timeout) for launch in launches]
 
 
 def case_of(item: pytest.Item | None) -> RankCase | None:

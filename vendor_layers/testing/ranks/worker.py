@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import faulthandler
-import itertools
 import os
 import sys
-import time
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from vendor_layers.core import settings
 from vendor_layers.testing.ranks import mailbox
 from vendor_layers.testing.ranks.mark import RANK_PLUGIN, case_of
 
-_RANK = settings.text("PADDLE_TRAINER_ID") or "0"
 # The first process selects, distributes and reports.
 _OPTIONS = {"numprocesses": 0, "dist": "no", "tx": [], "xmlpath": None, "usepdb": False}
 _OPTIONS |= {"keyword": "", "markexpr": "", "lf": False, "stepwise": False, "maxfail": 0}
@@ -30,10 +25,12 @@ class Worker:
         self._folder, self._files = folder, files
         self._reports: list[pytest.TestReport] = []
         self._problems: list[str] = []
+        self._mesh_is_ours = False
+        self._turn = 0
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        vars(config.option).update(_OPTIONS, basetemp=self._folder / f"temporary-{_RANK}")
+        vars(config.option).update(_OPTIONS, basetemp=self._folder / f"temporary-{mailbox.RANK}")
         config.args = self._files
         return (yield)
 
@@ -45,8 +42,9 @@ class Worker:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         case = case_of(item)
-        if case and case.launch.initialize:
-            _use_mesh(case.tensor, case.launch.ranks // case.tensor)
+        if case and case.initialize:
+            _use_mesh(case.tensor, case.launch.ranks // case.tensor, self._mesh_is_ours)
+            self._mesh_is_ours = True
 
     @pytest.fixture
     def shared_path(self) -> Path:
@@ -57,16 +55,14 @@ class Worker:
 
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         items = {item.nodeid: item for item in session.items}
-        mailbox.post(self._folder / f"0.{_RANK}", {"outcome": "passed"})  # ready
-        for self._turn in itertools.count(1):
-            while not (request := mailbox.read(self._folder / f"{self._turn}.request")):
-                time.sleep(mailbox.POLL_SECONDS)  # until the launcher ends this process
-            with (self._folder / f"{self._turn}.{_RANK}.stack").open("w") as stack:
-                # Just before the first process gives up, so that it can say where this one was.
-                faulthandler.dump_traceback_later(0.9 * request["timeout"], file=stack)
-                summary = self._run(items.get(request["test"]), items.get(request["following"]))
-                faulthandler.cancel_dump_traceback_later()
-            mailbox.post(self._folder / f"{self._turn}.{_RANK}", summary)
+
+        def answer(tests: list[str]) -> tuple[dict[str, Any], bool]:
+            self._turn += 1
+            summary = self._run(*map(items.get, tests))
+            return summary, summary["outcome"] == "passed"
+
+        mailbox.greet(self._folder)
+        mailbox.serve(self._folder, answer)
 
     def _run(self, item: pytest.Item | None, following: pytest.Item | None) -> dict[str, Any]:
         if item is None:
@@ -80,12 +76,14 @@ class Worker:
         summary = {
             "outcome": report.outcome,
             "longrepr": report.longrepr if is_skip else report.longreprtext or None,
-            "sections": [(f"{title} on rank {_RANK}", text) for title, text in report.sections],
+            "sections": [
+                (f"{title} on rank {mailbox.RANK}", text) for title, text in report.sections
+            ],
         }
         return summary | ({"wasxfail": report.wasxfail} if hasattr(report, "wasxfail") else {})
 
 
-def _use_mesh(tensor: int, data: int) -> None:
+def _use_mesh(tensor: int, data: int, may_keep: bool) -> None:
     """An earlier case may have left another."""
     from vendor_layers import mpu
     from vendor_layers.mesh.axes import current_mesh
@@ -93,7 +91,7 @@ def _use_mesh(tensor: int, data: int) -> None:
 
     if mpu.model_parallel_is_initialized():
         is_plain = current_mesh().degrees == Degrees(tensor)
-        if is_plain and mpu.get_data_parallel_group().nranks == data:
+        if may_keep and is_plain and mpu.get_data_parallel_group().nranks == data:
             return
         mpu.destroy_model_parallel()
     mpu.initialize_model_parallel(tensor)
@@ -103,7 +101,7 @@ def main(folder: Path) -> None:
     plan = mailbox.read(folder / "plan")
     os.chdir(plan["folder"])
     sys.path[:1] = plan["path"]
-    own_cache = ["-o", f"cache_dir={folder / f'cache-{_RANK}'}"]
+    own_cache = ["-o", f"cache_dir={folder / f'cache-{mailbox.RANK}'}"]
     sys.exit(pytest.main([*own_cache, *plan["arguments"]], [Worker(folder, plan["files"])]))
 
 
