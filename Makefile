@@ -4,9 +4,10 @@ PYTHON ?= python3
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --quiet --editable
 BARE_VENV = $(PYTHON) -m venv $(if $(UV),--without-pip) $(@D)
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
-PYTEST := -m pytest --numprocesses 2 --no-loadscope-reorder
-# Beforehand, or each worker would compile it.
-BUILD_EMULATOR := vendor-layers explain --emulate npu > /dev/null
+PYTEST := -m pytest --numprocesses 2
+# Or each of some hundred ranks would compile Paddle's Python files again.
+unexport PYTHONDONTWRITEBYTECODE
+OTHER_TESTS := test-paddlenlp test-oldest test-judges test-paddleformers
 OLDEST_PADDLE := 3.2.2
 ON_OLDEST := tests/paddle_internals tests/project/test_public_api.py tests/layers tests/integrations \
 	tests/training/test_life_of_a_step.py tests/checkpoint/test_checkpoint_load.py \
@@ -20,22 +21,29 @@ EVERYDAY := tests/paddle_internals/test_one_process.py tests/project/test_public
 DOCS_EXTRA := import configparser as c; p = c.ConfigParser(); p.read("setup.cfg"); \
 	print(p["options.extras_require"]["docs"])
 
-.PHONY: demo test quick lint docs site bench
+.PHONY: demo test test-core $(OTHER_TESTS) quick lint docs site bench
+ifndef INSTALLED
 .NOTPARALLEL:  # every editable install builds the C kernels in the same place
+endif
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
 
-# PaddleNLP and PaddleFormers need pins that exclude each other's.
+# PaddleNLP and PaddleFormers need pins that exclude each other's. The smaller environments run one
+# after another beside the main one, so that no core idles while ranks start or wait.
 test: .venv/installed .venv-oldest/installed .venv-paddlenlp/installed .venv-paddleformers/installed \
 		.venv-judges/installed
-	.venv/bin/$(BUILD_EMULATOR)
+	.venv/bin/vendor-layers explain --emulate npu > /dev/null  # or each worker would compile it
+	$(MAKE) INSTALLED=yes --jobs 2 --keep-going --output-sync test-core $(OTHER_TESTS)
+
+test-core: .venv/installed
 	.venv/bin/python $(PYTEST)
-	.venv-oldest/bin/$(BUILD_EMULATOR)
-	.venv-oldest/bin/python $(PYTEST) $(ON_OLDEST)
-	.venv-paddlenlp/bin/python $(PYTEST) tests/with_paddlenlp
-	.venv-paddleformers/bin/python -m pytest tests/with_paddleformers
-	.venv-judges/bin/python $(PYTEST) tests/with_judges
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest $(ON_OLDEST)
+
+test-paddlenlp test-paddleformers test-judges: test-%: .venv-%/installed
+	.venv-$*/bin/python -m pytest tests/with_$*
 
 quick: .venv/installed
 	.venv/bin/python $(PYTEST) $(EVERYDAY)

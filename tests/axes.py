@@ -1,28 +1,15 @@
 """What these tests share. They all run in a few launches, and each builds its own mesh."""
 
-import functools
-from pathlib import Path
-
 import numpy as np
 import paddle
 import pytest
-import ranks
 
 import vendor_layers as vl
 from vendor_layers import mpu
 
 ME, WORLD = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
-
-
-@functools.cache
-def variables():
-    """For every launch, so that all tests can share them: the losses of a job of one rank."""
-    outcome = ranks.run(Path(__file__).with_name("example_runs.py"), 1)
-    return {"LOSSES_OF_ONE_RANK": outcome.stdout[0].splitlines()[-1], "FLAGS_NPU_MC2": "1"}
-
-
-THREE, FOUR, EIGHT = (pytest.mark.ranks(n, initialize=False, env=variables) for n in (3, 4, 8))
-NPU = pytest.mark.ranks(4, initialize=False, emulate="npu", env=variables)
+THREE, FOUR, EIGHT = (pytest.mark.ranks(count, initialize=False) for count in (3, 4, 8))
+NPU = pytest.mark.ranks(4, initialize=False, emulate="npu", env={"FLAGS_NPU_MC2": "1"})
 
 
 def use(tensor=None, pipeline=1, context=1, expert=1, x=None, y=None, seed=0):

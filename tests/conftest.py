@@ -1,23 +1,112 @@
+import atexit
+import gc
+import json
 import os
+import runpy
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 from xdist.scheduler import LoadScopeScheduling
 
+import vendor_layers as vl
+from vendor_layers.testing.ranks.mark import case_of
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-os.environ.setdefault("VENDOR_LAYERS_TIMEOUT", "60")
+
+QUICK_START = Path(__file__).with_name("quick_start")
+IS_A_RANK = "PADDLE_TRAINER_ID" in os.environ
+if "FOLDER_OF_THE_TEST_RUN" not in os.environ:  # xdist's workers and the ranks inherit all this
+    os.environ["FOLDER_OF_THE_TEST_RUN"] = tempfile.mkdtemp(prefix="test-run-")
+    atexit.register(shutil.rmtree, os.environ["FOLDER_OF_THE_TEST_RUN"])
+    runpy.run_path(str(QUICK_START / "sitecustomize.py"))
+    paths = os.environ.get("PYTHONPATH"), str(QUICK_START)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ.setdefault("VENDOR_LAYERS_TIMEOUT", "60")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads spin
+BATCHES = Path(os.environ["FOLDER_OF_THE_TEST_RUN"], "batches.json")
+# Their few tests start many processes, so they would make a long tail.
+SLOW_FILES = "test_kit.py", "test_docs.py", "test_installs.py", "test_long_runs.py"
 
 
-class ByFolder(LoadScopeScheduling):
-    """A folder's tests share launches of ranks, so they stay on one worker."""
+@pytest.fixture(scope="module", autouse=True)
+def older_objects_out_of_sight():
+    """Each new optimizer searches all objects for other reducers. Most are Paddle's modules' own.
+
+    The search takes frozen objects in too, so it is told of none until a test itself freezes some.
+    """
+    gc.collect()
+    gc.freeze()
+    count = gc.get_freeze_count
+    with (
+        mock.patch("gc.freeze", wraps=gc.freeze) as freeze,
+        mock.patch("gc.get_freeze_count", lambda: count() if freeze.called else 0),
+    ):
+        yield
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(folder): a `ranks.once` to fill before the ranks run")
+
+
+def pytest_collection_modifyitems():
+    """The processes that tests start keep freed memory, since new pages cost half of a kit's run.
+
+    This one does not, for the tests that watch its size.
+    """
+    os.environ.setdefault("MALLOC_MMAP_MAX_", "0")
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**32))
+
+
+def pytest_runtest_setup(item):
+    for mark in () if IS_A_RANK else item.iter_markers("needs"):
+        mark.kwargs["folder"]()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Files share their ranks, and one that initializes for itself starts without a mesh."""
+    if IS_A_RANK and nextitem and nextitem.path != item.path and not case_of(nextitem).initialize:
+        vl.mpu.destroy_model_parallel()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session):
+    """Tell the scheduler, which sees only names, which tests share a launch or a file."""
+    if getattr(session.config, "workerinput", {}).get("workerid") != "gw0":
+        return
+    launches, batches, weights = [], {}, Counter()
+    for item in session.items:
+        if case := case_of(item):
+            launches += [case.launch] * (case.launch not in launches)
+            batch, weight = f"launch {launches.index(case.launch)}", case.launch.ranks
+        else:
+            batch, weight = str(item.path), 50 if item.path.name in SLOW_FILES else 0.1
+        batches[item.nodeid] = batch
+        weights[batch] += weight
+    BATCHES.write_text(json.dumps([batches, weights]))
+
+
+class ByLaunch(LoadScopeScheduling):
+    """A launch of ranks stays on one worker, and the longest batches go first."""
+
+    def schedule(self):
+        self.batches, self.weights = json.loads(BATCHES.read_text())
+        super().schedule()
 
     def _split_scope(self, nodeid):
-        file = nodeid.partition("::")[0]
-        # Such a folder is a whole run, which would leave the other worker idle.
-        return file if file.startswith("tests/with_") else file.rpartition("/")[0]
+        return self.batches[nodeid]
+
+    def _assign_work_unit(self, node):
+        self.workqueue.move_to_end(max(self.workqueue, key=self.weights.get), last=False)
+        super()._assign_work_unit(node)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    return ByFolder(config, log)
+    return ByLaunch(config, log)

@@ -1,6 +1,7 @@
-"""Runs examples/train.py in this process. As a script, it prints the losses of both its models."""
+"""Runs examples/train.py in this process. As a script, it saves the losses of both its models."""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,8 @@ TEXT = ranks.EXAMPLES.parent / "LICENSE"
 COMMON = "--batch 8 --length 7 --micro-batches 2"
 DENSE, EXPERTS = "--experts 0", "--experts 5"
 STEPS, RESUMED_TO = 10, 12
+OF_ONE_RANK = ranks.SHARED / "losses-of-one-rank"
+run_on_one_rank = ranks.once(OF_ONE_RANK, lambda folder: ranks.run(__file__, 1, folder / "losses"))
 
 
 def losses_of(options, steps):
@@ -26,4 +29,5 @@ def losses_of(options, steps):
 
 
 if __name__ == "__main__":
-    print(json.dumps({model: losses_of(model, RESUMED_TO) for model in (DENSE, EXPERTS)}))
+    losses = {model: losses_of(model, RESUMED_TO) for model in (DENSE, EXPERTS)}
+    Path(sys.argv[1]).write_text(json.dumps(losses))

@@ -1,7 +1,9 @@
 """Launches whole scripts. Tests on ranks use `pytest.mark.ranks`."""
 
+import fcntl
 import importlib
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from vendor_layers.testing.emulator.variables import emulation_of
 
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
+SHARED = Path(os.environ.get("FOLDER_OF_THE_TEST_RUN", "."))  # by all the processes of the run
 
 
 def variables(**extra):
@@ -30,6 +33,22 @@ def run(script, ranks, *arguments, env=None, emulate=None, **options):
     )
     assert outcome.status == 0, outcome.failure
     return outcome
+
+
+def once(folder, fill):
+    """A function that returns `folder`, which `fill` has filled once for the whole test run."""
+
+    def filled():
+        with folder.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.with_suffix(".done").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                folder.with_suffix(".done").touch()
+        return folder
+
+    return filled
 
 
 def stand_in(name):

@@ -1,12 +1,9 @@
 """The checkpoints that other tests resume from. As a script, it is a rank that writes them."""
 
-import atexit
-import functools
 import os
 import shutil
 import signal
 import sys
-import tempfile
 from pathlib import Path
 
 import checkpoint_models as models
@@ -33,10 +30,7 @@ def bfloat16_layer():
 BITS = np.resize(np.array([0x3F80, 0xC020, 0x7F80, 0x7FC1, 1], np.uint16), (4, 8))
 
 
-@functools.cache
-def folder():
-    folder = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, folder)
+def write_all(folder):
     for kind in models.MODELS:
         model, optimizer = models.build(kind)
         models.train(model, optimizer, range(5))
@@ -50,7 +44,10 @@ def folder():
     file.write_bytes(data)
     ranks.run(__file__, 2, "cpu", folder)
     ranks.run(__file__, 2, "npu", folder, emulate="npu")
-    return folder
+
+
+FOLDER = ranks.SHARED / "first-runs"
+folder = ranks.once(FOLDER, write_all)
 
 
 def three_steps(folder):

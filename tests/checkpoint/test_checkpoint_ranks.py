@@ -1,15 +1,12 @@
 """Runs that stop at one mesh and go on at another, on real ranks."""
 
-import os
-from pathlib import Path
-
 import checkpoint_first_runs
 import checkpoint_models as models
 import numpy as np
 import paddle
 import psutil
 import pytest
-from checkpoint_first_runs import BITS, bfloat16_layer
+from checkpoint_first_runs import BITS, FOLDER, bfloat16_layer
 from paddle import nn
 from paddle.distributed import fleet
 
@@ -22,15 +19,9 @@ from vendor_layers.errors import CheckpointError, CollectiveError
 from vendor_layers.mesh.axes import at_degree_one
 
 RANK = paddle.distributed.get_rank()
-FOLDER = Path(os.environ.get("FIRST_RUNS", "."))
-
-
-def first_runs():
-    return {"FIRST_RUNS": str(checkpoint_first_runs.folder())}
-
-
-TWO, THREE, FOUR = (pytest.mark.ranks(count, env=first_runs) for count in (2, 3, 4))
-NPU = pytest.mark.ranks(2, emulate="npu", env=first_runs)
+TWO, THREE, FOUR = (pytest.mark.ranks(count) for count in (2, 3, 4))
+NPU = pytest.mark.ranks(2, emulate="npu")
+pytestmark = pytest.mark.needs(folder=checkpoint_first_runs.folder)
 
 
 def use(tensor, pipeline=1):
@@ -88,7 +79,7 @@ def test_two_change_nothing_if_only_one_finds_a_fault():
     models.assert_same_bits(models.snapshot(model), before)
 
 
-@pytest.mark.ranks(2)  # a launch of its own, since it leaves the ranks out of step
+@TWO
 def test_two_time_out_a_save_that_one_rank_enters(shared_path):
     path, model = shared_path / "lonely", models.fill(models.MLP())
     checkpoint.save(path, model)

@@ -9,7 +9,7 @@ from unittest import mock
 import paddle
 import pytest
 from paddle import nn
-from support import from_all, rank
+from support import from_all, rank, variables
 
 import vendor_layers as vl
 from vendor_layers import mpu
@@ -45,7 +45,8 @@ def profiled_step(trace=None):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.ranks(2, emulate="npu", env={"VENDOR_LAYERS_STRICT": "1"})
+@pytest.mark.ranks(2, emulate="npu")
+@variables(VENDOR_LAYERS_STRICT="1")
 def test_it_finds_the_slow_layer_and_the_rank_that_the_others_wait_for(shared_path):
     result = profiled_step(trace := shared_path / "trace.json")
     data = result.to_dict()

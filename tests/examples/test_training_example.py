@@ -1,11 +1,12 @@
 """examples/train.py on each mesh, against the same command on one rank."""
 
 import json
-import os
 
 import pytest
 from axes import EIGHT, FOUR, ME, NPU, THREE
-from example_runs import DENSE, EXPERTS, RESUMED_TO, STEPS, losses_of
+from example_runs import DENSE, EXPERTS, OF_ONE_RANK, RESUMED_TO, STEPS, losses_of, run_on_one_rank
+
+pytestmark = pytest.mark.needs(folder=run_on_one_rank)
 
 # Each mesh saves a checkpoint, and the next in its list resumes from that.
 OF_THREE = [
@@ -47,7 +48,7 @@ def each_with_the_next(meshes):
 
 
 def train_and_resume(model, mesh, other, folder):
-    wanted = json.loads(os.environ["LOSSES_OF_ONE_RANK"])[model]
+    wanted = json.loads((OF_ONE_RANK / "losses").read_text())[model]
     assert wanted[-1] < wanted[0] - 1
     losses_of(f"{model} {mesh} --save {folder}", STEPS)
     losses = losses_of(f"{model} {other} --save {folder} --resume", RESUMED_TO)

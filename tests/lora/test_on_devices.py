@@ -5,7 +5,7 @@ import plain_models as plain
 import pytest
 from adapted_models import adapted, factors, rounded
 from paddle import nn
-from support import close, draw, tensor
+from support import close, draw, tensor, variables
 
 import vendor_layers as vl
 from vendor_layers import checkpoint, lora, mpu
@@ -31,7 +31,8 @@ def expected_output(model, kind, ids):
     return mpu.scatter_to_sequence_parallel_region(tensor(table[ids] @ first @ second)).numpy()
 
 
-@pytest.mark.ranks(2, emulate="npu", env={"FLAGS_NPU_MC2": "1", "VENDOR_LAYERS_STRICT": "1"})
+@pytest.mark.ranks(2, emulate="npu")
+@variables(FLAGS_NPU_MC2="1", VENDOR_LAYERS_STRICT="1")
 @pytest.mark.parametrize("kind", [None, "bfloat16", "int8", "nf4"])
 def test_mc2_still_runs_and_nothing_falls_back(kind, shared_path):
     model, ids = build(), (draw(8, 2) * 50).astype("int64") % VOCABULARY

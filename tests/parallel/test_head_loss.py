@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from support import close, degree, draw, fill, on_both_cpu_backends, share, tensor, whole
+from support import close, degree, draw, fill, on_both_cpu_backends, share, tensor, variables, whole
 
 import vendor_layers as vl
 from vendor_layers import mpu
@@ -73,7 +73,8 @@ def test_a_rank_with_no_vocabulary():
     assert degree() == 3 and compare("mean", False, True, vocabulary=2) == 4
 
 
-@pytest.mark.ranks(2, emulate="npu", env={"VENDOR_LAYERS_STRICT": "1"})
+@pytest.mark.ranks(2, emulate="npu")
+@variables(VENDOR_LAYERS_STRICT="1")
 @pytest.mark.parametrize(("dtype", "passes"), [("bfloat16", 1), ("float16", 2)])
 def test_under_auto_cast_float16_waits_for_its_loss_scale(dtype, passes):
     with paddle.amp.auto_cast(dtype=dtype):

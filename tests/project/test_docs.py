@@ -85,7 +85,7 @@ def test_the_commands_run(page, tmp_path):
     installed = str(tmp_path / "installed")
     environment = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "PYTHONPATH": installed,
+        "PYTHONPATH": os.pathsep.join([installed, os.environ["PYTHONPATH"]]),
         "PIP_TARGET": installed,
         "PIP_NO_BUILD_ISOLATION": "0",  # which is how pip spells "yes"
     }

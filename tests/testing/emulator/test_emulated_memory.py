@@ -43,6 +43,7 @@ def test_training_leaves_the_heap_sound(tmp_path, monkeypatch):
         # Paddle frees the attribute names of any custom operator with the wrong kind of delete.
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0",
         "LD_LIBRARY_PATH": paddle.sysconfig.get_lib(),  # the sanitizer's dlopen forgets the rpath
+        "PYTHONPATH": str(ranks.TESTS.parent),  # without quick_start, so that all is freed at exit
         "GLOG_v": "6",
         "GLOG_minloglevel": "0",
         "FLAGS_NPU_MC2": "1",
