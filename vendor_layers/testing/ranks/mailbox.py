@@ -29,7 +29,7 @@ def read(path: Path) -> Any:
 
 def pause(waiting_since: float) -> None:
     """Longer as the wait goes on, so that a short case is heard at once and a long one cheaply."""
-    time.sleep(min(_SHORTEST_PAUSE + (time.monotonic() - waiting_since) / 4, _LONGEST_PAUSE))
+    time.sleep(min(_SHORTEST_PAUSE + (time.monotonic() - waiting_since) / 10, _LONGEST_PAUSE))
 
 
 def greet(folder: Path, greeting: Any = None) -> None:
