@@ -8,9 +8,9 @@ import llama
 import numpy as np
 import paddle
 import stages
-from axes import FOUR, ME, use
 from hypothesis import given
 from hypothesis import strategies as st
+from meshes import FOUR, ME, use_mesh
 from safetensors.numpy import load_file
 
 from vendor_layers import checkpoint, mpu
@@ -24,7 +24,7 @@ MESHES = [{}, {"expert": 4}, {"expert": 2, "tensor": 2}, {"x": 2, "y": 2}, {"pip
 
 
 def trained(mesh):
-    use(**mesh)
+    use_mesh(**mesh)
     stage = stages.StagedLlama(dataclasses.replace(CONFIG, tp_2d="x" in mesh))
     model, ids = stage.under_llamas_names(), paddle.arange(12).reshape([2, 6])
     optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from axes import EIGHT, FOUR, ME, NPU, THREE
 from example_runs import DENSE, EXPERTS, OF_ONE_RANK, RESUMED_TO, STEPS, losses_of, run_on_one_rank
+from meshes import EIGHT, FOUR, FOUR_NPUS, ME, THREE
 
 pytestmark = pytest.mark.needs(folder=run_on_one_rank)
 
@@ -67,7 +67,7 @@ def test_each_pair_of_axes(model, mesh, other, shared_path):
     train_and_resume(model, mesh, other, shared_path)
 
 
-@NPU
+@FOUR_NPUS
 @each_with_the_next(EMULATED)
 def test_each_axis_on_the_emulated_npu(model, mesh, other, shared_path):
     train_and_resume(model, mesh, other, shared_path)

@@ -2,7 +2,7 @@
 
 import paddle
 import pytest
-from axes import THREE, use
+from meshes import THREE, use_mesh
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 from safetensors.numpy import load_file
@@ -27,7 +27,7 @@ def build(virtual):
 @THREE
 @pytest.mark.parametrize(("saved_as", "loaded_as"), [(2, 1), (1, 2)])
 def test_adapters_and_trained_tensors_keep_their_places(saved_as, loaded_as, shared_path):
-    use(pipeline=3)
+    use_mesh(pipeline=3)
     model, blocks, tables = build(saved_as)
     lora.attach(model, r"\d\.proj", rank=2)
     values = [(table, 9) for table in tables]

@@ -8,13 +8,13 @@ import sys
 import llama
 import paddle
 import stages
-from axes import ME, use
+from meshes import ME, use_mesh
 
 from vendor_layers import mpu
 from vendor_layers.errors import CollectiveError
 
 mesh = json.loads(sys.argv[1])
-use(**mesh)
+use_mesh(**mesh)
 config = llama.Config(13, 8, 6, num_experts=2, tp_2d="y" in mesh)
 schedule, ids = mpu.pipeline_schedule(stages.StagedLlama(config), 1), paddle.ones([1, 4], "int64")
 schedule.forward_backward_pipeline([ids, ids])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import ranks
-from axes import named
+from meshes import named
 
 from vendor_layers.launch import launch
 

@@ -3,9 +3,10 @@
 import numpy as np
 import paddle
 import pytest
-from axes import ME, NPU, THREE, WORLD, assert_close, calls, cut, draw, leaf, use
+from axes import assert_close, calls, cut, draw, leaf
 from hypothesis import given
 from hypothesis import strategies as st
+from meshes import FOUR_NPUS, ME, THREE, WORLD, use_mesh
 
 from vendor_layers import mpu, ops
 from vendor_layers.errors import CollectiveError, UsageError
@@ -38,9 +39,9 @@ def compare(queries, heads, key_heads, keys=None, causal=True, mask=None, value_
 
 
 @THREE
-@NPU
+@FOUR_NPUS
 def test_any_lengths_and_numbers_of_heads():
-    use(context=WORLD)
+    use_mesh(context=WORLD)
     before = calls("attention")
     for heads, key_heads in (12, 12), (5, 5), (10, 5), (6, 2), (7, 1), (2, 1), (2, 2):
         compare(12, heads, key_heads)
@@ -51,17 +52,17 @@ def test_any_lengths_and_numbers_of_heads():
 
 
 @THREE
-@NPU
+@FOUR_NPUS
 @pytest.mark.parametrize("shape", [(7, 7), (2, 1, 1, 7), (1, 2, 7, 7)])
 def test_masks(shape):
-    use(context=WORLD)
+    use_mesh(context=WORLD)
     compare(7, 2, 1, mask=draw(*shape) > -0.5)
     compare(7, 2, 1, causal=False, mask=draw(*shape))
 
 
 @THREE
 def test_the_log_sum_exp_comes_back_with_its_tokens():
-    use(context=3)
+    use_mesh(context=3)
     wholes, grad = [draw(2, 7, n, 4, seed=seed) for seed, n in enumerate((4, 2, 2))], draw(2, 4, 7)
     dense, inputs = [leaf(x, "float64") for x in wholes], [leaf(own(x)) for x in wholes]
     keys = dense[1].repeat_interleave(2, axis=2).transpose([0, 2, 3, 1])
@@ -75,7 +76,7 @@ def test_the_log_sum_exp_comes_back_with_its_tokens():
 
 @THREE
 def test_mistakes_are_named_on_every_rank():
-    use(context=3)
+    use_mesh(context=3)
     x, group = paddle.ones([1, 2, 6, 4]), mpu.get_context_parallel_group()
     with pytest.raises(UsageError, match="whole sequence"):
         ops.attention(x, x, x, mask=paddle.ones([2, 2], "bool"), group=group)
@@ -85,9 +86,9 @@ def test_mistakes_are_named_on_every_rank():
 
 
 @THREE
-@NPU
+@FOUR_NPUS
 def test_the_loss_weighs_each_rank_by_its_counted_tokens():
-    use(context=WORLD)
+    use_mesh(context=WORLD)
     losses, counted = draw(2, 7), np.arange(14).reshape(2, 7) % 7 > 3  # none on the first rank
     batch = mpu.get_batch_on_this_cp_rank({"counted": paddle.to_tensor(counted), "step": 3})
     assert batch["step"] == 3 and batch["counted"].tolist() == own(counted).tolist()

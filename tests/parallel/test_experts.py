@@ -5,7 +5,8 @@ import math
 import numpy as np
 import paddle
 import pytest
-from axes import FOUR, NPU, THREE, assert_close, calls, cut, draw, leaf, named, use
+from axes import assert_close, calls, cut, draw, leaf
+from meshes import FOUR, FOUR_NPUS, THREE, named, use_mesh
 from paddle.nn import functional
 
 import vendor_layers as vl
@@ -109,7 +110,7 @@ def test_a_full_expert_drops_the_later_tokens():
 
 
 @FOUR
-@NPU
+@FOUR_NPUS
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
@@ -123,14 +124,14 @@ def test_a_full_expert_drops_the_later_tokens():
     ids=lambda value: named(value) if "expert" in value or "x" in value else len(value),
 )
 def test_outputs_balance_and_gradients_are_those_of_one_rank(mesh, options):
-    use(**mesh)
+    use_mesh(**mesh)
     compare(5, **options)
 
 
 @FOUR
-@NPU
+@FOUR_NPUS
 def test_ranks_without_an_expert_a_token_or_a_visitor():
-    use(expert=4)
+    use_mesh(expert=4)
     assert compare(3).experts.down_proj.shape[0] == (mpu.get_expert_model_parallel_rank() < 3)
     compare(8, favoured=[0, 1], **SHARED)
     compare(8, shape=(5, 3), **SHARED)
@@ -138,15 +139,15 @@ def test_ranks_without_an_expert_a_token_or_a_visitor():
 
 @THREE
 def test_three_ranks():
-    use(expert=3)
+    use_mesh(expert=3)
     compare(4, shape=(2, 7))
-    use(tensor=3)
+    use_mesh(tensor=3)
     compare(4, capacity_factor=0.7, capacity=7, sequence_parallel=True)
 
 
 @THREE
 def test_what_would_silently_spoil_experts_is_refused():
-    use(expert=3)
+    use_mesh(expert=3)
     layer = vl.MixtureOfExperts(HIDDEN, INNER, 4)
     with pytest.raises(UnsupportedError, match=r"checkpoint\.save"):
         layer.sharded_state_dict()

@@ -3,7 +3,8 @@
 import numpy as np
 import paddle
 import pytest
-from axes import FOUR, NPU, THREE, assert_close, calls, draw, leaf, named, use
+from axes import assert_close, calls, draw, leaf
+from meshes import FOUR, FOUR_NPUS, THREE, named, use_mesh
 from paddle import nn
 from paddle.nn import functional
 
@@ -78,10 +79,10 @@ def test_on_one_rank():
 
 
 @FOUR
-@NPU
+@FOUR_NPUS
 @pytest.mark.parametrize("mesh", [{"x": 2, "y": 2}, {"x": 4}, {"y": 2}], ids=named)
 def test_even_and_uneven_sizes(mesh):
-    use(**mesh)
+    use_mesh(**mesh)
     block = compare(8, 8, 4)
     assert block.up.weight.shape == [8 // mesh.get("y", 1), 8 // mesh.get("x", 1)]
     compare(7, 9, 5)
@@ -89,13 +90,13 @@ def test_even_and_uneven_sizes(mesh):
 
 @FOUR
 def test_fewer_tokens_than_ranks():
-    use(x=2, y=2)
+    use_mesh(x=2, y=2)
     compare(1, 9, 5)
 
 
-@NPU
+@FOUR_NPUS
 def test_fused_collectives_run_where_they_accept_the_call():
-    use(x=2, y=2)
+    use_mesh(x=2, y=2)
     layer, x = vl.ColumnParallelLinear2D(1024, 1024), paddle.randn([4, 512]).astype("float16")
     layer.to(dtype="float16")
     x.stop_gradient = False
@@ -110,9 +111,9 @@ def test_fused_collectives_run_where_they_accept_the_call():
 
 @THREE
 def test_refusals():
-    use(x=3)
+    use_mesh(x=3)
     with pytest.raises(UsageError, match="tp_x of at most 2"):
         vl.RowParallelLinear2D(8, 6, granularity=4)
-    use(y=3)
+    use_mesh(y=3)
     with pytest.raises(UsageError, match="scatter_to_2d_parallel_region"):
         vl.LayerNorm2D(6)(paddle.ones([2, 6]))

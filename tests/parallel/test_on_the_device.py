@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import pytest
 import stages
-from axes import NPU, named, use
+from meshes import FOUR_NPUS, named, use_mesh
 
 import vendor_layers as vl
 from vendor_layers import mpu
@@ -22,14 +22,14 @@ def missing_kernels():
     return {f["subject"]: f["count"] for f in fallbacks if "no such kernel" in f["reason"]}
 
 
-@NPU
+@FOUR_NPUS
 @pytest.mark.parametrize(
     ("mesh", "experts"),
     [({"pipeline": 2, "context": 2}, 0), ({"x": 2, "y": 2}, 0), ({"expert": 2, "tensor": 2}, 5)],
     ids=lambda value: named(value) if isinstance(value, dict) else "",
 )
 def test_forward_and_backward_stay_on_the_device(mesh, experts):
-    use(**mesh)
+    use_mesh(**mesh)
     model = stages.StagedLlama(dataclasses.replace(CONFIG, tp_2d="x" in mesh, num_experts=experts))
     schedule, reducer = mpu.pipeline_schedule(model, MICRO_BATCHES), mpu.GradientReducer(model)
     ids = paddle.to_tensor(np.random.default_rng(0).integers(0, 14, [MICRO_BATCHES, 7]))

@@ -5,7 +5,8 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from axes import FOUR, ME, NPU, THREE, WORLD, assert_close, use
+from axes import assert_close
+from meshes import FOUR, FOUR_NPUS, ME, THREE, WORLD, use_mesh
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
@@ -121,7 +122,7 @@ def train_and_compare(micro_batches, blocks, scaler=None, **options):
 
 
 @FOUR
-@NPU
+@FOUR_NPUS
 def test_one_forward_one_backward_with_sequence_parallel_recompute_and_a_scaler():
     start_fleet(2, 3, tensor=2)
     recompute = {"recompute_interval": 1, "recompute_ctx": {"mp_group": None}}
@@ -148,7 +149,7 @@ def test_fewer_micro_batches_than_stages_and_a_weight_on_every_stage():
 
 
 @THREE
-@NPU
+@FOUR_NPUS
 @pytest.mark.parametrize(
     ("rounds", "options", "kind"),
     [
@@ -172,7 +173,7 @@ def test_interleaved(rounds, options, kind):
 @THREE
 @pytest.mark.parametrize(("has_reducer", "virtual"), [(False, 1), (True, 1), (True, 2)])
 def test_tied_gradients_accumulate_over_batches_of_different_lengths(has_reducer, virtual):
-    use(pipeline=3)
+    use_mesh(pipeline=3)
     model = build(6, num_virtual_pipeline_stages=virtual)
     with at_degree_one(keeping=()):
         dense = build(6)
@@ -202,14 +203,14 @@ def test_train_batch_on_one_stage():
 def test_the_seed_decides_the_weights():
     found = []
     for seed in (1, 2, 1):
-        use(pipeline=3, seed=seed)
+        use_mesh(pipeline=3, seed=seed)
         found.append(build(3).parameters()[-2].numpy())
     assert np.array_equal(found[0], found[2]) and not np.allclose(found[0], found[1])
 
 
 @FOUR
 def test_refusals():
-    use(pipeline=2)
+    use_mesh(pipeline=2)
     with pytest.raises(UsageError, match="Use 3 stages"):
         mpu.pipeline_schedule(build(4, num_virtual_pipeline_stages=2), 4)
     with pytest.raises(UsageError, match="the mesh has 2"):
@@ -222,7 +223,7 @@ def test_refusals():
 
 @FOUR
 def test_stages_that_disagree_about_the_micro_batches_are_named():
-    use(pipeline=2)
+    use_mesh(pipeline=2)
     count = 2 + mpu.is_pipeline_last_stage()
     schedule, first = mpu.pipeline_schedule(build(2), count), ME % 2
     with pytest.raises(CollectiveError, match=rf"rank {first}|rank {first + 2}"):

@@ -7,7 +7,8 @@ import numpy as np
 import paddle
 import pytest
 import stages
-from axes import FOUR, NPU, THREE, draw, named, use
+from axes import draw
+from meshes import FOUR, FOUR_NPUS, THREE, named, use_mesh
 from paddle import nn
 
 import vendor_layers as vl
@@ -40,19 +41,19 @@ def build(mesh, **options):
     ids=named,
 )
 def test_the_example_matches(mesh):
-    use(**mesh)
+    use_mesh(**mesh)
     assert_matches_dense(build(mesh, **(EXPERTS if "expert" in mesh else {})), batch())
 
 
 @THREE
 def test_interleaved_stages_match():
-    use(pipeline=3)
+    use_mesh(pipeline=3)
     config = dataclasses.replace(CONFIG, num_hidden_layers=7, **EXPERTS)
     assert_matches_dense(lambda: stages.StagedLlama(config, 2), batch())
 
 
 @FOUR
-@NPU
+@FOUR_NPUS
 def test_outputs_may_be_cut_along_two_axes():
     class Cut(nn.Layer):
         def __init__(self):
@@ -63,13 +64,13 @@ def test_outputs_may_be_cut_along_two_axes():
             return self.up(mpu.scatter_to_2d_parallel_region(mpu.get_batch_on_this_cp_rank(x, 0)))
 
     for mesh in {"x": 2, "y": 2}, {"context": 2, "x": 2}:
-        use(**mesh)
+        use_mesh(**mesh)
         assert_matches_dense(Cut, draw(7, 2, 5).astype("float32"))
 
 
 @FOUR
 def test_attention_without_its_group_is_named(monkeypatch):
-    use(context=2, tensor=2)
+    use_mesh(context=2, tensor=2)
     attention = ops.attention
     monkeypatch.setattr(ops, "attention", lambda *qkv, group, **rest: attention(*qkv, **rest))
     with pytest.raises(AssertionError, match=r"(?s)context size 2, .*layers\.0\.self_attn.*group"):
@@ -78,7 +79,7 @@ def test_attention_without_its_group_is_named(monkeypatch):
 
 @FOUR
 def test_every_stage_names_a_wrong_gradient_of_the_last(monkeypatch):
-    use(pipeline=2, tensor=2)
+    use_mesh(pipeline=2, tensor=2)
 
     def doubled(self, config):
         nn.Layer.__init__(self)
@@ -93,7 +94,7 @@ def test_every_stage_names_a_wrong_gradient_of_the_last(monkeypatch):
 
 @FOUR
 def test_explain_draws_the_mesh():
-    use(expert=2, y=2)
+    use_mesh(expert=2, y=2)
     report, me = vl.explain(), paddle.distributed.get_rank()
     assert report.to_dict()["mesh"] == {"axes": {"expert": 2, "tensor_y": 2}, "rank": me}
     drawn = "Mesh tensor_y 0 tensor_y 1 expert 0 rank 0 rank 1 expert 1 rank 2 rank 3 Backends"

@@ -1,4 +1,4 @@
-"""What the tests of training share. They all run in a few launches, and choose their own mesh."""
+"""For tests that choose their own mesh. With these marks they all share a few launches."""
 
 from unittest import mock
 
@@ -10,9 +10,9 @@ from paddle.distributed import fleet
 from vendor_layers import mpu
 
 ME, WORLD = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
-FOUR = pytest.mark.ranks(4, initialize=False)
-TWO = pytest.mark.ranks(2, initialize=False)
+TWO, THREE, FOUR, EIGHT = (pytest.mark.ranks(count, initialize=False) for count in (2, 3, 4, 8))
 NPU = pytest.mark.ranks(2, initialize=False, emulate="npu")
+FOUR_NPUS = pytest.mark.ranks(4, initialize=False, emulate="npu", env={"FLAGS_NPU_MC2": "1"})
 
 
 def use(**degrees):
@@ -26,6 +26,24 @@ def use(**degrees):
     fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     mpu.initialize_model_parallel()
     return fleet.get_hybrid_communicate_group()
+
+
+def use_mesh(tensor=None, pipeline=1, context=1, expert=1, x=None, y=None, seed=0):
+    """One that `mpu` makes."""
+    mpu.destroy_model_parallel()
+    mpu.initialize_model_parallel(
+        tensor or (x or 1) * (y or 1),
+        pipeline,
+        context_parallel_size=context,
+        expert_parallel_size=expert,
+        tp_x=x,
+        tp_y=y,
+    )
+    mpu.model_parallel_manual_seed(seed)
+
+
+def named(mesh):
+    return "-".join(f"{axis}{size}" for axis, size in mesh.items())
 
 
 def scaler(**options):
