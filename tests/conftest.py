@@ -70,9 +70,13 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """Files share their ranks, and one that initializes for itself starts without a mesh."""
-    if IS_A_RANK and nextitem and nextitem.path != item.path and not case_of(nextitem).initialize:
-        vl.mpu.destroy_model_parallel()
+    """Files share their ranks. Each starts with equal seeds, and with no mesh if it makes one."""
+    if IS_A_RANK and nextitem and nextitem.path != item.path:
+        import paddle
+
+        if not case_of(nextitem).initialize:
+            vl.mpu.destroy_model_parallel()
+        paddle.seed(0)
 
 
 @pytest.hookimpl(tryfirst=True)
