@@ -2,10 +2,12 @@ import atexit
 import gc
 import json
 import os
+import re
 import runpy
 import shutil
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -32,6 +34,7 @@ if "FOLDER_OF_THE_TEST_RUN" not in os.environ:  # xdist's workers and the ranks 
 BATCHES = Path(os.environ["FOLDER_OF_THE_TEST_RUN"], "batches.json")
 # Their few tests start many processes, so they would make a long tail.
 SLOW_FILES = "test_kit.py", "test_docs.py", "test_installs.py", "test_long_runs.py"
+CALM_THREADS = set()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -68,10 +71,25 @@ def pytest_runtest_setup(item):
         mark.kwargs["folder"]()
 
 
+def calm_idle_groups():
+    """Paddle never frees a gloo group, and its threads wake every 10 ms. Dozens would take a core.
+
+    So their timeouts may now be late, which root alone can allow. Messages still wake them at once.
+    """
+    for thread in set(os.listdir("/proc/self/task")) - CALM_THREADS:
+        with suppress(OSError):
+            if re.search("ep_poll|epoll", Path("/proc", thread, "wchan").read_text()):
+                CALM_THREADS.add(thread)
+                Path("/proc", thread, "timerslack_ns").write_text(str(300 * 10**6))
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
     """Files share their ranks. Each starts with equal seeds, and with no mesh if it makes one."""
-    if IS_A_RANK and nextitem and nextitem.path != item.path:
+    if not IS_A_RANK:
+        return
+    calm_idle_groups()
+    if nextitem and nextitem.path != item.path:
         import paddle
 
         if not case_of(nextitem).initialize:
