@@ -15,6 +15,7 @@ from paddle import Tensor, nn
 from vendor_layers import ops
 from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.errors import UsageError
+from vendor_layers.layers.linear import weight_shape
 from vendor_layers.layers.mesh_layer import MeshLayer
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import TENSOR_X, TENSOR_Y
@@ -51,10 +52,8 @@ class _Linear2D(MeshLayer):
     def _build(self, inputs: Split, outputs: Split, weight_attr: Any, has_bias: bool) -> None:
         layout = outputs.shard.layout
         self.in_features, self.out_features = layout.shape
-        self._gather, self._scatter = (
-            ParallelGroup(axis=outputs.axis),
-            ParallelGroup(axis=inputs.axis),
-        )
+        self._gather = ParallelGroup(axis=outputs.axis)
+        self._scatter = ParallelGroup(axis=inputs.axis)
         self._even = is_even(inputs.shard) and is_even(outputs.shard)
         self._has_replicas = outputs.shard.has_replicas
         self.weight = create_split_parameter(self, [inputs, outputs], weight_attr)
@@ -81,10 +80,6 @@ class _Linear2D(MeshLayer):
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
 
-def _shape(in_features: int, out_features: int) -> tuple[int, int]:
-    return whole_number("in_features", in_features), whole_number("out_features", out_features)
-
-
 class ColumnParallelLinear2D(_Linear2D):
     """`[sequence / x, ..., in / y]` in, `[sequence / y, ..., out / x]` out.
 
@@ -103,7 +98,7 @@ class ColumnParallelLinear2D(_Linear2D):
         kv_heads: int | None = None,
     ) -> None:
         super().__init__()
-        shape, parts = _shape(in_features, out_features), tuple(output_sizes or ())
+        shape, parts = weight_shape(in_features, out_features), tuple(output_sizes or ())
         outputs = _filled_split(TENSOR_X, Layout(shape, 1, parts, granularity, kv_heads), True)
         self._build(_filled_split(TENSOR_Y, Layout(shape, 0)), outputs, weight_attr, has_bias)
         self.output_sizes_per_partition = tuple(b - a for a, b in outputs.shard.ranges)
@@ -126,7 +121,7 @@ class RowParallelLinear2D(_Linear2D):
         kv_heads: int | None = None,
     ) -> None:
         super().__init__()
-        shape = _shape(in_features, out_features)
+        shape = weight_shape(in_features, out_features)
         inputs = _filled_split(TENSOR_X, Layout(shape, 0, (), granularity, kv_heads))
         self._build(inputs, _filled_split(TENSOR_Y, Layout(shape, 1)), weight_attr, has_bias)
 

@@ -96,7 +96,7 @@ class _SplitLinear(ParallelLayer):
         )
 
 
-def _weight_shape(in_features: int, out_features: int) -> tuple[int, int]:
+def weight_shape(in_features: int, out_features: int) -> tuple[int, int]:
     return whole_number("in_features", in_features), whole_number("out_features", out_features)
 
 
@@ -120,7 +120,7 @@ class ColumnLayer(_SplitLinear):
         if not isinstance(output_sizes, Iterable | None):
             raise UsageError(f"output_sizes must be a sequence of sizes, not {output_sizes!r}.")
         parts = () if output_sizes is None else tuple(output_sizes)
-        layout = Layout(_weight_shape(in_features, out_features), 1, parts, granularity, kv_heads)
+        layout = Layout(weight_shape(in_features, out_features), 1, parts, granularity, kv_heads)
         self._build(layout, weight_attr, has_bias, fuse_matmul_bias)
         self.gather_output = gather_output
         self.output_size_per_partition = self._shard.shape[1]
@@ -172,7 +172,7 @@ class RowLayer(_SplitLinear):
         kv_heads: int | None = None,
     ) -> None:
         self._join(mp_group, name)
-        layout = Layout(_weight_shape(in_features, out_features), 0, (), granularity, kv_heads)
+        layout = Layout(weight_shape(in_features, out_features), 0, (), granularity, kv_heads)
         self._build(layout, weight_attr, has_bias, fuse_matmul_bias)
         self.input_is_parallel = input_is_parallel
         self.input_size_per_partition = self._shard.shape[0]
@@ -225,8 +225,6 @@ class RowParallelLinear(RowLayer, paddle_layers.RowParallelLinear):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            self._row(x, sequence_parallel=False)
-            if self.is_mp
-            else self._dense(x, self.input_is_parallel)
-        )
+        if self.is_mp:
+            return self._row(x, sequence_parallel=False)
+        return self._dense(x, self.input_is_parallel)

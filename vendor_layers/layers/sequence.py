@@ -43,8 +43,6 @@ class RowSequenceParallelLinear(RowLayer, paddle_layers.RowSequenceParallelLinea
     mp_scale = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            self._row(x, sequence_parallel=True)
-            if self.is_mp
-            else self._dense(x, expects_shards=True)
-        )
+        if self.is_mp:
+            return self._row(x, sequence_parallel=True)
+        return self._dense(x, expects_shards=True)

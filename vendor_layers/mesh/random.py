@@ -22,13 +22,8 @@ from vendor_layers.patching.engine import install
 _MEGATRON_NAME = "model-parallel-rng"
 _WEIGHT_STREAM = "vendor_layers weights"
 # Checkpoints store these names.
-_PYTHON, _NUMPY, _HOST, _DEVICE, _TRACKED = (
-    "Python",
-    "NumPy",
-    "Paddle CPU",
-    "Paddle device",
-    "fleet ",
-)
+_PYTHON, _NUMPY, _TRACKED = "Python", "NumPy", "fleet "
+_HOST, _DEVICE = "Paddle CPU", "Paddle device"
 RANK_STREAM_KEY = _TRACKED + RANK_STREAM
 _draws_alike = ContextVar("the default stream is alike on all data ranks", default=False)
 

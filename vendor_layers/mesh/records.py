@@ -323,10 +323,8 @@ def hand_to_reducer(parameter: Tensor, record: Record, sums_it: bool, is_staged:
         _stored(parameter), splits=record.splits, is_staged=is_staged, has_reducer=True
     )
     if sums_it:
-        stored, parameter.sequence_parallel = (
-            replace(stored, summed=stored.summed | {TENSOR}),
-            False,
-        )
+        stored = replace(stored, summed=stored.summed | {TENSOR})
+        parameter.sequence_parallel = False
     _store(parameter, stored)
 
 

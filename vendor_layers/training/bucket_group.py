@@ -140,12 +140,8 @@ class BucketGroup:
 
     def confirm(self, may_be_stale: bool) -> None:
         """Other reductions may have gone ahead meanwhile, which is harmless: sums commute."""
-        is_stale, runs, self.is_stale, self._unconfirmed = (
-            self.is_stale,
-            self._unconfirmed,
-            None,
-            [],
-        )
+        is_stale, runs = self.is_stale, self._unconfirmed
+        self.is_stale, self._unconfirmed = None, []
         for run in runs if may_be_stale and is_stale else ():
             self._store(self._start(run))
 

@@ -27,10 +27,8 @@ def _wrapper_for(rate: str) -> Callable[[Function], Function]:
 
         @functools.wraps(draw)
         def with_own_mask(*args: Any, **kwargs: Any) -> Any:
-            x, chance = (
-                args[0] if args else kwargs.get(names[0], kwargs.get("input")),
-                argument(rate, args, kwargs),
-            )
+            x = args[0] if args else kwargs.get(names[0], kwargs.get("input"))
+            chance = argument(rate, args, kwargs)
             draws = isinstance(chance, Tensor) or (chance and argument("training", args, kwargs))
             if not (draws and isinstance(x, Tensor)):
                 return draw(*args, **kwargs)

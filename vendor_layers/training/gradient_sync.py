@@ -192,13 +192,12 @@ class GradientSync:
         return key in self.plan and self.planner.tensor in self.plan[key].summed
 
     def _plan_bucket_groups(self) -> None:
-        planner = self.plan.values()
         # The other stage cannot know if such a gradient's bucket has to be done again.
         tied = {
             key for key, plan in self.plan.items() if self._ends in plan.summed or plan.record.tie
         }
         order = [*self.planner.axes.values(), self.planner.tensor]
-        order += [peers for plan in planner for peers in (*plan.averaged, *plan.summed)]
+        order += [peers for plan in self.plan.values() for peers in (*plan.averaged, *plan.summed)]
         early, self.bucket_groups = self._early, []
         for average, peers in itertools.product((True, False), dict.fromkeys(order)):
             chosen = {
@@ -273,12 +272,10 @@ class GradientSync:
 
     def finish(self) -> None:
         self.reduce()
-        if pending_checks := self.pending_checks():
-            self.resolve_pending_checks(
-                self.planner.stage_total(paddle.concat(pending_checks)).tolist()
-            )
+        if flags := self.pending_flags():
+            self.resolve_pending_flags(self.planner.stage_total(paddle.concat(flags)).tolist())
 
-    def pending_checks(self) -> list[Tensor]:
+    def pending_flags(self) -> list[Tensor]:
         """On an accelerator, two flags: that a bucket began too soon, and that a check failed."""
         if resolve().device == "cpu":
             return []
@@ -289,8 +286,8 @@ class GradientSync:
         ]
 
     @paddle.no_grad()
-    def resolve_pending_checks(self, totals: Sequence[float]) -> bool:
-        """Given the ranks' `pending_checks`, mend or raise. Returns whether all was well."""
+    def resolve_pending_flags(self, totals: Sequence[float]) -> bool:
+        """Given the ranks' `pending_flags`, mend or raise. Returns whether all was well."""
         is_stale, has_failed = totals or (0, 0)
         if self._early is not None:
             self._early.confirm(may_be_stale=bool(is_stale))
@@ -306,7 +303,7 @@ class GradientSync:
 
     @paddle.no_grad()
     def reduce(self) -> None:
-        """`finish`, without its wait for an accelerator. `resolve_pending_checks` must follow."""
+        """`finish`, without its wait for an accelerator. `resolve_pending_flags` must follow."""
         self.require_open()
         if not self.is_automatic and (change := self.change_since_built()):
             raise UsageError(f"{change} after this reducer was built. Build the reducer last.")

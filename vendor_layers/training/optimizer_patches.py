@@ -158,9 +158,8 @@ def step_wrapper(step: Function) -> Function:
             is_shared = any(map(sync_of, parameters))
             # Its line search must take the same turns on every data rank.
             for axis in filter(mesh.is_running, BATCH_AXES) if is_shared else ():
-                loss = ParallelGroup(axis=axis).comm.all_reduce(loss.detach()) * (
-                    1 / mesh.size(axis)
-                )
+                total = ParallelGroup(axis=axis).comm.all_reduce(loss.detach())
+                loss = total * (1 / mesh.size(axis))
             return loss
 
         return step(self, on_all_data)

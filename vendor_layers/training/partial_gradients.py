@@ -93,10 +93,8 @@ def gather_evidence(
 
 def on_the_stage(evidence: Sequence[Evidence], planner: ReductionPlanner) -> list[Evidence]:
     """A data rank that had no batch must still do as the others do."""
-    flags, width = (
-        planner.each_on_the_stage([f for e in evidence for f in e]),
-        len(Evidence._fields),
-    )
+    flags = planner.each_on_the_stage([f for e in evidence for f in e])
+    width = len(Evidence._fields)
     return [Evidence(*flags[start : start + width]) for start in range(0, len(flags), width)]
 
 

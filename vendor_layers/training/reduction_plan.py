@@ -67,11 +67,8 @@ class ReductionPlanner:
                     "are partial. Say over which ranks: GradientReducer(model, group=...)."
                 )
             group = own[0]
-        self.tensor = (
-            ParallelGroup(group)
-            if group is not None or TENSOR not in self.axes
-            else self.axes[TENSOR]
-        )
+        is_on_mesh = group is None and TENSOR in self.axes
+        self.tensor = self.axes[TENSOR] if is_on_mesh else ParallelGroup(group)
         if mesh.hybrid is None and group is not None and self.tensor.degree > 1:
             self.axes[TENSOR] = self.tensor
         grid = [self.parts[part] for part in PARTS[TENSOR] if part in self.parts]

@@ -97,9 +97,9 @@ class Stepper:
         """
         sync = self._sync
         while True:
-            mine = [clipping.own_squares(members, subsets, factors), *sync.pending_checks()]
+            mine = [clipping.own_squares(members, subsets, factors), *sync.pending_flags()]
             totals = sync.planner.total(paddle.concat(mine)).tolist()
-            if sync.resolve_pending_checks(totals[len(subsets) :]):
+            if sync.resolve_pending_flags(totals[len(subsets) :]):
                 break
         squared = totals[: len(subsets)]
         return [math.sqrt(x) if math.isfinite(sum(squared)) else math.inf for x in squared]

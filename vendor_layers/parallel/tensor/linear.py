@@ -257,11 +257,8 @@ class ColumnSequenceLinear(ColumnLinear):
         comm = self.matmuls.comm
         x = None if x is None else collectives.all_gather_rows(x, comm, self.lengths)
         dx, dw, db = LocalLinear.recorded_gradients(self, x, weight, grad)
-        return (
-            None if dx is None else collectives.reduce_scatter_rows(dx, comm, self.lengths),
-            dw,
-            db,
-        )
+        dx = None if dx is None else collectives.reduce_scatter_rows(dx, comm, self.lengths)
+        return dx, dw, db
 
 
 class RowSequenceLinear(RowLinear):

@@ -58,9 +58,8 @@ class Encoding:
 
     @property
     def codes_shape(self) -> tuple[int, int]:
-        return self.rows_shard.shape[0], (
-            self.width + 1
-        ) // 2 if self.kind == quant_formats.NF4 else self.width
+        is_packed = self.kind == quant_formats.NF4
+        return self.rows_shard.shape[0], (self.width + 1) // 2 if is_packed else self.width
 
     def spans(self, axis: int) -> tuple[Range, ...]:
         """This rank's rows or columns of the whole `[out, in]` matrix."""
