@@ -19,17 +19,10 @@ _MODULES = ("math", "_abc")
 _TENSOR_METHODS = ("contiguous", "detach", "element_size", "is_contiguous")
 # A change that one of their methods makes is found by the snapshot.
 _VALUES = (dict, float, frozenset, int, list, range, set, slice, str, tuple)
-_VIEWS: tuple[str, ...] = (
-    "chunk",
-    "expand",
-    "flatten",
-    "moveaxis",
-    "narrow",
-    "permute",
-    "reshape",
-    "slice",
+_VIEWS = (
+    *("chunk", "expand", "flatten", "moveaxis", "narrow", "permute", "reshape", "slice"),
+    *("split", "squeeze", "swapaxes", "t", "transpose", "unbind", "unsqueeze", "view"),
 )
-_VIEWS += ("split", "squeeze", "swapaxes", "t", "transpose", "unbind", "unsqueeze", "view")
 _QUERIES = ("T", "__getitem__", "__len__", "astype", "dim", "ndim", "size")
 _CONTAINER_METHODS = ("__contains__", "__getitem__", "__iter__", "__len__", "items", "values")
 _OUR_MODULES = ("vendor_layers.ops.", "vendor_layers.parallel.tensor.")

@@ -63,10 +63,8 @@ for _name in operator.__all__:
 
 
 def _arguments(frame: FrameType) -> list[Any]:
-    given = [
-        value for name, value in frame.f_locals.items() if name not in frame.f_code.co_freevars
-    ]
-    return nests.leaves(given)
+    closure = frame.f_code.co_freevars
+    return nests.leaves([value for name, value in frame.f_locals.items() if name not in closure])
 
 
 class CallTracer:
@@ -155,9 +153,7 @@ class CallTracer:
         elif code.co_name == "forward" and module.startswith("paddle."):
             if code not in allowed.plain_layers():
                 self._refuse_call(f"Paddle's {type(frame.f_locals.get('self')).__name__}", caller)
-        elif self._is_own(caller) or (
-            caller is not None and caller.f_code is CallTracer.run.__code__
-        ):
+        elif self._is_own(caller) or (caller and caller.f_code is CallTracer.run.__code__):
             self._judge(frame, module)
 
     def _judge(self, frame: FrameType, module: str) -> None:

@@ -48,7 +48,9 @@ class _ReplayCall:
         signature: It is equal for two calls that differ only in tensors' values and in caches.
     """
 
-    def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def __init__(
+        self, function: object, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
         self.arguments, self.keywords = arguments, keywords
         self.tensors: list[Tensor] = []
         self.caches: list[KeyValueCache] = []
@@ -58,6 +60,7 @@ class _ReplayCall:
         mesh = current_mesh()  # a record holds communicators, which close with their mesh
         axes = dict(mesh.groups), dict(mesh.sizes), dict(mesh.ranks)
         self.signature: list[Any] = [resolve(), mesh, mesh.hybrid, axes, current_precision()]
+        self.signature.append(id(function))
         self._add((arguments, keywords))
 
     def _add(self, value: Any) -> None:
@@ -196,14 +199,9 @@ class Replay:
         if recording.active.get() is not None or not self._in_use.acquire(blocking=False):
             return self.function(*arguments, **keywords)
         try:
-            return self._call(self._described(arguments, keywords))
+            return self._call(_ReplayCall(self.function, arguments, keywords))
         finally:
             self._in_use.release()
-
-    def _described(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _ReplayCall:
-        call = _ReplayCall(arguments, keywords)
-        call.signature.append(id(self.function))
-        return call
 
     def _call(self, call: _ReplayCall) -> Any:
         if not call.is_local:
@@ -240,7 +238,7 @@ class Replay:
         bound = functools.partial(self.function, *call.arguments, **call.keywords)
         outputs = tracer.run(bound, call.tensors)
         snapshot.close()
-        after = self._described(call.arguments, call.keywords)
+        after = _ReplayCall(self.function, call.arguments, call.keywords)
         is_unchanged = snapshot.holds() and after.signature == call.signature
         is_unchanged &= list(after.places) == list(call.places)
         had_changed_state, self._has_changed_state = self._has_changed_state, not is_unchanged

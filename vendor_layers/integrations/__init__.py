@@ -1,6 +1,6 @@
 """Our own patch tables, for Paddle, PaddleNLP and PaddleFormers.
 
-The JSON files are the tables, and the private modules hold the patches that they name.
+The JSON files are the tables, and the modules hold the patches that they name.
 """
 
 from __future__ import annotations

@@ -92,9 +92,8 @@ def _flash_masking(call: dict[str, Any], shape: list[int]) -> Masking | Refusal:
         # Each vendor's kernel reads the mask its own way, and none stores the scores.
         return _own_code("use_flash_attention came with a mask")
     if row_ends is not None:  # packed sequences: a key is hidden from this query onwards
-        return True, paddle.arange(queries).unsqueeze(1) < row_ends.astype("int64").reshape(
-            [batch, -1, 1, keys]
-        )
+        ends = row_ends.astype("int64").reshape([batch, -1, 1, keys])
+        return True, paddle.arange(queries).unsqueeze(1) < ends
     return _additive(mask, shape) if mask.is_floating_point() else (False, mask)
 
 

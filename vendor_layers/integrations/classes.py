@@ -28,9 +28,9 @@ class _AnySequenceLayer:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(vars(self)["_linear_utils"], name)
-        return (
-            (found, getattr(sequence_parallel_utils, name)) if name in _SEQUENCE_LAYERS else found
-        )
+        if name in _SEQUENCE_LAYERS:
+            return found, getattr(sequence_parallel_utils, name)
+        return found
 
 
 def lora_classes_wrapper(linear_utils: Any) -> Any:

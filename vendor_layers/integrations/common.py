@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,19 +23,41 @@ Wrapper = Callable[[Function], Function]
 attention_layer: ContextVar[Any] = ContextVar("attention_layer", default=None)
 
 
-def in_dynamic_mode(ours: Function) -> Wrapper:
-    """Makes a wrapper of `ours(original, *arguments)`. Static graphs keep the library's code."""
+def around(ours: Function) -> Wrapper:
+    """Makes a wrapper of `ours(original, *arguments)`."""
 
     def wrapper(original: Function) -> Function:
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if paddle.in_dynamic_mode():
-                return ours(original, *args, **kwargs)
-            return original(*args, **kwargs)
+            return ours(original, *args, **kwargs)
 
+        # PaddleNLP looks for `config`, `return_dict` and the like, and ignores `__wrapped__`.
+        patched.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
         return patched
 
     return wrapper
+
+
+def in_dynamic_mode(ours: Function) -> Wrapper:
+    """As `around`, but static graphs keep the library's code."""
+
+    def chosen(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if paddle.in_dynamic_mode():
+            return ours(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return around(chosen)
+
+
+@contextmanager
+def overridden(config: Any, option: str, value: Any) -> Iterator[None]:
+    """Not a copy: layers keep the config that they are given, and users change it later."""
+    before = getattr(config, option)
+    setattr(config, option, value)
+    try:
+        yield
+    finally:
+        setattr(config, option, before)
 
 
 def fall_back(subject: str, refusal: Refusal) -> None:

@@ -12,7 +12,7 @@ from vendor_layers.backend import Refusal
 from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.integrations import guards, sequence, vocabulary
-from vendor_layers.integrations.common import Function, fall_back
+from vendor_layers.integrations.common import Function, around, fall_back
 from vendor_layers.integrations.families import FIXED_LENGTH, IGNORED, ModelFamily, family_of
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import (
@@ -53,12 +53,12 @@ def _require_splittable(config: Any, family: ModelFamily) -> None:
 
 def _declare_columns(parameter: Tensor, proportions: tuple[int, ...]) -> None:
     splits = record_of(parameter).real_splits
-    peers = ParallelGroup(splits[0].group) if splits else ParallelGroup.alone()
+    group = splits[0].group if splits else None
+    peers = ParallelGroup(group) if splits else ParallelGroup.alone()
     *leading, length = parameter.shape
     length *= peers.degree
     parts = tuple(length * share // sum(proportions) for share in proportions)
     layout = Layout((*leading, length), len(leading), parts)
-    group = splits[0].group if splits else None
     declare_shard(parameter, Shard(layout, peers.degree, peers.rank), group, (-1, len(parts)))
 
 
@@ -88,84 +88,69 @@ def _finish(model: Any) -> None:
         fall_back("tensor_parallel_degree", Refusal(reason, _ONE_RANK))
 
 
-def records_wrapper(init_weights: Function) -> Function:
+@around
+def records_wrapper(init_weights: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `PretrainedModel.init_weights`, which runs at the end of a model's constructor."""
-
-    @functools.wraps(init_weights)
-    def declaring(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = init_weights(self, *args, **kwargs)
-        _finish(self)
-        return result
-
-    return declaring
+    result = init_weights(self, *args, **kwargs)
+    _finish(self)
+    return result
 
 
-def base_model_wrapper(init: Function) -> Function:
+@around
+def base_model_wrapper(init: Function, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps the constructor that builds a family's embedding and layers."""
-
-    @functools.wraps(init)
-    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        family = family_of(config)
-        if family is None or config.tensor_parallel_degree <= 1:
-            init(self, config, *args, **kwargs)
-            return
-        _require_splittable(config, family)
-        if config.sequence_parallel and family.sequence == IGNORED:
-            reason = f"PaddleNLP's {config.model_type} keeps every token on every rank"
-            fall_back("sequence_parallel", Refusal(reason, "Set sequence_parallel=False."))
-        with vocabulary.whole_unless_divisible(config):
-            init(self, config, *args, **kwargs)
-        if family.zeroes_padding:
-            vocabulary.zero_padding(self.get_input_embeddings(), config)
-        if config.sequence_parallel and family.sequence == FIXED_LENGTH:
-            sequence.require_configured_length(self.get_input_embeddings(), config)
-
-    return __init__
+    family = family_of(config)
+    if family is None or config.tensor_parallel_degree <= 1:
+        init(self, config, *args, **kwargs)
+        return
+    _require_splittable(config, family)
+    if config.sequence_parallel and family.sequence == IGNORED:
+        reason = f"PaddleNLP's {config.model_type} keeps every token on every rank"
+        fall_back("sequence_parallel", Refusal(reason, "Set sequence_parallel=False."))
+    with vocabulary.whole_unless_divisible(config):
+        init(self, config, *args, **kwargs)
+    if family.zeroes_padding:
+        vocabulary.zero_padding(self.get_input_embeddings(), config)
+    if config.sequence_parallel and family.sequence == FIXED_LENGTH:
+        check = functools.partial(sequence.require_length, config)
+        self.get_input_embeddings().register_forward_pre_hook(check)
 
 
-def own_initialisation_wrapper(init: Function) -> Function:
+@around
+def own_initialisation_wrapper(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps the constructors of the ChatGLMs, which never call `PretrainedModel.init_weights`."""
-
-    @functools.wraps(init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        guards.require_sound_splits(self)
-        _finish(self)
-
-    return __init__
+    init(self, *args, **kwargs)
+    guards.require_sound_splits(self)
+    _finish(self)
 
 
-def adapter_wrapper(replace_module: Function) -> Function:
+@around
+def adapter_wrapper(
+    replace_module: Function, self: Any, model: Any, module_name: str, *args: Any, **kwargs: Any
+) -> Any:
     """LoRA's adapters take after the weight: its fused parts, or its partial gradient."""
-
-    @functools.wraps(replace_module)
-    def declaring(self: Any, model: Any, module_name: str, *args: Any, **kwargs: Any) -> Any:
-        result = replace_module(self, model, module_name, *args, **kwargs)
-        layer = functools.reduce(getattr, module_name.split("."), model)
-        weight = getattr(layer, "weight", None)
-        if not isinstance(weight, Tensor) or not paddle.in_dynamic_mode():
-            return result
-        record = record_of(weight)
-        for name, adapter in layer.named_parameters(include_sublayers=False):
-            if name.startswith("lora_") and has_partial_gradient(weight):
-                mark_partial(adapter)
-            elif name == "lora_B" and record.declared_by_user and record.splits:
-                layout = record.splits[0].shard.layout
-                if layout.axis == 1:
-                    _declare_columns(adapter, layout.parts)
+    result = replace_module(self, model, module_name, *args, **kwargs)
+    layer = functools.reduce(getattr, module_name.split("."), model)
+    weight = getattr(layer, "weight", None)
+    if not isinstance(weight, Tensor) or not paddle.in_dynamic_mode():
         return result
+    record = record_of(weight)
+    for name, adapter in layer.named_parameters(include_sublayers=False):
+        if name.startswith("lora_") and has_partial_gradient(weight):
+            mark_partial(adapter)
+        elif name == "lora_B" and record.declared_by_user and record.splits:
+            layout = record.splits[0].shard.layout
+            if layout.axis == 1:
+                _declare_columns(adapter, layout.parts)
+    return result
 
-    return declaring
 
-
-def no_split_table_wrapper(original: Function) -> Function:
+@around
+def no_split_table_wrapper(
+    original: Function, cls: type, config: Any, is_split: bool = True
+) -> Any:
     """Wraps the table of splits that a family inherits if it has none. That raises no message."""
-
-    @functools.wraps(original)
-    def refuse(cls: type, config: Any, is_split: bool = True) -> Any:
-        raise UnsupportedError(
-            f"PaddleNLP has no tensor-parallel form of {cls.__name__}, so it cannot split or merge "
-            f"its weights. {_ONE_RANK}"
-        )
-
-    return refuse
+    raise UnsupportedError(
+        f"PaddleNLP has no tensor-parallel form of {cls.__name__}, so it cannot split or merge "
+        f"its weights. {_ONE_RANK}"
+    )

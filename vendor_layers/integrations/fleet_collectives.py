@@ -11,7 +11,12 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from vendor_layers.errors import UsageError
-from vendor_layers.integrations.common import Function, Wrapper, require_even_sequence
+from vendor_layers.integrations.common import (
+    Function,
+    Wrapper,
+    around,
+    require_even_sequence,
+)
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import has_partial_gradient
 from vendor_layers.paddle_internals.groups import world
@@ -31,16 +36,15 @@ def or_world(group: Any) -> Any:
 
 
 def _mapping(ours: Function) -> Wrapper:
-    def wrapper(original: Function) -> Function:
-        @functools.wraps(original)
-        def mapping(tensor: Tensor, group: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-            if _is_ours(group):
-                return ours(tensor, group=or_world(group))
-            return original(tensor, group, *args, **kwargs)
+    @around
+    def mapping(
+        original: Function, tensor: Tensor, group: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if _is_ours(group):
+            return ours(tensor, group=or_world(group))
+        return original(tensor, group, *args, **kwargs)
 
-        return mapping
-
-    return wrapper
+    return mapping
 
 
 identity_wrapper = _mapping(regions.copy_to_tensor_model_parallel_region)
@@ -48,28 +52,27 @@ concat_wrapper = _mapping(regions.gather_from_tensor_model_parallel_region)
 split_wrapper = _mapping(regions.scatter_to_tensor_model_parallel_region)
 
 
-def all_reduce_wrapper(original: Function) -> Function:
-    @functools.wraps(original)
-    def all_reduce(
-        tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        if _is_ours(group) and op == ReduceOp.SUM:  # Paddle refuses the other reductions itself
-            return regions.reduce_from_tensor_model_parallel_region(tensor, or_world(group))
-        return original(tensor, op, group, *args, **kwargs)
-
-    return all_reduce
+@around
+def all_reduce_wrapper(
+    original: Function,
+    tensor: Tensor,
+    op: Any = ReduceOp.SUM,
+    group: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    if _is_ours(group) and op == ReduceOp.SUM:  # Paddle refuses the other reductions itself
+        return regions.reduce_from_tensor_model_parallel_region(tensor, or_world(group))
+    return original(tensor, op, group, *args, **kwargs)
 
 
 # Paddle's ScatterOp, GatherOp, AllGatherOp and ReduceScatterOp call the next three.
 
 
-def scatter_wrapper(original: Function) -> Function:
-    @functools.wraps(original)
-    def scatter(input: Tensor) -> Tensor:
-        require_even_sequence(input, ParallelGroup().degree)
-        return original(input)
-
-    return scatter
+@around
+def scatter_wrapper(original: Function, input: Tensor) -> Tensor:
+    require_even_sequence(input, ParallelGroup().degree)
+    return original(input)
 
 
 def all_gather(input: Tensor) -> Tensor:
@@ -124,29 +127,25 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def broadcast_input_wrapper(original: Function) -> Function:
+@around
+def broadcast_input_wrapper(original: Function, hcg: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     """Paddle's function refuses the CPU. Like it, this overwrites the tensors that it is given."""
-
-    @functools.wraps(original)
-    def broadcast_input_data(hcg: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-        peers = ParallelGroup(hcg.get_model_parallel_group())
-        if peers.dispatcher.device != "cpu":
-            return original(hcg, *inputs, **kwargs)
-        if peers.degree == 1:
-            return inputs, kwargs
-        tensors = list(_tensors((inputs, kwargs)))
-        counts = peers.comm.gather_integers(len(tensors))
-        if len(set(counts)) > 1:
-            raise UsageError(
-                f"The ranks of a tensor group passed {list(counts)} tensors to the model. "
-                "Call it with the same arguments on every rank."
-            )
-        for tensor in tensors:
-            shape = peers.comm.broadcast(paddle.to_tensor([0, *tensor.shape], "int64")).tolist()[1:]
-            mine = tensor.detach() if shape == tensor.shape else paddle.zeros(shape, tensor.dtype)
-            first = peers.comm.broadcast(mine)
-            if peers.rank and 0 not in shape:
-                take_over_memory(tensor, first)
+    peers = ParallelGroup(hcg.get_model_parallel_group())
+    if peers.dispatcher.device != "cpu":
+        return original(hcg, *inputs, **kwargs)
+    if peers.degree == 1:
         return inputs, kwargs
-
-    return broadcast_input_data
+    tensors = list(_tensors((inputs, kwargs)))
+    counts = peers.comm.gather_integers(len(tensors))
+    if len(set(counts)) > 1:
+        raise UsageError(
+            f"The ranks of a tensor group passed {list(counts)} tensors to the model. "
+            "Call it with the same arguments on every rank."
+        )
+    for tensor in tensors:
+        shape = peers.comm.broadcast(paddle.to_tensor([0, *tensor.shape], "int64")).tolist()[1:]
+        mine = tensor.detach() if shape == tensor.shape else paddle.zeros(shape, tensor.dtype)
+        first = peers.comm.broadcast(mine)
+        if peers.rank and 0 not in shape:
+            take_over_memory(tensor, first)
+    return inputs, kwargs

@@ -19,13 +19,6 @@ _SEVERAL_LABELS = Refusal(
 )
 
 
-def _shifted(peers: ParallelGroup, logits: Tensor) -> Tensor:
-    """`logits`, in at least float32 and without a gradient, less each token's highest."""
-    logits = widened(logits.detach())
-    peak = logits.max(axis=-1, keepdim=True)
-    return logits - (peak if peers.degree == 1 else peers.comm.all_reduce(peak, "max"))
-
-
 @in_dynamic_mode
 def cross_entropy_wrapper(
     original: Function,
@@ -44,7 +37,9 @@ def cross_entropy_wrapper(
     loss = cross_entropy(peers, logits, label, 0.0, ignore_index).unsqueeze(-1)
     if not return_softmax:
         return loss
-    powers = _shifted(peers, logits).exp()  # as in Paddle, the softmax carries no gradient
+    wide = widened(logits.detach())  # as in Paddle, the softmax carries no gradient
+    peak = wide.max(axis=-1, keepdim=True)
+    powers = (wide - (peak if peers.degree == 1 else peers.comm.all_reduce(peak, "max"))).exp()
     total = powers.sum(axis=-1, keepdim=True)
     total = total if peers.degree == 1 else peers.comm.all_reduce(total)
     return loss, (powers / total).astype(logits.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
-from vendor_layers.integrations.common import Function
+from vendor_layers.integrations.common import Function, around
 from vendor_layers.integrations.lora import keep_vendor_layer
 from vendor_layers.mesh.axes import TENSOR, current_mesh
 from vendor_layers.mesh.records import record_of
@@ -27,54 +27,44 @@ def _require_even(name: str, layer: Any, assumer: str) -> None:
         )
 
 
-def _require_split_heads(name: str, layer: Any) -> None:
-    # Llama then keeps whole key and value weights on every rank, and never sums their gradients.
-    if getattr(layer, "kv_indices", None) is not None:
-        raise UsageError(
-            f"{name} has {layer.num_key_value_heads} key-value head(s), an uneven split among "
-            f"{layer.config.tensor_parallel_degree} ranks, and PaddleNLP's gradients would be "
-            "wrong. Choose a tensor degree that divides num_key_value_heads."
-        )
-
-
 def require_sound_splits(model: Any) -> None:
     for name, layer in model.named_sublayers():
         _require_even(name, layer, "Loading and saving a pretrained model")
-        _require_split_heads(name, layer)
+        # Llama then keeps whole key and value weights on each rank, and never sums their gradients.
+        if getattr(layer, "kv_indices", None) is not None:
+            raise UsageError(
+                f"{name} has {layer.num_key_value_heads} key-value head(s), an uneven split among "
+                f"{layer.config.tensor_parallel_degree} ranks, and PaddleNLP's gradients would be "
+                "wrong. Choose a tensor degree that divides num_key_value_heads."
+            )
 
 
-def model_wrapper(init_weights: Function) -> Function:
+@around
+def model_wrapper(init_weights: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `PretrainedModel.init_weights`, which runs at the end of a model's constructor."""
-
-    @functools.wraps(init_weights)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        require_sound_splits(self)
-        return init_weights(self, *args, **kwargs)
-
-    return checked
+    require_sound_splits(self)
+    return init_weights(self, *args, **kwargs)
 
 
-def lora_wrapper(replace_module: Function) -> Function:
+@around
+def lora_wrapper(
+    replace_module: Function, self: Any, model: Any, module_name: str, *args: Any, **kwargs: Any
+) -> Any:
     """LoRA rebuilds a layer on fleet's group, from its local shape times the degree."""
-
-    @functools.wraps(replace_module)
-    def checked(self: Any, model: Any, module_name: str, *args: Any, **kwargs: Any) -> Any:
-        layer = functools.reduce(getattr, module_name.split("."), model)
-        _require_even(module_name, layer, "LoRA")
-        if getattr(layer, "is_mp", False):
-            if layer.model_parallel_group.ranks != current_mesh().group(TENSOR).ranks:
-                raise UsageError(
-                    f"{module_name} has a group of its own, and LoRA would move it to fleet's "
-                    "tensor group. Build it without mp_group, or leave it out of target_modules."
-                )
-            fused = len(getattr(layer, "output_sizes_per_partition", ())) > 1
-            if fused and layer.gather_output:
-                raise UsageError(
-                    f"{module_name} has fused parts, which LoRA would gather in the wrong order. "
-                    "Pass gather_output=False, or use a layer for each part."
-                )
-        result = replace_module(self, model, module_name, *args, **kwargs)
-        keep_vendor_layer(layer, functools.reduce(getattr, module_name.split("."), model))
-        return result
-
-    return checked
+    layer = functools.reduce(getattr, module_name.split("."), model)
+    _require_even(module_name, layer, "LoRA")
+    if getattr(layer, "is_mp", False):
+        if layer.model_parallel_group.ranks != current_mesh().group(TENSOR).ranks:
+            raise UsageError(
+                f"{module_name} has a group of its own, and LoRA would move it to fleet's "
+                "tensor group. Build it without mp_group, or leave it out of target_modules."
+            )
+        fused = len(getattr(layer, "output_sizes_per_partition", ())) > 1
+        if fused and layer.gather_output:
+            raise UsageError(
+                f"{module_name} has fused parts, which LoRA would gather in the wrong order. "
+                "Pass gather_output=False, or use a layer for each part."
+            )
+    result = replace_module(self, model, module_name, *args, **kwargs)
+    keep_vendor_layer(layer, functools.reduce(getattr, module_name.split("."), model))
+    return result

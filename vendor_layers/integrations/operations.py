@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import paddle
@@ -12,6 +11,7 @@ from vendor_layers import ops
 from vendor_layers.backend import Refusal
 from vendor_layers.integrations.common import (
     Function,
+    around,
     attention_layer,
     fall_back,
     in_dynamic_mode,
@@ -151,22 +151,15 @@ class _TokenLosses(nn.CrossEntropyLoss):
     """Each token's loss from whole logits, on the backend's kernel if it has one."""
 
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
-        if (
-            not paddle.in_dynamic_mode()
-            or input.is_dist()
-            or resolve().implementations["cross_entropy_terms"] is None
-        ):
+        is_plain = paddle.in_dynamic_mode() and not input.is_dist()
+        if not is_plain or resolve().implementations["cross_entropy_terms"] is None:
             return super().forward(input, label)
-        return cross_entropy(ParallelGroup.alone(), input, label, 0.0, self.ignore_index).reshape(
-            label.shape
-        )
+        losses = cross_entropy(ParallelGroup.alone(), input, label, 0.0, self.ignore_index)
+        return losses.reshape(label.shape)
 
 
-def criterion_wrapper(init: Function) -> Function:
-    @functools.wraps(init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        if type(self.loss_func) is nn.CrossEntropyLoss:
-            self.loss_func = _TokenLosses(reduction="none", ignore_index=self.ignore_index)
-
-    return __init__
+@around
+def criterion_wrapper(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    init(self, *args, **kwargs)
+    if type(self.loss_func) is nn.CrossEntropyLoss:
+        self.loss_func = _TokenLosses(reduction="none", ignore_index=self.ignore_index)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from vendor_layers.integrations.common import Function
+from vendor_layers.integrations.common import Function, around
 
 
 class _EarlierPaddle:
@@ -33,24 +32,16 @@ def paddle_wrapper(module: Any) -> Any:
     return _EarlierPaddle()
 
 
-def gate_wrapper(init: Function) -> Function:
+@around
+def gate_wrapper(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """DeepSeek's default method is misspelt, and its gate knows only the right spelling."""
-
-    @functools.wraps(init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        if self.topk_method == "gready":
-            self.topk_method = "greedy"
-
-    return __init__
+    init(self, *args, **kwargs)
+    if self.topk_method == "gready":
+        self.topk_method = "greedy"
 
 
-def dispatch_wrapper(gating: Function) -> Function:
+@around
+def dispatch_wrapper(gating: Function, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     """Paddle passes gradients through a cast to bool, so the router would learn from its mask."""
-
-    @functools.wraps(gating)
-    def detached(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        capacity, weights, dispatch_mask, *rest = gating(*args, **kwargs)
-        return capacity, weights, dispatch_mask.detach(), *rest
-
-    return detached
+    capacity, weights, dispatch_mask, *rest = gating(*args, **kwargs)
+    return capacity, weights, dispatch_mask.detach(), *rest

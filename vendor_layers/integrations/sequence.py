@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import paddle
@@ -10,24 +9,19 @@ from paddle import Tensor
 from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp, ScatterOp
 
 from vendor_layers.errors import UsageError
-from vendor_layers.integrations.common import Function, in_dynamic_mode
-from vendor_layers.integrations.overrides import for_model_forward, overridden
+from vendor_layers.integrations.common import Function, around, in_dynamic_mode, overridden
 
 
-def whole_block_wrapper(init: Function) -> Function:
+@around
+def whole_block_wrapper(init: Function, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     """Builds a block that needs `[batch, sequence, hidden]` as if the sequence were not split.
 
     Its routing and balancing loss are then those of degree 1, and its gradients are complete.
     """
-
-    @functools.wraps(init)
-    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        is_split = config.sequence_parallel
-        with overridden(config, "sequence_parallel", False):
-            init(self, config, *args, **kwargs)
-        self.config_if_sequence_is_split = config if is_split else None
-
-    return __init__
+    is_split = config.sequence_parallel
+    with overridden(config, "sequence_parallel", False):
+        init(self, config, *args, **kwargs)
+    self.config_if_sequence_is_split = config if is_split else None
 
 
 def _share(x: Tensor) -> Tensor:
@@ -63,7 +57,6 @@ def next_token_wrapper(
     return original(layer, hidden_states, nextn_hidden_state, *args, **kwargs)
 
 
-@for_model_forward
 @in_dynamic_mode
 def embed_first_wrapper(
     original: Function, model: Any, input_ids: Tensor | None = None, *args: Any, **kwargs: Any
@@ -74,7 +67,6 @@ def embed_first_wrapper(
     return original(model, input_ids, *args, **kwargs)
 
 
-@for_model_forward
 @in_dynamic_mode
 def glm_model_wrapper(
     original: Function, model: Any, input_ids: Tensor | None = None, *args: Any, **kwargs: Any
@@ -101,7 +93,7 @@ def glm_attention_wrapper(
     return original(layer, hidden_states, attention_mask, *args, **kwargs)
 
 
-def _check_length(config: Any, embedding: Any, inputs: tuple[Tensor, ...]) -> None:
+def require_length(config: Any, embedding: Any, inputs: tuple[Tensor, ...]) -> None:
     length = inputs[0].shape[-1]
     is_cut = config.sep_parallel_degree > 1 or config.context_parallel_degree > 1
     if paddle.in_dynamic_mode() and length != config.seq_length and not is_cut:
@@ -110,7 +102,3 @@ def _check_length(config: Any, embedding: Any, inputs: tuple[Tensor, ...]) -> No
             f"of seq_length={config.seq_length}, but these have {length} tokens. Pad them to that "
             "length, or build the model with theirs."
         )
-
-
-def require_configured_length(embedding: Any, config: Any) -> None:
-    embedding.register_forward_pre_hook(functools.partial(_check_length, config))

@@ -13,9 +13,8 @@ from typing import Any
 import paddle
 
 from vendor_layers.integrations import vocabulary
-from vendor_layers.integrations.common import Function
+from vendor_layers.integrations.common import Function, around, overridden
 from vendor_layers.integrations.families import FAMILIES
-from vendor_layers.integrations.overrides import overridden
 
 Entry = tuple[str, dict[str, bool]]  # the end of a weight's name, and how to split it
 _ROWS, _COLUMNS = {"is_column": False}, {"is_column": True}
@@ -75,22 +74,19 @@ def _split_any(split: Function, whole: Any) -> Any:
     return split(paddle.to_tensor(whole[:], place=paddle.CPUPlace())).numpy()
 
 
-def table_wrapper(original: Function) -> Function:
-    @functools.wraps(original)
-    def table(cls: type, config: Any, is_split: bool = True) -> dict[str, Function]:
-        degree = config.tensor_parallel_degree
-        # DeepSeek's own table fails on a vocabulary that does not divide.
-        with overridden(config, "vocab_size", config.vocab_size * degree):
-            actions = original(cls, config, is_split)
-        conversion = importlib.import_module("paddlenlp.transformers.conversion_utils")
-        action = conversion.split_or_merge_func(is_split, degree, config.tensor_parallel_rank)
-        actions |= {name: functools.partial(action, **how) for name, how in _missing(config)}
-        if is_split and config.model_type == "chatglm_v2":
-            fused = [
-                name for name in actions if name.split(".")[-2] in FAMILIES["chatglm_v2"].columns
-            ]
-            actions |= {name: functools.partial(_split_any, actions[name]) for name in fused}
-        whole = set(_not_split(config))
-        return {name: how for name, how in actions.items() if name.split(".")[-2] not in whole}
-
-    return table
+@around
+def table_wrapper(
+    original: Function, cls: type, config: Any, is_split: bool = True
+) -> dict[str, Function]:
+    degree = config.tensor_parallel_degree
+    # DeepSeek's own table fails on a vocabulary that does not divide.
+    with overridden(config, "vocab_size", config.vocab_size * degree):
+        actions = original(cls, config, is_split)
+    conversion = importlib.import_module("paddlenlp.transformers.conversion_utils")
+    action = conversion.split_or_merge_func(is_split, degree, config.tensor_parallel_rank)
+    actions |= {name: functools.partial(action, **how) for name, how in _missing(config)}
+    if is_split and config.model_type == "chatglm_v2":
+        fused = [name for name in actions if name.split(".")[-2] in FAMILIES["chatglm_v2"].columns]
+        actions |= {name: functools.partial(_split_any, actions[name]) for name in fused}
+    whole = set(_not_split(config))
+    return {name: how for name, how in actions.items() if name.split(".")[-2] not in whole}

@@ -15,8 +15,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from vendor_layers.integrations.common import Function
-from vendor_layers.integrations.overrides import for_model_forward, overridden
+from vendor_layers.integrations.common import Function, around, overridden
 from vendor_layers.mesh.parallel_group import ParallelGroup
 
 _is_whole: ContextVar[bool] = ContextVar("is_whole", default=False)
@@ -38,24 +37,18 @@ def whole_unless_divisible(config: Any) -> Iterator[None]:
         _is_whole.reset(token)
 
 
-def embedding_wrapper(init: Function) -> Function:
-    @functools.wraps(init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        if _is_whole.get():
-            kwargs["mp_group"] = ParallelGroup.alone().group
-        init(self, *args, **kwargs)
-
-    return __init__
+@around
+def embedding_wrapper(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    if _is_whole.get():
+        kwargs["mp_group"] = ParallelGroup.alone().group
+    init(self, *args, **kwargs)
 
 
-def head_wrapper(init: Function) -> Function:
-    @functools.wraps(init)
-    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        degree = 1 if stays_whole(config) else config.tensor_parallel_degree
-        with overridden(config, "tensor_parallel_degree", degree):
-            init(self, config, *args, **kwargs)
-
-    return __init__
+@around
+def head_wrapper(init: Function, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    degree = 1 if stays_whole(config) else config.tensor_parallel_degree
+    with overridden(config, "tensor_parallel_degree", degree):
+        init(self, config, *args, **kwargs)
 
 
 def _without_padding(padding: int, layer: Any, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
@@ -69,22 +62,12 @@ def zero_padding(embedding: Any, config: Any) -> None:
         embedding.register_forward_post_hook(functools.partial(_without_padding, padding))
 
 
-@for_model_forward
-def glm_loss_wrapper(forward: Function) -> Function:
+@around
+def glm_loss_wrapper(forward: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     """ChatGLM's parallel loss is a mean over the labelled tokens, and its plain one over all."""
-    signature = inspect.signature(forward)
-
-    @functools.wraps(forward)
-    def rescaled(self: Any, *args: Any, **kwargs: Any) -> Any:
-        out, config = forward(self, *args, **kwargs), self.config
-        labels = signature.bind(self, *args, **kwargs).arguments.get("labels")
-        if (
-            labels is None
-            or config.tensor_parallel_degree <= 1
-            or not config.tensor_parallel_output
-        ):
-            return out
-        loss = out[0] * (labels != -100).astype(out[0].dtype).mean()
-        return (loss, *out[1:]) if isinstance(out, tuple) else dataclasses.replace(out, loss=loss)
-
-    return rescaled
+    out, config = forward(self, *args, **kwargs), self.config
+    labels = inspect.signature(forward).bind(self, *args, **kwargs).arguments.get("labels")
+    if labels is None or config.tensor_parallel_degree <= 1 or not config.tensor_parallel_output:
+        return out
+    loss = out[0] * (labels != -100).astype(out[0].dtype).mean()
+    return (loss, *out[1:]) if isinstance(out, tuple) else dataclasses.replace(out, loss=loss)

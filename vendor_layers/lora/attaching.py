@@ -7,7 +7,6 @@ import math
 import numbers
 import re
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -77,12 +76,6 @@ class Site:
 
 def within(layer: str, leaf: str) -> str:
     return f"{layer}.{leaf}".removeprefix(".")
-
-
-def holders(model: nn.Layer) -> Counter[int]:
-    """How many layers hold each parameter, by its id."""
-    layers = dict.fromkeys(layer for _, layer in conversion.named_layers(model))
-    return Counter(id(p) for layer in layers for p in parameter_table(layer).values())
 
 
 def is_also_the_head(model: nn.Layer, layer: nn.Layer) -> bool:
@@ -167,11 +160,8 @@ def _chosen(model: nn.Layer, targets: str | list[str]) -> list[Site]:
                     f"The target {name} is a {type(layer).__name__}. LoRA adapts plain and "
                     "tensor-parallel linear layers and embeddings: name only those."
                 )
-        chosen = []
-        for site in sites:
-            chosen += (
-                [site] if is_target(site.name) else [p for p in site.parts if is_target(p.name)]
-            )
+        places = (p for s in sites for p in ([s] if is_target(s.name) else s.parts))
+        chosen = [place for place in places if is_target(place.name)]
     names = [found.name for site in sites for found in (site, *site.parts)]
     if not chosen and current_mesh().size(PIPELINE) > 1:
         raise UsageError(

@@ -7,11 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
-from vendor_layers.checkpoint.formats.naming import Naming, TensorRequest
+from vendor_layers.checkpoint.formats.naming import Naming, TensorRequest, may_be_upright
 from vendor_layers.checkpoint.formats.stored import Contents
 from vendor_layers.core.layout import Layout
 from vendor_layers.errors import CheckpointError
-from vendor_layers.lora.peft_format import may_be_upright
 
 
 class BaseModel:

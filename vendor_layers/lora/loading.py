@@ -15,6 +15,7 @@ from vendor_layers.checkpoint.formats.naming import (
     Rename,
     is_computed,
     is_head,
+    may_be_upright,
     renamed,
     with_base_prefix,
 )
@@ -188,7 +189,7 @@ class _AdapterLoad:
 
     def _as_in_paddle(self, live: LocalTensor, key: str, shape: tuple[int, ...]) -> np.ndarray:
         stored = self._folder.others[key]
-        is_upright = peft_format.may_be_upright(key) and stored.shape == shape
+        is_upright = may_be_upright(key) and stored.shape == shape
         is_upright &= self._folder.are_upright or len(set(shape)) > 1
         array = stored.T if live.is_linear_weight and not is_upright else stored
         if array.shape != shape:
@@ -220,9 +221,7 @@ class _AdapterLoad:
             set_adapters(place.layer, [adapter if a.part == place.part else a for a in others])
 
         def describe() -> list[LocalTensor]:
-            return [
-                t for t in tensors_of(self._model) if not self._arrays.keys().isdisjoint(t.names)
-            ]
+            return [t for t in tensors_of(self._model) if self._arrays.keys() & t.names]
 
         loading.load(self._arrays, loading.LoadRequest(describe, transpose=False))
 
@@ -240,11 +239,8 @@ def _require_fit(place: Site, module: Module) -> None:
 def _joined(site: Site, found: list[tuple[Site, Module]]) -> list[tuple[Site, Module]]:
     """Parts that share their first factor are one adapter, which `save` has taken apart."""
     modules = [module for place, module in found if place.part]
-    if (
-        not modules
-        or len(modules) < len(site.parts)
-        or any(a.part for a in adapters_of(site.layer))
-    ):
+    has_parts = any(adapter.part for adapter in adapters_of(site.layer))
+    if not modules or len(modules) < len(site.parts) or has_parts:
         return found
     first = modules[0]
     if any(m.scale != first.scale or not np.array_equal(m.down, first.down) for m in modules):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import paddle
@@ -46,7 +47,7 @@ def merge(model: nn.Layer) -> nn.Layer:
     adapted = [layer for layer in layers if adapters_of(layer)]
     if not adapted and current_mesh().size(PIPELINE) == 1:
         raise UsageError("The model has no adapter to merge. Call lora.attach or lora.load first.")
-    holders = attaching.holders(model)
+    holders = Counter(id(p) for layer in layers for p in parameter_table(layer).values())
     for layer in adapted:
         if lazy.is_lazy(layer.weight):
             raise UsageError(f"{layers[layer]} has no weight yet. Load the model before merging.")

@@ -48,7 +48,6 @@ _VALUES: dict[str, tuple[Any, ...]] = {
 }
 # The further copies that peft stores of a table in `modules_to_save`, once tokens were added.
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
-_GPT2_WEIGHT = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
 
 @dataclass
@@ -85,11 +84,6 @@ class Folder:
     trainable: set[str]
     dropout: float
     are_upright: bool
-
-
-def may_be_upright(name: str) -> bool:
-    """Whether transformers keeps a linear layer's weight of this name as `[in, out]` in GPT-2."""
-    return _GPT2_WEIGHT.search(name) is not None
 
 
 def read(path: Path) -> Folder:
@@ -182,13 +176,10 @@ def write(
         "rank_pattern": {f"^{re.escape(m.name)}": m.rank for m in modules if m.rank != rank},
         "alpha_pattern": {f"^{re.escape(m.name)}": m.alpha for m in modules if m.alpha != alpha},
     }
-    arrays = {
-        _PREFIX + module.name + ending: factor.T
-        for module in modules
-        for ending, factor in zip(
-            _ENDINGS[module.is_embedding], (module.down, module.up), strict=True
-        )
-    }
+    arrays: dict[str, np.ndarray] = {}
+    for module in modules:
+        first, second = (_PREFIX + module.name + end for end in _ENDINGS[module.is_embedding])
+        arrays |= {first: module.down.T, second: module.up.T}
     arrays |= {_PREFIX + name: array for name, array in others.items()}
     listing = [(name, array.dtype.name, array.shape) for name, array in arrays.items()]
     with os_errors(f"write {path}"), replacing_files(path) as staging:

@@ -82,7 +82,7 @@ def save(
 
     with temporary_checkpoint("lora.save", path, describe) as source:
         reports = job.together("the survey of lora.save", lambda: survey)
-        job.together("the end of lora.save", lambda: None if job.rank else write(source, reports))
+        job.on_first_rank("the end of lora.save", lambda: write(source, reports))
 
 
 def _others(model: nn.Layer, tensors: list[LocalTensor]) -> list[LocalTensor]:

@@ -43,9 +43,8 @@ def track(model: nn.Layer) -> None:
         history.checksums = {leaf: _checksum(state) for leaf, state in _states(layer).items()}
         for leaf, parameter in parameter_table(layer).items():
             if parameter is not None and encoding_of(parameter) is None:
-                history.changed.update(
-                    [leaf] * (gradient_of(parameter, skips_sparse=True) is not None)
-                )
+                if gradient_of(parameter, skips_sparse=True) is not None:
+                    history.changed.add(leaf)
                 after_gradient(parameter, functools.partial(history.changed.add, leaf))
 
 

@@ -69,8 +69,8 @@ def quantize(model: nn.Layer, kind: str, *, skip: str | Iterable[str] = ()) -> n
     return model
 
 
-def _chosen(named: Iterable[tuple[str, nn.Layer]], skip: list[str]) -> dict[nn.Layer, str]:
-    named, kept = list(named), set()
+def _chosen(named: list[tuple[str, nn.Layer]], skip: list[str]) -> dict[nn.Layer, str]:
+    kept: set[int] = set()
     for pattern in skip:
         matching = [layer for name, layer in named if fnmatch.fnmatchcase(name, pattern)]
         if not matching:

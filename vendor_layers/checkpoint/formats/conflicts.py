@@ -49,11 +49,10 @@ def _files_of(folder: Path, entry: str) -> list[str]:
     if not entry.endswith(huggingface.INDEX_ENDING):
         return [entry]
     try:
-        return [
-            name for name in huggingface.read_index(folder / entry)[1] if (folder / name).exists()
-        ]
+        _, shards = huggingface.read_index(folder / entry)
     except CheckpointError:
         return [entry]
+    return [name for name in shards if (folder / name).exists()]
 
 
 def clash(contents: Contents) -> str | None:

@@ -28,11 +28,8 @@ def _has_our_manifest(folder: Path) -> bool:
 
 def format_of(path: Path) -> str | None:
     if path.is_file():
-        return (
-            PLAIN
-            if path.name.removesuffix(huggingface.INDEX_ENDING).endswith(".safetensors")
-            else None
-        )
+        is_safetensors = path.name.removesuffix(huggingface.INDEX_ENDING).endswith(".safetensors")
+        return PLAIN if is_safetensors else None
     if _has_our_manifest(path):
         return OURS
     if any(path.glob("model_state*.pdparams")):
@@ -45,10 +42,9 @@ def has_safetensors(folder: Path) -> bool:
     names = {entry.name for entry in folder.glob("*")}
     if {huggingface.SINGLE, huggingface.INDEX} & names:
         return True
-    may_name_its_own = huggingface.CONFIG in names and any(
-        n.endswith(".safetensors") for n in names
-    )
-    return may_name_its_own and huggingface.NAMED_WEIGHTS in read_json(folder / huggingface.CONFIG)
+    if huggingface.CONFIG in names and any(name.endswith(".safetensors") for name in names):
+        return huggingface.NAMED_WEIGHTS in read_json(folder / huggingface.CONFIG)
+    return False
 
 
 def detect(path: Path) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from vendor_layers.errors import CheckpointError
@@ -45,8 +44,4 @@ def require_modest(
         if most_values is not None:
             values += sum(map(len, level))
             require(f"the number of values in {name}", values, most_values)
-        level = [item for container in level for item in _members(container)]
-
-
-def _members(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
+        level = [item for c in level for item in (c.values() if isinstance(c, dict) else c)]

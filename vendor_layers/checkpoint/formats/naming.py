@@ -18,6 +18,7 @@ from vendor_layers.errors import CheckpointError, UsageError
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 Transpose = bool | str | Iterable[str] | Mapping[str, bool] | None
+_Shapes = list[tuple[int, ...]]
 
 # A model's own ending for a name, and the one that published files may have instead.
 _OTHER_ENDINGS = {
@@ -68,6 +69,11 @@ def is_head(name: str) -> bool:
 def is_table(name: str) -> bool:
     """Whether it has a row for each token."""
     return is_head(name) or _EMBEDDING.search(name) is not None
+
+
+def may_be_upright(name: str) -> bool:
+    """Whether transformers keeps a linear layer's weight of this name as `[in, out]` in GPT-2."""
+    return _UPRIGHT_LAYER.search(name) is not None
 
 
 def is_computed(name: str) -> bool:
@@ -141,6 +147,14 @@ def _spellings(name: str) -> list[str]:
     return [name, *others, *[mixtrals] * (mixtrals != name)]
 
 
+def _published_names(need: TensorRequest) -> list[str]:
+    """Every name under which a published folder may hold the tensor, or a part of it."""
+    ways = experts.spellings(need.names[0], need.layout)
+    names = [*need.names, *(name for way in ways for parts in way for name in parts)]
+    fused = [part for name in need.names for part in huggingface.parts_of(name)]
+    return [form for name in names for form in _spellings(name)] + fused
+
+
 def _rules(transpose: Transpose) -> dict[str, bool]:
     if transpose is None or isinstance(transpose, bool):
         return {}
@@ -174,25 +188,15 @@ class Naming:
         self.rules = _rules(transpose)
         self.used: set[str] = set()
         self.ruled: set[str] = set()
-        names = [name for need in needs for name in need.names] * self._is_published
-        wanted = [
-            form for name in names for form in (*_spellings(name), *huggingface.parts_of(name))
-        ]
-        for need in needs if self._is_published else ():
-            ways = experts.spellings(need.names[0], need.layout)
-            names = [name for way in ways for parts in way for name in parts]
-            wanted += [form for name in names for form in _spellings(name)]
+        wanted = [n for need in needs for n in _published_names(need)] if self._is_published else []
         self._prefixed = with_base_prefix(self._known, wanted)
         self._are_upright = self._upright_layers(needs)
         found = {name: self._prefixed(name) for name in wanted}
         added = {new.removesuffix(name) for name, new in found.items() if new in self._known}
         prefix = added.pop() if len(added) == 1 else ""
         is_bare = prefix.endswith(".") and not any(name.startswith(prefix) for name in wanted)
-        self._outside_base = {
-            stored
-            for name, stored in self._known.items()
-            if is_bare and not name.startswith(prefix)
-        }
+        outside = {stored for name, stored in self._known.items() if not name.startswith(prefix)}
+        self._outside_base = outside if is_bare else set()
 
     def is_task_head(self, name: str) -> bool:
         """Whether a stored tensor lies outside the base model, and the model is only that.
@@ -251,9 +255,7 @@ class Naming:
                 f"declare {len(parts)} fused parts. Build it with output_sizes."
             )
         shapes = [layout_of(part).shape for part in parts]
-        expected: list[tuple[int, ...]] = [
-            (need.layout.shape[0], size) for size in need.layout.parts
-        ]
+        expected: _Shapes = [(need.layout.shape[0], size) for size in need.layout.parts]
         is_transposed = self._orientation(need, parts[0], shapes, expected)
         axis = 0 if is_transposed else len(need.layout.shape) - 1
         return Source(huggingface.fuse(name, parts, axis), tuple(parts), is_transposed)
@@ -284,7 +286,7 @@ class Naming:
         votes = set()
         for need in needs:
             stored = self._find(need.names[0]) if need.is_linear else None
-            if stored and _UPRIGHT_LAYER.search(stored.name) and len({*need.layout.shape}) == 2:
+            if stored and may_be_upright(stored.name) and len({*need.layout.shape}) == 2:
                 votes.add(stored.layout.shape == need.layout.shape)
         model_type = self._contents.config.get("model_type")
         if model_type in _UPRIGHT_TYPES:
@@ -292,19 +294,13 @@ class Naming:
         return votes.pop() if len(votes) == 1 else False if model_type else None
 
     def _is_transposed(self, need: TensorRequest, stored: Stored) -> bool:
+        shape = layout_of(stored).shape
         if self._is_published and experts.is_stack(need.names[0], need.layout):
-            matrix = TensorRequest(need.names, Layout(need.layout.shape[1:]), True)
-            return self._orientation(
-                matrix, stored, [stored.layout.shape[1:]], [matrix.layout.shape]
-            )
-        return self._orientation(need, stored, [layout_of(stored).shape], [need.layout.shape])
+            need, shape = TensorRequest(need.names, Layout(need.layout.shape[1:]), True), shape[1:]
+        return self._orientation(need, stored, [shape], [need.layout.shape])
 
     def _orientation(
-        self,
-        need: TensorRequest,
-        stored: Stored,
-        shapes: list[tuple[int, ...]],
-        expected: list[tuple[int, ...]],
+        self, need: TensorRequest, stored: Stored, shapes: _Shapes, expected: _Shapes
     ) -> bool:
         names = [*need.names, stored.name]
         for pattern, answer in self.rules.items():
@@ -314,7 +310,7 @@ class Naming:
         if need.is_linear is False or len(need.layout.shape) != 2:
             return False
         said = self._contents.from_torch
-        if said and _UPRIGHT_LAYER.search(stored.name):
+        if said and may_be_upright(stored.name):
             said = None if self._are_upright is None else not self._are_upright
         said = said if self._for_linear is None else self._for_linear
         if said is False or (said and need.is_linear):

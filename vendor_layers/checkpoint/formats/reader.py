@@ -74,6 +74,11 @@ class Reader:
             raise CheckpointError(f"{path} has been altered: its header differs. {_RESTORE}")
         return header
 
+    def check_files(self, *sections: str) -> None:
+        for name, file in self.contents.files.items():
+            if file.section in sections:
+                self.check_file(name)
+
     def read_piece(self, stored: Stored, piece: Piece, into: memoryview | None = None) -> None:
         """Check a whole piece, and keep its bytes if there is somewhere to put them."""
         if piece.mean_of and into is not None:

@@ -105,11 +105,6 @@ class Stored:
         return list({id(copy): copy for copy in self.copies.by_rank.values()}.values())
 
     @property
-    def splits(self) -> tuple[Shard, ...]:
-        first = () if self.layout.axis is None else (Shard(self.layout, self.degree, 0, self.over),)
-        return (*first, *self.further)
-
-    @property
     def itemsize(self) -> int:
         return STORAGE[self.dtype].itemsize
 
@@ -193,6 +188,11 @@ class Contents:
         for section in SECTIONS:
             for stored in self.tensors[section].values():
                 yield section, stored
+
+    def runs(self) -> Iterator[tuple[Stored, Piece]]:
+        """Every stretch of bytes in its files, with the copy that it belongs to."""
+        for stored in (copy for _, found in self for copy in found.every_copy):
+            yield from ((stored, run) for piece in stored.pieces for run in piece.runs)
 
 
 def some(names: list[str], limit: int = 5) -> str:

@@ -153,7 +153,7 @@ class Transaction:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        folder = self._folder
+        folder, shards = self._folder, self._folder / self.shards
         with os_errors(f"save to {folder}", UNCHANGED):
             new = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
@@ -163,18 +163,16 @@ class Transaction:
                 self._previous = _current_files(folder)
                 _remove_shards(folder, self._previous)  # those of saves that were killed
                 self._earlier_sets = conflicts.sets_in(folder, self._previous)
-                (folder / self.shards).mkdir()
+                shards.mkdir()
                 try:
                     if self._previous or self._earlier_sets:
-                        self._privacy.enter_context(
-                            permissions.private_while_filled(folder / self.shards)
-                        )
+                        self._privacy.enter_context(permissions.private_while_filled(shards))
                     yield
                 except BaseException:
                     # The manifest on disk decides, since an interrupt can follow the rename.
                     with suppress(CheckpointError):
                         if not any(n.startswith(self.shards) for n in _current_files(folder)):
-                            shutil.rmtree(folder / self.shards, ignore_errors=True)
+                            shutil.rmtree(shards, ignore_errors=True)
                     raise
 
     def commit(self, contents: Contents) -> list[str]:
@@ -202,8 +200,7 @@ class Transaction:
         earlier = [self._folder / name for name in (*sorted(self._previous), *others)]
         namesakes = {path.name: path for path in (*earlier, self._folder / manifest.NAME)}
         for file in shards.iterdir():
-            permissions.inherit(
-                file, [namesakes.get(file.name, self._folder / file.name), *earlier]
-            )
+            namesake = namesakes.get(file.name, self._folder / file.name)
+            permissions.inherit(file, [namesake, *earlier])
         self._privacy.close()
         permissions.inherit(shards, (p.parent for p in earlier if is_shard_folder(p.parent.name)))

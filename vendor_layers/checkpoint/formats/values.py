@@ -63,9 +63,8 @@ class Values:
 
     def _check_codes(self, kind: str) -> None:
         shape = list((self.layout.shape)[:: -1 if self._row_axis else 1])
-        if len(shape) == 2 and self._packed_axis in (
-            (0, 1) if kind == quant_formats.NF4 else (None,)
-        ):
+        packable = (0, 1) if kind == quant_formats.NF4 else (None,)
+        if len(shape) == 2 and self._packed_axis in packable:
             scales = "float32", (shape[0], quant_formats.scales_in_a_row(kind, shape[1]))
             if self._packed_axis is not None:
                 shape[self._packed_axis] = (shape[self._packed_axis] + 1) // 2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,17 +54,15 @@ def as_stored(
             "transposed": encoding.is_transposed,
             "tensors": {"scales": names[id(encoding.scales)]},
         }
-        if encoding.kind != quant_formats.NF4:
-            stored.append(LocalTensor(local.names, local.tensor, shard, local.is_linear_weight))
-            continue
-        axis = described["packed_axis"] = int(shard.layout.axis != 1)
-        shape = list(shard.layout.shape)
-        shape[axis] = (shape[axis] + 1) // 2
-        layout = dataclasses.replace(shard.layout, shape=tuple(shape))
-        packed = Shard(layout, shard.degree, shard.rank)
-        stored.append(
-            _Packed(local.names, local.tensor, packed, local.is_linear_weight, width=shard.shape[1])
-        )
+        codes = LocalTensor(local.names, local.tensor, shard)
+        if encoding.kind == quant_formats.NF4:
+            axis = described["packed_axis"] = int(shard.layout.axis != 1)
+            shape = list(shard.layout.shape)
+            shape[axis] = (shape[axis] + 1) // 2
+            layout = dataclasses.replace(shard.layout, shape=tuple(shape))
+            packed = Shard(layout, shard.degree, shard.rank)
+            codes = _Packed(local.names, local.tensor, packed, width=shard.shape[1])
+        stored.append(codes)
     return stored, encodings
 
 
@@ -73,23 +70,17 @@ def adapted_layers(tensors: Sequence[LocalTensor]) -> list[dict[str, Any]]:
     """An entry for each adapter, under each name of its layer."""
     found = []
     for local in tensors:
-        for name in local.names if local.adapter else ():
-            assert local.adapter is not None
-            layer = name.removesuffix(local.adapter.down)
-            names = {"weight": "weight", "down": local.adapter.down, "up": local.adapter.up}
-            found.append(
-                {role: layer + leaf for role, leaf in names.items()}
-                | {"scale": local.adapter.scale, "start": local.adapter.start}
-            )
+        if adapter := local.adapter:
+            leaves = {"weight": "weight", "down": adapter.down, "up": adapter.up}
+            for layer in (name.removesuffix(adapter.down) for name in local.names):
+                names = {role: layer + leaf for role, leaf in leaves.items()}
+                found.append(names | {"scale": adapter.scale, "start": adapter.start})
     return found
 
 
 def trained_names(tensors: Sequence[LocalTensor]) -> list[str]:
     """Of what `lora.save` must write beside the adapters, after a later load."""
-    is_trained = (
-        not local.tensor.stop_gradient or hasattr(local.tensor, TRAINED) for local in tensors
-    )
-    return [local.name for local in itertools.compress(tensors, is_trained)]
+    return [t.name for t in tensors if not t.tensor.stop_gradient or hasattr(t.tensor, TRAINED)]
 
 
 def mark_trained(contents: Contents, tensors: Sequence[LocalTensor]) -> None:

@@ -48,6 +48,10 @@ class Coordinator:
                 raise CheckpointError(f"On rank {rank}: {reply['error']}")
         return [reply["result"] for reply in replies]
 
+    def on_first_rank(self, activity: str, step: Callable[[], Any]) -> Any:
+        """As `together`, but only the first rank runs `step`, and all get its result."""
+        return self.together(activity, lambda: None if self.rank else step())[0]
+
     def _exchange(self, activity: str, message: dict[str, Any]) -> list[dict[str, Any]]:
         mine = message | {"activity": activity}
         replies = mailboxes.exchange(all_ranks(), "checkpoint", mine, activity)

@@ -30,9 +30,7 @@ def export(path: object, model: Any, options: ExportOptions, progress: bool) -> 
         closing(_steps(source, as_path(path), options, progress)) as steps,
     ):
         coordinator = Coordinator()
-        while coordinator.together(_ACTIVITY, lambda: coordinator.rank == 0 and next(steps, False))[
-            0
-        ]:
+        while coordinator.on_first_rank(_ACTIVITY, lambda: next(steps, False)):
             pass
 
 
@@ -41,9 +39,7 @@ def _describe(path: object, model: Any, like: Path) -> list[LocalTensor]:
     read_template(like)
     check_destination(like, as_path(path), force=True)
     tensors = tensors_of(model)
-    if fused := [
-        local.name for local in tensors if local.has_unknown_parts and local.shard.is_split
-    ]:
+    if fused := [local.name for local in tensors if local.fits_one_degree]:
         raise CheckpointError(f"{fused[0]} is a fused layer of unknown parts. {DECLARE_PARTS}")
     return tensors
 

@@ -71,9 +71,7 @@ def combine(
         versions: dict[Any, Version] = {}
         for ((dtype, splits), _), holders in groups.items():
             for replica in _replicas(holders):
-                new = Version(
-                    dtype, splits, {holder.run: holder.rank for holder in reversed(replica)}
-                )
+                new = Version(dtype, splits, {h.run: h.rank for h in reversed(replica)})
                 _require_complete(name, new)
                 version = versions.setdefault((dtype, splits, _checksums(replica, dtype)), new)
                 version.ranks.update(holder.rank for holder in replica)
@@ -126,9 +124,8 @@ def _require_complete(name: str, version: Version) -> None:
     for rank, start, stop in sorted(version.writers):
         reached[rank] = stop if start == reached[rank] else -1
     for rank, count in enumerate(reached):
-        if count != math.prod(
-            Piece.of(first.layout, first.degree, rank, "", further=further).shape
-        ):
+        piece = Piece.of(first.layout, first.degree, rank, "", further=further)
+        if count != math.prod(piece.shape):
             raise CheckpointError(
                 f"The running ranks do not hold all of {name}, as {version.dtype} "
                 f"{list(first.layout.shape)}: shard {rank} of {len(reached)} is incomplete. Save "

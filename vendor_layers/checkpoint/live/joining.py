@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,13 +16,11 @@ from vendor_layers.checkpoint.formats.permissions import PRIVATE
 from vendor_layers.checkpoint.live import saving
 from vendor_layers.checkpoint.live.background import finish_earlier
 from vendor_layers.checkpoint.live.coordinator import Coordinator
-from vendor_layers.checkpoint.live.model import LocalTensor
+from vendor_layers.checkpoint.live.model import Describe
 
 
 @contextmanager
-def temporary_checkpoint(
-    activity: str, beside: object, describe: Callable[[], list[LocalTensor]]
-) -> Iterator[Path]:
+def temporary_checkpoint(activity: str, beside: object, describe: Describe) -> Iterator[Path]:
     finish_earlier()
     coordinator = Coordinator()
 
@@ -36,9 +34,7 @@ def temporary_checkpoint(
 
     folder = Path(coordinator.together(activity, name)[0])
     try:
-        coordinator.together(
-            f"the start of {activity}", lambda: None if coordinator.rank else make()
-        )
+        coordinator.on_first_rank(f"the start of {activity}", make)
         saving.save(folder, describe)
         yield folder
     finally:

@@ -27,12 +27,12 @@ from vendor_layers.checkpoint.formats.naming import (
     require_ruled,
 )
 from vendor_layers.checkpoint.formats.reader import Reader
-from vendor_layers.checkpoint.formats.stored import MASTER, Stored, some
+from vendor_layers.checkpoint.formats.stored import MASTER, SECTIONS, Stored, some
 from vendor_layers.checkpoint.formats.values import Values
 from vendor_layers.checkpoint.live import changes, state_dicts, streams
 from vendor_layers.checkpoint.live.background import finish_earlier
 from vendor_layers.checkpoint.live.coordinator import Coordinator
-from vendor_layers.checkpoint.live.model import LocalTensor
+from vendor_layers.checkpoint.live.model import Describe, LocalTensor
 from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, require_scaler
 from vendor_layers.checkpoint.live.staging import Staged
 from vendor_layers.core.layout import Shard
@@ -49,7 +49,7 @@ from vendor_layers.training import stage_copies
 class LoadRequest:
     """The arguments of `checkpoint.load`. `describe` gives the model's tensors."""
 
-    describe: Callable[[], list[LocalTensor]]
+    describe: Describe
     optimizer: Any = None
     scaler: Any = None
     restore_random: bool | None = None
@@ -145,7 +145,8 @@ class _CheckpointLoad:
         sources = {need.names[0]: naming.sources(need) for need in needs}
         missing = [local for local in tensors if not sources[local.name]]
         unused = sorted(set(contents.tensors["model"]) - naming.used)
-        if missing and (request.strict or (len(missing) == len(tensors) and self._is_one_stage)):
+        found = [local for local in tensors if sources[local.name]]
+        if missing and (request.strict or (not found and self._coordinator.axes[PIPELINE] == 1)):
             raise CheckpointError(
                 f"{path} has no tensor for {some([local.name for local in missing])}. Build the "
                 "model that was saved, or pass rename= or strict=False."
@@ -154,16 +155,13 @@ class _CheckpointLoad:
         self._last_steps += [local.tensor.initialize for local in missing if is_lazy(local.tensor)]
         changes.require_same_scales(contents, tensors)
         self._last_steps.append(lambda: changes.mark_trained(contents, tensors))
-        self._loaded = [local.tensor for local in tensors if sources[local.name]]
-        for local in (local for local in tensors if sources[local.name]):
+        self._loaded = [local.tensor for local in found]
+        for local in found:
             self._allow_for_unknown_parts(local, sources[local.name][0].stored)
         if request.optimizer is not None:
             self._open_optimizer(everything)
-        sections = ("model", "optimizer") if self._optimizer else ("model",)
-        for name, file in contents.files.items():
-            if file.section in sections:
-                self._reader.check_file(name)
-        for local in (local for local in tensors if sources[local.name]):
+        self._reader.check_files(*(SECTIONS if self._optimizer else ["model"]))
+        for local in found:
             first, *others = sources[local.name]
             staged = self._stage(local, first)
             for other in others:
@@ -184,14 +182,10 @@ class _CheckpointLoad:
 
     def _choose_copies(self, tensors: list[LocalTensor]) -> None:
         """Where no copy fits, the tensor stays as it is, and is refused only if it is read."""
-        contents, locals_by_name = (
-            self._contents,
-            {name: local for local in tensors for name in local.names},
-        )
+        contents, by_name = self._contents, {n: local for local in tensors for n in local.names}
         for section, stored in [entry for entry in contents if entry[1].copies]:
-            local = locals_by_name.get(
-                stored.name if section == "model" else stored.name.rpartition("/")[0]
-            )
+            owner = stored.name if section == "model" else stored.name.rpartition("/")[0]
+            local = by_name.get(owner)
             uses = stage_copies.uses_of(local.tensor) if local else ()
             position = copies.Position(self._coordinator.axes, self._coordinator.place, uses)
             with suppress(CheckpointError):
@@ -200,20 +194,14 @@ class _CheckpointLoad:
                 elif section == "optimizer":
                     del contents.tensors[section][stored.name]
             if local and uses and stored.copies and section == "model":
-                stages = {
-                    place[PIPELINE] for place, _ in copies.holders(contents, stored, position)
-                }
-                is_trained = not stages.isdisjoint(stored.copies.trained)
+                holders = copies.holders(contents, stored, position)
+                is_trained = any(place[PIPELINE] in stored.copies.trained for place, _ in holders)
                 mark = functools.partial(stage_copies.mark_trained, local.tensor, is_trained)
                 self._last_steps.append(mark)
 
     def _setting(self, key: str) -> Any:
         position = copies.Position(self._coordinator.axes, self._coordinator.place)
         return copies.setting(self._contents, key, position, self._request.first_copy)
-
-    @property
-    def _is_one_stage(self) -> bool:
-        return self._coordinator.axes[PIPELINE] == 1
 
     def _allow_for_unknown_parts(self, local: LocalTensor, stored: Stored) -> None:
         """Shards that were saved without their fused parts go back to the same ranks unchanged."""
@@ -255,13 +243,10 @@ class _CheckpointLoad:
         for name, stored in self._contents.tensors["optimizer"].items():
             owner, _, slot = name.rpartition("/")
             by_parameter[owner][slot] = stored
-        saved = {
-            local.name: next(
-                filter(None, (by_parameter[s.stored.name] for s in sources.get(local.name, ()))), {}
-            )
-            for local in tensors
-        }
+        saved: dict[str, dict[str, Stored]] = {}
         for local in tensors:
+            states = (by_parameter[source.stored.name] for source in sources.get(local.name, ()))
+            saved[local.name] = next(filter(None, states), {})
             # A run that had master weights resumes in float32 from them, not from their rounding.
             if MASTER in saved[local.name] and local.dtype in ("float32", "float64"):
                 self._stage(local, saved[local.name][MASTER])
@@ -319,10 +304,8 @@ class _CheckpointLoad:
     @property
     def _has_adapter(self) -> bool:
         """Whether transformers would add one to these weights."""
-        is_published = (
-            self._contents.format == huggingface.FORMAT and self._contents.entry is not None
-        )
-        return is_published and (self._path / weight_sets.ADAPTER_CONFIG).is_file()
+        is_folder = self._contents.format == huggingface.FORMAT and self._contents.entry is not None
+        return is_folder and (self._path / weight_sets.ADAPTER_CONFIG).is_file()
 
     def _require_nothing_dropped(self, unused: set[str]) -> None:
         changes.require_adapters_used(self._contents, unused)

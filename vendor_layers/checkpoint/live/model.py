@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,6 +82,10 @@ class LocalTensor:
         return self.shard.shape if self.window is None else (self.window[1] - self.window[0],)
 
     @property
+    def fits_one_degree(self) -> bool:
+        return self.has_unknown_parts and self.shard.is_split
+
+    @property
     def name(self) -> str:
         return self.names[0]
 
@@ -120,6 +124,9 @@ class LocalTensor:
             self.tensor.copy_(paddle.to_tensor(array).view(self.tensor.dtype), True)
         else:
             self.tensor.set_value(array)
+
+
+Describe = Callable[[], list[LocalTensor]]  # it runs where every rank hears of its faults
 
 
 def tensors_of(model: nn.Layer) -> list[LocalTensor]:

@@ -22,10 +22,12 @@ from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
 from vendor_layers.paddle_internals.optimizer_state import OptimizerState
 
 
-def _slices(
-    runs: dict[str, tuple[Tensor, int, int]], model: Sequence[LocalTensor]
+def _parameters_by_id(
+    state: OptimizerState, model: Sequence[LocalTensor]
 ) -> dict[int, LocalTensor | None]:
-    """Each run of `split_param` by its id, or None where this rank has none of that parameter."""
+    """Under `split_param` they are runs, and None where this rank has none of that parameter."""
+    if (runs := state.flattened_runs()) is None:
+        return {id(local.tensor): local for local in model}
     found: dict[int, LocalTensor | None] = {}
     for local in model:
         if local.tensor.name in runs:
@@ -43,10 +45,7 @@ class LiveOptimizer:
 
     def __init__(self, optimizer: Any, model: Sequence[LocalTensor]) -> None:
         self._state = OptimizerState(optimizer)
-        runs = self._state.flattened_runs()
-        known = (
-            {id(local.tensor): local for local in model} if runs is None else _slices(runs, model)
-        )
+        known = _parameters_by_id(self._state, model)
         self.parameters: list[LocalTensor] = []
         for parameter in self._state.parameters:
             if id(parameter) not in known:
@@ -120,9 +119,7 @@ class LiveOptimizer:
             # LinearWarmup says this of its own inner schedule, and then does restore it.
             warnings.filterwarnings("ignore", "There are some unused values in state_dict")
             rate, state = self._state.learning_rate, stored["learning_rate"]
-            if isinstance(
-                rate, CosineAnnealingWarmRestarts
-            ):  # its state omits its place in a cycle
+            if isinstance(rate, CosineAnnealingWarmRestarts):  # its state omits its cycle
                 rate.step(state["last_epoch"])
             rate.set_state_dict(state)
 

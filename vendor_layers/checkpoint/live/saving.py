@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,7 +29,7 @@ from vendor_layers.checkpoint.live import changes, streams
 from vendor_layers.checkpoint.live.background import PendingSave, finish_earlier
 from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.checkpoint.live.inventory import Entry, Version, combine
-from vendor_layers.checkpoint.live.model import DECLARE_PARTS, LocalTensor, shared_uses
+from vendor_layers.checkpoint.live.model import DECLARE_PARTS, Describe, LocalTensor, shared_uses
 from vendor_layers.checkpoint.live.optimizer import LiveOptimizer, has_share, require_scaler
 from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mesh import random
@@ -38,13 +39,13 @@ from vendor_layers.tensors.deferred import pending_checks
 
 def save(
     path: object,
-    describe: Callable[[], list[LocalTensor]],
+    describe: Describe,
     optimizer: Any = None,
     scaler: Any = None,
     extra: Any = None,
     wait: bool = True,
 ) -> PendingSave | None:
-    """`describe` gives the model's tensors. It runs where every rank hears of its faults."""
+    """`describe` gives the model's tensors."""
     finish_earlier()
     coordinator = Coordinator()
     saving = _Saving(coordinator)
@@ -60,7 +61,7 @@ def save(
     def finish() -> None:
         with transaction:
             written = coordinator.together(f"the writing of {label}", saving.write)
-            coordinator.together(f"the end of {label}", lambda: saving.commit(written))
+            coordinator.on_first_rank(f"the end of {label}", lambda: saving.commit(written))
 
     if not wait:
         return PendingSave(finish)
@@ -99,29 +100,20 @@ class _Saving:
         self._coordinator = coordinator
 
     def survey(
-        self,
-        path: object,
-        describe: Callable[[], list[LocalTensor]],
-        optimizer: Any,
-        scaler: Any,
-        extra: Any,
+        self, path: object, describe: Describe, optimizer: Any, scaler: Any, extra: Any
     ) -> dict[str, Any]:
         pending_checks.settle()  # an update by hand may have put a wrong id's NaN in the weights
         self._folder: Path = as_path(path).absolute()  # the script may move while we write
         self._transaction = Transaction(self._folder)
         tensors = describe()
-        if fused := [
-            local.name for local in tensors if local.has_unknown_parts and local.shard.is_split
-        ]:
+        if fused := [local.name for local in tensors if local.fits_one_degree]:
             message = f"{fused[0]} is a fused layer, and is right only at this tensor degree."
             warnings.warn(f"{message} {DECLARE_PARTS}", stacklevel=2)
         live_optimizer = None if optimizer is None else LiveOptimizer(optimizer, tensors)
         updated = live_optimizer.parameters if live_optimizer else []
         stored, encodings = changes.as_stored(tensors)
-        self._mine = {
-            "model": stored,
-            "optimizer": live_optimizer.state() if live_optimizer else [],
-        }
+        state = live_optimizer.state() if live_optimizer else []
+        self._mine = [("model", t) for t in stored] + [("optimizer", t) for t in state]
         self._own_file = rank_files.encode(random.exported_streams(), extra)
         own = json.loads(self._own_file)
         mesh = current_mesh()
@@ -143,11 +135,7 @@ class _Saving:
             "optimizer": live_optimizer.settings() if live_optimizer else None,
             "updated": [p.name for p in updated if has_share(p)],
             "shared": shared_uses(tensors),
-            "tensors": [
-                self._line(section, local)
-                for section, locals_by_name in self._mine.items()
-                for local in locals_by_name
-            ],
+            "tensors": [self._line(section, local) for section, local in self._mine],
         }
 
     def _line(self, section: str, local: LocalTensor) -> tuple[Any, ...]:
@@ -165,18 +153,12 @@ class _Saving:
         self._first, self._reports = reports[0], reports
         self._entries, self._aliases = combine(reports)
         self._ranks = [(report["place"], report["digests"]) for report in reports]
-        if self._coordinator.rank == 0:
+        if (rank := self._coordinator.rank) == 0:
             stack.enter_context(self._transaction.open())
-        self._tasks = {
-            section: [
-                _WriteTask.of(local, copies)
-                for local in locals_by_name
-                if self._entries[section, local.name].is_written_by(
-                    self._coordinator.rank, local.place
-                )
-            ]
-            for section, locals_by_name in self._mine.items()
-        }
+        self._tasks: dict[str, list[_WriteTask]] = defaultdict(list)
+        for section, local in self._mine:
+            if self._entries[section, local.name].is_written_by(rank, local.place):
+                self._tasks[section].append(_WriteTask.of(local, copies))
         del self._mine
 
     def write(self) -> dict[str, Any]:
@@ -187,10 +169,8 @@ class _Saving:
                 "same path, on a file system that they share."
             )
         files, pieces = {}, []
-        while self._tasks:
-            mine = self._tasks.pop(section := next(iter(self._tasks)))
-            if not mine:
-                continue
+        for section in list(self._tasks):
+            mine = self._tasks.pop(section)
             name = f"{shards}/{section}-rank{rank:05d}.safetensors"
             listing = [(task.name, task.dtype, task.shape) for task in mine]
             with (
@@ -209,8 +189,6 @@ class _Saving:
         return {"files": files, "pieces": pieces}
 
     def commit(self, written: Sequence[dict[str, Any]]) -> None:
-        if self._coordinator.rank:
-            return
         ranks = [
             {"place": place, "file": _own_name(self._first["shards"], rank)}
             for rank, (place, _) in enumerate(self._ranks)
@@ -218,7 +196,7 @@ class _Saving:
         for key in manifest.SETTINGS:
             if len({json.dumps(report[key]) for report in self._reports}) > 1:
                 ranks = [rank | {key: r[key]} for rank, r in zip(ranks, self._reports, strict=True)]
-        coordinator = {"axes": self._coordinator.axes, "device": self._device, "ranks": ranks}
+        job = {"axes": self._coordinator.axes, "device": self._device, "ranks": ranks}
         contents = Contents(
             self._folder,
             manifest.FORMAT,
@@ -226,7 +204,7 @@ class _Saving:
             aliases=self._aliases,
             optimizer=self._first["optimizer"],
             scaler=self._first["scaler"],
-            job=coordinator | {"varies": streams.varying_axes(self._ranks)},
+            job=job | {"varies": streams.varying_axes(self._ranks)},
         )
         self._pieces: dict[tuple[str, str, int], dict[str, Any]] = {}
         for rank, report in enumerate(written):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +40,7 @@ class Staged:
             )
         if local.encoding is not None:  # codes that are decoded and encoded again stay the same
             axis = int(local.encoding.is_transposed != source.is_transposed)
-            lines: Callable[[int, int], np.ndarray] = functools.partial(values.lines, axis)
+            lines = functools.partial(values.lines, axis)
             return cls(local, local.encoding.encode(lines), local.dtype)
         if source.is_transposed:
             array = values.shard(local.shard.transposed).swapaxes(-1, -2)

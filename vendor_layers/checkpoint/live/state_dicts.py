@@ -33,9 +33,8 @@ class StateReader(Reader):
             layout, dtype = Layout(tuple(value.shape)), _dtype(value)
             pieces = (Piece.of(layout, 1, 0, name),)
             encoding = None if dtype in STORAGE else {"kind": dtype, "tensors": {}}
-            self.contents.tensors["model"][name] = Stored(
-                name, dtype, layout, 1, pieces, encoding=encoding
-            )
+            stored = Stored(name, dtype, layout, 1, pieces, encoding=encoding)
+            self.contents.tensors["model"][name] = stored
 
     def read(self, stored: Stored, wanted: Shard) -> np.ndarray:
         out = np.empty(wanted.shape, STORAGE[stored.dtype])

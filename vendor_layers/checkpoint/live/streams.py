@@ -7,6 +7,7 @@ so that the run does not draw again what it drew at its start.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import random as python_random
@@ -77,7 +78,7 @@ class Resumption:
     def __init__(self, coordinator: Coordinator, reader: Reader) -> None:
         self._coordinator, self._reader = coordinator, reader
         self._saved = reader.contents.job or {"axes": {}, "varies": {}}
-        self._files: dict[str, dict[str, Any]] = {}
+        self._read = functools.cache(functools.partial(rank_files.read, reader))
         self.notes: list[str] = []
 
     def _resized(self, axes: Sequence[str]) -> str:
@@ -88,12 +89,8 @@ class Resumption:
     def _file(self, axes: Sequence[str]) -> dict[str, Any]:
         """Of the first rank that had this one's place along these axes."""
         for rank in self._saved["ranks"]:
-            if all(
-                rank["place"].get(axis, 0) == self._coordinator.place.get(axis, 0) for axis in axes
-            ):
-                if rank["file"] not in self._files:
-                    self._files[rank["file"]] = rank_files.read(self._reader, rank["file"])
-                return self._files[rank["file"]]
+            if all(rank["place"].get(a, 0) == self._coordinator.place.get(a, 0) for a in axes):
+                return self._read(rank["file"])
         raise CheckpointError(f"{self._reader.contents.folder} lacks the state of this rank.")
 
     def extra(self, must_be_own: bool) -> Any:

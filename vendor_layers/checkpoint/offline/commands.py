@@ -27,7 +27,7 @@ def _detect(path: Path, layout_file: Path | None) -> str:
 
 
 def plan_resharding(
-    path: Path, degree: int, layout_file: Path | None = None, first_copy: bool = False
+    path: Path, degree: int, layout_file: Path | None, first_copy: bool
 ) -> Resharding:
     found = _detect(path, layout_file)
     if found == detection.TRAINER:
@@ -93,11 +93,10 @@ def _problems(contents: Contents) -> list[str]:
             reader.check_file(name)
         except CheckpointError as error:
             problems[name] = str(error)
-    for stored in (copy for _, found in contents for copy in found.every_copy):
-        for piece in (run for held in stored.pieces for run in held.runs):
-            if piece.crc32 is not None and piece.file not in problems:
-                try:
-                    reader.read_piece(stored, piece)
-                except CheckpointError as error:
-                    problems[piece.file] = str(error)
+    for stored, run in contents.runs():
+        if run.crc32 is not None and run.file not in problems:
+            try:
+                reader.read_piece(stored, run)
+            except CheckpointError as error:
+                problems[run.file] = str(error)
     return list(problems.values())

@@ -64,11 +64,10 @@ class _ExportSource:
     span: Range | None = None
     expert: int | None = None
 
-    @classmethod
-    def of_part(cls, weight: MergedWeight, is_transposed: bool, piece: Piece) -> _ExportSource:
+    def part(self, piece: Piece) -> _ExportSource:
         if piece.further:
-            return cls(weight, is_transposed, piece.further[0][1][0], piece.ranges[0][0])
-        return cls(weight, is_transposed, piece.ranges[0])
+            return dataclasses.replace(self, span=piece.further[0][1][0], expert=piece.ranges[0][0])
+        return dataclasses.replace(self, span=piece.ranges[0])
 
     def read(self, reader: Reader) -> np.ndarray:
         if self.expert is None:
@@ -104,9 +103,7 @@ class Export:
         self._options, self._like = options, read_template(options.like)
         copies.keep_one(source, ["model"], options.first_copy)
         self._ours, self._theirs = Reader(source), Reader(self._like)
-        for name, file in source.files.items():
-            if file.section == "model":
-                self._ours.check_file(name)
+        self._ours.check_files("model")
         self._config, weights = Configuration(self._like.config), weights_of(source)
         self._resized = self._resize_vocabulary(weights)
         self._tensors = dict(self._like.tensors["model"])
@@ -155,15 +152,14 @@ class Export:
             for source in self._naming.sources(needs[name]):
                 self._naming.require_fit(needs[name], source)
                 placed.add(weight)
+                whole = _ExportSource(weight, source.is_transposed)
                 if source.is_by_tie:
-                    self._by_tie[name] = _ExportSource(weight, source.is_transposed)
+                    self._by_tie[name] = whole
                 elif source.parts == (source.stored,):
-                    self._place(source.stored, _ExportSource(weight, source.is_transposed))
+                    self._place(source.stored, whole)
                 else:
                     for part, piece in zip(source.parts, source.stored.pieces, strict=True):
-                        self._place(
-                            part, _ExportSource.of_part(weight, source.is_transposed, piece)
-                        )
+                        self._place(part, whole.part(piece))
         require_ruled(self._naming.rules, self._naming.ruled)
         if lost := [name for name, weight in weights.items() if weight not in placed]:
             message = f"{options.like} has no place for {some(lost)}"

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def other_entries(folder: Path, is_replaced: Callable[[str], object]) -> list[Pa
 class SafetensorsResharding:
     """Of a checkpoint in our format."""
 
-    def __init__(self, contents: Contents, degree: int, first_copy: bool = False) -> None:
+    def __init__(self, contents: Contents, degree: int, first_copy: bool) -> None:
         links.require_inside(contents.folder, [contents.folder / manifest.NAME])
         copies.keep_one(contents, SECTIONS, first_copy)
         self.contents, self._degree = contents, degree
@@ -80,7 +80,8 @@ class SafetensorsResharding:
 
     def _shards(self, section: str, stored: Stored) -> list[tuple[str, Shard]]:
         """Only the split that a 1-D layer has stays. Any other is joined."""
-        kept = [split.layout for split in stored.splits if split.over in (TENSOR, _TENSOR_X)]
+        splits = [(stored.layout, stored.over), *((s.layout, s.over) for s in stored.further)]
+        kept = [cut for cut, over in splits if cut.axis is not None and over in (TENSOR, _TENSOR_X)]
         layout = kept[0] if kept else Layout(stored.layout.shape)
         if self._degree == 1:
             return [(f"{section}.safetensors", Shard(layout))]
@@ -119,15 +120,13 @@ class SafetensorsResharding:
                 )
         result.files = {file: writer.record for file, writer in writers.items()}
         if source.job is not None:  # it goes on describing the job that saved
-            ranks = [self._copy_rank(r, n, result) for n, r in enumerate(source.job["ranks"])]
-            result.job = source.job | {"ranks": ranks}
+            result.job = source.job | {"ranks": []}
+            for number, rank in enumerate(source.job["ranks"]):
+                name = f"rank{number:05d}.json"
+                shutil.copyfile(source.folder / rank["file"], folder / name)
+                result.files[name] = source.files[rank["file"]]
+                result.job["ranks"].append(rank | {"file": name})
         manifest.write(result, folder / manifest.NAME)
-
-    def _copy_rank(self, rank: dict[str, Any], number: int, result: Contents) -> dict[str, Any]:
-        name = f"rank{number:05d}.json"
-        shutil.copyfile(self.contents.folder / rank["file"], result.folder / name)
-        result.files[name] = self.contents.files[rank["file"]]
-        return rank | {"file": name}
 
     def _read(self, stored: Stored, buffer: np.ndarray) -> dict[int, np.ndarray]:
         arrays, start = {}, 0

@@ -24,14 +24,14 @@ from vendor_layers.checkpoint.formats.paddlenlp.trainer import (
 from vendor_layers.checkpoint.formats.safetensors import Writer
 from vendor_layers.checkpoint.formats.stored import TENSOR
 from vendor_layers.checkpoint.offline.resharding import Progress, chunks, other_entries
-from vendor_layers.core.layout import Layout, Shard
+from vendor_layers.core.layout import Shard
 from vendor_layers.errors import CheckpointError
 
 _LINEAR = re.compile(r"((?:column|row)_sequence_parallel_)?linear_\d+(?=\.)")
 
 
 class TrainerResharding:
-    def __init__(self, source: TrainerCheckpoint, degree: int, first_copy: bool = False) -> None:
+    def __init__(self, source: TrainerCheckpoint, degree: int, first_copy: bool) -> None:
         self.contents, self._source, self._degree = source.contents, source, degree
         folder, model = self.contents.folder, self.contents.tensors["model"]
         read = [
@@ -62,13 +62,11 @@ class TrainerResharding:
         }
         if degree == 1:
             self.sizes[huggingface.SINGLE] = sum(stored.nbytes for stored in model.values())
-        self.extras = other_entries(
-            self.contents.folder,
-            lambda n: is_shard_file(n) or n in (huggingface.SINGLE, "config.json"),
-        )
+        rewritten = {huggingface.SINGLE, *(entry.name for entry in read)}
+        self.extras = other_entries(folder, lambda name: name in rewritten)
 
     def _shard(self, held: Held, rank: int) -> Shard:
-        layout: Layout = self._layouts[held.parameter] if held.parameter else held.stored.layout
+        layout = self._layouts[held.parameter] if held.parameter else held.stored.layout
         return Shard(layout, self._degree, rank)
 
     def _size(self, held: Held, rank: int) -> int:
@@ -105,9 +103,8 @@ class TrainerResharding:
             listing = [(h.stored.name, h.stored.dtype, h.stored.layout.shape) for h in model]
             with Writer(folder / huggingface.SINGLE, "model", listing) as writer:
                 for held in model:
-                    writer.write(
-                        held.stored.name, chunks(held.stored, held.arrays, self._shard(held, 0))
-                    )
+                    data = chunks(held.stored, held.arrays, self._shard(held, 0))
+                    writer.write(held.stored.name, data)
                     progress(held.stored.nbytes)
         if source.config:
             config = source.config | {"tensor_parallel_degree": self._degree}

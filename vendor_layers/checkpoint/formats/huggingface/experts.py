@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from vendor_layers.checkpoint.formats.huggingface.folder import misfit
 from vendor_layers.checkpoint.formats.stored import Piece, Stored
 from vendor_layers.core.layout import Layout
-from vendor_layers.errors import CheckpointError
 
 _STACK = re.compile(r"((?:.*\.)?experts)\.(gate_up_proj|down_proj)")
 # The layers that a stack's parts come from: in Qwen2-MoE and most others, and in Mixtral.
@@ -33,16 +33,10 @@ def spellings(name: str, layout: Layout) -> list[list[list[str]]]:
 def stack(name: str, experts: Sequence[Sequence[Stored]], axis: int) -> Stored:
     """Whole matrices, seen as the pieces of a stack. An expert's parts are joined along `axis`."""
     first = experts[0][0]
+    form = first.dtype, first.layout.shape
     for part in (part for parts in experts for part in parts):
-        if (part.dtype, part.layout.shape, part.encoding) != (
-            first.dtype,
-            first.layout.shape,
-            None,
-        ):
-            found = ", ".join(
-                f"{p.name} is {p.dtype} {list(p.layout.shape)}" for p in (first, part)
-            )
-            raise CheckpointError(f"The experts of {name} do not fit together: {found}.")
+        if (part.dtype, part.layout.shape) != form or part.encoding is not None:
+            raise misfit(f"The experts of {name}", (first, part))
     shape, pieces = [len(experts), *first.layout.shape], []
     size = shape[axis]
     for number, parts in enumerate(experts):

@@ -97,13 +97,17 @@ def parts_of(name: str) -> list[str]:
     return [".".join([*path[1:], part, leaf]) for part in FUSED.get(layer, ())]
 
 
+def misfit(what: str, parts: Sequence[Stored]) -> CheckpointError:
+    found = ", ".join(f"{p.name} is {p.dtype} {list(p.layout.shape)}" for p in parts)
+    return CheckpointError(f"{what} do not fit together: {found}.")
+
+
 def fuse(name: str, parts: Sequence[Stored], axis: int) -> Stored:
     """Whole tensors, seen as the pieces of one that joins them along `axis`."""
     shapes = [part.layout.shape for part in parts]
     rests = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
     if len(rests) > 1 or len({part.dtype for part in parts}) > 1 or axis >= len(shapes[0]):
-        found = ", ".join(f"{p.name} is {p.dtype} {list(p.layout.shape)}" for p in parts)
-        raise CheckpointError(f"The parts of {name} do not fit together: {found}.")
+        raise misfit(f"The parts of {name}", parts)
     sizes = tuple(shape[axis] for shape in shapes)
     spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
     pieces = tuple(

@@ -84,16 +84,13 @@ def _entry(stored: Stored) -> dict[str, Any]:
     return describe(stored) | {"pieces": pieces}
 
 
-def _has_copies(contents: Contents) -> bool:
+def write(contents: Contents, path: Path) -> None:
     ranks = contents.job["ranks"] if contents.job else ()
     has_settings = any(key in rank for rank in ranks for key in SETTINGS)
-    return has_settings or any(stored.copies for _, stored in contents)
-
-
-def write(contents: Contents, path: Path) -> None:
+    has_copies = has_settings or any(stored.copies for _, stored in contents)
     data = {
         "format": FORMAT,
-        "version": VERSION if _has_copies(contents) else _VERSION_WITHOUT_COPIES,
+        "version": VERSION if has_copies else _VERSION_WITHOUT_COPIES,
         "mesh": contents.mesh,
         "files": {name: dataclasses.asdict(file) for name, file in contents.files.items()},
         "tensors": {
@@ -202,11 +199,10 @@ def _require_bounded(path: Path, entries: Sequence[dict[str, Any]]) -> None:
 def _require_room(contents: Contents) -> None:
     """Pieces that share their bytes would make a small file a large read."""
     used: Counter[str] = Counter()
-    for stored in (copy for _, found in contents for copy in found.every_copy):
-        for run in (run for piece in stored.pieces for run in piece.runs):
-            used[run.file] += (size := stored.size_of(run))
-            if max(run.offset + size, used[run.file]) > contents.files[run.file].size:
-                raise ValueError(f"{stored.name} does not fit in {run.file}")
+    for stored, run in contents.runs():
+        used[run.file] += (size := stored.size_of(run))
+        if max(run.offset + size, used[run.file]) > contents.files[run.file].size:
+            raise ValueError(f"{stored.name} does not fit in {run.file}")
 
 
 def _require_tensors(contents: Contents, owner: str, names: Iterable[str]) -> None:
@@ -261,9 +257,8 @@ def _parse_tensor(contents: Contents, name: str, entry: dict[str, Any]) -> Store
             inside(contents.folder / NAME, piece["file"])
             raise ValueError(f"{name} is in {piece['file']}, which is not among its files")
     pieces = pieces_of(name, first.layout, first.degree, entry["pieces"], further)
-    encoding = entry.get("encoding") and dict(
-        entry["encoding"], kind=str(entry["encoding"]["kind"])
-    )
+    if encoding := entry.get("encoding"):
+        encoding = dict(encoding, kind=str(encoding["kind"]))
     described = first.layout, first.degree, pieces, tuple(entry["stages"]), first.over, further
     flags = entry.get("linear"), entry.get("known_parts")
     return Stored(name, entry["dtype"], *described, encoding or None, *flags)

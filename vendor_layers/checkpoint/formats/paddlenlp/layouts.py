@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,19 +96,16 @@ def _rule(pattern: str, given: Any) -> Rule:
     if "axis" not in fields:
         raise UsageError(f'{pattern!r} must be "replicated", or an object with an "axis".')
     axis = _number(f"the axis of {pattern!r}", fields.pop("axis"), -8)
+    sizes: dict[str, Any] = {}
     if isinstance(fields.get("parts"), list) and fields["parts"]:
-        parts = tuple(_number(f"a part of {pattern!r}", size) for size in fields.pop("parts"))
-        return Rule(axis, parts, **_numbers(pattern, fields))
-    if "kv_heads" in fields:
+        sizes["parts"] = tuple(_number(f"a part of {pattern!r}", n) for n in fields.pop("parts"))
+    elif "kv_heads" in fields:
         raise UsageError(
             f'{pattern!r} has "kv_heads", so ranks may repeat heads. Give it "parts" as a list of '
             "whole sizes."
         )
-    return Rule(axis, **_numbers(pattern, fields))
-
-
-def _numbers(pattern: str, fields: dict[str, Any]) -> dict[str, int]:
-    return {key: _number(f"{key} of {pattern!r}", value) for key, value in fields.items()}
+    sizes |= {key: _number(f"{key} of {pattern!r}", value) for key, value in fields.items()}
+    return Rule(axis, **sizes)
 
 
 class FamilyLayouts:
@@ -134,11 +132,8 @@ class FamilyLayouts:
             sizes["num_key_value_heads"] = self._kv_heads
         for key, size in sizes.items():
             if size % degree:
-                fit = [
-                    n
-                    for n in range(1, min(self._heads, limits.DEGREE) + 1)
-                    if not any(s % n for s in sizes.values())
-                ]
+                common = math.gcd(*sizes.values())
+                fit = [n for n in range(1, min(common, limits.DEGREE) + 1) if common % n == 0]
                 raise UsageError(
                     f"PaddleNLP cannot run this {self.name} at degree {degree}, which does not "
                     f"divide {key}={size}. Choose one of {', '.join(map(str, fit))}."

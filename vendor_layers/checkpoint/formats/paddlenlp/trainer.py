@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,9 +91,8 @@ class TrainerCheckpoint:
                     )
                 ranks.append(int(match[1]))
         declared = self.config.get("tensor_parallel_degree")
-        degree = (
-            max(max(ranks) + 1, 2, declared if isinstance(declared, int) else 0) if ranks else 1
-        )
+        declared = declared if isinstance(declared, int) else 0
+        degree = max(max(ranks) + 1, 2, declared) if ranks else 1
         limits.require(f"the tensor degree of {folder}", degree, limits.DEGREE)
         sections = [s for s, (stem, _) in _FILES.items() if any(n.startswith(stem) for n in names)]
         expected = dict.fromkeys(file_name(s, degree, r) for s in sections for r in range(degree))
@@ -145,7 +143,12 @@ class TrainerCheckpoint:
             )
         for key, arrays in shards.items():
             rule = self.rule(key[0], self.degree) or Rule()
-            self._add("model", key, key[0], key[0], arrays, rule.layout)
+            try:
+                layout = rule.layout([array.shape for array in arrays])
+            except UsageError as error:
+                message = f"The layout given for {key[0]} does not fit. {error}"
+                raise CheckpointError(message) from error
+            self._add("model", key, key[0], key[0], arrays, layout)
 
     def _read_optimizer(self, shards: dict[tuple[str, ...], list[np.ndarray]]) -> None:
         owners = {made: name for name, made in reversed(self.generated.items())}
@@ -161,9 +164,9 @@ class TrainerCheckpoint:
             parameter = self.contents.tensors["model"][owners[made]]
             name, shape = f"{parameter.name}/{slot}", arrays[0].shape
             if shape in ((), (1,)) and (slot in COUNTERS or shape != parameter.pieces[0].shape):
-                self._add("optimizer", key, name, None, arrays, Rule().layout)
+                self._add("optimizer", key, name, None, arrays, Layout(shape))
             else:
-                self._add("optimizer", key, name, parameter.name, arrays, _always(parameter.layout))
+                self._add("optimizer", key, name, parameter.name, arrays, parameter.layout)
         scheduler = self.states["optimizer"].get("LR_Scheduler")
         self.contents.optimizer = {"class": None, "scheduler": None, "learning_rate": scheduler}
 
@@ -181,13 +184,9 @@ class TrainerCheckpoint:
         name: str,
         parameter: str | None,
         arrays: list[np.ndarray],
-        find_layout: Callable[[list[tuple[int, ...]]], Layout],
+        layout: Layout,
     ) -> None:
         folder, dtype = self.contents.folder, of_paddle_array(arrays[0])
-        try:
-            layout = find_layout([array.shape for array in arrays])
-        except UsageError as error:
-            raise CheckpointError(f"The layout given for {name} does not fit. {error}") from error
         pieces = []
         for rank, array in enumerate(arrays):
             piece = Piece.of(layout, self.degree, rank, file_name(section, self.degree, rank))
@@ -221,7 +220,3 @@ class TrainerCheckpoint:
                     f"in {self.contents.folder}, and keeping one would lose the other. If it is "
                     "split, say how in a layout file (--layout)."
                 )
-
-
-def _always(layout: Layout) -> Callable[[list[tuple[int, ...]]], Layout]:
-    return lambda shapes: layout
