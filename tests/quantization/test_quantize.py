@@ -89,7 +89,8 @@ def test_every_shard_holds_a_slice_of_the_whole(kind, shape, axis, degree):
         encoding.scales = paddle.to_tensor(scales)
         shards.append(encoding.decode(paddle.to_tensor(held)).numpy())
     # A value halfway between two levels may take either, so compare how far each has moved.
-    close(abs(layout.merge(shards) - rows), abs(rounded(rows, kind) - rows), 1e-6)
+    moved = abs(layout.merge(shards) - rows), abs(rounded(rows, kind) - rows)
+    np.testing.assert_allclose(*moved, rtol=0, atol=1e-6 * abs(rows).max())
 
 
 def lazy(kind, is_split=True):
