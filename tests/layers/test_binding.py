@@ -30,7 +30,8 @@ def our_calls(function):
     return calls
 
 
-@pytest.mark.ranks(2)
+# The variable gives it processes of its own, without the patches of other tests' features.
+@pytest.mark.ranks(2, env={"VENDOR_LAYERS_STRICT": "0"})
 @pytest.mark.parametrize("shape", [[8, 64], [3, 40, 64]])
 def test_a_column_layer_makes_few_python_calls(shape):
     layer = vl.ColumnParallelLinear(64, 32, has_bias=True, gather_output=False)

@@ -37,6 +37,7 @@ def test_comm_name_takes_the_device_id():
 
 
 def test_mc2_matches_numpy_and_has_no_gradient():
+    npu.calls.clear()
     name, size = comm_name(tensor_group()), tensor_group().nranks
     x, weight, bias = values(8, 256 * size), values(256 * size, 6), values(6)
     for dtype in HALVES:
