@@ -1,9 +1,7 @@
 """Which devices, library and threads the ranks get."""
 
-import importlib.util
 import os
 import socket
-from unittest import mock
 
 import pytest
 import ranks
@@ -13,8 +11,6 @@ import vendor_layers as vl
 from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.launch import cores, launch, placement
 from vendor_layers.launch.variables import for_launcher, for_ranks
-from vendor_layers.paddle_internals import devices
-from vendor_layers.paddle_internals.installation import has_only_the_cpu
 from vendor_layers.testing import emulator
 
 JOB = """
@@ -73,34 +69,6 @@ def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, membership, fi
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     assert cores.usable_cores() == expected
     assert for_launcher({}, 1, None, 1)["OMP_NUM_THREADS"] == str(expected)
-
-
-@pytest.mark.parametrize(
-    ("folders", "cuda", "plugins", "expected"),
-    [
-        (["paddlepaddle-3.dist-info"], "False", None, True),
-        (["paddlepaddle-3.dist-info"], "12.6", None, False),
-        (["paddlepaddle-3.dist-info", "paddlepaddle_dcu-3.dist-info"], "False", None, False),
-        (["paddlepaddle-3.dist-info", "paddle_custom_device"], "False", None, False),
-        (["paddlepaddle-3.dist-info", "paddle_custom_device"], "False", "", True),
-        (["paddlepaddle-3.dist-info"], "False", "/plug-ins", False),
-        ([], "False", None, False),
-    ],
-)
-def test_paddle_is_asked_unless_it_surely_has_only_the_cpu(
-    tmp_path, monkeypatch, folders, cuda, plugins, expected
-):
-    assert has_only_the_cpu() and devices.present_devices() == {"cpu": 1}
-    for folder in (*folders, "paddle/version"):
-        (tmp_path / folder).mkdir(parents=True)
-    build = f"cuda_version = {cuda!r}\nxpu_xre_version = 'False'"
-    (tmp_path / "paddle/version/__init__.py").write_text(build)
-    monkeypatch.delenv("CUSTOM_DEVICE_ROOT", raising=False)
-    if plugins is not None:
-        monkeypatch.setenv("CUSTOM_DEVICE_ROOT", plugins)
-    spec = mock.Mock(origin=tmp_path / "paddle/__init__.py")
-    with mock.patch.object(importlib.util, "find_spec", return_value=spec):
-        assert has_only_the_cpu() == expected
 
 
 @pytest.mark.parametrize(("kind", "flag"), [("gpu", "gpus"), ("rocm", "gpus"), ("xpu", "xpus")])

@@ -10,7 +10,7 @@ import plugins
 import pytest
 
 from vendor_layers.errors import BackendError, UsageError
-from vendor_layers.testing.emulator import environment
+from vendor_layers.testing.emulator import build, environment
 
 
 @pytest.fixture
@@ -108,12 +108,12 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_cache_is_repaired(monkeypatch, empty_cache, damage):
-    def build(compiler, paddle, scratch):
+    def compile_plugin(compiler, paddle, scratch):
         (scratch / "built").write_bytes(b"code" * 100)
         (scratch / "built").chmod(0o777)
         return scratch / "built"
 
-    monkeypatch.setattr(build, "_build", build)
+    monkeypatch.setattr(build, "_build", compile_plugin)
     library = Path(environment("npu", 1)["CUSTOM_DEVICE_ROOT"], build.LIBRARY)
     whole = library.read_bytes()
     DAMAGE[damage](library)
