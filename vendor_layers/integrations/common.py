@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +12,7 @@ from paddle import Tensor
 
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
+from vendor_layers.patching.wrappers import around
 from vendor_layers.resolver import resolve
 
 Function = Callable[..., Any]
@@ -21,21 +20,6 @@ Wrapper = Callable[[Function], Function]
 
 # The library's attention layer whose forward is running, if any.
 attention_layer: ContextVar[Any] = ContextVar("attention_layer", default=None)
-
-
-def around(ours: Function) -> Wrapper:
-    """Makes a wrapper of `ours(original, *arguments)`."""
-
-    def wrapper(original: Function) -> Function:
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return ours(original, *args, **kwargs)
-
-        # PaddleNLP looks for `config`, `return_dict` and the like, and ignores `__wrapped__`.
-        patched.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-        return patched
-
-    return wrapper
 
 
 def in_dynamic_mode(ours: Function) -> Wrapper:

@@ -12,7 +12,7 @@ from vendor_layers.backend import Refusal
 from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.integrations import guards, sequence, vocabulary
-from vendor_layers.integrations.common import Function, around, fall_back
+from vendor_layers.integrations.common import Function, fall_back
 from vendor_layers.integrations.families import FIXED_LENGTH, IGNORED, ModelFamily, family_of
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import (
@@ -21,6 +21,7 @@ from vendor_layers.mesh.records import (
     mark_partial,
     record_of,
 )
+from vendor_layers.patching.wrappers import around
 
 _ONE_RANK = "Use tensor degree 1, and give the ranks different data."
 

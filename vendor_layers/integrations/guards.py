@@ -8,11 +8,12 @@ from typing import Any
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
-from vendor_layers.integrations.common import Function, around
+from vendor_layers.integrations.common import Function
 from vendor_layers.integrations.lora import keep_vendor_layer
 from vendor_layers.mesh.axes import TENSOR, current_mesh
 from vendor_layers.mesh.records import record_of
 from vendor_layers.parallel.tensor.functional import is_even
+from vendor_layers.patching.wrappers import around
 
 
 def _require_even(name: str, layer: Any, assumer: str) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.integrations.common import Function, around
+from vendor_layers.integrations.common import Function
+from vendor_layers.patching.wrappers import around
 
 
 class _EarlierPaddle:

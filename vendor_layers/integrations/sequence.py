@@ -9,7 +9,8 @@ from paddle import Tensor
 from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp, ScatterOp
 
 from vendor_layers.errors import UsageError
-from vendor_layers.integrations.common import Function, around, in_dynamic_mode, overridden
+from vendor_layers.integrations.common import Function, in_dynamic_mode, overridden
+from vendor_layers.patching.wrappers import around
 
 
 @around

@@ -13,8 +13,9 @@ from typing import Any
 import paddle
 
 from vendor_layers.integrations import vocabulary
-from vendor_layers.integrations.common import Function, around, overridden
+from vendor_layers.integrations.common import Function, overridden
 from vendor_layers.integrations.families import FAMILIES
+from vendor_layers.patching.wrappers import around
 
 Entry = tuple[str, dict[str, bool]]  # the end of a weight's name, and how to split it
 _ROWS, _COLUMNS = {"is_column": False}, {"is_column": True}

@@ -15,8 +15,9 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from vendor_layers.integrations.common import Function, around, overridden
+from vendor_layers.integrations.common import Function, overridden
 from vendor_layers.mesh.parallel_group import ParallelGroup
+from vendor_layers.patching.wrappers import around
 
 _is_whole: ContextVar[bool] = ContextVar("is_whole", default=False)
 

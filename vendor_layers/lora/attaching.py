@@ -241,21 +241,17 @@ def _factors(site: Site, adapter: Adapter) -> list[Tensor]:
     if site.is_embedding:
         starts = zeros, nn.initializer.Normal()
     group, found = getattr(site.layer, "model_parallel_group", None), []
-    before = paddle.get_default_dtype()
-    paddle.set_default_dtype("float64" if weight.dtype == paddle.float64 else "float32")
-    try:
-        for axis, shape in enumerate([(features, adapter.rank), (adapter.rank, outputs)]):
-            own = Shard(Layout(shape))
-            if layout.axis == axis:
-                own = Shard(dataclasses.replace(layout, shape=shape), shard.degree, shard.rank)
-            with lazily(False):
-                factor = create_sharded_parameter(site.layer, own, group, starts[axis], False)
-            records.share_gradient_rules(factor, weight)
-            if not own.is_split and starts[axis] is not zeros:
-                _make_alike(factor, ParallelGroup(group))
-            found.append(factor)
-    finally:
-        paddle.set_default_dtype(before)
+    dtype = "float64" if weight.dtype == paddle.float64 else "float32"
+    for axis, shape in enumerate([(features, adapter.rank), (adapter.rank, outputs)]):
+        own = Shard(Layout(shape))
+        if layout.axis == axis:
+            own = Shard(dataclasses.replace(layout, shape=shape), shard.degree, shard.rank)
+        with lazily(False):
+            factor = create_sharded_parameter(site.layer, own, group, starts[axis], False, dtype)
+        records.share_gradient_rules(factor, weight)
+        if not own.is_split and starts[axis] is not zeros:
+            _make_alike(factor, ParallelGroup(group))
+        found.append(factor)
     return found
 
 

@@ -15,8 +15,9 @@ from vendor_layers.comm import mailboxes
 from vendor_layers.comm.base import failed_groups
 from vendor_layers.paddle_internals import fleet
 from vendor_layers.paddle_internals.groups import Group, skip_group_id
-from vendor_layers.patching.engine import install, wrapping
+from vendor_layers.patching.engine import install
 from vendor_layers.patching.interception import intercepted
+from vendor_layers.patching.wrappers import wrapping
 
 _unused: dict[int, Group] = {}
 

@@ -81,7 +81,9 @@ def weight_attributes(attr: Any) -> Any:
     return own
 
 
-def _create(layer: nn.Layer, shards: Sequence[Shard], attr: Any, is_bias: bool) -> Tensor:
+def _create(
+    layer: nn.Layer, shards: Sequence[Shard], attr: Any, is_bias: bool, dtype: Any = None
+) -> Tensor:
     attr = parameters.own_attributes(weight_attributes(attr))
     if not attr:
         raise UsageError("A parallel layer needs its weight: weight_attr cannot be False.")
@@ -93,14 +95,14 @@ def _create(layer: nn.Layer, shards: Sequence[Shard], attr: Any, is_bias: bool) 
         attr.initializer = _SliceOfWhole(attr.initializer or default, shards)
     with weight_stream():
         shape = list(local_shape(shards))
-        return layer.create_parameter(shape, attr, paddle.get_default_dtype(), is_bias)
+        return layer.create_parameter(shape, attr, dtype or paddle.get_default_dtype(), is_bias)
 
 
 def create_sharded_parameter(
-    layer: nn.Layer, shard: Shard, group: Group | None, attr: Any, is_bias: bool
+    layer: nn.Layer, shard: Shard, group: Group | None, attr: Any, is_bias: bool, dtype: Any = None
 ) -> Tensor:
     """One that is split along the tensor axis alone."""
-    parameter = _create(layer, [shard], attr, is_bias)
+    parameter = _create(layer, [shard], attr, is_bias, dtype)
     declare_shard(parameter, shard, group)
     return parameter
 

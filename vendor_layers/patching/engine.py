@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from vendor_layers.errors import PatchError
 from vendor_layers.patching import lookup
@@ -65,14 +64,6 @@ def installed() -> dict[str, Handle]:
     After a handle's `undo()`, the feature applies its patches again when it is next set up.
     """
     return dict(_ENGINE.features)
-
-
-def wrapping(wrappers: Mapping[str, object], copies: bool = False) -> dict[str, Any]:
-    """A table that wraps each target, whatever the device and the arguments."""
-    return {
-        target: [{"patch_import": wrapper, "kind": "wrap", "copies": copies}]
-        for target, wrapper in wrappers.items()
-    }
 
 
 def applied() -> list[dict[str, str]]:

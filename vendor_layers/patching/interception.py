@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vendor_layers.patching.engine import install, wrapping
+from vendor_layers.patching.engine import install
+from vendor_layers.patching.wrappers import wrapping
 
 Function = Callable[..., Any]
 

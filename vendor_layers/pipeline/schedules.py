@@ -18,7 +18,8 @@ from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import fleet, pipeline
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
-from vendor_layers.patching.engine import install, wrapping
+from vendor_layers.patching.engine import install
+from vendor_layers.patching.wrappers import around, wrapping
 from vendor_layers.pipeline import stages, transfers
 from vendor_layers.pipeline.transfers import Tensors
 from vendor_layers.training.automatic_sync import sync_of
@@ -98,15 +99,11 @@ def pipeline_schedule(model: nn.Layer, micro_batches: int, micro_batch_size: int
     return pipeline.build_schedule(model, mesh.hybrid, count, size)
 
 
-def start_wrapper(start: Function) -> Function:
+@around
+def start_wrapper(start: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """PaddleNLP draws each stage's weights again after fleet has made the tied ones equal."""
-
-    @functools.wraps(start)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        start(self, *args, **kwargs)
-        pipeline.copy_shared_weights(pipeline.model_of(self))
-
-    return __init__
+    start(self, *args, **kwargs)
+    pipeline.copy_shared_weights(pipeline.model_of(self))
 
 
 @untraced
@@ -124,31 +121,32 @@ def transfer(
     return []  # nothing is left to wait for
 
 
-def send_shapes_wrapper(send: Function) -> Function:
-    @functools.wraps(send)
-    def send_meta(
-        self: Any, tensor: Any, group: Group, reverse: bool = False, broadcast: bool = False
-    ) -> None:
-        if broadcast:
-            return send(self, tensor, group, reverse, broadcast)
-        peer = (group.rank + (-1 if reverse else 1)) % group.nranks
-        transfers.pass_note(ParallelGroup(group).comm, group.rank, peer, pipeline.shapes_of(tensor))
-        return None
+@around
+def send_shapes_wrapper(
+    send: Function,
+    self: Any,
+    tensor: Any,
+    group: Group,
+    reverse: bool = False,
+    broadcast: bool = False,
+) -> None:
+    if broadcast:
+        return send(self, tensor, group, reverse, broadcast)
+    peer = (group.rank + (-1 if reverse else 1)) % group.nranks
+    transfers.pass_note(ParallelGroup(group).comm, group.rank, peer, pipeline.shapes_of(tensor))
+    return None
 
-    return send_meta
 
-
-def receive_shapes_wrapper(receive: Function) -> Function:
-    @functools.wraps(receive)
-    def recv_meta(self: Any, group: Group, reverse: bool = False, broadcast: bool = False) -> None:
-        if broadcast:
-            return receive(self, group, reverse, broadcast)
-        peer = (group.rank + (1 if reverse else -1)) % group.nranks
-        return pipeline.expect_shapes(
-            self, transfers.pass_note(ParallelGroup(group).comm, peer, group.rank)
-        )
-
-    return recv_meta
+@around
+def receive_shapes_wrapper(
+    receive: Function, self: Any, group: Group, reverse: bool = False, broadcast: bool = False
+) -> None:
+    if broadcast:
+        return receive(self, group, reverse, broadcast)
+    peer = (group.rank + (1 if reverse else -1)) % group.nranks
+    return pipeline.expect_shapes(
+        self, transfers.pass_note(ParallelGroup(group).comm, peer, group.rank)
+    )
 
 
 @paddle.no_grad()
@@ -173,60 +171,44 @@ def _sync_of(schedule: Any) -> GradientSync | None:
     return next(filter(None, map(sync_of, filter(has_reducer, parameters))), None)
 
 
-def forward_step_wrapper(forward: Function) -> Function:
-    @functools.wraps(forward)
-    def on_the_device(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with pipeline.multiplying_losses(self):
-            return forward(self, *args, **kwargs)
-
-    return on_the_device
+@around
+def forward_step_wrapper(forward: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    with pipeline.multiplying_losses(self):
+        return forward(self, *args, **kwargs)
 
 
-def backward_wrapper(backward: Function) -> Function:
+@around
+def backward_wrapper(backward: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     """A bucket that began after one micro-batch would have to be done again after the rest."""
-
-    @functools.wraps(backward)
-    def without_buckets(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.accumulate_steps == 1 or (sync := _sync_of(self)) is None:
-            return backward(self, *args, **kwargs)
-        with sync.deferred():
-            return backward(self, *args, **kwargs)
-
-    return without_buckets
+    if self.accumulate_steps == 1 or (sync := _sync_of(self)) is None:
+        return backward(self, *args, **kwargs)
+    with sync.deferred():
+        return backward(self, *args, **kwargs)
 
 
-def evaluate_wrapper(evaluate: Function) -> Function:
-    @functools.wraps(evaluate)
-    def eval_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        model = pipeline.model_of(self)
-        was_training = model.training
-        try:
-            with pipeline.forgetting_shapes(self):
-                return evaluate(self, *args, **kwargs)
-        finally:
-            if was_training:  # of fleet's two ways to train, only `train_batch` would see to it
-                model.train()
-
-    return eval_batch
+@around
+def evaluate_wrapper(evaluate: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    model = pipeline.model_of(self)
+    was_training = model.training
+    try:
+        with pipeline.forgetting_shapes(self):
+            return evaluate(self, *args, **kwargs)
+    finally:
+        if was_training:  # of fleet's two ways to train, only `train_batch` would see to it
+            model.train()
 
 
-def train_wrapper(train: Function) -> Function:
+@around
+def train_wrapper(train: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Fleet's step knows nothing of records, so `train_batch` gets a reducer if it has none.
 
     Sharding and fleet's overlapped reduction keep their own, cheaper ways.
     """
-
-    @functools.wraps(train)
-    def train_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        mesh = current_mesh()
-        is_fleets = (
-            mesh.hybrid is None or mesh.size(SHARDING) > 1 or fleet.other_degrees(mesh.hybrid)
-        )
-        if not (is_fleets or pipeline.reduces_by_itself(self) or _sync_of(self)):
-            GradientReducer(pipeline.model_of(self), broadcast=False)  # the model keeps it at work
-        return train(self, *args, **kwargs)
-
-    return train_batch
+    mesh = current_mesh()
+    is_fleets = mesh.hybrid is None or mesh.size(SHARDING) > 1 or fleet.other_degrees(mesh.hybrid)
+    if not (is_fleets or pipeline.reduces_by_itself(self) or _sync_of(self)):
+        GradientReducer(pipeline.model_of(self), broadcast=False)  # the model keeps it at work
+    return train(self, *args, **kwargs)
 
 
 class _ThroughReducer:
@@ -237,18 +219,15 @@ class _ThroughReducer:
         self.clear_grad = optimizer.clear_grad
 
 
-def step_wrapper(step: Function) -> Function:
-    @functools.wraps(step)
-    def through_reducer(self: Any) -> None:
-        if (sync := _sync_of(self)) is None:
-            return step(self)
-        if _steppers.get(self, [None])[0] is not sync:
-            _steppers[self] = sync, Stepper(sync)
-        optimizer, scaler = self.optimizer, self.scaler
-        self.optimizer, self.scaler = _ThroughReducer(_steppers[self][1], optimizer, scaler), None
-        try:
-            return step(self)
-        finally:
-            self.optimizer, self.scaler = optimizer, scaler
-
-    return through_reducer
+@around
+def step_wrapper(step: Function, self: Any) -> None:
+    if (sync := _sync_of(self)) is None:
+        return step(self)
+    if _steppers.get(self, [None])[0] is not sync:
+        _steppers[self] = sync, Stepper(sync)
+    optimizer, scaler = self.optimizer, self.scaler
+    self.optimizer, self.scaler = _ThroughReducer(_steppers[self][1], optimizer, scaler), None
+    try:
+        return step(self)
+    finally:
+        self.optimizer, self.scaler = optimizer, scaler

@@ -20,6 +20,7 @@ from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.random import seeded_for_layer
 from vendor_layers.paddle_internals import pipeline, random
 from vendor_layers.paddle_internals.autograd import keep_node
+from vendor_layers.patching.wrappers import around
 from vendor_layers.tensors.views import view
 from vendor_layers.training import stage_copies
 from vendor_layers.training.gradient_hooks import drop_tied_copy, hooks_of
@@ -57,40 +58,32 @@ def construct_wrapper(construct: Function) -> Function:
     return __init__
 
 
-def build_layer_wrapper(build: Function) -> Function:
+@around
+def build_layer_wrapper(build: Function, self: Any, **kwargs: Any) -> Any:
     """Fleet seeds only the default stream for each layer, and ignores the job's own seed."""
-
-    @functools.wraps(build)
-    def build_layer(self: Any, **kwargs: Any) -> Any:
-        if (model := _being_built.get()) is None:
+    if (model := _being_built.get()) is None:
+        return build(self, **kwargs)
+    token = _being_built.set(None)  # the layer may build descriptions of its own
+    try:
+        with seeded_for_layer(pipeline.seed_of(model, self, random.initial_seed())):
             return build(self, **kwargs)
-        token = _being_built.set(None)  # the layer may build descriptions of its own
-        try:
-            with seeded_for_layer(pipeline.seed_of(model, self, random.initial_seed())):
-                return build(self, **kwargs)
-        finally:
-            _being_built.reset(token)
-
-    return build_layer
+    finally:
+        _being_built.reset(token)
 
 
-def segment_wrapper(segment: Function) -> Function:
+@around
+def segment_wrapper(segment: Function, self: Any) -> list[int]:
     """Under `seg_method="layer:Class"`, earlier stages take the layers that do not divide."""
-
-    @functools.wraps(segment)
-    def do_segment(self: Any) -> list[int]:
-        places, parts = pipeline.layers_to_share_out(self)
-        if len(places) % parts == 0:
-            return segment(self)
-        if len(places) < parts:
-            raise UsageError(
-                f"{self.method} finds {len(places)} layer(s) for {parts} stages, virtual ones "
-                f'included. Use at most {len(places)} stages, or seg_method="uniform".'
-            )
-        counts = itertools.accumulate(even_sizes(len(places), parts)[:-1])
-        return [0, *(places[count - 1] + 1 for count in counts), self.num_items]
-
-    return do_segment
+    places, parts = pipeline.layers_to_share_out(self)
+    if len(places) % parts == 0:
+        return segment(self)
+    if len(places) < parts:
+        raise UsageError(
+            f"{self.method} finds {len(places)} layer(s) for {parts} stages, virtual ones "
+            f'included. Use at most {len(places)} stages, or seg_method="uniform".'
+        )
+    counts = itertools.accumulate(even_sizes(len(places), parts)[:-1])
+    return [0, *(places[count - 1] + 1 for count in counts), self.num_items]
 
 
 def forward_wrapper(forward: Function) -> Function:
@@ -112,65 +105,53 @@ def forward_wrapper(forward: Function) -> Function:
     return with_views
 
 
-def recompute_wrapper(recompute: Function) -> Function:
+@around
+def recompute_wrapper(
+    recompute: Function, options: dict[str, Any], function: Function, *args: Any
+) -> Any:
     """Fleet's refuses the CPU. It is kept only to offload from an accelerator."""
-
-    @functools.wraps(recompute)
-    def recompute_hybrid(options: dict[str, Any], function: Function, *args: Any) -> Any:
-        if options.get("offload") and paddle.get_device() != "cpu":
-            return recompute(options, function, *args)
-        return checkpoint(function, bool(options.get("partition")), *args)
-
-    return recompute_hybrid
+    if options.get("offload") and paddle.get_device() != "cpu":
+        return recompute(options, function, *args)
+    return checkpoint(function, bool(options.get("partition")), *args)
 
 
 def _is_on_the_mesh(model: Any) -> bool:
     return pipeline.stage_count(model) == current_mesh().degrees.pipeline
 
 
-def copy_shared_wrapper(copy: Function) -> Function:
+@around
+@paddle.no_grad()
+def copy_shared_wrapper(copy: Function, self: Any) -> None:
     """Put each shared weight's tie on its record, and give it the first holder's values."""
-
-    @functools.wraps(copy)
-    @paddle.no_grad()
-    def tie(self: Any) -> None:
-        stage_copies.note(self)
-        if not _is_on_the_mesh(self):
-            return copy(self)
-        mesh = current_mesh()
-        for name, stages, parameter in pipeline.shared_weights(self):
-            group = mesh.partition([[line[s] for s in stages] for line in mesh.lines(PIPELINE)])
-            if parameter is not None:
-                records.mark_tied(parameter, group.rank == 0, records.Tie(name, group))
-                if 0 not in parameter.shape:
-                    parameter.copy_(ParallelGroup(group).comm.broadcast(parameter.detach()), False)
-        return None
-
-    return tie
+    stage_copies.note(self)
+    if not _is_on_the_mesh(self):
+        return copy(self)
+    mesh = current_mesh()
+    for name, stages, parameter in pipeline.shared_weights(self):
+        group = mesh.partition([[line[s] for s in stages] for line in mesh.lines(PIPELINE)])
+        if parameter is not None:
+            records.mark_tied(parameter, group.rank == 0, records.Tie(name, group))
+            if 0 not in parameter.shape:
+                parameter.copy_(ParallelGroup(group).comm.broadcast(parameter.detach()), False)
+    return None
 
 
-def sum_shared_wrapper(reduce: Function) -> Function:
+@around
+@paddle.no_grad()
+def sum_shared_wrapper(reduce: Function, self: Any) -> None:
     """A reducer sums tied gradients when it finishes. Without one, they are summed here."""
-
-    @functools.wraps(reduce)
-    @paddle.no_grad()
-    def allreduce_shared_weight_gradients(self: Any) -> None:
-        stage_copies.note(self)
-        if not _is_on_the_mesh(self):
-            return reduce(self)
-        for parameter in self.parameters():  # now, since adapters may have been added
-            records.mark_staged(parameter)
-        for _, _, parameter in pipeline.shared_weights(self):
-            if parameter is None or parameter.stop_gradient or records.has_reducer(parameter):
-                continue
-            tie, hooks = records.record_of(parameter).tie, hooks_of(parameter)
-            assert tie is not None
-            hooks.apply_fixups()
-            for _, total in FusedReduction(
-                [parameter], ParallelGroup(tie.group).comm, False
-            ).wait():
-                set_gradient(parameter, total)
-            hooks.add_fixups([drop_tied_copy] if tie.group.rank else [])
-        return None
-
-    return allreduce_shared_weight_gradients
+    stage_copies.note(self)
+    if not _is_on_the_mesh(self):
+        return reduce(self)
+    for parameter in self.parameters():  # now, since adapters may have been added
+        records.mark_staged(parameter)
+    for _, _, parameter in pipeline.shared_weights(self):
+        if parameter is None or parameter.stop_gradient or records.has_reducer(parameter):
+            continue
+        tie, hooks = records.record_of(parameter).tie, hooks_of(parameter)
+        assert tie is not None
+        hooks.apply_fixups()
+        for _, total in FusedReduction([parameter], ParallelGroup(tie.group).comm, False).wait():
+            set_gradient(parameter, total)
+        hooks.add_fixups([drop_tied_copy] if tie.group.rank else [])
+    return None

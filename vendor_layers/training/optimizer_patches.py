@@ -32,7 +32,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.patching import engine
-from vendor_layers.patching.engine import wrapping
+from vendor_layers.patching.wrappers import around, wrapping
 from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.training import clipping, dropout_patches
 from vendor_layers.training.automatic_sync import complete, sync_of
@@ -142,86 +142,69 @@ def _is_fleets_to_clip(mesh: Mesh) -> bool:
 update_wrapper = optimizers.update_wrapper_for(_prepare)
 
 
-def step_wrapper(step: Function) -> Function:
+@around
+def step_wrapper(step: Function, self: Any, closure: Function) -> Any:
     """LBFGS runs its closure many times in a step, and reads the gradients after each."""
+    parameters = _all_parameters(self)
+    refuse_statistics(self, parameters)
+    if other_stages(parameters):
+        raise UnsupportedError("LBFGS needs the whole model, not a pipeline stage. Use AdamW.")
 
-    @functools.wraps(step)
-    def checked(self: Any, closure: Function) -> Any:
-        parameters = _all_parameters(self)
-        refuse_statistics(self, parameters)
-        if other_stages(parameters):
-            raise UnsupportedError("LBFGS needs the whole model, not a pipeline stage. Use AdamW.")
+    def on_all_data() -> Tensor:
+        loss, mesh = closure(), current_mesh()
+        complete(parameters, self)
+        is_shared = any(map(sync_of, parameters))
+        # Its line search must take the same turns on every data rank.
+        for axis in filter(mesh.is_running, BATCH_AXES) if is_shared else ():
+            total = ParallelGroup(axis=axis).comm.all_reduce(loss.detach())
+            loss = total * (1 / mesh.size(axis))
+        return loss
 
-        def on_all_data() -> Tensor:
-            loss, mesh = closure(), current_mesh()
-            complete(parameters, self)
-            is_shared = any(map(sync_of, parameters))
-            # Its line search must take the same turns on every data rank.
-            for axis in filter(mesh.is_running, BATCH_AXES) if is_shared else ():
-                total = ParallelGroup(axis=axis).comm.all_reduce(loss.detach())
-                loss = total * (1 / mesh.size(axis))
-            return loss
-
-        return step(self, on_all_data)
-
-    return checked
+    return step(self, on_all_data)
 
 
-def unscale_wrapper(unscale: Function) -> Function:
+@around
+def unscale_wrapper(unscale: Function, self: Any, optimizer: Any) -> None:
     """An overflow in one shard or stage must make all the ranks skip the step."""
-
-    @functools.wraps(unscale)
-    def unscale_alike(self: Any, optimizer: Any) -> None:
-        if not self.is_enable():
-            return unscale(self, optimizer)
-        own = _all_parameters(optimizer)
-        complete(own, optimizer)
-        pending_checks.settle()  # or a wrong id's NaN would pass for an overflow
-        unscale(self, optimizer)
-        for group in Spread(own, other_stages(own)).groups:
-            amp.revise_overflow(
-                self, functools.partial(ParallelGroup(group).on_any_rank, doing=_OVERFLOW)
-            )
-        return None
-
-    return unscale_alike
+    if not self.is_enable():
+        return unscale(self, optimizer)
+    own = _all_parameters(optimizer)
+    complete(own, optimizer)
+    pending_checks.settle()  # or a wrong id's NaN would pass for an overflow
+    unscale(self, optimizer)
+    for group in Spread(own, other_stages(own)).groups:
+        amp.revise_overflow(
+            self, functools.partial(ParallelGroup(group).on_any_rank, doing=_OVERFLOW)
+        )
+    return None
 
 
-def clip_call_wrapper(call: Function) -> Function:
-    @functools.wraps(call)
-    def on_whole_tensors(self: Any, params_grads: optimizers.Pairs) -> Any:
-        if not paddle.in_dynamic_mode():
-            return call(self, params_grads)
-        pairs = list(params_grads)
-        refuse_statistics(self, parameters := [parameter for parameter, _ in pairs])
-        complete(parameters)
-        clip = _for_whole_tensors(self, parameters, other_stages(parameters))
-        return call(self, pairs) if clip is self else clip(pairs)
-
-    return on_whole_tensors
+@around
+def clip_call_wrapper(call: Function, self: Any, params_grads: optimizers.Pairs) -> Any:
+    if not paddle.in_dynamic_mode():
+        return call(self, params_grads)
+    pairs = list(params_grads)
+    refuse_statistics(self, parameters := [parameter for parameter, _ in pairs])
+    complete(parameters)
+    clip = _for_whole_tensors(self, parameters, other_stages(parameters))
+    return call(self, pairs) if clip is self else clip(pairs)
 
 
 def _listed(parameters: Any) -> list[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
-def clip_function_wrapper(clip: Function) -> Function:
-    @functools.wraps(clip)
-    def clip_grad_norm_(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        complete(parameters := _listed(parameters))
-        is_spread = Spread(parameters, other_stages(parameters)).groups
-        return (clipping.clip_grad_norm if is_spread else clip)(parameters, *args, **kwargs)
-
-    return clip_grad_norm_
+@around
+def clip_function_wrapper(clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    complete(parameters := _listed(parameters))
+    is_spread = Spread(parameters, other_stages(parameters)).groups
+    return (clipping.clip_grad_norm if is_spread else clip)(parameters, *args, **kwargs)
 
 
-def value_clip_wrapper(clip: Function) -> Function:
-    @functools.wraps(clip)
-    def clip_grad_value_(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        complete(parameters := _listed(parameters))
-        return clip(parameters, *args, **kwargs)
-
-    return clip_grad_value_
+@around
+def value_clip_wrapper(clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    complete(parameters := _listed(parameters))
+    return clip(parameters, *args, **kwargs)
 
 
 def fleet_reduction_wrapper(reduce: Function) -> Function:
@@ -253,37 +236,29 @@ def _refuse_for_fleets_sharding(optimizer: Any, parameters: Sequence[Tensor]) ->
             )
 
 
-def sharded_reduction_wrapper(reduce: Function) -> Function:
+@around
+def sharded_reduction_wrapper(
+    reduce: Function, self: Any, parameter_list: Sequence[Tensor], hcg: Any
+) -> None:
     """Sums over the tensor group must come while this rank still has every gradient."""
-
-    @functools.wraps(reduce)
-    def reduce_gradients(self: Any, parameter_list: Sequence[Tensor], hcg: Any) -> None:
-        _refuse_for_fleets_sharding(self, parameter_list)
-        complete(parameter_list, self, is_sharded=True)
-        return reduce(self, parameter_list, hcg)
-
-    return reduce_gradients
+    _refuse_for_fleets_sharding(self, parameter_list)
+    complete(parameter_list, self, is_sharded=True)
+    return reduce(self, parameter_list, hcg)
 
 
-def sharded_clearing_wrapper(clear: Function) -> Function:
+@around
+def sharded_clearing_wrapper(clear: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """Under `split_param`, gradients are views of a buffer, which a cleared one would leave."""
-
-    @functools.wraps(clear)
-    def clear_grad(self: Any, *args: Any, **kwargs: Any) -> None:
-        clear(self, *args, **kwargs)
-        for parameter in _all_parameters(self):
-            if not uses_main_grad(parameter) and gradient_of(parameter) is not None:
-                autograd.keep_gradient(parameter)
-
-    return clear_grad
+    clear(self, *args, **kwargs)
+    for parameter in _all_parameters(self):
+        if not uses_main_grad(parameter) and gradient_of(parameter) is not None:
+            autograd.keep_gradient(parameter)
 
 
-def fleet_clip_wrapper(construct: Function) -> Function:
+@around
+def fleet_clip_wrapper(
+    construct: Function, self: Any, clip: Any, hcg: Any, *args: Any, **kwargs: Any
+) -> None:
     """Unless it sums axis by axis, fleet's clip counts each shard once for every context rank."""
-
-    @functools.wraps(construct)
-    def __init__(self: Any, clip: Any, hcg: Any, *args: Any, **kwargs: Any) -> None:
-        construct(self, clip, hcg, *args, **kwargs)
-        self.split_norm_comm |= hcg.get_sep_parallel_world_size() > 1
-
-    return __init__
+    construct(self, clip, hcg, *args, **kwargs)
+    self.split_norm_comm |= hcg.get_sep_parallel_world_size() > 1

@@ -22,7 +22,8 @@ from vendor_layers.paddle_internals.autograd import (
     graph_behind,
     node_of,
 )
-from vendor_layers.patching.engine import install, wrapping
+from vendor_layers.patching.engine import install
+from vendor_layers.patching.wrappers import wrapping
 from vendor_layers.tensors.dtypes import cast
 from vendor_layers.training.gradient_hooks import existing_hooks
 from vendor_layers.training.gradients import gradient_of, remove_gradient, set_gradient
