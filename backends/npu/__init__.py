@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from vendor_layers import toolkit
 from vendor_layers.backend import Device, Refusal
-from vendor_layers.backends.npu import fused, limits, plugin
+from vendor_layers.backends.npu import fused, limits
 from vendor_layers.backends.npu.layers import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
 from vendor_layers.backends.table import TableBackend
 from vendor_layers.comm import Communicator
@@ -37,7 +37,7 @@ class NpuBackend(TableBackend):
     devices = ("npu",)
     priority = 10
     package = "paddle_custom_device.npu"
-    install = plugin.INSTALL
+    install = limits.INSTALL
     operators: ClassVar = fused.OPERATORS
 
     def probe(self, device: Device) -> Refusal | None:
@@ -46,26 +46,26 @@ class NpuBackend(TableBackend):
         self._mc2 = toolkit.flag("FLAGS_NPU_MC2")
         self.regathers = toolkit.flag("FLAGS_NPU_MC2_Recompute") and self._mc2
         self._chip = limits.chip()
-        self._fused_operators = {op: self.function(n) for op, n in plugin.MC2_OPERATORS.items()}
+        self._fused_operators = {op: self.function(n) for op, n in limits.MC2_OPERATORS.items()}
         self._names: dict[Group, str | Refusal] = {}
         return None
 
     def function(self, name: str) -> Callable[..., Any] | Refusal:
         found = super().function(name)
-        if refusal := plugin.refuse(name, self._vendors, self._chip):
+        if refusal := limits.refuse_operator(name, self._vendors, self._chip):
             return refusal
         if name == "flash_attention_npu" and not isinstance(found, Refusal):
             return fused.refuse_signature(found) or found
         return found
 
     def implementation(self, operation: str) -> str | Refusal | None:
-        if operation not in plugin.MC2_OPERATORS:
+        if operation not in limits.MC2_OPERATORS:
             return super().implementation(operation)
         if not self._mc2:
             return None
         found = self._fused_operators[operation]
         # The label is compared between ranks, and the chip decides which calls are fused.
-        label = f"{plugin.MC2_OPERATORS[operation]}, chip {self._chip}"
+        label = f"{limits.MC2_OPERATORS[operation]}, chip {self._chip}"
         return found if isinstance(found, Refusal) else label
 
     def notes(self) -> list[str]:
@@ -103,7 +103,7 @@ class NpuBackend(TableBackend):
         comm: Communicator,
         *attributes: Any,
     ) -> Any:
-        if refusal := limits.refuse(operation, self._chip, x, weight, comm.size):
+        if refusal := limits.refuse_mc2(operation, self._chip, x, weight, comm.size):
             return refusal
         if comm.group not in self._names:
             self._names[comm.group] = self._name_for(comm.group)

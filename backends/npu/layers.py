@@ -11,8 +11,7 @@ from typing import Any
 
 from vendor_layers import toolkit
 from vendor_layers.backend import Refusal
-from vendor_layers.backends.npu.plugin import INSTALL
-from vendor_layers.toolkit import unavailable
+from vendor_layers.backends.npu.limits import INSTALL
 
 _Column: Any = toolkit.PORTABLE_LAYERS["ColumnSequenceParallelLinear"]
 _Row: Any = toolkit.PORTABLE_LAYERS["RowSequenceParallelLinear"]
@@ -28,7 +27,7 @@ def _require_mc2(layer: object) -> None:
         reason = f"it needs an Ascend NPU and paddle_custom_device; the device is {device}"
         refusal = Refusal(reason, INSTALL)
     if refusal:
-        raise unavailable(type(layer).__name__, refusal)
+        raise toolkit.unavailable(type(layer).__name__, refusal)
 
 
 def _checked(portable: Any) -> Any:

@@ -1,18 +1,30 @@
-"""The documented limits of the MC2 kernels. They depend only on what all ranks know alike."""
+"""The documented limits of each chip and of MC2. They depend only on what all ranks know alike."""
 
 from __future__ import annotations
 
+import contextlib
+import io
 import socket
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from vendor_layers import toolkit
-from vendor_layers.backend import FUSED_COLLECTIVES, Refusal
+from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
 from vendor_layers.tensors import dtype_name
 
-MC2_OPERATIONS = FUSED_COLLECTIVES
+INSTALL = (
+    "Install paddle-custom-npu, at the version of paddlepaddle, from "
+    "https://www.paddlepaddle.org.cn/packages/stable/npu/ (it is not on PyPI)."
+)
+MC2_OPERATORS = {
+    "all_gather_matmul": "fused_allgather_mm",
+    "matmul_reduce_scatter": "fused_mm_reduce_scatter",
+    "matmul_all_reduce": "fused_mm_allreduce",
+}
+_OLDEST_CANN = 7
 UNKNOWN = "unknown"
 ONE_COMMUNICATOR = ("a2", UNKNOWN)
 _NAME_THE_CHIP = "Set VENDOR_LAYERS_NPU_CHIP to a2, a3, 950 or 910a."
@@ -25,7 +37,7 @@ _ALIASES = {"910b": "a2", "910c": "a3", "910": "910a", "auto": UNKNOWN}
 _UP_TO_8 = (2, 4, 8)
 # The plug-in holds reduce-scatter to 8 ranks, although the later chips' kernels go further.
 _WORLD_SIZES: dict[str, dict[str, tuple[int, ...]]] = {
-    "a2": dict.fromkeys(MC2_OPERATIONS, _UP_TO_8),
+    "a2": dict.fromkeys(MC2_OPERATORS, _UP_TO_8),
     "a3": {"all_gather_matmul": (*_UP_TO_8, 16, 32), "matmul_reduce_scatter": _UP_TO_8},
     "950": {"matmul_reduce_scatter": _UP_TO_8, "matmul_all_reduce": (*_UP_TO_8, 16, 32, 64)},
     "910a": {},
@@ -53,7 +65,27 @@ def host() -> str:
     return f"{socket.gethostname()} {address}"
 
 
-def refuse(operation: str, chip: str, x: Tensor, weight: Tensor, ranks: int) -> Refusal | None:
+def refuse_operator(name: str, module: Any, chip: str) -> Refusal | None:
+    """Why an operator that the plug-in has must not be called."""
+    if chip == "910a":
+        return Refusal(f"chip 910a has no kernel for {name}")
+    if chip == "a3" and name == "flash_attention_npu":
+        return Refusal(f"not every CANN release lists the kernel of {name} for chip a3")
+    if name in ("fused_mm_reduce_scatter", "fused_mm_allreduce"):
+        cann = _cann_version(module)
+        if cann.partition(".")[0] in map(str, range(_OLDEST_CANN)):
+            built = f"the plug-in was built for CANN {cann}"
+            return Refusal(f"{built}, where this returns uninitialised memory", INSTALL)
+    return None
+
+
+def _cann_version(module: Any) -> str:
+    with contextlib.redirect_stdout(io.StringIO()):  # version() prints as well
+        versions = module.version() if callable(getattr(module, "version", None)) else None
+    return str(versions.get("cann", "")) if isinstance(versions, dict) else ""
+
+
+def refuse_mc2(operation: str, chip: str, x: Tensor, weight: Tensor, ranks: int) -> Refusal | None:
     sizes = _WORLD_SIZES[chip].get(operation)
     if sizes is None and chip == UNKNOWN:
         return Refusal("the chip is unknown, and A3 has no such MC2 kernel", _NAME_THE_CHIP)

@@ -6,6 +6,7 @@ The five layer names here are the vendor's classes, or dummies where those are a
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import paddle
@@ -15,12 +16,13 @@ from vendor_layers.backend import Device, Refusal
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.backends.xpu import extension
 from vendor_layers.tensors import cast, dtype_name
-from vendor_layers.toolkit import PORTABLE_LAYERS, dummy, guarded, showing_the_cause
+from vendor_layers.toolkit import PORTABLE_LAYERS, dummy, guarded, showing_the_cause, tensor_degree
 
 __all__ = ["XpuBackend"]
 
 _FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
 _OPERATIONS = {"parallel_matmul": "parallel_matmul", "rms_norm": "xpu_rms_norm"}
+_DEGREE_KEYWORDS = ("tensor_parallel_degree", "tensor_model_parallel_size")
 
 
 class XpuBackend(NativeBackend):
@@ -53,8 +55,17 @@ class XpuBackend(NativeBackend):
     def parallel_matmul(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool, gather: bool
     ) -> Tensor | Refusal:
-        return extension.call_parallel_matmul(
-            self._symbols["parallel_matmul"], x, weight, bias, transpose, gather
+        matmul = self._symbols["parallel_matmul"]()
+        accepted = inspect.signature(getattr(matmul, "forward", matmul)).parameters
+        degree = tensor_degree()
+        return matmul(
+            x,
+            weight,
+            bias=bias,
+            transpose_y=transpose,
+            tensor_parallel_output=not gather,
+            training=paddle.is_grad_enabled(),
+            **{keyword: degree for keyword in _DEGREE_KEYWORDS if keyword in accepted},
         )
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:

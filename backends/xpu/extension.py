@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import inspect
 from typing import Any
 
 import paddle
-from paddle import Tensor
 
-from vendor_layers import toolkit
 from vendor_layers.backend import Refusal
 
 INSTALL = (
@@ -25,7 +22,6 @@ LAYERS = {
     "RowSequenceParallelLinear": _SEQUENCE,
 }
 SYMBOLS = LAYERS | {"parallel_matmul": _NN, "xpu_rms_norm": "paddle_xpu_nn"}
-_DEGREE_KEYWORDS = ("tensor_parallel_degree", "tensor_model_parallel_size")
 
 
 def find(name: str) -> Any:
@@ -40,20 +36,3 @@ def find(name: str) -> Any:
     if not (is_layer if name in LAYERS else callable(symbol)):
         return Refusal(f"{home} has no usable {name}", INSTALL)
     return symbol
-
-
-def call_parallel_matmul(
-    vendor: type, x: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool, gather: bool
-) -> Tensor:
-    matmul = vendor()
-    accepted = inspect.signature(getattr(matmul, "forward", matmul)).parameters
-    degree = toolkit.tensor_degree()
-    return matmul(
-        x,
-        weight,
-        bias=bias,
-        transpose_y=transpose,
-        tensor_parallel_output=not gather,
-        training=paddle.is_grad_enabled(),
-        **{keyword: degree for keyword in _DEGREE_KEYWORDS if keyword in accepted},
-    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from vendor_layers.cli.inspect import add_first_copy_argument, size, warn
+from vendor_layers.cli.inspect import add_output_options, progress, size, warn
 from vendor_layers.errors import CheckpointError
 
 HELP = "Write a checkpoint as a folder that transformers loads, with its adapters merged."
@@ -38,11 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="leave out tensors that FOLDER has no place for, and copy those that SRC lacks",
     )
-    add_first_copy_argument(parser)
-    parser.add_argument(
-        "--force", action="store_true", help="replace all of DST, if it holds a checkpoint"
-    )
-    parser.add_argument("--quiet", action="store_true", help="show no progress bar")
+    add_output_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -54,8 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _export(source: Path, named: Path, arguments: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from vendor_layers.checkpoint.formats import detection
     from vendor_layers.checkpoint.formats.files import as_path, os_errors
     from vendor_layers.checkpoint.offline.destination import check_destination, staged
@@ -76,9 +70,7 @@ def _export(source: Path, named: Path, arguments: argparse.Namespace) -> None:
     work = Export(detection.open_for_load(source), options)
     warn(work.warnings)
     with (
-        tqdm(
-            total=work.size, unit="B", unit_scale=True, disable=arguments.quiet, leave=False
-        ) as bar,
+        progress(work.size, arguments.quiet) as bar,
         os_errors(f"write {destination}", "Nothing was changed."),
         staged(destination) as folder,
     ):

@@ -25,12 +25,16 @@ def add_layout_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_first_copy_argument(parser: argparse.ArgumentParser) -> None:
+def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--first-copy",
         action="store_true",
         help="of a tensor that differs between ranks, keep only the first rank's values",
     )
+    parser.add_argument(
+        "--force", action="store_true", help="replace all of DST, if it holds a checkpoint"
+    )
+    parser.add_argument("--quiet", action="store_true", help="show no progress bar")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +75,12 @@ def warn(messages: Iterable[str]) -> None:
         print(f"vendor-layers: warning: {message}", file=sys.stderr)
 
 
+def progress(total: int, quiet: bool) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(total=total, unit="B", unit_scale=True, disable=quiet, leave=False)
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.95:
@@ -99,11 +109,9 @@ def _text(report: dict[str, Any]) -> str:
     integrity, optimizer = report["integrity"], report["optimizer"] or {}
     checked = "every checksum matches" if integrity["checksums"] else "readable; has no checksums"
     rate = f"{optimizer.get('scheduler') or 'learning rate'} {optimizer.get('learning_rate')}"
+    version = f", version {report['version']}" if report["version"] else ""
     summary = [
-        (
-            "Format",
-            report["format"] + (f", version {report['version']}" if report["version"] else ""),
-        ),
+        ("Format", report["format"] + version),
         ("Degrees", ", ".join(f"{axis} {degree}" for axis, degree in report["degrees"].items())),
         ("Tensors", f"{len(report['tensors'])}, {size(report['bytes'])} when whole"),
         ("Optimizer", f"{optimizer['class'] or 'present'}, {rate}" if optimizer else "none"),

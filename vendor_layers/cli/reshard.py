@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from vendor_layers.cli.inspect import add_first_copy_argument, add_layout_argument, size, warn
+from vendor_layers.cli.inspect import add_layout_argument, add_output_options, progress, size, warn
 from vendor_layers.errors import UsageError
 
 HELP = "Rewrite a checkpoint at another tensor degree, without a device or the model's code."
@@ -26,12 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the new tensor degree; 1 gives whole tensors in model.safetensors",
     )
     add_layout_argument(parser)
-    add_first_copy_argument(parser)
+    add_output_options(parser)
     parser.add_argument("--dry-run", action="store_true", help="list the files, and write nothing")
-    parser.add_argument(
-        "--force", action="store_true", help="replace all of DST, if it holds a checkpoint"
-    )
-    parser.add_argument("--quiet", action="store_true", help="show no progress bar")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -45,8 +41,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _reshard(source: Path, named: Path, arguments: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from vendor_layers.checkpoint.offline import commands, resharding
     from vendor_layers.checkpoint.offline.destination import check_destination
 
@@ -62,9 +56,7 @@ def _reshard(source: Path, named: Path, arguments: argparse.Namespace) -> None:
         for entry in work.extras:
             print(f"copy  {entry.name}")
     else:
-        with tqdm(
-            total=total, unit="B", unit_scale=True, disable=arguments.quiet, leave=False
-        ) as bar:
+        with progress(total, arguments.quiet) as bar:
             resharding.carry_out(work, destination, bar.update)
     print(
         f"{'Would write' if arguments.dry_run else 'Wrote'} {named}: {size(total)}, from degree "

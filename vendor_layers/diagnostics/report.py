@@ -42,7 +42,7 @@ class Report:
         sections = [
             f"vendor_layers {data['version']} on Paddle {data['paddle']}\n"
             f"device   {data['device']}{emulated}\nbackend  {data['backend']}",
-            _table("Mesh", _mesh_rows(data.get("mesh"))),
+            _table("Mesh", _mesh_rows(data["mesh"])),
             _table("Backends", [(b["name"], b["status"], _why(b)) for b in data["backends"]]),
             _table("Patches", _patch_rows(data["patches"])),  # long, so above what readers seek
             _table("Layers", [_row(*item) for item in data["layers"].items()]),
@@ -56,9 +56,9 @@ class Report:
     __repr__ = __str__
 
 
-def _mesh_rows(mesh: dict[str, Any] | None) -> list[tuple[str, ...]]:
+def _mesh_rows(mesh: dict[str, Any]) -> list[tuple[str, ...]]:
     """The ranks as a table: across, the axis along which they are neighbours; down, the others."""
-    if not mesh or not mesh["axes"]:
+    if not mesh["axes"]:
         return []
     *down, (across, width) = mesh["axes"].items()
     rows = [("", *(f"{across} {place}" for place in range(width)))]
@@ -90,7 +90,7 @@ def _row(name: str, entry: dict[str, Any]) -> tuple[str, ...]:
 
 def _fallback_rows(entry: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [(entry["subject"], f"{entry['count']}x", _why(entry))]
-    for word, counts in (("in", entry.get("layers", {})), ("from", entry.get("lines", {}))):
+    for word, counts in (("in", entry["layers"]), ("from", entry["lines"])):
         rows += [("", f"{n}x", f"{word} {name}") for name, n in [*counts.items()][:_ORIGINS_SHOWN]]
         if (more := len(counts) - _ORIGINS_SHOWN) > 0:
             rows.append(("", "", f"and {word} {more} more, which to_dict() lists"))
@@ -120,6 +120,12 @@ def _layer(dispatcher: Dispatcher, name: str) -> dict[str, str]:
     answer = dispatcher.backend.layer(name, PORTABLE[name])
     chosen = PORTABLE[name] if isinstance(answer, Refusal) else answer
     return {"implementation": f"{chosen.__module__}.{chosen.__qualname__}", **_refusal(answer)}
+
+
+def _operation(dispatcher: Dispatcher, name: str) -> dict[str, Any]:
+    answer = dispatcher.implementations[name]
+    chosen = answer if isinstance(answer, str) else "portable"
+    return {"implementation": chosen, "calls": dispatcher.calls[name], **_refusal(answer)}
 
 
 def explain() -> Report:
@@ -154,16 +160,7 @@ def explain() -> Report:
                 for verdict in dispatcher.verdicts
             ],
             "layers": {name: _layer(dispatcher, name) for name in PORTABLE},
-            "operations": {
-                name: {
-                    "implementation": answer if isinstance(answer, str) else "portable",
-                    "calls": dispatcher.calls[name],
-                    **_refusal(answer),
-                }
-                for name, answer in (
-                    (name, dispatcher.implementations[name]) for name in OPERATIONS
-                )
-            },
+            "operations": {name: _operation(dispatcher, name) for name in OPERATIONS},
             "collectives": [
                 {"ranks": list(group.ranks), "transport": comm.transport}
                 for group, comm in dispatcher.communicators.items()

@@ -17,11 +17,9 @@ _FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16, paddle.float64)
 def require_floats(operation: str, **tensors: Any) -> None:
     if not paddle.in_dynamic_mode():
         return
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
-            found = (
-                dtype_name(tensor.dtype) if isinstance(tensor, Tensor) else type(tensor).__name__
-            )
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor) or x.dtype not in _FLOATS:
+            found = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
             raise UsageError(f"{operation} needs a floating-point tensor for {name}, not {found}.")
 
 

@@ -22,16 +22,10 @@ Draw = Callable[..., np.ndarray]  # (*shape, scale=1.0): normal values that the 
 Choose = Callable[..., Any]  # (*options): one of them. The first should be the most usual
 Reference = tuple[Any, Callable[..., Sequence[Any]]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_NOT_OPERATIONS: tuple[str, ...] = (
-    "name",
-    "devices",
-    "priority",
-    "regathers",
-    "probe",
-    "implementation",
+_NOT_OPERATIONS = (  # the other attributes of a backend
+    *("name", "devices", "priority", "regathers", "probe", "implementation", "precision_refusal"),
+    *("notes", "communicator", "layer", "recording", "release_memory"),
 )
-_NOT_OPERATIONS += ("precision_refusal", "notes", "communicator", "layer")
-_NOT_OPERATIONS += ("recording", "release_memory")
 _declared: dict[str, Operation] = {}
 
 

@@ -102,15 +102,8 @@ PERMUTE = Operation(
     _take_rows,
     _permute_strategies,
     (
-        "plain",
-        "one_expert",
-        "keep_first",
-        "drop_last",
-        "keep_few",
-        "many_experts",
-        "in_order",
-        "int32",
-        "graded",
+        *("plain", "one_expert", "keep_first", "drop_last", "keep_few", "many_experts"),
+        *("in_order", "int32", "graded"),
     ),
     _permute_sample,
     _permute_reference,
@@ -179,9 +172,8 @@ def _combine_rows(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor
     weights = cast(probs, wide.dtype).reshape([-1, 1])
     garbage = (weights.detach() == 0) & ~paddle.isfinite(rows.detach())
     rows = paddle.where(garbage, paddle.zeros_like(rows), rows)
-    return cast(
-        (rows * weights).reshape([*sorted_indices.shape, width]).sum(1), permuted_tokens.dtype
-    )
+    total = (rows * weights).reshape([*sorted_indices.shape, width]).sum(1)
+    return cast(total, permuted_tokens.dtype)
 
 
 def _shuffled(draw: Draw, count: int) -> np.ndarray:

@@ -38,10 +38,6 @@ def _check(operation: str, x: Tensor, weight: Tensor, epsilon: float) -> None:
         raise UsageError(f"epsilon must be 0 or more, not {epsilon!r}.")
 
 
-def _rows(x: Tensor, weight: Tensor) -> Tensor:
-    return x.flatten(-weight.ndim)
-
-
 def _normalised(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """`x * rstd` and `rstd`. Large rows are scaled down first, or their squares would overflow."""
     x = widened(x)
@@ -117,7 +113,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
     if 0 in x.shape:
         return zeros_from(x.shape, x, weight)
     if weight.ndim > 1:
-        return rms_norm(_rows(x, weight), weight.flatten(), epsilon).reshape(x.shape)
+        return rms_norm(x.flatten(-weight.ndim), weight.flatten(), epsilon).reshape(x.shape)
     return RMS_NORM(x, weight, epsilon)
 
 
@@ -178,8 +174,7 @@ def add_rms_norm(
         rstd = paddle.zeros(kept, widened(x1).dtype)
         return zeros_from(x1.shape, x1, x2, weight), rstd, zeros_from(x1.shape, x1, x2)
     if weight.ndim > 1:
-        y, rstd, total = add_rms_norm(
-            _rows(x1, weight), _rows(x2, weight), weight.flatten(), epsilon
-        )
+        rows = x1.flatten(-weight.ndim), x2.flatten(-weight.ndim)
+        y, rstd, total = add_rms_norm(*rows, weight.flatten(), epsilon)
         return y.reshape(x1.shape), rstd.reshape(kept), total.reshape(x1.shape)
     return ADD_RMS_NORM(x1, x2, weight, epsilon)

@@ -8,14 +8,8 @@ from vendor_layers.ops.declaration import Axis, Choose, Draw, graded
 
 AXES = {"rows": Axis((4, 1, 3, 18)), "width": Axis((64, 5, 24, 130))}
 VARIANTS = (
-    "tiny",
-    "tiny_epsilon",
-    "no_epsilon",
-    "graded",
-    "zero_row",
-    "large_mean",
-    "outlier",
-    "huge",
+    *("tiny", "tiny_epsilon", "no_epsilon", "graded"),
+    *("zero_row", "large_mean", "outlier", "huge"),
 )
 _EPSILONS = {"tiny": 1e-6, "tiny_epsilon": 1e-12, "no_epsilon": 0.0, "graded": 1e-5}
 # The square of a large value overflows float16. Tiny ones are of the size of epsilon's root.

@@ -73,9 +73,7 @@ class MeshAxis:
 
     def __init__(self, mesh: ProcessMesh, axis: int) -> None:
         ids = np.array(mesh.process_ids).reshape(mesh.shape)
-        self._lines: list[list[int]] = (
-            np.moveaxis(ids, axis, -1).reshape(-1, ids.shape[axis]).tolist()
-        )
+        self._lines = np.moveaxis(ids, axis, -1).reshape(-1, ids.shape[axis]).tolist()
         me = paddle.distributed.get_rank()
         if sorted(mesh.process_ids) != list(range(paddle.distributed.get_world_size())):
             raise UnsupportedError(

@@ -55,22 +55,18 @@ def _width(codes: Tensor, scales: Tensor | None, width: int | None, starts: Tens
 
 def _decoded(codes: Tensor, scales: Tensor, width: int, starts: Tensor | None) -> Tensor:
     with without_autocast():
-        return _scaled(codes, scales, width, starts)
-
-
-def _scaled(codes: Tensor, scales: Tensor, width: int, starts: Tensor | None) -> Tensor:
-    wide = codes.astype(scales.dtype)
-    if codes.dtype == paddle.int8:
-        return wide / paddle.full([], INT8_MOST, scales.dtype) * scales
-    high = (wide * 0.0625).floor()
-    places = paddle.stack([high, wide - 16 * high], -1).astype("int32").flatten()
-    levels = paddle.gather(sent_to_device(NF4_LEVELS, scales.dtype, scales.place), places)
-    levels = levels.reshape([codes.shape[0], -1])[:, :width]
-    blocks = paddle.arange(width, dtype="int32").unsqueeze(0)
-    blocks = (blocks if starts is None else blocks + starts.unsqueeze(1)) // BLOCK
-    if starts is None:
-        return levels * paddle.index_select(scales, blocks[0], 1)
-    return levels * paddle.take_along_axis(scales, blocks, 1)
+        wide = codes.astype(scales.dtype)
+        if codes.dtype == paddle.int8:
+            return wide / paddle.full([], INT8_MOST, scales.dtype) * scales
+        high = (wide * 0.0625).floor()
+        places = paddle.stack([high, wide - 16 * high], -1).astype("int32").flatten()
+        levels = paddle.gather(sent_to_device(NF4_LEVELS, scales.dtype, scales.place), places)
+        levels = levels.reshape([codes.shape[0], -1])[:, :width]
+        blocks = paddle.arange(width, dtype="int32").unsqueeze(0)
+        blocks = (blocks if starts is None else blocks + starts.unsqueeze(1)) // BLOCK
+        if starts is None:
+            return levels * paddle.index_select(scales, blocks[0], 1)
+        return levels * paddle.take_along_axis(scales, blocks, 1)
 
 
 def _decoded_reference(codes: np.ndarray, scales: Any, width: Any, starts: Any) -> np.ndarray:

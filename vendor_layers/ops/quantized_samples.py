@@ -23,9 +23,8 @@ def _weight(draw: Draw, kind: str, rows: int, width: int, is_aligned: bool) -> d
     if kind == "int8":
         codes, scales = chance.integers(-127, 128, (rows, width), np.int8), draw(rows, 1)
         return {"codes": codes, "scales": np.abs(scales), "width": None, "starts": None}
-    starts = (
-        None if is_aligned else chance.choice(np.array([0, 1, 38, 63, 64, 101], np.int32), rows)
-    )
+    offsets = np.array([0, 1, 38, 63, 64, 101], np.int32)
+    starts = None if is_aligned else chance.choice(offsets, rows)
     return {
         "codes": chance.integers(0, 256, (rows, (width + 1) // 2), np.uint8),
         "scales": np.abs(draw(rows, -(-width // BLOCK) + 2 * (not is_aligned))),
@@ -65,9 +64,8 @@ def _sized_weight(draw: Draw, choose: Choose, rows: int, width: int) -> Sample:
 def _sized_product(draw: Draw, choose: Choose, tokens: int, rows: int, width: int) -> Sample:
     weight = _weight(draw, choose("nf4", "int8", "bfloat16"), rows, width, choose(True, False))
     transpose = choose(True, False)
-    return _call(
-        draw(*leading_axes(choose, tokens), width if transpose else rows), weight, transpose
-    )
+    x = draw(*leading_axes(choose, tokens), width if transpose else rows)
+    return _call(x, weight, transpose)
 
 
 _AXES = {"rows": Axis((24, 9), 9_001), "width": Axis((128, 77), 9_001)}

@@ -17,15 +17,6 @@ _KINDS = ("compute", "transfer", "waiting")
 _LAYERS_SHOWN = 20
 
 
-def check_trace_path(path: str | os.PathLike[str]) -> None:
-    """Before the run, whose profile would otherwise be lost."""
-    file = Path(path).absolute()
-    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
-        raise UsageError(
-            f"The trace cannot be written to {path}. Name a file in a folder of yours."
-        )
-
-
 class Profile:
     """Prints as tables. `to_dict()` gives the seconds of every layer on every rank.
 

@@ -6,14 +6,16 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import paddle
 from paddle import nn
 
 from vendor_layers.comm import Communicator, mailboxes
-from vendor_layers.diagnostics.profiling.result import Profile, check_trace_path
+from vendor_layers.diagnostics.profiling.result import Profile
 from vendor_layers.diagnostics.profiling.timeline import STEP, Timeline
+from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.groups import all_ranks
 from vendor_layers.paddle_internals.interception import BACKWARD
 from vendor_layers.patching.interception import intercepted
@@ -39,8 +41,12 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
     Yields:
         A `Profile`, which every rank can print after the block.
     """
-    if trace is not None:
-        check_trace_path(trace)
+    if trace is not None:  # before the run, whose profile would otherwise be lost
+        file = Path(trace).absolute()
+        if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+            raise UsageError(
+                f"The trace cannot be written to {trace}. Name a file in a folder of yours."
+            )
     timeline = Timeline((lambda: None) if get_env_device() == "cpu" else paddle.device.synchronize)
     result = Profile()
     with ExitStack() as stack:

@@ -87,16 +87,13 @@ class Timeline:
 
     def call_layer(self, original: Any, layer: nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
         if id(layer) not in self._names:
-            self._name(layer)
+            for path, part in layer.named_sublayers(type(layer).__name__, include_self=True):
+                self._names.setdefault(id(part), (part, path))
         name, outer = self._names[id(layer)][1], self._owner
         self._hand_over_at((args, kwargs), outer)
         result = self.during(name, "forward", original, layer, *args, **kwargs)
         self._hand_over_at(result, name)
         return result
-
-    def _name(self, root: nn.Layer) -> None:
-        for path, layer in root.named_sublayers(type(root).__name__, include_self=True):
-            self._names.setdefault(id(layer), (layer, path))
 
     def _hand_over_at(self, values: Any, owner: str) -> None:
         """What backward does once it has these tensors' gradients is the work of `owner`."""

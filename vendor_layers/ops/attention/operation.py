@@ -130,12 +130,6 @@ def _as_bias(mask: Tensor, dtype: Any) -> Tensor:
     return mask.astype(dtype).log() if mask.dtype == paddle.bool else cast(mask, dtype)
 
 
-def _softmax(scores: np.ndarray) -> np.ndarray:
-    peak = scores.max(-1, keepdims=True)
-    weights = np.exp(scores - np.where(np.isinf(peak), 0, peak))
-    return weights / np.maximum(weights.sum(-1, keepdims=True), 1)
-
-
 def _reference(
     query: np.ndarray,
     key: np.ndarray,
@@ -153,7 +147,9 @@ def _reference(
     if causal:
         queries, keys = scores.shape[2:]
         scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
-    weights = _softmax(scores)
+    peak = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - np.where(np.isinf(peak), 0, peak))
+    weights = weights / np.maximum(weights.sum(-1, keepdims=True), 1)
 
     def shared(grad: np.ndarray) -> np.ndarray:
         batch, _, keys, width = grad.shape

@@ -93,10 +93,9 @@ def sample(variant: str, draw: Draw) -> Sample:
     given = _PLAIN | VARIANTS[variant]
     batch, queries, keys, heads = (given[name] for name in ("batch", "queries", "keys", "heads"))
     values = (batch, keys, given["key_heads"], given.get("value_width", given["width"]))
+    spread = 30.0 if variant == "sharp" else 1.0
     arguments = {
-        "query": draw(
-            batch, queries, heads, given["width"], scale=30.0 if variant == "sharp" else 1.0
-        ),
+        "query": draw(batch, queries, heads, given["width"], scale=spread),
         "key": draw(*values[:3], given["width"]),
         "value": graded(draw, *values) if variant == "graded" else draw(*values),
         "causal": given["causal"],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -157,9 +156,9 @@ class _Pair:
         with self.on_one_rank():
             self.dense = self._build(build_model)
         self.shards, self.wholes = map(weights.parameters_of, (self.parallel, self.dense))
-        held = (
-            set(itertools.chain(*_of_every_rank(list(self.shards)))) if is_staged else self.shards
-        )
+        held = set(self.shards)
+        if is_staged:
+            held.update(*_of_every_rank(list(self.shards)))
         if odd := sorted(self.wholes.keys() ^ held):
             raise UsageError(f"Build the same parameters at every degree: {odd} are at one only.")
         layouts = (split.shard.layout for p in self.shards.values() for split in splits_of(p))
@@ -202,10 +201,14 @@ class _Pair:
         return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def _against(self, dense: np.ndarray, mine: np.ndarray | None) -> Comparison | None:
+        """The closest way to cut `dense`, or None if the ranks' shapes are no split of it."""
         pieces = self._gather(mine)
         if pieces is None:
             return None
-        return Comparison.closest(dense, pieces, self.cuts, self.tolerance)
+        scale, is_whole = diagnosis.peak(dense) or 1.0, all(p.shape == dense.shape for p in pieces)
+        cuts = self.cuts.of(dense, pieces)
+        ways = [Comparison(pieces, cut, is_whole, scale, self.tolerance) for cut in cuts]
+        return min(ways, key=lambda way: way.error, default=None)
 
     def _inside(self, dense: np.ndarray, mine: np.ndarray | None) -> Comparison | None:
         """For an activation. Runs of several sequences, end to end, are no run of the whole."""
@@ -332,9 +335,8 @@ class _Pair:
             if not shard.stop_gradient:
                 grad, record = gradient_or_zeros(self.wholes[name]), record_of(shard)
                 for axis in apart if listener_of(shard) else ():
-                    if (
-                        peers := ParallelGroup(axis=axis)
-                    ).degree > 1 and axis not in record.distinct:
+                    peers = ParallelGroup(axis=axis)
+                    if peers.degree > 1 and axis not in record.distinct:
                         grad = peers.comm.all_reduce(grad)
                         grad = grad / peers.degree if axis in record.averaged else grad
                 dense[name] = grad
@@ -361,27 +363,22 @@ class _Pair:
             return
         # The last activation gradient before the first wrong parameter says where it began.
         origin: tuple[Point, Comparison] | None = None
-        for point, values in [*self.dense_trace.gradients.items(), *((n, None) for n in wrong)]:
+        name = first = next(iter(wrong), None)  # unless another has its turn on this stage
+        for point, values in self.dense_trace.gradients.items():
             if isinstance(point, Point) and values is not None:
                 if found := self._inside(values, self.trace.gradients.get(point)):
                     origin = None if found.matches else origin or (point, found)
             elif isinstance(point, str) and point in wrong:
-                if origin is None:
-                    marked = has_partial_gradient(self.shards[point])
-                    cause = diagnosis.parameter_gradient_cause(wrong[point], marked)
-                    self._fail(f"the gradient of parameter {point}", cause, wrong[point])
+                name = point
                 break
-        if origin is None and not wrong_inputs:  # its turn came on another stage, or never
-            name, found = next(iter(wrong.items()))
-            cause = diagnosis.parameter_gradient_cause(
-                found, has_partial_gradient(self.shards[name])
-            )
-            self._fail(f"the gradient of parameter {name}", cause, found)
         if origin is not None:
             cause = diagnosis.activation_gradient_cause(origin[1])
-            first = next(iter(wrong), None)
             spoils = f" It spoils the gradient of {len(wrong)} parameter(s), such as {first}."
             self._fail(f"the gradient of {origin[0]}", cause + spoils * bool(wrong), origin[1])
+        if name is not None:
+            is_marked = has_partial_gradient(self.shards[name])
+            cause = diagnosis.parameter_gradient_cause(wrong[name], is_marked)
+            self._fail(f"the gradient of parameter {name}", cause, wrong[name])
         cause = diagnosis.activation_gradient_cause(wrong_inputs[0])
         self._fail("the gradient of the model's input", cause, wrong_inputs[0])
 

@@ -93,15 +93,6 @@ class Comparison:
     scale: float
     tolerance: float
 
-    @classmethod
-    def closest(
-        cls, dense: np.ndarray, pieces: Pieces, cuts: Cuts, tolerance: float
-    ) -> Comparison | None:
-        """None if the pieces' shapes are no split of the dense one's."""
-        scale, is_whole = peak(dense) or 1.0, all(piece.shape == dense.shape for piece in pieces)
-        ways = [cls(pieces, way, is_whole, scale, tolerance) for way in cuts.of(dense, pieces)]
-        return min(ways, key=lambda way: way.error, default=None)
-
     @np.errstate(invalid="ignore")
     def _distance(self, first: Pieces, second: Pieces) -> float:
         gaps = [np.where(a == b, 0, np.abs(a - b)) for a, b in zip(first, second, strict=True)]

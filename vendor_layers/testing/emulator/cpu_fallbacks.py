@@ -10,21 +10,18 @@ from vendor_layers.backend.refusal import Refusal
 from vendor_layers.core.text_table import aligned
 from vendor_layers.testing.emulator import ascend_kernels
 
-_ON_CPU, _NOWHERE = "falls back to the CPU", "raises: the CPU has no kernel either"
+# For the summary, and for the refusal.
+_WORDS = {
+    "cpu": ("falls back to the CPU", "so the card would copy its tensors to the CPU and back"),
+    "raises": ("raises: the CPU has no kernel either", "nor has the CPU, so the card would raise"),
+}
 _seen: Counter[tuple[str, str, str, str]] = Counter()
 
 
-def note_fallback(operator: str, dtype: str) -> None:
-    _note(operator, dtype, _ON_CPU, "so the card would copy its tensors to the CPU and back")
-
-
-def note_missing(operator: str, dtype: str) -> None:
-    _note(operator, dtype, _NOWHERE, "nor has the CPU, so the card would raise")
-
-
-def _note(operator: str, dtype: str, outcome: str, consequence: str) -> None:
+def note(operator: str, dtype: str, kind: str) -> None:
     from vendor_layers.resolver import origins, resolve  # here, since they import Paddle
 
+    outcome, consequence = _WORDS[kind]
     if not _seen:
         atexit.register(_print_summary)
     _seen[operator, dtype, origins.find().line, outcome] += 1

@@ -18,8 +18,7 @@ calls: Counter[str] = Counter()
 """Forward calls in this process to each of the vendor's operators, and to `get_comm_name`."""
 
 _plugin: Any = None
-note_cpu_fallback = cpu_fallbacks.note_fallback
-note_missing_kernel = cpu_fallbacks.note_missing
+note_no_kernel = cpu_fallbacks.note
 
 
 def host_waits() -> int:

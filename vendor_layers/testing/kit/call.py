@@ -156,12 +156,12 @@ class Call:
 
     def compare(self, what: str, actual: Any, key: Key, times: int = 1) -> None:
         expected, dtype = self.expected.value(key), self.expected.dtype(key)
-        if problem := wrong_kind(actual, dtype, expected.shape):
-            self.complain(f"the {what} {problem}")
-        elif expected.size:
+        problem = wrong_kind(actual, dtype, expected.shape)
+        if not problem and expected.size:
             values = to_array(actual)
-            if problem := self.judge(values if times == 1 else values / times, key):
-                self.complain(f"the {what} {problem}")
+            problem = self.judge(values if times == 1 else values / times, key)
+        if problem:
+            self.complain(f"the {what} {problem}")
 
     def judge(self, values: np.ndarray, key: Key) -> str | None:
         expected, dtype = self.expected.value(key), self.expected.dtype(key)

@@ -9,7 +9,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -26,14 +25,10 @@ _LONG_SUMS = ("positive", "large_weight", "bfloat16_matmul")
 _HELD_RESULTS = 9  # more than a small ring of buffers has
 
 
-def _like(expected: Expectation, sample: Sample) -> Expectation:
-    return Expectation(expected.case_run, expected.subject, sample)
-
-
 def _redrawn(expected: Expectation) -> Expectation:
     """The same variant with other values."""
     case_run = expected.case_run
-    return _like(expected, expected.subject.sample(case_run.variant, case_run.drawing()))
+    return expected.but(expected.subject.sample(case_run.variant, case_run.drawing()))
 
 
 def as_views(expected: Expectation) -> Iterator[Call]:
@@ -44,9 +39,8 @@ def as_views(expected: Expectation) -> Iterator[Call]:
         yield Call(expected, dict.fromkeys(names, view)).run()
     # One at a time too, since a kernel may look at the strides of only some arguments.
     for name in names if len(names) > 1 else ():
-        yield Call(
-            expected, {name: expected.case_run.choose("transposed", "sliced", "stepped")}
-        ).run()
+        view = expected.case_run.choose("transposed", "sliced", "stepped")
+        yield Call(expected, {name: view}).run()
 
 
 def as_broadcasts(expected: Expectation) -> Iterator[Call]:
@@ -65,12 +59,7 @@ def as_broadcasts(expected: Expectation) -> Iterator[Call]:
     for axis in (0, -2):
         sample = changed(expected.sample, names, partial(repeated, axis=axis))
         along = axis or -1  # and a gradient that is constant in each row, as that of a sum is
-        broadcast = Expectation(
-            expected.case_run,
-            expected.subject,
-            sample,
-            lambda _, grad, n=along: repeated(grad, n),  # type: ignore[misc]
-        )
+        broadcast = expected.but(sample, lambda _, grad, n=along: repeated(grad, n))
         yield Call(broadcast, dict.fromkeys([*names, INCOMING], BROADCAST)).run()
 
 
@@ -83,12 +72,7 @@ def with_some_gradients(expected: Expectation) -> Iterator[Call]:
     for trained in subsets:
         yield Call(expected, trained=trained).run()
     for used in expected.incoming if len(expected.incoming) > 1 else ():
-        only = Expectation(
-            expected.case_run,
-            expected.subject,
-            expected.sample,
-            lambda n, grad, m=used: grad * (n == m),  # type: ignore[misc]
-        )
+        only = expected.but(expected.sample, lambda n, grad, m=used: grad * (n == m))
         call = Call(only, note=f"with a gradient for output {used} alone")
         outputs = call.forward()
         call.backward(outputs, [used])
@@ -148,7 +132,7 @@ def after_changes_in_place(expected: Expectation) -> Iterator[Call]:
         steps.append((list(other.arrays), lambda _: other.sample))
     for names, change in steps:
         held = call.forward(recording=False)
-        before, call.expected = call.expected, _like(expected, change(call.expected.sample))
+        before, call.expected = call.expected, expected.but(change(call.expected.sample))
         call.note = f"again, after {' and '.join(names)} changed in place"
         for name, placed in call.inputs.items():
             placed.tensor.clear_gradient(False)
@@ -169,28 +153,25 @@ def _spoilt(values: np.ndarray, junk: float, place: float) -> np.ndarray:
 
 def with_non_finite_values(expected: Expectation) -> Iterator[Call]:
     """A loss scaler finds an overflow only if every kernel on the way passes it on."""
-    case_run, subject = expected.case_run, expected.subject
-    if case_run.variant not in subject.non_finite:
+    if expected.case_run.variant not in expected.subject.non_finite:
         return
     for junk, place in ((math.nan, 0.4), (math.nan, 1.0), (math.inf, 0.0)):
         spoil = partial(_spoilt, junk=junk, place=place)
         for name in expected.floats:
             value = expected.sample.arguments[name]
             if isinstance(value, PerRank):  # on the last rank alone
-                sample = replaced(
-                    expected.sample, **{name: PerRank([*value[:-1], spoil(value[-1])])}
-                )
+                terms = PerRank([*value[:-1], spoil(value[-1])])
+                sample = replaced(expected.sample, **{name: terms})
             else:
                 sample = changed(expected.sample, [name], spoil)
             # The slope at infinity is a limit, which a kernel may know and the reference does not.
             trained: list[str] | None = None if math.isnan(junk) else []
             sample = dataclasses.replace(sample, by_row=False)
-            call = NonFiniteCall(_like(expected, sample), None, trained, f"with {junk} in {name}")
+            call = NonFiniteCall(expected.but(sample), None, trained, f"with {junk} in {name}")
             call.spreads_in_rows_only = math.isnan(junk)
             yield call.run()
         if expected.trainable:
-            incoming: Any = lambda _, grad, f=spoil: f(grad)  # noqa: E731
-            spoilt = Expectation(case_run, subject, expected.sample, incoming)
+            spoilt = expected.but(expected.sample, lambda _, grad, f=spoil: f(grad))
             yield NonFiniteCall(spoilt, note=f"with {junk} in {INCOMING}").run()
 
 
@@ -203,9 +184,9 @@ def beyond_float16(expected: Expectation) -> Iterator[Call]:
         scaled = partial(np.multiply, 2.0**power)
         for name in expected.trainable:
             sample = changed(expected.sample, [name], scaled)
-            yield MagnitudeCall(_like(expected, sample), None, [], f"with {name} * 2^{power}").run()
+            yield MagnitudeCall(expected.but(sample), None, [], f"with {name} * 2^{power}").run()
         if expected.trainable:
-            far = Expectation(case_run, subject, expected.sample, lambda _, grad, f=scaled: f(grad))  # type: ignore[misc]
+            far = expected.but(expected.sample, lambda _, grad, f=scaled: f(grad))
             yield Call(far, note=f"with {INCOMING} * 2^{power}").run()
 
 
@@ -213,7 +194,7 @@ def with_zeros(expected: Expectation) -> Iterator[Call]:
     """Weights often start so, and are then no missing argument."""
     for name in expected.floats if expected.case_run.variant in expected.subject.non_finite else ():
         sample = changed(expected.sample, [name], np.zeros_like)
-        yield Call(_like(expected, sample), note=f"with {name} all zero").run()
+        yield Call(expected.but(sample), note=f"with {name} all zero").run()
 
 
 CALL_VARIANTS: tuple[CallVariant, ...] = (

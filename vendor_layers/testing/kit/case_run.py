@@ -14,6 +14,7 @@ import numpy as np
 from paddle import Tensor
 
 from vendor_layers import mpu
+from vendor_layers.comm import Communicator
 from vendor_layers.ops.declaration import TOLERANCES, Draw
 from vendor_layers.resolver import resolve
 from vendor_layers.resolver.dispatcher import NO_ANSWER
@@ -158,6 +159,15 @@ class CaseRun:
 
     def is_claimed(self, operation: str) -> bool:
         return isinstance(self.dispatcher.implementations[operation], str)
+
+    def require_claimed(self) -> None:
+        if not self.is_claimed(self.subject):
+            raise NotApplicable(f"the backend has no {self.subject}")
+
+    def communicator(self) -> Communicator:
+        if self.degree == 1:
+            raise NotApplicable("one rank has no collectives")
+        return self.dispatcher.communicator(mpu.get_tensor_model_parallel_group())
 
     def expect(self, *operations: str) -> None:
         """If the backend claims these, each must run in this case or say why it does not."""

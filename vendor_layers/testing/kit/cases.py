@@ -68,15 +68,8 @@ INTEGERS: Variants = {"gather_integers": ("plain",)}
 # A backend's methods, called directly: the layers reach only some of what each must do.
 PRODUCTS: Variants = {
     "matmul": (
-        *(
-            *_PRODUCT,
-            "no_bias",
-            "transposed",
-            "transposed_a",
-            "transposed_both",
-            "one_row_transposed",
-        ),
-        *("bfloat16_matmul", "after_bfloat16_matmul"),
+        *(*_PRODUCT, "no_bias", "transposed", "transposed_a", "transposed_both"),
+        *("one_row_transposed", "bfloat16_matmul", "after_bfloat16_matmul"),
     ),
     "matmul_operand": ("bfloat16_matmul",),
     "all_gather_matmul": _FUSED,
@@ -124,7 +117,7 @@ class Case(NamedTuple):
 
 
 def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
-    if variant == "auto_cast" or variant == "float32_total":
+    if variant in ("auto_cast", "float32_total"):
         return ("float16", "bfloat16")
     if variant.endswith("bfloat16_matmul") or subject in UPDATES:
         return ("float32",)
@@ -148,10 +141,9 @@ def all_cases() -> list[Case]:
         COLLECTIVES | INTEGERS | MAPPINGS | PRODUCTS | LOSS_TERMS | UPDATES | LINEARS | VOCABULARY
     )
     for name, declared in ops.declarations().items():
-        swept = (
-            [*(SWEEP + axis for axis in declared.family.axes), RANDOM] if declared.family else []
-        )
-        subjects[name] = (*declared.variants, *swept)
+        subjects[name] = tuple(declared.variants)
+        if declared.family:
+            subjects[name] += (*(SWEEP + axis for axis in declared.family.axes), RANDOM)
     subjects |= AXES
     return [
         Case(subject, variant, dtype)

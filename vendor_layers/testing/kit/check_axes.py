@@ -71,10 +71,8 @@ def _compare_gradients(
 
 
 def _check_context(case_run: CaseRun) -> None:
-    length, key_heads = (
-        _size(case_run, 8),
-        1 if case_run.variant == "uneven" else _size(case_run, 1),
-    )
+    length = _size(case_run, 8)
+    key_heads = 1 if case_run.variant == "uneven" else _size(case_run, 1)
     wholes = [
         case_run.values(2, length, heads, 64) for heads in (3 * key_heads, key_heads, key_heads)
     ]
@@ -125,9 +123,8 @@ def _check_experts(case_run: CaseRun) -> None:
     reducer.finish()
     case_run.compare("output", out, own(wanted))
     case_run.compare("input gradient", mine.grad, own(dx))
-    _compare_gradients(
-        case_run, layer, {n: g / data for n, g in zip(names, gradients, strict=True)}
-    )
+    averages = {name: total / data for name, total in zip(names, gradients, strict=True)}
+    _compare_gradients(case_run, layer, averages)
 
 
 def _check_grid(case_run: CaseRun) -> None:

@@ -9,19 +9,16 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from vendor_layers import mpu
-from vendor_layers.comm import Communicator
-from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
+from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Sample
 from vendor_layers.testing.kit.arrays import FORMATS, stored
 from vendor_layers.testing.kit.call import Call
-from vendor_layers.testing.kit.case_run import CaseRun, Finding, NotApplicable
+from vendor_layers.testing.kit.case_run import CaseRun, Finding
 from vendor_layers.testing.kit.cases import HUGE
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.expectation import Expectation
 from vendor_layers.testing.kit.subject import PerRank, Subject
 
 Array = np.ndarray
-Shape = tuple[int, ...]
 _AXES = {"rows": Axis((2, 1, 3)), "width": Axis((3, 1, 8))}
 _HUGE_BYTES = 9 * 2**20  # so that half of it is still past a chunk of 4 MB
 _BUCKET_BYTES = 33 * 2**20  # past the buckets in which gradients are commonly summed
@@ -29,18 +26,11 @@ _MANY_CALLS = 270  # past a counter of 8 bits
 _LATE_SECONDS = 0.01
 
 
-def _communicator(case_run: CaseRun) -> Communicator:
-    if case_run.degree == 1:
-        raise NotApplicable("one rank has no collectives")
-    return case_run.dispatcher.communicator(mpu.get_tensor_model_parallel_group())
-
-
 def _extremes(values: Array, dtype: str) -> Array:
     """From near the least of the dtype to near its most, with room for a sum, and infinities."""
     if dtype not in FORMATS:
-        return values >> (np.arange(values.size) % (8 * values.itemsize)).reshape(
-            values.shape
-        ).astype(dtype)
+        shifts = np.arange(values.size) % (8 * values.itemsize)
+        return values >> shifts.reshape(values.shape).astype(dtype)
     _, least, most = FORMATS[dtype]
     values = values * np.geomspace(least * 2**6, most / 2**6, values.size).reshape(values.shape)
     values.flat[[3, 11]] = np.inf, -np.inf
@@ -51,7 +41,7 @@ class _Collective:
     """A sample has `x` and the call's own arguments. Options are words of a variant's name."""
 
     def __init__(self, case_run: CaseRun) -> None:
-        self.case_run, self.comm = case_run, _communicator(case_run)
+        self.case_run, self.comm = case_run, case_run.communicator()
         self.rank, self.size = case_run.rank, case_run.degree
 
     def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
@@ -76,7 +66,7 @@ class _Collective:
 
         dtype = self.case_run.dtype
         lengths, options = self.arguments(0 if variant == "empty" else 2, choose)
-        row: Shape = {"large": (3, 15001), "vector": ()}.get(variant, (3, 5))
+        row: tuple[int, ...] = {"large": (3, 15001), "vector": ()}.get(variant, (3, 5))
         if variant == HUGE:
             is_bucket = (self.case_run.subject, dtype) == ("all_reduce", "float32")
             size = _BUCKET_BYTES if is_bucket else _HUGE_BYTES
@@ -92,9 +82,6 @@ class _Collective:
         lengths, options = self.arguments(rows, choose)
         return Sample({"x": PerRank(draw(length, width) for length in lengths), **options})
 
-    def reference(self, **arguments: Any) -> Reference:
-        return self.result(**arguments), tuple
-
     def allowance(self, **arguments: Any) -> Any:
         return 0.0
 
@@ -105,11 +92,8 @@ class _Reduction(_Collective):
         if self.case_run.dtype not in FORMATS or arguments.get("op", "sum") != "sum":
             return 0.0
         sizes = PerRank(np.abs(np.nan_to_num(term, posinf=0, neginf=0)) for term in arguments["x"])
-        return (
-            self.result(**arguments | {"x": sizes})
-            * FORMATS[self.case_run.dtype].step
-            * (self.size - 1)
-        )
+        step = FORMATS[self.case_run.dtype].step
+        return self.result(**arguments | {"x": sizes}) * step * (self.size - 1)
 
     def finished(self, start: Any, x: Tensor) -> Tensor:
         """With another under way, which ends first, if the variant says so."""
@@ -129,11 +113,8 @@ class _AllReduce(_Reduction):
     def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
         op, how = choose("sum", "sum", "max", "min"), choose("copy", "overwrite", "started")
         started = how == "started" and op == "sum"
-        return [rows * self.size] * self.size, {
-            "op": op,
-            "overwrite": how != "copy",
-            "started": started,
-        }
+        options = {"op": op, "overwrite": how != "copy", "started": started}
+        return [rows * self.size] * self.size, options
 
     def call(self, x: Tensor, **options: Any) -> Any:
         if options["started"]:
@@ -218,9 +199,8 @@ class _Send(_Collective):
     """Round a ring, which one rank starts."""
 
     def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
-        return [rows] * self.size, {
-            "step": 1 if choose("forwards", "backwards") == "forwards" else -1
-        }
+        step = 1 if choose("forwards", "backwards") == "forwards" else -1
+        return [rows] * self.size, {"step": step}
 
     def call(self, x: Tensor, **options: Any) -> Any:
         step = options["step"]
@@ -252,7 +232,7 @@ def check_collective(case_run: CaseRun) -> None:
         case_run.subject,
         collective.call,
         collective.sample,
-        collective.reference,
+        lambda **arguments: (collective.result(**arguments), tuple),
         Family(_AXES, collective.sized, lambda rows, width: rows * width * case_run.degree**2),
         # The vendors' libraries do not agree on the max or min of a NaN.
         non_finite=("plain", "uneven", "started"),
@@ -288,7 +268,7 @@ def _check_many(case_run: CaseRun, subject: Subject) -> None:
 
 
 def check_integers(case_run: CaseRun) -> None:
-    comm = _communicator(case_run)
+    comm = case_run.communicator()
     # The same value again on some ranks, and then past each width that might be used on the way.
     rounds = [[7] * case_run.degree, [7] * (case_run.degree - 1) + [0]]
     for first in (-1, 2**8, 2**16, 2**24 + 1, 2**31, 2**32, 2**53 + 1, -(2**62)):

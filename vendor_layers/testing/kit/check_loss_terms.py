@@ -9,11 +9,10 @@ from paddle import Tensor
 
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
 from vendor_layers.parallel.tensor.loss import backends_terms
-from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
+from vendor_layers.testing.kit.case_run import CaseRun
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import Subject
 
-_NAME = "cross_entropy_terms"
 _PEAK = 3  # its place among the terms
 _AXES = {"rows": Axis((4, 1, 9)), "width": Axis((40, 2, 7, 130), 160_001)}
 
@@ -60,8 +59,7 @@ def _reference(logits: np.ndarray, target: np.ndarray) -> Reference:
 
 
 def check_loss_terms(case_run: CaseRun) -> None:
-    if not case_run.is_claimed(_NAME):
-        raise NotApplicable(f"the backend has no {_NAME}")
+    case_run.require_claimed()
 
     def columns(logits: Tensor, target: Tensor) -> Any:
         """Apart, or the large sums would hide errors in the other terms."""
@@ -70,5 +68,5 @@ def check_loss_terms(case_run: CaseRun) -> None:
             return None
         return (terms[:, 0] + 1, *(terms[:, place] for place in range(1, terms.shape[1])))
 
-    family = Family(_AXES, _sized)
-    examine(case_run, Subject(_NAME, columns, _sample, _reference, family, statistics=(_PEAK,)))
+    name, family = case_run.subject, Family(_AXES, _sized)
+    examine(case_run, Subject(name, columns, _sample, _reference, family, statistics=(_PEAK,)))

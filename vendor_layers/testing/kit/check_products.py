@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from vendor_layers import mpu
 from vendor_layers.backend import FUSED_COLLECTIVES
 from vendor_layers.core.precision import matmul_precision
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample, graded
@@ -70,6 +69,7 @@ class _Product:
         self.case_run = case_run
         self.name = case_run.subject.removesuffix("_operand")  # which is judged by its products
         self.ranks = case_run.degree if self.name in FUSED_COLLECTIVES else 1
+        self.comm = [case_run.communicator()] if self.name in FUSED_COLLECTIVES else []
         self.rows_times = self.ranks if self.name == "matmul_reduce_scatter" else 1
 
     def as_sample(self, pairs: list[tuple[Array, Array]], draw: Draw, choose: Choose) -> Sample:
@@ -80,7 +80,7 @@ class _Product:
         raise NotImplementedError
 
     def call(self, **arguments: Any) -> Any:
-        return self.case_run.dispatcher.attempt(self.name, *arguments.values())
+        return self.case_run.dispatcher.attempt(self.name, *arguments.values(), *self.comm)
 
     def sample(self, variant: str, draw: Draw) -> Sample:
         dtype = self.case_run.dtype
@@ -132,10 +132,8 @@ class _MatmulCheck(_Product):
     def as_sample(self, pairs: list[tuple[Array, Array]], draw: Draw, choose: Choose) -> Sample:
         ((a, b),) = pairs
         form = choose("upright", "transposed", "transposed_a", "transposed_both")
-        turns_a, turns_b = (
-            form in ("transposed_a", "transposed_both"),
-            form in ("transposed", "transposed_both"),
-        )
+        turns_a = form in ("transposed_a", "transposed_both")
+        turns_b = form in ("transposed", "transposed_both")
         arguments = {
             "a": a.T if turns_a else a,
             "b": b.T if turns_b else b,
@@ -158,9 +156,7 @@ class _MatmulCheck(_Product):
         return [(a, b)], 0 if arguments["bias"] is None else arguments["bias"]
 
     def call(self, **arguments: Any) -> Any:
-        if (
-            self.case_run.variant == "after_bfloat16_matmul"
-        ):  # which may leave rounded copies behind
+        if self.case_run.variant == "after_bfloat16_matmul":  # which may leave rounded copies
             super().call(**arguments | {"precision": "bfloat16"})
         if arguments["precision"] == "bfloat16":  # as a layer hands them over
             with matmul_precision("bfloat16"):
@@ -170,9 +166,8 @@ class _MatmulCheck(_Product):
 
 
 def _may_round(case_run: CaseRun) -> bool:
-    return case_run.dtype == "float32" and not case_run.dispatcher.backend.precision_refusal(
-        "bfloat16"
-    )
+    backend = case_run.dispatcher.backend
+    return case_run.dtype == "float32" and not backend.precision_refusal("bfloat16")
 
 
 class _MatmulBias(_Product):
@@ -190,12 +185,9 @@ class _Accumulation(_Product):
     def as_sample(self, pairs: list[tuple[Array, Array]], draw: Draw, choose: Choose) -> Sample:
         ((x, grad),) = pairs
         # A wide total is there to keep small additions to a large sum.
-        total = draw(len(x), grad.shape[1]) * (64 if self.wide else 1)
-        return Sample({"x": x.T, "grad": grad, "total": total}, wide=self.wide)
-
-    @property
-    def wide(self) -> tuple[str, ...]:
-        return ("total",) if self.case_run.variant == "float32_total" else ()
+        wide = ("total",) if self.case_run.variant == "float32_total" else ()
+        total = draw(len(x), grad.shape[1]) * (64 if wide else 1)
+        return Sample({"x": x.T, "grad": grad, "total": total}, wide=wide)
 
     def terms(self, **arguments: Any) -> tuple[list[tuple[Array, Array]], Any]:
         return [(arguments["x"].T, arguments["grad"])], arguments["total"]
@@ -224,10 +216,6 @@ class _Fused(_Product):
             inputs = [self.case_run.share(x, 0) for x in inputs]
         return list(zip(inputs, weights, strict=True)), 0
 
-    def call(self, **arguments: Any) -> Any:
-        comm = self.case_run.dispatcher.communicator(mpu.get_tensor_model_parallel_group())
-        return super().call(**arguments, comm=comm)
-
 
 class _Gathering(_Fused):
     def reference(self, **arguments: Any) -> Reference:
@@ -250,15 +238,12 @@ _FORMS: dict[str, type[_Product]] = {
 
 def check_product(case_run: CaseRun) -> None:
     name = case_run.subject
-    if not case_run.is_claimed(name):
-        raise NotApplicable(f"the backend has no {name}")
-    if name in FUSED_COLLECTIVES and case_run.degree == 1:
-        raise NotApplicable("one rank has no collectives")
+    case_run.require_claimed()
+    product = _FORMS[name](case_run)
     if case_run.dispatcher.device == "cpu" and case_run.dtype in ("float16", "bfloat16"):
         raise NotApplicable("on the CPU, the core widens 16-bit operands before any product")
     if case_run.variant.endswith("bfloat16_matmul") and not _may_round(case_run):
         raise NotApplicable('the backend has no matmul_precision("bfloat16") here')
-    product = _FORMS[name](case_run)
     subject = Subject(
         name,
         product.call,

@@ -12,7 +12,7 @@ from paddle import Tensor
 from vendor_layers.backend import AdamWStep
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
 from vendor_layers.tensors import contiguous
-from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
+from vendor_layers.testing.kit.case_run import CaseRun
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import Subject
 
@@ -57,15 +57,11 @@ def _updated(
     grad = grad * step.scale
     moment1 = step.beta1 * moment1 + (1 - step.beta1) * grad
     moment2 = step.beta2 * moment2 + (1 - step.beta2) * grad**2
-    root = np.sqrt(np.where(moment2 > 3e38, np.inf, moment2) / (1 - step.beta2_power))
-    change = moment1 / (1 - step.beta1_power) / (root + step.epsilon)
     moment2 = np.where(moment2 > 3e38, np.inf, moment2)
-    return (
-        parameter - step.rate * (step.decay * parameter + change),
-        grad,
-        moment1,
-        moment2,
-    ), tuple
+    root = np.sqrt(moment2 / (1 - step.beta2_power))
+    change = moment1 / (1 - step.beta1_power) / (root + step.epsilon)
+    parameter = parameter - step.rate * (step.decay * parameter + change)
+    return (parameter, grad, moment1, moment2), tuple
 
 
 def _update_copies(
@@ -86,8 +82,7 @@ _FORMS: dict[str, tuple[Callable[..., Sample], Callable[..., Reference]]] = {
 
 def check_update(case_run: CaseRun) -> None:
     name = case_run.subject
-    if not case_run.is_claimed(name):
-        raise NotApplicable(f"the backend has no {name}")
+    case_run.require_claimed()
     sized, reference = _FORMS[name]
 
     def sample(variant: str, draw: Draw) -> Sample:

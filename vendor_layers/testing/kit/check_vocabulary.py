@@ -53,10 +53,8 @@ def check_embedding(case_run: CaseRun) -> None:
 def check_loss(case_run: CaseRun) -> None:
     variant = case_run.variant
     size = _WIDE_SHARE * case_run.degree if variant == "wide" else 5 * _vocabulary(case_run)
-    smoothing, ignored = (
-        0.1 * (variant == "smoothed"),
-        1 if variant == "other_ignore_index" else -100,
-    )
+    smoothing = 0.1 * (variant == "smoothed")
+    ignored = 1 if variant == "other_ignore_index" else -100
     shape = 3, {"long": _LONG, "wide": 2}.get(variant, 4)
     logits = case_run.values(*shape, size, scale=1000.0 if variant == "large" else 3.0)
     target, grad = _ids(case_run, size, *shape), case_run.values(*shape)
@@ -86,15 +84,6 @@ def check_loss(case_run: CaseRun) -> None:
     case_run.expect("cross_entropy_terms")
 
 
-def _split_parameter(case_run: CaseRun, values: np.ndarray, axis: int) -> Tensor:
-    shape = values.shape
-    if axis == 0:
-        return build(case_run, "VocabParallelEmbedding", case_run.dtype, *shape).weight
-    return build(
-        case_run, "ColumnParallelLinear", case_run.dtype, *shape, gather_output=False
-    ).weight
-
-
 def check_parallel_matmul(case_run: CaseRun) -> None:
     if case_run.is_claimed("parallel_matmul"):
         require_kernels(case_run)
@@ -112,7 +101,9 @@ def check_parallel_matmul(case_run: CaseRun) -> None:
     output_axis = None if "gathered" in words else -1
     axis = 1 if "upright" in words else 0
     whole, dwhole = (table.T, dweight) if axis else (table, dweight.T)
-    weight = _split_parameter(case_run, whole, axis)
+    owner = "ColumnParallelLinear" if axis else "VocabParallelEmbedding"
+    options = {"gather_output": False} if axis else {}
+    weight = build(case_run, owner, case_run.dtype, *whole.shape, **options).weight
     weight.stop_gradient = variant == "frozen_weight"
     parameters = [(weight, case_run.share(whole, axis))]
     assign(parameters)

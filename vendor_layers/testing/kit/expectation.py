@@ -21,6 +21,7 @@ from vendor_layers.testing.kit.case_run import CaseRun
 from vendor_layers.testing.kit.subject import Subject, arrays_of, changed
 
 Key = int | str  # an output's place, or the name of the argument whose gradient it is
+Reshape = Callable[..., np.ndarray]
 _NUDGES = 4
 _STEPS_IN_A_TOLERANCE = 3
 
@@ -37,10 +38,10 @@ class Expectation:
         case_run: CaseRun,
         subject: Subject,
         sample: Sample,
-        reshape_gradient: Callable[[int, np.ndarray], np.ndarray] = lambda place, grad: grad,
+        reshape_gradient: Reshape | None = None,
     ) -> None:
         self.case_run, self.subject = case_run, subject
-        self._reshape_gradient = reshape_gradient
+        self._reshape_gradient = reshape_gradient or (lambda place, grad: grad)
         self.dtypes: dict[str, str] = {}
         for name, values in arrays_of(sample, case_run.rank).items():
             floating = at_least_float32(case_run.dtype) if name in sample.wide else case_run.dtype
@@ -54,6 +55,10 @@ class Expectation:
         trainable = self.floats if subject.differentiable else []
         self.trainable = [name for name in trainable if name not in sample.constant]
         self._allowed: dict[Key, Any] = {}
+
+    def but(self, sample: Sample, reshape_gradient: Reshape | None = None) -> Expectation:
+        """Of the same subject, for another sample or other incoming gradients."""
+        return Expectation(self.case_run, self.subject, sample, reshape_gradient)
 
     @cached_property
     def _reference(self) -> tuple[Any, Any]:

@@ -86,16 +86,13 @@ def _fallbacks(cases: list[dict[str, Any]]) -> list[str]:
 def _table(cases: list[dict[str, Any]]) -> str:
     counts = Counter((case["subject"], case["dtype"], case["status"]) for case in cases)
     dtypes = [dtype for dtype in DTYPES if any(case["dtype"] == dtype for case in cases)]
+
+    def cell(*key: str) -> str:
+        return ", ".join(f"{n} {mark}" for s, mark in _MARKS.items() if (n := counts[(*key, s)]))
+
     rows = [["", *dtypes]]
     for subject in dict.fromkeys(case["subject"] for case in cases):
-        cells = [
-            [
-                f"{n} {mark}"
-                for status, mark in _MARKS.items()
-                if (n := counts[subject, dtype, status])
-            ]
-            for dtype in dtypes
-        ]
+        cells = [cell(subject, dtype) for dtype in dtypes]
         if any(cells):
-            rows.append([subject, *(", ".join(cell) or "-" for cell in cells)])
+            rows.append([subject, *(text or "-" for text in cells)])
     return "\n".join(aligned(rows))

@@ -62,11 +62,8 @@ def changed(
     sample: Sample, names: Collection[str], change: Callable[[np.ndarray], np.ndarray]
 ) -> Sample:
     """With `change` applied to these arguments, on every rank."""
-    values = {name: sample.arguments[name] for name in names}
-    return replaced(
-        sample,
-        **{
-            name: PerRank(map(change, value)) if isinstance(value, PerRank) else change(value)
-            for name, value in values.items()
-        },
-    )
+
+    def of(value: Any) -> Any:
+        return PerRank(map(change, value)) if isinstance(value, PerRank) else change(value)
+
+    return replaced(sample, **{name: of(sample.arguments[name]) for name in names})

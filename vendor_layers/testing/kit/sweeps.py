@@ -45,9 +45,8 @@ def plainest(family: Family, axis: str, plan: SweepPlan) -> SweepPlan | None:
     """The call of this size that a kernel with many limits is likeliest to take."""
     sizes = {name: other.usual[0] for name, other in family.axes.items()}
     sizes[axis] = plan.sizes[axis]
-    return (
-        SweepPlan(sizes, plan.seed, True) if family.elements(**sizes) <= _BULK * _ELEMENTS else None
-    )
+    fits = family.elements(**sizes) <= _BULK * _ELEMENTS
+    return SweepPlan(sizes, plan.seed, plain=True) if fits else None
 
 
 def at_random(family: Family, chance: random.Random) -> Iterator[SweepPlan]:

@@ -89,9 +89,9 @@ phi::KernelResult Select(const phi::KernelFactory* factory, const std::string& n
   }
   const Key key{name, wanted.dtype()};
   const bool reports = DeviceType() == "npu";
-  const auto report = [&](const char* function) {
+  const auto report = [&](const char* outcome) {
     if (!reports || state.table.count(key)) return;
-    CallPython(function, {name, phi::DataTypeToString(wanted.dtype())});
+    CallPython("note_no_kernel", {name, phi::DataTypeToString(wanted.dtype()), outcome});
   };
   std::optional<phi::KernelResult> chosen;
   try {
@@ -99,12 +99,12 @@ phi::KernelResult Select(const phi::KernelFactory* factory, const std::string& n
   } catch (const std::exception&) {
     // The card would stop here. Going on lets one run list everything that the model lacks.
     if (!HostedLate(key)) throw;
-    report("note_missing_kernel");
+    report("raises");
     return {*HostedLate(key), false, false};
   }
   if (!chosen->has_fallback_cpu) return *chosen;
   if (!reports && HostedLate(key)) return {*HostedLate(key), false, false};
-  report("note_cpu_fallback");
+  report("cpu");
   return *chosen;
 }
 

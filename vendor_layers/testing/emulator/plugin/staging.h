@@ -41,7 +41,6 @@ class Staging {
   Staging(const Route& route, const phi::DeviceContext& device);
 
   const phi::DeviceContext& context() const { return context_; }
-  const Step& step() const { return step_; }
 
   // Inputs come first, in order. Null stays null.
   const DenseTensor* StageInput(const DenseTensor* input);

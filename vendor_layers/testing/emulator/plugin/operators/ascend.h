@@ -153,23 +153,8 @@ inline void RegisterFlash() {
 
 inline void Register() {
   RegisterFlash();
-  Forward("rms_norm_npu")
-      .Inputs({"x", "gamma"})
-      .Outputs({"y", "rstd"})
-      .Attrs({"epsilon: float"})
-      .SetKernelFn(PD_KERNEL(Norm));
-  Backward("rms_norm_npu")
-      .Inputs({Grad("y"), "x", "rstd", "gamma"})
-      .Outputs({Grad("x"), Grad("gamma")})
-      .SetKernelFn(PD_KERNEL(NormGrad));
-  Forward("fused_rope")
-      .Inputs({"query", "cos", "sin"})
-      .Outputs({"query_out"})
-      .SetKernelFn(PD_KERNEL(Rope));
-  Backward("fused_rope")
-      .Inputs({"query", Grad("query_out"), "cos", "sin"})
-      .Outputs({Grad("query")})
-      .SetKernelFn(PD_KERNEL(RopeGrad));
+  RegisterNorm("rms_norm_npu", PD_KERNEL(Norm), PD_KERNEL(NormGrad));
+  RegisterRope(PD_KERNEL(Rope), PD_KERNEL(RopeGrad));
 }
 
 }  // namespace emulator::ascend

@@ -26,6 +26,27 @@ inline paddle::OpMetaInfoBuilder Backward(std::string name) {
   return paddle::OpMetaInfoBuilder(std::move(name), 1);
 }
 
+// Ascend and Cambricon declare these two operators alike.
+inline void RegisterNorm(const char* name, paddle::KernelFunc norm, paddle::KernelFunc grad) {
+  Forward(name)
+      .Inputs({"x", "gamma"})
+      .Outputs({"y", "rstd"})
+      .Attrs({"epsilon: float"})
+      .SetKernelFn(norm);
+  Backward(name)
+      .Inputs({Grad("y"), "x", "rstd", "gamma"})
+      .Outputs({Grad("x"), Grad("gamma")})
+      .SetKernelFn(grad);
+}
+
+inline void RegisterRope(paddle::KernelFunc rope, paddle::KernelFunc grad) {
+  Forward("fused_rope").Inputs({"query", "cos", "sin"}).Outputs({"query_out"}).SetKernelFn(rope);
+  Backward("fused_rope")
+      .Inputs({"query", Grad("query_out"), "cos", "sin"})
+      .Outputs({Grad("query")})
+      .SetKernelFn(grad);
+}
+
 inline DenseTensor& Dense(const Tensor& tensor) {
   return *static_cast<DenseTensor*>(tensor.impl().get());
 }

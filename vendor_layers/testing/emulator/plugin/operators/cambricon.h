@@ -43,23 +43,8 @@ inline Tensors RopeGrad(const Tensor& query, const Tensor& grad, const Tensor& c
 }
 
 inline void Register() {
-  Forward("rms_norm_mlu")
-      .Inputs({"x", "gamma"})
-      .Outputs({"y", "rstd"})
-      .Attrs({"epsilon: float"})
-      .SetKernelFn(PD_KERNEL(Norm));
-  Backward("rms_norm_mlu")
-      .Inputs({Grad("y"), "x", "rstd", "gamma"})
-      .Outputs({Grad("x"), Grad("gamma")})
-      .SetKernelFn(PD_KERNEL(NormGrad));
-  Forward("fused_rope")
-      .Inputs({"query", "cos", "sin"})
-      .Outputs({"query_out"})
-      .SetKernelFn(PD_KERNEL(Rope));
-  Backward("fused_rope")
-      .Inputs({"query", Grad("query_out"), "cos", "sin"})
-      .Outputs({Grad("query")})
-      .SetKernelFn(PD_KERNEL(RopeGrad));
+  RegisterNorm("rms_norm_mlu", PD_KERNEL(Norm), PD_KERNEL(NormGrad));
+  RegisterRope(PD_KERNEL(Rope), PD_KERNEL(RopeGrad));
 }
 
 }  // namespace emulator::cambricon
