@@ -87,8 +87,9 @@ def _table(cases: list[dict[str, Any]]) -> str:
     counts = Counter((case["subject"], case["dtype"], case["status"]) for case in cases)
     dtypes = [dtype for dtype in DTYPES if any(case["dtype"] == dtype for case in cases)]
 
-    def cell(*key: str) -> str:
-        return ", ".join(f"{n} {mark}" for s, mark in _MARKS.items() if (n := counts[(*key, s)]))
+    def cell(subject: str, dtype: str) -> str:
+        marks = {mark: counts[subject, dtype, status] for status, mark in _MARKS.items()}
+        return ", ".join(f"{count} {mark}" for mark, count in marks.items() if count)
 
     rows = [["", *dtypes]]
     for subject in dict.fromkeys(case["subject"] for case in cases):
