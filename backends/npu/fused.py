@@ -78,6 +78,12 @@ def _attention(
     return out if sees_any is None else adapters.zero_where_blind(out, sees_any)
 
 
+def _has_no_float_mask(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
+) -> bool:
+    return mask is None or mask.dtype == paddle.bool
+
+
 def _fits_window(
     query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> bool:
@@ -104,9 +110,7 @@ _ROTARY_LIMITS: dict[str, Callable[..., bool]] = {
 }
 _ATTENTION_LIMITS: dict[str, Callable[..., bool]] = {
     **adapters.EQUAL_WIDTHS,
-    "a boolean mask or none": lambda query, key, value, causal, mask, scale: (
-        mask is None or mask.dtype == paddle.bool
-    ),
+    "a boolean mask or none": _has_no_float_mask,
     "at most 256 heads": lambda query, *_: query.shape[2] <= 256,
     "a head width of at most 768": lambda query, *_: query.shape[3] <= 768,
     "a batch of at most 2,000,000": lambda query, *_: query.shape[0] <= 2_000_000,
