@@ -138,7 +138,7 @@ class CpuBackend(MatmulBackend):
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
         out = _in_float32(functions.RmsNorm(self._kernels, epsilon), x, None, weight)
-        return _remakeable(out, functools.partial(self.rms_norm, epsilon=epsilon), x, weight)
+        return _with_recipe(out, functools.partial(self.rms_norm, epsilon=epsilon), x, weight)
 
     def add_rms_norm(
         self, x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float
@@ -148,7 +148,7 @@ class CpuBackend(MatmulBackend):
         if isinstance(out, Refusal):
             return out
         again = functools.partial(self.rms_norm, epsilon=epsilon)
-        return _remakeable(out[0], again, out[1], weight), norm.rstd, out[1]
+        return _with_recipe(out[0], again, out[1], weight), norm.rstd, out[1]
 
     def layer_norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
@@ -162,7 +162,7 @@ class CpuBackend(MatmulBackend):
         return _in_float32(functions.Rotary(self._kernels, mode), x, cos, sin)
 
     def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
-        return _remakeable(_in_float32(functions.Swiglu(self._kernels), x, y), self.swiglu, x, y)
+        return _with_recipe(_in_float32(functions.Swiglu(self._kernels), x, y), self.swiglu, x, y)
 
     def attention(
         self,
@@ -188,7 +188,7 @@ class CpuBackend(MatmulBackend):
         return _in_float32(lambda x, p: kernel(x, sorted_indices.cpu(), p), permuted_tokens, probs)
 
 
-def _remakeable(out: Any, make: Callable[..., Any], *sources: Tensor | None) -> Any:
+def _with_recipe(out: Any, make: Callable[..., Any], *sources: Tensor | None) -> Any:
     is_kept_as_it_is = all(x is None or x.is_contiguous() for x in sources)
     if not isinstance(out, Refusal) and out.dtype == paddle.float32 and is_kept_as_it_is:
         offer_recipe(out, make, *sources)

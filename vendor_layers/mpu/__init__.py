@@ -9,6 +9,12 @@ from vendor_layers.mesh.random import (
     model_parallel_cuda_manual_seed,
     model_parallel_manual_seed,
 )
+from vendor_layers.mpu.attributes import (
+    copy_tensor_model_parallel_attributes,
+    mark_partial_gradient,
+    set_defaults_if_not_set_tensor_model_parallel_attributes,
+    set_tensor_model_parallel_attributes,
+)
 from vendor_layers.mpu.groups import (
     destroy_model_parallel,
     get_attention_group,
@@ -51,12 +57,6 @@ from vendor_layers.mpu.groups import (
     set_tensor_model_parallel_rank,
     set_tensor_model_parallel_world_size,
     set_virtual_pipeline_model_parallel_rank,
-)
-from vendor_layers.mpu.marks import (
-    copy_tensor_model_parallel_attributes,
-    mark_partial_gradient,
-    set_defaults_if_not_set_tensor_model_parallel_attributes,
-    set_tensor_model_parallel_attributes,
 )
 from vendor_layers.parallel.context.sequence import (
     context_parallel_loss,

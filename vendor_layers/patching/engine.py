@@ -50,12 +50,12 @@ def apply(
     return handle
 
 
-def install(feature: str, table: Callable[[], Sources]) -> None:
+def install(feature: str, make_table: Callable[[], Sources]) -> None:
     """Applies the patches that a feature of this package needs, unless they are in force."""
     if feature not in _ENGINE.features:
         with _ENGINE.lock:
             if feature not in _ENGINE.features:
-                _ENGINE.features[feature] = apply(table())
+                _ENGINE.features[feature] = apply(make_table())
 
 
 def installed() -> dict[str, Handle]:

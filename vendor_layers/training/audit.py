@@ -20,7 +20,7 @@ _STEPS_OF_RETRIES = 32
 
 
 def _is_whole(record: Record) -> bool:
-    """Not so a 2-D norm's, which states its own sums."""
+    """Whether each tensor rank holds all of it. A 2-D norm is left out: it declares its sums."""
     return not record.real_splits and record.summed.isdisjoint(PARTS[TENSOR])
 
 
@@ -42,7 +42,7 @@ class Audit:
     ) -> None:
         self._members, self._planner, self._ties = members, planner, ties
         self._name_of, self._hooked = name_of, hooked
-        self._marked = {id(p) for p, plan in members if planner.tensor in plan.summed}
+        self._declared_partial = {id(p) for p, plan in members if planner.tensor in plan.summed}
         self._verdicts: dict[int, dict[ParallelGroup, str]] = {}
         self._facts: dict[int, GraphFacts] = {}  # on which the verdicts rest
         self._summed_by_loop: set[int] = set()
@@ -65,11 +65,11 @@ class Audit:
         hooked_members = [(p, plan) for p, plan in self._members if existing_hooks(p) is not None]
         seen = [hooks_of(parameter).observation for parameter, _ in hooked_members]
         decides = bool(self._planner.splitting) or CONTEXT in self._planner.axes
-        has_news = self._steps == 1 or any(map(self._is_news, seen))
+        has_changes = self._steps == 1 or any(map(self._has_changed, seen))
         unclear: set[int] = set()
         if (
             decides := (decides or self._hooked is not None)
-            and self._planner.each_on_the_stage([has_news])[0]
+            and self._planner.each_on_the_stage([has_changes])[0]
         ):
             trained = [(p, plan) for p, plan in hooked_members if not p.stop_gradient]
             if context := self._planner.axes.get(CONTEXT):
@@ -89,7 +89,7 @@ class Audit:
             self._facts[id(observation)] = observation.facts
         return decides
 
-    def _is_news(self, observation: Observation) -> bool:
+    def _has_changed(self, observation: Observation) -> bool:
         is_used_anew = observation.facts != self._facts.get(id(observation))
         return is_used_anew or observation.first_checksum is not None
 
@@ -106,7 +106,9 @@ class Audit:
             for (parameter, _), evidence in zip(whole, found, strict=True):
                 verdicts = self._verdicts.setdefault(id(parameter), {})
                 if evidence.is_new or peers not in verdicts:
-                    is_marked = id(parameter) in self._marked and self._is_in_tensor_group(peers)
+                    is_marked = id(
+                        parameter
+                    ) in self._declared_partial and self._is_in_tensor_group(peers)
                     verdicts[peers] = judge.verdict(parameter, evidence, is_marked, peers)
                 if not evidence.is_usable:
                     unclear.add(id(parameter))

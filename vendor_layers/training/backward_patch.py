@@ -71,7 +71,7 @@ class BackwardObserver:
                 seen.facts, seen.is_spent = facts if is_alone else seen.facts | facts, False
             if reading.suspects:
                 check = _MissingSumCheck(mesh, reading.suspects, leaves)
-        token = whole_gradient_check.set(check if check and check.victims else None)
+        token = whole_gradient_check.set(check if check and check.affected else None)
         running.depth += 1
         try:
             backward(roots, *args)
@@ -103,7 +103,7 @@ class _MissingSumCheck:
         self, mesh: Mesh, suspects: dict[ParallelGroup, list[int]], leaves: dict[int, Tensor]
     ) -> None:
         mesh.suspect_passes.update(peers.group for peers in suspects)
-        self.victims = {
+        self.affected = {
             peers: next((leaves[at] for at in nodes if at in leaves), None)
             for peers, nodes in suspects.items()
             if is_due(mesh.suspect_passes[peers.group])
@@ -112,17 +112,17 @@ class _MissingSumCheck:
 
     @paddle.no_grad()
     def __call__(self, group: Any, grad: Tensor) -> None:
-        for peers in self.victims:
+        for peers in self.affected:
             if set(peers.ranks) <= set(group.ranks) and differ_beyond_rounding(grad, peers):
                 self._found.append(peers)
 
     def raise_if_found(self) -> None:
         if not self._found:
             return
-        parameter = self.victims[peers := self._found[0]]
-        victim = "earlier layers" if parameter is None else Owners().name_of(parameter)
+        parameter = self.affected[peers := self._found[0]]
+        name = "earlier layers" if parameter is None else Owners().name_of(parameter)
         raise UsageError(
-            f"The gradient of {victim} is wrong. A later tensor is whole on each of ranks "
+            f"The gradient of {name} is wrong. A later tensor is whole on each of ranks "
             f"{peers.ranks}, and is used on their own tokens, heads or features, as a shared key "
             "is. Pass that tensor through mpu.copy_to_tensor_model_parallel_region first."
         )

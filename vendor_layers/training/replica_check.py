@@ -21,7 +21,7 @@ OWN_ON_PURPOSE = (
 
 
 def is_due(step: int) -> bool:
-    """In steps 1, 2, 4 and so on, and then at each `INTERVAL`."""
+    """In steps 1, 2, 4 and so on, and then at each `INTERVAL`. All checks of values use it."""
     return step % INTERVAL == 0 or (step < INTERVAL and step & (step - 1) == 0)
 
 

@@ -166,8 +166,9 @@ class Export:
             if options.strict or not placed:
                 spare = sorted(set(self._tensors) - self._naming.used)
                 raise CheckpointError(
-                    f"{message}. Give the folder of this architecture, or use rename, or turn "
-                    "strict off." + (f" Unmatched there: {some(spare)}." if spare else "")
+                    f"{message}. Give the folder of this architecture, or pass rename= "
+                    "(--rename) or strict=False (--no-strict)."
+                    + (f" Unmatched there: {some(spare)}." if spare else "")
                 )
             self.warnings.append(f"{message}, which are left out.")
 
@@ -269,7 +270,7 @@ class Export:
             raise CheckpointError(
                 f"The model has no tensor for {some(revived)} of {like.folder}, so the result "
                 "would not compute what the model does. Give the folder of this architecture, or "
-                "turn strict off to copy them from there."
+                "pass strict=False (--no-strict) to copy them from there."
             )
         conflicts.require_one_set(like)
         self.warnings.append(
