@@ -189,14 +189,14 @@ class LossTerms(Kernel):
         rows, width = logits.shape
         terms, statistics = empty([rows, 4]), empty([rows, 2])
         pointers = map(address, (logits, target, terms, statistics))
-        self.kernels.cross_entropy_forward(*pointers, rows, width, True)
+        self.kernels.cross_entropy_forward(*pointers, rows, width)
         return terms, (logits, target, statistics)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         shape = saved[0].shape
         grad, dlogits = dense(grads[0]), empty(shape)
         pointers = map(address, (*saved, grad, dlogits))
-        self.kernels.cross_entropy_backward(*pointers, *shape, True)
+        self.kernels.cross_entropy_backward(*pointers, *shape)
         return dlogits, None
 
 

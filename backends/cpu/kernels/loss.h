@@ -1,5 +1,5 @@
-// The three terms of cross entropy for each row of logits: log-sum-exp, target logit and sum.
-// If centred, they are those of the row less its peak, which follows as a fourth.
+// The terms of cross entropy for each row of logits, less the row's peak: log-sum-exp, target
+// logit and sum. The peak follows as a fourth.
 
 struct loss {
   const float *logits;
@@ -7,7 +7,7 @@ struct loss {
   float *terms, *statistics;  // statistics: the row's peak, and 1 / the sum of exponentials
   const float *dterms;
   float *dlogits;
-  i64 width, centred;
+  i64 width;
 };
 
 static int loss_rows(const void *arguments, i64 start, i64 stop) {
@@ -16,17 +16,16 @@ static int loss_rows(const void *arguments, i64 start, i64 stop) {
     const float *x = a.logits + row * a.width;
     vec peaks = splat(-INFINITY), sums = {0}, exponentials = {0};
     EACH_VECTOR(i, n, a.width) peaks = larger(peaks, load_padded(x + i, n, -INFINITY));
-    float peak = max_lanes(peaks), *terms = a.terms + (3 + a.centred) * row;
-    if (a.centred) terms[3] = peak;
+    float peak = max_lanes(peaks), *terms = a.terms + 4 * row;
+    terms[3] = peak;
     if (peak == -INFINITY) peak = 0;  // this rank's whole share is masked
-    const float shift = a.centred ? peak : 0;
     EACH_VECTOR(i, n, a.width) {
       exponentials += exp_negative(load_padded(x + i, n, -INFINITY) - peak);
-      sums += load_padded(x + i, n, shift) - shift;
+      sums += load_padded(x + i, n, peak) - peak;
     }
     const float total = sum_lanes(exponentials);
-    terms[0] = peak - shift + logf(total);
-    terms[1] = a.target[row] < 0 ? 0 : x[a.target[row]] - shift;
+    terms[0] = logf(total);
+    terms[1] = a.target[row] < 0 ? 0 : x[a.target[row]] - peak;
     terms[2] = sum_lanes(sums);
     a.statistics[2 * row] = peak;
     a.statistics[2 * row + 1] = total == 0 ? 0 : 1 / total;
@@ -35,15 +34,15 @@ static int loss_rows(const void *arguments, i64 start, i64 stop) {
 }
 
 KERNEL(cross_entropy_forward)(const float *logits, const i64 *target, float *terms,
-                              float *statistics, i64 rows, i64 width, i64 centred) {
-  struct loss a = {logits, target, terms, statistics, NULL, NULL, width, centred};
+                              float *statistics, i64 rows, i64 width) {
+  struct loss a = {logits, target, terms, statistics, NULL, NULL, width};
   return parallel_for(loss_rows, &a, rows, rows_per_task(width));
 }
 
 static int loss_gradient_rows(const void *arguments, i64 start, i64 stop) {
   const struct loss a = *(const struct loss *)arguments;
   for (i64 row = start; row < stop; row++) {
-    const float *x = a.logits + row * a.width, *dterms = a.dterms + (3 + a.centred) * row;
+    const float *x = a.logits + row * a.width, *dterms = a.dterms + 4 * row;
     const float peak = a.statistics[2 * row], weight = a.statistics[2 * row + 1] * dterms[0];
     const float everywhere = dterms[2];
     float *dx = a.dlogits + row * a.width;
@@ -60,8 +59,7 @@ static int loss_gradient_rows(const void *arguments, i64 start, i64 stop) {
 }
 
 KERNEL(cross_entropy_backward)(const float *logits, const i64 *target, float *statistics,
-                               const float *dterms, float *dlogits, i64 rows, i64 width,
-                               i64 centred) {
-  struct loss a = {logits, target, NULL, statistics, dterms, dlogits, width, centred};
+                               const float *dterms, float *dlogits, i64 rows, i64 width) {
+  struct loss a = {logits, target, NULL, statistics, dterms, dlogits, width};
   return parallel_for(loss_gradient_rows, &a, rows, rows_per_task(width));
 }
