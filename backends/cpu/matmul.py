@@ -24,6 +24,7 @@ from vendor_layers.tensors import contiguous
 # Up to here a product is bound by reading the weight, which oneDNN would first repack.
 FEW_ROWS = 16
 _UNROUNDED_ROWS = 4  # the layers round for more, and a direct call must give what they do
+_USUAL = (FLOAT32,)  # `in` tries identity first, which is far quicker than comparing dtypes
 _LETTERS = (b"N", b"T")
 NO_BFLOAT16 = Refusal(
     "oneDNN finds no bfloat16 instructions on this processor, so the matmul runs in float32",
@@ -63,7 +64,7 @@ class MatmulBackend(Backend):
         rounds = precision == "bfloat16" and self._onednn.gemm_bfloat16 is not None
         wide = [x for x in (a, b) if x.dtype != paddle.bfloat16] if rounds else [a, b]
         for x in (*wide, bias, total):
-            is_usual = x is None or (x.dtype is FLOAT32 and NO_OTHER_DEVICE and has_value(x))
+            is_usual = x is None or (x.dtype in _USUAL and NO_OTHER_DEVICE and has_value(x))
             if not is_usual and (refusal := refuse_unless_float32(x)):
                 return refusal
         m, k = a.shape[::-1] if transpose_a else a.shape

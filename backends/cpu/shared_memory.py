@@ -73,7 +73,7 @@ class SharedMemoryCommunicator(Communicator):
 
     def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
         shape, dtype = x.shape, x.dtype
-        is_usual = dtype is FLOAT32 and NO_OTHER_DEVICE and x.is_contiguous()
+        is_usual = dtype == FLOAT32 and NO_OTHER_DEVICE and x.is_contiguous()
         source = x if is_usual else self._summable(x)
         out = source if overwrite or source is not x else empty(shape, dtype)
         count, item = math.prod(shape), _NUMPY_TYPES[source.dtype]

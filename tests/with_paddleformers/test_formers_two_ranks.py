@@ -155,6 +155,7 @@ def test_every_patch_found_its_target():
 def test_undo_restores_every_attribute():
     assert snapshots.changed(UNPATCHED)
     HANDLE.undo()
+    vendor_layers.patching.installed()["training"].undo()  # it reaches copies of Paddle's dropouts
     assert snapshots.changed(UNPATCHED) == []
     assert Linear._global_mapping == STOCK
 

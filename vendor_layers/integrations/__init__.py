@@ -27,7 +27,8 @@ def retrofit() -> patching.Handle:
     imported before or after, and need not be installed. `explain()` lists what was patched.
 
     Returns:
-        A handle whose `undo()` puts every original back. It is also a context manager.
+        A handle whose `undo()` puts the originals back. It is also a context manager. The patches
+        that keep training right have a handle of their own, in `patching.installed()`.
     """
     get_env_device()  # moves Paddle to the requested device before any parameter exists
     warn_if_untested()

@@ -20,13 +20,6 @@ def launchers_labels() -> list[str]:
     return list(Device.parse_device().labels)
 
 
-def hide_devices_from_launcher() -> None:
-    """It would give each rank an accelerator, and its library, wherever it finds one."""
-    from paddle.distributed.launch.context.device import Device, DeviceType
-
-    Device.parse_device = classmethod(lambda cls: cls(DeviceType.CPU))
-
-
 def present_devices() -> dict[str, int]:
     """How many devices of each type this process can really use."""
     counts = {"cpu": 1}

@@ -130,7 +130,7 @@ class LocalLinear(Function):
         x, weight, kept, rounded, *sources = saved
         if sources and (kept is None or paddle.is_grad_enabled()):
             x = self.make_input(*sources)
-        grad = grads[0] if grads[0].dtype is self.dtype else cast(grads[0], self.dtype)
+        grad = grads[0] if grads[0].dtype == self.dtype else cast(grads[0], self.dtype)
         if paddle.is_grad_enabled():
             weight = weight if self.encoding is None else self.encoding.values(weight, self.dtype)
             dx, dw, db = self.recorded_gradients(x, weight, grad)
@@ -150,7 +150,7 @@ class LocalLinear(Function):
                     self.matmuls.forget_operands()
             if dx is not None and self.flattens:
                 dx = self.reshape(dx, self.input_shape)
-        is_ready = db is None or db.dtype is self.bias.dtype
+        is_ready = db is None or db.dtype == self.bias.dtype
         return dx, dw, db if is_ready else cast(db, self.bias.dtype)
 
     def leading_output_shape(self) -> Sequence[int]:
