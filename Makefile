@@ -4,7 +4,7 @@ PYTHON ?= python3
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --quiet --editable
 BARE_VENV = $(PYTHON) -m venv $(if $(UV),--without-pip) $(@D)
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
-PYTEST := -m pytest --numprocesses 2
+PYTEST := -m pytest --numprocesses 3
 # Or each of some hundred ranks would compile Paddle's Python files again.
 unexport PYTHONDONTWRITEBYTECODE
 OTHER_TESTS := test-paddlenlp test-oldest test-judges test-paddleformers

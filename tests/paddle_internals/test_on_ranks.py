@@ -25,6 +25,7 @@ def start(options=(), **degrees):
     for name in options:
         setattr(strategy.hybrid_configs["mp_configs"], name, True)
     paddle_fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+    paddle.seed(0)  # fleet gives each rank a seed of its own
     return fleet.hybrid_groups()
 
 
