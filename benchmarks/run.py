@@ -9,6 +9,8 @@ from pathlib import Path
 
 from harness import in_process, on_ranks, show, smollm2, use_two_cores, verdict
 
+from vendor_layers.testing.emulator.variables import emulation_of
+
 HAS_PEERS = all(map(importlib.util.find_spec, ("torch", "transformers")))
 OURS = "vendor_layers, 2 ranks"
 Charts = dict[str, dict[str, float]]
@@ -79,7 +81,7 @@ def collectives() -> Charts:
 
 
 def overhead() -> Charts:
-    layers = on_ranks("overhead.py", 2, emulate="npu")
+    layers = on_ranks("overhead.py", 2, emulation=emulation_of("npu"))
     for way, title in (("forward", "A call"), ("both", "A call and its backward")):
         print(f"\n{title} on the emulated NPU: µs that ours adds")
         for name, times in layers.items():
