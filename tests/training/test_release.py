@@ -45,10 +45,17 @@ def test_a_deleted_model_is_freed(tensor_degree, ending):
     assert [reference() for reference in alive] == [None] * 3
 
 
+def shared_segments():
+    """The inodes of the segments that this process has mapped."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "memfd:vendor_layers" in line}
+
+
 @FOUR
 @pytest.mark.parametrize("backend", ["cpu", "native"])
 def test_meshes_in_turn_hold_no_more_sockets_threads_or_segments(backend):
     process, counts = psutil.Process(), []
+    of_other_tests = shared_segments()  # a layer that is still alive keeps its group's segment
     with variables(VENDOR_LAYERS_BACKEND=backend):
         for _ in range(3):
             for start in (lambda: mpu.initialize_model_parallel(2, 2), lambda: use(mp=2, sep=2)):
@@ -61,7 +68,7 @@ def test_meshes_in_turn_hold_no_more_sockets_threads_or_segments(backend):
             gc.collect()
             counts.append((process.num_fds(), process.num_threads()))
     assert counts[2] <= counts[1] and counts[2][1] <= counts[1][1]
-    assert "memfd:vendor_layers" not in Path("/proc/self/maps").read_text()
+    assert shared_segments() <= of_other_tests
 
 
 @TWO
