@@ -11,10 +11,12 @@ from support import close, draw, reference, tensor
 
 import vendor_layers as vl
 from vendor_layers import ops, resolver
+from vendor_layers.backend import Refusal
 from vendor_layers.backends.cpu import libraries
 from vendor_layers.cli import main
 from vendor_layers.core import settings
 from vendor_layers.errors import BackendError, FallbackError, FallbackWarning, UsageError
+from vendor_layers.resolver.fallbacks import Fallbacks
 
 
 @pytest.fixture(autouse=True)
@@ -198,3 +200,14 @@ def test_bfloat16_matmuls_round_their_operands_or_say_why_not():
     close(out, exact, 1e-2)
     fell_back = [entry["subject"] for entry in vl.explain().to_dict()["fallbacks"]]
     assert fell_back == ([] if abs(out - exact).max() > 1e-4 else ["matmul_precision"])
+
+
+@pytest.mark.parametrize("names", ["erf", " Attention , ERF  in bfloat16,"])
+def test_strict_mode_lets_named_fallbacks_through(names, monkeypatch):
+    monkeypatch.setenv("VENDOR_LAYERS_STRICT", "1")
+    monkeypatch.setenv("VENDOR_LAYERS_ALLOW_FALLBACKS", names)
+    fallbacks, refusal = Fallbacks(), Refusal("there is no kernel")
+    with pytest.warns(FallbackWarning, match="erf in bfloat16"):
+        fallbacks.record("erf in bfloat16", refusal)
+    with pytest.raises(FallbackError, match='add "erf_grad in bfloat16" to VENDOR_LAYERS_ALLOW'):
+        fallbacks.record("erf_grad in bfloat16", refusal)

@@ -19,6 +19,7 @@ DEFAULT_TIMEOUT_SECONDS = 600.0
 ENTRY_POINT_GROUP = "vendor_layers.backends"
 _PREFIX = "VENDOR_LAYERS_"
 VARIABLES = (
+    "VENDOR_LAYERS_ALLOW_FALLBACKS",
     "VENDOR_LAYERS_BACKEND",
     "VENDOR_LAYERS_DEVICE",
     "VENDOR_LAYERS_EMULATED_ATTENTION",
@@ -88,6 +89,12 @@ def backend() -> str | None:
 
 def strict() -> bool:
     return flag("VENDOR_LAYERS_STRICT")
+
+
+def allowed_fallbacks() -> set[str]:
+    """The names, in lower case, of the fallbacks that strict mode lets through."""
+    names = (env_lower("VENDOR_LAYERS_ALLOW_FALLBACKS") or "").split(",")
+    return {" ".join(name.split()) for name in names} - {""}
 
 
 def timeout() -> float:
