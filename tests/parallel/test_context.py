@@ -7,9 +7,12 @@ from axes import assert_close, calls, cut, draw, leaf
 from hypothesis import given
 from hypothesis import strategies as st
 from meshes import FOUR_NPUS, ME, THREE, WORLD, use_mesh
+from packing import visibility
+from support import reference
 
 from vendor_layers import mpu, ops
 from vendor_layers.errors import CollectiveError, UsageError
+from vendor_layers.ops.attention.segments import segment_positions
 from vendor_layers.ops.attention.ulysses import share_out_heads
 
 
@@ -58,6 +61,32 @@ def test_masks(shape):
     use_mesh(context=WORLD)
     compare(7, 2, 1, mask=draw(*shape) > -0.5)
     compare(7, 2, 1, causal=False, mask=draw(*shape))
+
+
+@THREE
+@FOUR_NPUS
+def test_documents_and_windows_cross_the_ranks():
+    use_mesh(context=WORLD)
+    group = mpu.get_context_parallel_group()
+    ids = np.array([[0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0], [4, 5, 5, 5, 5, 5, 5, 5, 5, 5, 4]])
+    positions = np.array([[0, 1, 2, 3, 4, 0, 1, 0, 1, 2, 3], [0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0]])
+    for tokens, causal, window in (11, True, None), (11, False, None), (11, True, 3), (2, True, 1):
+        wholes = [draw(2, tokens, n, 4, seed=seed) for seed, n in enumerate((2, 1, 1))]
+        mine = paddle.to_tensor(own(ids[:, :tokens]))
+        visible = visibility(tokens, tokens, causal, ids[:, :tokens], window)
+        wanted, gradients = reference.attention(*wholes, False, visible, None)
+        grad, inputs = draw(*wanted.shape, seed=5), [leaf(own(whole)) for whole in wholes]
+        out = ops.attention(*inputs, causal=causal, segment_ids=mine, window=window, group=group)
+        out.backward(paddle.to_tensor(own(grad), "float32"))
+        assert_close(out, own(wanted))
+        if window != 1 and out.size:
+            for x, whole in zip(inputs, gradients(grad), strict=True):
+                assert_close(x.grad, own(whole), whole=whole)
+        found = segment_positions(mine, group=group)
+        assert found.numpy().tolist() == own(positions[:, :tokens]).tolist()
+    with pytest.raises(CollectiveError, match="rank 1: packed attention"):
+        x, mine = paddle.ones([1, 2, 4, 4]), paddle.ones([1, 2], "int64")
+        ops.attention(x, x, x, segment_ids=mine if ME == 1 else None, group=group)
 
 
 @THREE

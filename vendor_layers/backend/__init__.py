@@ -4,6 +4,7 @@ A backend overrides only what its device does better. The core owns parameters, 
 and gradients, and runs whatever a backend lacks or declines on the portable path.
 """
 
+from vendor_layers.backend.attention_options import AttentionOptions, Documents
 from vendor_layers.backend.contract import FUSED_COLLECTIVES, OPERATIONS, AdamWStep, Backend, Device
 from vendor_layers.backend.recording import Recording
 from vendor_layers.backend.refusal import Refusal
@@ -12,8 +13,10 @@ __all__ = [
     "FUSED_COLLECTIVES",
     "OPERATIONS",
     "AdamWStep",
+    "AttentionOptions",
     "Backend",
     "Device",
+    "Documents",
     "Recording",
     "Refusal",
 ]

@@ -12,6 +12,7 @@ from vendor_layers.backend.refusal import Refusal
 if TYPE_CHECKING:
     from paddle import Tensor
 
+    from vendor_layers.backend.attention_options import AttentionOptions
     from vendor_layers.comm import Communicator
     from vendor_layers.paddle_internals.groups import Group
 
@@ -237,6 +238,15 @@ class Backend:
         scale: float,
     ) -> Tensor | Refusal:
         """`mask` has four axes. `causal` aligns the last query with the last key."""
+        raise NotImplementedError
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor | Refusal:
+        """Attention with documents, a window or both. Refuse any option that the kernel lacks.
+
+        Without it, the core calls `attention` for each document, or for each piece of a window.
+        """
         raise NotImplementedError
 
     def moe_token_permute(self, tokens: Tensor, sources: Tensor) -> Tensor | Refusal:

@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
-from vendor_layers.backend import Refusal
+from vendor_layers.backend import AttentionOptions, Refusal, recording
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.dropout import is_masking, masking
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.ops.arguments import require_floats, zeros_from
-from vendor_layers.ops.attention import masks, samples, ulysses
-from vendor_layers.ops.declaration import Operation, Reference, sum_to
+from vendor_layers.ops.attention import (
+    masks,
+    packed_samples,
+    pieces,
+    portable,
+    reference,
+    samples,
+    segments,
+    ulysses,
+)
+from vendor_layers.ops.declaration import Operation
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import cast, widened
+from vendor_layers.tensors.views import narrow
 
 _WRITTEN_OUT = Refusal(
     "a backend's attention has no dropout and gives no log-sum-exp, so the scores are held whole",
@@ -30,7 +41,7 @@ _WRITTEN_OUT = Refusal(
 )
 
 
-def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+def check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
     require_floats("attention", query=query, key=key, value=value)
     q, k, v = query.shape, key.shape, value.shape
     if not (
@@ -59,22 +70,55 @@ def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> No
         )
 
 
+def check_window(window: Any, causal: bool) -> None:
+    if window is None:
+        return
+    if isinstance(window, bool) or not isinstance(window, numbers.Integral) or int(window) < 1:
+        raise UsageError(
+            "window is how many keys a query sees, its own included: a whole number from 1, or "
+            f"None for no limit. It got {window!r}."
+        )
+    if not causal:
+        raise UsageError("window counts the keys up to a query's own, so it needs causal=True.")
+
+
+def _check_segments(query: Tensor, key: Tensor, segment_ids: Tensor | None) -> None:
+    if segment_ids is None:
+        return
+    segments.check(segment_ids)
+    (batch, queries), keys = query.shape[:2], key.shape[1]
+    if queries != keys:
+        raise UsageError(
+            f"segment_ids needs as many queries as keys, not {queries} and {keys}. To decode "
+            "against a cache, give each document a row of its own, or pass a mask."
+        )
+    if list(segment_ids.shape) != [batch, queries]:
+        raise UsageError(
+            f"segment_ids must have an id for each query, {[batch, queries]} (batch, tokens), not "
+            f"{list(segment_ids.shape)}. Over a group, it is this rank's share, like the queries."
+        )
+
+
 def _strategies(
     ranks: int,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None = None,
+    segment_ids: Tensor | None = None,
     return_lse: bool = False,
     **_: Any,
 ) -> list[Strategy]:
-    _check(query, key, value, mask)
+    check(query, key, value, mask)
+    _check_segments(query, key, segment_ids)
 
     def split(axis: int, mask_axis: int, keys: Any) -> Strategy:
         inputs = [Shard(axis), keys, keys]
         if mask is not None:
             broadcasts = mask.ndim == 2 or mask.shape[mask_axis] == 1
             inputs.append(Replicate() if broadcasts else Shard(mask_axis))
+        if segment_ids is not None:
+            inputs.append(Shard(0) if axis == 0 else Replicate())
         return Strategy(inputs, [Shard(axis), Shard(mask_axis)][: 1 + bool(return_lse)])
 
     found = [split(0, 0, Shard(0))]
@@ -85,96 +129,32 @@ def _strategies(
     return found
 
 
-def _portable(
-    query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
-) -> Tensor:
-    return _written_out(query, key, value, causal, mask, scale)[0]
-
-
-def _written_out(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    causal: bool,
-    mask: Tensor | None,
-    scale: float,
-    dropout: float = 0.0,
-    return_lse: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    batch, queries, heads, _ = query.shape
-    keys, key_heads = key.shape[1:3]
-    q, k, v = (widened(x).transpose([0, 2, 1, 3]) for x in (query, key, value))
-    # The queries of all the heads that share a key head become the rows of one product.
-    grouped = (q * scale).reshape([0, key_heads, -1, q.shape[3]])
-    scores = paddle.matmul(grouped, k, transpose_y=True).reshape([batch, heads, queries, keys])
-    scores = widened(scores)  # under auto_cast
-    bias = None if mask is None else _as_bias(mask, scores.dtype)
-    if causal:
-        future = _as_bias(masks.causal_visibility(queries, keys), scores.dtype)
-        bias = future if bias is None else bias + future
-    # Written out: Paddle's CPU softmax swallows NaN, and gives hidden keys a weight of e^-64.
-    scores = scores if bias is None else scores + bias
-    peak = scores.detach().max(-1, keepdim=True)
-    blind = peak == -math.inf
-    weights = (scores - paddle.where(blind, paddle.zeros_like(peak), peak)).exp()
-    total = weights.sum(-1, keepdim=True) + blind.astype(weights.dtype)
-    weights = weights / total
-    if dropout:
-        weights = paddle.nn.functional.dropout(weights, dropout)
-    out = paddle.matmul(weights.reshape([batch, key_heads, -1, keys]), v)
-    out = out.reshape([batch, heads, queries, v.shape[3]]).transpose([0, 2, 1, 3])
-    return cast(out, query.dtype), (total.log() + peak).squeeze(-1) if return_lse else None
-
-
-def _as_bias(mask: Tensor, dtype: Any) -> Tensor:
-    return mask.astype(dtype).log() if mask.dtype == paddle.bool else cast(mask, dtype)
-
-
-def _reference(
-    query: np.ndarray,
-    key: np.ndarray,
-    value: np.ndarray,
-    causal: bool,
-    mask: np.ndarray | None,
-    scale: float | None,
-) -> Reference:
-    scale = query.shape[3] ** -0.5 if scale is None else scale
-    group = query.shape[2] // key.shape[2]
-    q, k, v = (x.swapaxes(1, 2) for x in (query, key.repeat(group, 2), value.repeat(group, 2)))
-    scores = q @ k.swapaxes(2, 3) * scale
-    if mask is not None:
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    if causal:
-        queries, keys = scores.shape[2:]
-        scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
-    peak = scores.max(-1, keepdims=True)
-    weights = np.exp(scores - np.where(np.isinf(peak), 0, peak))
-    weights = weights / np.maximum(weights.sum(-1, keepdims=True), 1)
-
-    def shared(grad: np.ndarray) -> np.ndarray:
-        batch, _, keys, width = grad.shape
-        return grad.reshape(batch, -1, group, keys, width).sum(2).swapaxes(1, 2)
-
-    def gradients(grad: np.ndarray) -> tuple[np.ndarray, ...]:
-        grad = grad.swapaxes(1, 2)
-        dweights = grad @ v.swapaxes(2, 3)
-        dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
-        dkey, dvalue = dscores.swapaxes(2, 3) @ q * scale, weights.swapaxes(2, 3) @ grad
-        found = (dscores @ k * scale).swapaxes(1, 2), shared(dkey), shared(dvalue)
-        return found if mask is None or mask.dtype == bool else (*found, sum_to(dscores, mask))
-
-    return (weights @ v).swapaxes(1, 2), gradients
+def _in_pieces(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """Each piece runs on the backend's plain attention, if it has one."""
+    # A recorded kernel would go on without the window once the cache has outgrown it.
+    plain = ATTENTION if recording.active.get() is None else portable.attend
+    return pieces.attend(lambda *call: [plain(*call)], query, key, value, options)[0]
 
 
 ATTENTION = Operation(
     "attention",
-    _portable,
+    portable.attend,
     _strategies,
     tuple(samples.VARIANTS),
     samples.sample,
-    _reference,
+    reference.plain,
     family=samples.FAMILY,
     non_finite=("one_query", "one_key_head"),
+)
+# An operation of its own, so that a kernel which knows no documents or windows never gets any.
+PACKED_ATTENTION = Operation(
+    "packed_attention",
+    _in_pieces,
+    _strategies,
+    tuple(packed_samples.VARIANTS),
+    packed_samples.sample,
+    reference.packed,
+    family=packed_samples.FAMILY,
 )
 
 
@@ -186,6 +166,8 @@ def attention(
     *,
     causal: bool = False,
     mask: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    window: int | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
@@ -201,25 +183,33 @@ def attention(
         causal: Hide later keys. The last query is aligned with the last key, as decoding needs.
         mask: Floats to add to the scores, or bools in which **True attends**, as in Paddle's
             `scaled_dot_product_attention`. It applies in addition to `causal`.
+        segment_ids: Integers `[batch, tokens]`, for packed documents. A token attends only within
+            its run of equal ids, so 0, 0, 1, 1, 0, 0 marks three documents. They are read on the
+            host, and may be a CPU tensor on any device.
+        window: How many keys a causal query sees, its own included.
         scale: `width ** -0.5` by default.
         dropout: The chance that a weight of the softmax is dropped. Pass 0 outside training.
         return_lse: Also return the log-sum-exp of each query's scores, before dropout:
             `[batch, heads, queries]`, at least float32, differentiable, and -inf with no key.
         group: The ranks that share the sequence, for Ulysses attention. The inputs and results are
-            this rank's run of it, of any length. A mask is still the whole sequence's.
+            this rank's run of it, of any length, and so is `segment_ids`. A mask is still the
+            whole sequence's.
     """
     peers = None if group is None else ParallelGroup(group)
     is_shared = peers is not None and peers.degree > 1
-    _check(query, key, value, None if is_shared else mask)
+    check(query, key, value, None if is_shared else mask)
+    _check_segments(query, key, segment_ids)
+    check_window(window, causal)
     if not isinstance(dropout, numbers.Real) or not 0 <= dropout < 1:
         raise UsageError(f"dropout must be at least 0 and less than 1, not {dropout!r}.")
-    if dropout and not is_masking():  # here, since a rank with no heads draws nothing
-        with masking(query):
-            given = {"causal": causal, "mask": mask, "scale": scale, "return_lse": return_lse}
-            return attention(query, key, value, dropout=dropout, group=group, **given)
-    if peers is not None and is_shared:
-        options = {"causal": causal, "scale": scale, "dropout": dropout, "return_lse": return_lse}
-        return ulysses.attend(partial(attention, **options), peers, query, key, value, mask)
+    if is_shared or dropout:
+        given = {"causal": causal, "window": window, "scale": scale, "return_lse": return_lse}
+        again = partial(attention, dropout=dropout, **given)
+        if dropout and not is_masking():  # here, since a rank with no heads draws nothing
+            with masking(query):
+                return again(query, key, value, mask=mask, segment_ids=segment_ids, group=group)
+        if peers is not None and is_shared:
+            return ulysses.attend(again, peers, query, key, value, mask, segment_ids)
     batch, queries, heads, width = query.shape
     if 0 in query.shape or 0 in value.shape:
         out = zeros_from([batch, queries, heads, value.shape[3]], query, key, value, mask)
@@ -227,20 +217,92 @@ def attention(
             return out
         return out, zeros_from([batch, heads, queries], widened(query), key, mask) - math.inf
     scale = width**-0.5 if scale is None else float(scale)
-    causal = bool(causal) and queries != 1
     if mask is not None and mask.ndim == 2:
         mask = mask.unsqueeze([0, 1])
+    options = AttentionOptions(bool(causal) and queries != 1, mask, scale)
+    if segment_ids is not None or window is not None:
+        key, value, options = _narrowed(query, key, value, options, segment_ids, window)
+    return _attend(query, key, value, options, dropout, return_lse)
+
+
+@PACKED_ATTENTION.entry
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`attention` with `segment_ids` or `window`, by the name that its kernels have."""
+    return attention(
+        query,
+        key,
+        value,
+        causal=causal,
+        mask=mask,
+        segment_ids=segment_ids,
+        window=window,
+        scale=scale,
+    )
+
+
+def _narrowed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: AttentionOptions,
+    segment_ids: Tensor | None,
+    window: int | None,
+) -> tuple[Tensor, Tensor, AttentionOptions]:
+    """Adds the documents and the window, unless they hide nothing. Drops keys before the window."""
+    (batch, queries), keys, mask = query.shape[:2], key.shape[1], options.mask
+    documents = None if segment_ids is None else segments.documents_of(segment_ids.numpy())
+    if documents is not None and len(documents.lengths) > batch:
+        options = replace(options, documents=documents)
+    if window is None:
+        return key, value, options
+    window = min(int(window), 2**62)  # kernels take 64-bit integers
+    if recording.active.get() is None:  # or the keys are a cache, which is longer at each replay
+        if (first := keys - queries - window + 1) > 0:
+            key, value = narrow(key, 1, first, keys), narrow(value, 1, first, keys)
+            mask = None if mask is None else masks.cut(mask, 3, first, keys)
+        if window >= (key.shape[1] if documents is None else documents.longest):
+            return key, value, replace(options, mask=mask)
+    return key, value, replace(options, causal=True, mask=mask, window=window)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: AttentionOptions,
+    dropout: float,
+    return_lse: bool,
+) -> Any:
     spoilt = lse = None
-    if (mask is not None or causal) and not masks.are_tame(query, key, value):
-        query, key, value, spoilt = masks.without_hidden_junk(query, key, value, causal, mask)
+    hides = (options.causal or options.is_packed) and query.shape[1] != 1
+    if (hides or options.mask is not None) and not masks.are_tame(query, key, value):
+        query, key, value, spoilt = masks.without_hidden_junk(query, key, value, options)
     if dropout or return_lse:
+
+        def written_out(*call: Any) -> Sequence[Tensor]:
+            out, lse = portable.written_out(*call, dropout, return_lse)  # type: ignore[call-arg]
+            return [out] if lse is None else [out, lse.transpose([0, 2, 1]).unsqueeze(-1)]
+
         resolve().decline("attention", _WRITTEN_OUT)
-        out, lse = _written_out(query, key, value, causal, mask, scale, dropout, return_lse)
+        out, *rest = pieces.attend(written_out, query, key, value, options)
+        lse = rest[0] if rest else None
+    elif options.is_packed:
+        out = PACKED_ATTENTION(query, key, value, options)
     else:
-        out = ATTENTION(query, key, value, causal, mask, scale)
+        out = ATTENTION(query, key, value, options.causal, options.mask, options.scale)
     if spoilt is not None:
         wide = widened(out)
         spoilt = cast(spoilt, wide.dtype)
         out = cast(wide + spoilt, out.dtype)
-        lse = None if lse is None else lse + spoilt.squeeze(-1).transpose([0, 2, 1])
-    return (out, lse) if return_lse else out
+        lse = None if lse is None else lse + spoilt
+    return out if lse is None else (out, lse.squeeze(-1).transpose([0, 2, 1]))

@@ -15,6 +15,7 @@ from vendor_layers.core.layout import Layout, Range
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.ops.arguments import zeros_from
+from vendor_layers.ops.attention import segments
 from vendor_layers.tensors.dtypes import cast, require_local, widened
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.placement import TOKENS, Boundary
@@ -129,24 +130,29 @@ def attend(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    segment_ids: Tensor | None,
 ) -> Any:
-    """`local(query, key, value, mask=)` is attention on one rank, perhaps with its log-sum-exp."""
-    require_local("attention over a group", query, key, value, mask)
+    """`local(query, key, value, mask=, segment_ids=)` is attention on one rank."""
+    require_local("attention over a group", query, key, value, mask, segment_ids)
     (batch, queries, heads, _), (_, keys, key_heads, _) = query.shape, key.shape
     if heads == 0:
         return local(query, key, value, mask=None)
     # Swapped sizes would make trades of equal length, which the ranks could not tell apart.
     doing = f"attention, batch {batch}, heads {heads}/{key_heads}x{key.shape[3]}"
+    if segment_ids is not None:
+        doing = f"packed {doing}"
     told = [divmod(both, 2**31) for both in peers.tell(queries * 2**31 + keys, doing)]
     query_lengths, key_lengths = zip(*told, strict=True)
     own_queries, own_keys = share_out_heads(heads, key_heads, peers.degree)
     if mask is not None:
         scores = batch, heads, sum(query_lengths), sum(key_lengths)
         mask = _own_mask(mask, scores, own_queries[peers.rank])
+    if segment_ids is not None:
+        segment_ids = segments.on_host(segments.of_whole_rows(segment_ids, peers, query_lengths))
     of_queries, of_keys = (query_lengths, own_queries), (key_lengths, own_keys)
     whole = _Trade(peers.comm, [of_queries, of_keys, of_keys], for_heads=True)(query, key, value)
     back = functools.partial(_Trade, peers.comm, [of_queries], for_heads=False)
-    out = local(*whole, mask=mask)
+    out = local(*whole, mask=mask, segment_ids=segment_ids)
     if isinstance(out, Tensor):
         return back()(out)
     lse = out[1].transpose([0, 2, 1]).unsqueeze(-1)

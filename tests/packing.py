@@ -1,0 +1,44 @@
+"""What packed attention should give, from a dense mask that is written out token by token."""
+
+import itertools
+
+import numpy as np
+import paddle
+from support import close, draw, reference
+
+
+def visibility(queries, keys, causal, ids=None, window=None):
+    visible = np.ones((1 if ids is None else len(ids), 1, queries, keys), bool)
+    for query in range(queries):
+        own = query + keys - queries
+        if causal:
+            visible[..., query, max(own + 1, 0) :] = False
+        if window is not None:
+            visible[..., query, : max(own + 1 - window, 0)] = False
+    for row, values in enumerate(() if ids is None else ids):
+        start = 0
+        for _, run in itertools.groupby(values):
+            stop = start + len(list(run))
+            visible[row, 0, start:stop, :start] = visible[row, 0, start:stop, stop:] = False
+            start = stop
+    return visible
+
+
+def heads(batch, queries, keys=None, query_heads=4, key_heads=2, width=8):
+    shapes = (queries, query_heads), (keys or queries, key_heads), (keys or queries, key_heads)
+    return [draw(batch, *shape, width, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def assert_attends(attend, arrays, mask, dtype="float32", tolerance=1e-5):
+    """`attend(query, key, value)` and its gradients are those of attention under `mask`."""
+    inputs = [paddle.to_tensor(x, "float32").astype(dtype).detach() for x in arrays]
+    exact = [x.astype("float32").numpy().astype("float64") for x in inputs]
+    wanted, gradients = reference.attention(*exact, False, mask, None)
+    for x in inputs:
+        x.stop_gradient = False
+    out, grad = attend(*inputs), draw(*wanted.shape, seed=9)
+    out.backward(paddle.to_tensor(grad, "float32").astype(dtype))
+    close(out.astype("float32").numpy(), wanted, tolerance)
+    # Together, since those of queries and keys are exactly 0 where each query sees one key.
+    found = np.concatenate([x.grad.astype("float32").numpy().ravel() for x in inputs])
+    close(found, np.concatenate([x.ravel() for x in gradients(grad)[:3]]), tolerance)

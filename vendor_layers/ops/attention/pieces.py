@@ -1,0 +1,95 @@
+"""Documents and windows as several plain calls, none of which spans a whole packed row."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from vendor_layers.backend import AttentionOptions
+from vendor_layers.ops.attention import masks
+from vendor_layers.tensors.dtypes import cast, widened
+
+# `plain(query, key, value, causal, mask, scale)` gives tensors `[batch, queries, heads, any]`.
+Plain = Callable[..., Sequence[Tensor]]
+_FEWEST_QUERIES = 256  # in a piece of a window: smaller ones cost more in calls than they save
+
+
+def attend(
+    plain: Plain, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> Sequence[Tensor]:
+    """Documents of one length become one batch, so n tokens make under sqrt(2n) batches."""
+    if options.documents is None:
+        return _in_windows(plain, query, key, value, options)
+    batch, tokens = query.shape[:2]
+    starts, lengths = options.documents.offsets[:-1], options.documents.lengths
+    order = np.argsort(lengths.repeat(lengths), kind="stable")
+    distinct, counts = (found.tolist() for found in np.unique(lengths, return_counts=True))
+    sizes = [length * count for length, count in zip(distinct, counts, strict=True)]
+    is_sorted = bool((lengths[1:] >= lengths[:-1]).all())
+    there, back = (None if is_sorted else paddle.to_tensor(x) for x in (order, np.argsort(order)))
+    parts = [_split(take(x.flatten(0, 1), there), sizes, 0) for x in (query, key, value)]
+    results = []
+    for length, count, *three in zip(distinct, counts, *parts, strict=True):
+        mask = options.mask
+        if mask is not None:
+            places = (divmod(start, tokens) for start in starts[lengths == length].tolist())
+            mask = _join([_within(mask, row, start, length) for row, start in places], 0)
+        q, k, v = (x.reshape([count, length, *x.shape[1:]]) for x in three)
+        found = _in_windows(plain, q, k, v, replace(options, mask=mask))
+        results.append([x.flatten(0, 1) for x in found])
+    joined = (take(_join(outputs, 0), back) for outputs in zip(*results, strict=True))
+    return [x.reshape([batch, tokens, *x.shape[1:]]) for x in joined]
+
+
+def _in_windows(
+    plain: Plain, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> Sequence[Tensor]:
+    """A piece of the queries sees its own keys, and those of the piece before it."""
+    queries, keys, window = query.shape[1], key.shape[1], options.window
+    if window is None or window >= keys:
+        return plain(query, key, value, options.causal, options.mask, options.scale)
+    step = max(window, _FEWEST_QUERIES)
+    # Counted from the end, where queries and keys are aligned. The first piece takes what is left.
+    cuts = range((min(queries, keys) - 1) // step * step, 0, -step)
+    of_queries, of_keys = (
+        list(itertools.pairwise([0, *(total - cut for cut in cuts), total]))
+        for total in (queries, keys)
+    )
+    q, k, v = (
+        _split(x, [stop - start for start, stop in runs], 1)
+        for x, runs in ((query, of_queries), (key, of_keys), (value, of_keys))
+    )
+    results = []
+    for n, (start, stop) in enumerate(of_queries):
+        seen = slice(max(n - 1, 0), n + 1)
+        first, last = of_keys[seen.start][0], of_keys[n][1]
+        mask = options.mask
+        if mask is not None:
+            mask = masks.cut(masks.cut(mask, 2, start, stop), 3, first, last)
+        mask = masks.restricted(mask, masks.window_visibility(stop - start, last - first, window))
+        results.append(plain(q[n], _join(k[seen], 1), _join(v[seen], 1), True, mask, options.scale))
+    return [_join(outputs, 1) for outputs in zip(*results, strict=True)]
+
+
+def take(x: Tensor, rows: Tensor | None) -> Tensor:
+    """These rows of `x`, or all of them."""
+    return x if rows is None else cast(paddle.gather(widened(x), rows), x.dtype)
+
+
+def _within(mask: Tensor, row: int, start: int, length: int) -> Tensor:
+    mask = masks.cut(mask, 0, row, row + 1)
+    return masks.cut(masks.cut(mask, 2, start, start + length), 3, start, start + length)
+
+
+def _split(x: Tensor, sizes: list[int], axis: int) -> Sequence[Tensor]:
+    # Not slices: the gradient of each would be as large as `x`.
+    return paddle.split(x, sizes, axis) if len(sizes) > 1 else [x]
+
+
+def _join(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    return paddle.concat(list(pieces), axis) if len(pieces) > 1 else pieces[0]
