@@ -34,13 +34,19 @@ def shared_run(flat: Tensor, start: int, stop: int) -> Tensor:
 
 
 def set_value_wrapper(set_value: Callable[[Tensor, Any], None]) -> Callable[[Tensor, Any], None]:
-    """Between places, Paddle copies a view's strides and only the start of its memory."""
+    """Mends two faults of Paddle's copy between places.
+
+    It copies a view's strides and only the start of its memory. And it only starts a copy from a
+    device to the host, so the host may read the tensor before the values have arrived.
+    """
 
     @functools.wraps(set_value)
     def set_whole_value(self: Tensor, value: Any) -> None:
-        is_view = isinstance(value, Tensor) and value.is_dense() and not value.is_contiguous()
-        if is_view and not value.place._equals(self.place):
-            value = value.detach().clone().contiguous()
+        if isinstance(value, Tensor) and value.is_dense() and not value.place._equals(self.place):
+            if not value.is_contiguous():
+                value = value.detach().clone().contiguous()
+            if self.place.is_cpu_place():
+                value = value.detach().cpu()
         set_value(self, value)
 
     return set_whole_value
