@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from vendor_layers.ops.attention.segments import segment_positions
 from vendor_layers.ops.cache import KeyValueCache
 from vendor_layers.ops.declaration import Axis, Family, Operation, Sample, declarations
 from vendor_layers.ops.sharding import Strategy, register_sharding
@@ -22,6 +23,7 @@ __all__ = [
     "Strategy",
     "declarations",
     "register_sharding",
+    "segment_positions",
 ]
 
 for _module in pkgutil.iter_modules(__path__):
