@@ -105,6 +105,16 @@ def memory() -> Charts:
     return {}
 
 
+def packing() -> Charts:
+    times = {name: 1000 * seconds for name, seconds in in_process("packing.py").items()}
+    show("Attention over 16 documents of 512 tokens, forward and backward", times, "ms")
+    verdict("one row / 16 rows", times["one row"] / times["16 rows"], most=1.3)
+    peaks = {name: in_process("packing.py", name) / 1e6 for name in times}
+    show("Its peak memory, with the inputs", peaks, "MB")
+    verdict("one row / 16 rows", peaks["one row"] / peaks["16 rows"], most=1.2)
+    return {}
+
+
 def draw(charts: Charts, processor: str, path: Path) -> None:
     from matplotlib import pyplot
 
@@ -122,7 +132,7 @@ def draw(charts: Charts, processor: str, path: Path) -> None:
 
 
 def main() -> None:
-    parts = block, collectives, overhead, memory, saving
+    parts = block, collectives, overhead, memory, packing, saving
     known = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}")

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import AdamWStep, Device, Recording, Refusal
+from vendor_layers.backend import AdamWStep, AttentionOptions, Device, Recording, Refusal
 from vendor_layers.backends.cpu import functions, libraries, memory, quantized, update
 from vendor_layers.backends.cpu.attention import Attention
 from vendor_layers.backends.cpu.connections import NoSharedMemory
@@ -173,9 +173,20 @@ class CpuBackend(MatmulBackend):
         mask: Tensor | None,
         scale: float,
     ) -> Tensor | Refusal:
+        return self._attend(query, key, value, AttentionOptions(causal, mask, scale))
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor | Refusal:
+        return self._attend(query, key, value, options)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor | Refusal:
+        mask = options.mask
         if mask is not None and not mask.stop_gradient and paddle.is_grad_enabled():
             return _TRAINED_MASK
-        kernel = Attention(self._kernels, causal, scale)
+        kernel = Attention(self._kernels, options)
         return _in_float32(lambda *heads: kernel(*heads, mask), query, key, value)
 
     def moe_token_permute(self, tokens: Tensor, sources: Tensor) -> Tensor | Refusal:

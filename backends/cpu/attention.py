@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from vendor_layers.backend import AttentionOptions
 from vendor_layers.backends.cpu.functions import (
     Kernel,
     address,
@@ -25,10 +26,11 @@ class Attention(Kernel):
     label = "ops.attention"
     remembers_strides = True
 
-    def __init__(self, kernels: Kernels, causal: bool, scale: float) -> None:
+    def __init__(self, kernels: Kernels, options: AttentionOptions) -> None:
         self.kernels = kernels
-        self.causal = causal
-        self.scale = scale
+        # Not the mask, which is an input, so that it is saved and freed like one.
+        self.causal, self.scale = options.causal, options.scale
+        self.documents, self.window = options.documents, options.window
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         query, key, value = map(with_dense_rows, inputs[:3])
@@ -44,11 +46,13 @@ class Attention(Kernel):
         for tensor in (query, key, value):
             geometry += tensor.get_strides()[:3]
         geometry += [0] * 4 if mask is None else broadcast_strides(mask)
+        offsets = [] if self.documents is None else self.documents.offsets.tolist()
+        geometry += [self.window or 0, len(offsets[1:]), *offsets]
         self.geometry = integers(geometry)
         out = empty([batch, queries, heads, value_width])
         statistics = empty([batch, heads, queries, 2]) if any(self.needs) else None
         pointers = map(address, (query, key, value, mask, out, statistics))
-        self.kernels.attention_forward(*pointers, self.geometry, self.scale)
+        self.kernels.attend_forward(*pointers, self.geometry, self.scale)
         if statistics is None:
             return out, ()
         return out, (query, key, value, mask, out.detach(), statistics)
@@ -57,5 +61,5 @@ class Attention(Kernel):
         grad = dense(grads[0])
         results = [empty(tensor.shape) for tensor in saved[:3]]
         pointers = map(address, (*saved, grad, *results))
-        self.kernels.attention_backward(*pointers, self.geometry, self.scale)
+        self.kernels.attend_backward(*pointers, self.geometry, self.scale)
         return *results, None

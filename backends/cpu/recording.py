@@ -134,7 +134,7 @@ class KernelRecording(Recording):
             cache.places.append(cells[1])
             cache.capacity = cells[2] + _CAPACITY
             self._lengths.append((cells[3], len(self._caches) - 1, 0))
-        elif name == "attention_forward" and self._follows_caches(arguments, cells):
+        elif name == "attend_forward" and self._follows_caches(arguments, cells):
             del places[1:3]
         for place in places:
             self._require_known(place)

@@ -12,8 +12,9 @@ import llama
 import numpy as np
 import paddle
 import pytest
+from packing import visibility
 from paddle import nn
-from support import draw, tensor, variables
+from support import draw, reference, tensor, variables
 
 import vendor_layers as vl
 from vendor_layers import checkpoint, lora, mpu, ops
@@ -91,6 +92,26 @@ def attend(x, *caches):
     for cache in caches:
         x = ops.attention(x, *cache.append(x, x + x))
     return x
+
+
+def test_a_window_is_kept_once_the_cache_has_outgrown_it():
+    def windowed(x, cache):
+        return ops.attention(x, *cache.append(x, x + x), causal=True, window=5)
+
+    steps = draw(2, 270, 2, 8)
+    steps[:, 20] = np.nan  # which must be forgotten five tokens later
+    clean = np.nan_to_num(steps)
+    wanted = reference.attention(
+        clean, clean, 2 * clean, False, visibility(270, 270, True, None, 5), None
+    )[0]
+    wanted[:, 20:25] = np.nan
+    replay = vl.Replay(windowed, nn.Layer())
+    for run in replay, windowed:
+        cache = ops.KeyValueCache()
+        with paddle.no_grad():
+            found = [run(tensor(x, False), cache).numpy() for x in np.split(steps, 270, 1)]
+        np.testing.assert_allclose(np.concatenate(found, 1), wanted, atol=1e-5)
+    assert replay.replays >= 268
 
 
 def test_caches_of_any_capacity_length_and_order_give_what_a_call_gives():

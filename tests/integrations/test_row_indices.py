@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 from packing import assert_attends, heads, visibility
-from support import draw
+from support import close, draw, reference, tensor
 
 from vendor_layers import ops
 from vendor_layers.errors import UsageError
@@ -95,6 +95,17 @@ def test_any_indices(masks_given):
         window = int(chance.integers(1, 5)) if causal and not chance.integers(4) else None
         check(indices, causal, window, queries=int(chance.choice([keys] * 7 + [2])))
     assert 50 < sum(masks_given) < 250
+
+
+def test_the_log_sum_exp_with_shared_prompts_padding_and_other_widths():
+    ends, (query, key, _) = np.array(COLLATED["PaddleNLP's DPO"]), heads(2, 12, key_heads=4)
+    visible = dense(ends[:, None, :, None], True, 12) & visibility(12, 12, True)
+    value, scores = draw(2, 12, 4, 3), np.einsum("bqhd,bkhd->bhqk", query, key) / 8**0.5
+    inputs = *map(tensor, (query, key, value)), paddle.to_tensor(ends)
+    out, lse = row_indices.attend(*inputs, causal=True, return_lse=True)
+    close(out, reference.attention(query, key, value, False, visible, None)[0])
+    wanted = np.logaddexp.reduce(np.where(visible, scores, -np.inf), -1)
+    np.testing.assert_allclose(lse.numpy(), wanted, atol=1e-5)
 
 
 def test_the_layers_of_one_pass_share_a_reading(monkeypatch):

@@ -9,6 +9,7 @@ import paddle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packing import check_random_call
 from support import close, draw, reference, tensor, variables
 
 import vendor_layers as vl
@@ -43,6 +44,12 @@ def test_each_build_conforms(instruction_set):
             assert not worker.run_case(case, effort).get("problems"), case
     with_kernels = [name for name in ops.declarations() if resolve().implementations[name]]
     assert len(with_kernels) >= 7 and all(resolve().calls[name] for name in with_kernels)
+
+
+def test_packed_attention_at_any_size(instruction_set):
+    for seed in range(100, 125):
+        check_random_call(seed)
+    assert resolve().calls["packed_attention"] >= 25
 
 
 def test_attention_at_any_size(instruction_set):

@@ -1,12 +1,10 @@
 """Attention with `segment_ids` and `window`, against NumPy in float64 under a dense mask."""
 
-from functools import partial
-
 import numpy as np
 import paddle
 import pytest
-from packing import assert_attends, heads, visibility
-from support import close, draw, on_both_cpu_backends, reference, tensor, variables
+from packing import check_random_call, heads, visibility
+from support import close, on_both_cpu_backends, reference, tensor, variables
 
 from vendor_layers import ops
 from vendor_layers.backend import Backend
@@ -17,37 +15,6 @@ from vendor_layers.ops.attention.segments import segment_positions
 from vendor_layers.resolver import resolve
 
 IDS = np.array([[0, 0, 1, 1, 1, 0, 0], [7, 7, 7, 7, 7, 7, -1]])
-
-
-def random_call(seed):
-    chance = np.random.default_rng(seed)
-    batch, queries = int(chance.integers(1, 4)), int(chance.choice([2, 3, 17, 70, 150, 300]))
-    keys, ids, causal = queries, None, bool(chance.integers(4))
-    if not causal or chance.integers(3):
-        ids = (chance.random((batch, keys)) < chance.choice([0.01, 0.1, 0.6])).cumsum(1) % 2
-    elif chance.integers(3):
-        queries = int(chance.choice([1, 3, 70, 280]))
-    window = None
-    if causal and (ids is None or chance.integers(2)):
-        window = int(chance.choice([1, 2, 9, 64, 65, 270]))
-    bias = draw(*(int(chance.choice([1, n])) for n in (batch, 2, queries, keys)), seed=seed)
-    mask = [None, None, bias > -0.7, bias][chance.integers(4)]
-    return heads(batch, queries, keys, 2, int(chance.integers(1, 3))), causal, ids, window, mask
-
-
-def check_random_call(seed):
-    arrays, causal, ids, window, mask = random_call(seed)
-    dense = visibility(arrays[0].shape[1], arrays[1].shape[1], causal, ids, window)
-    given = {"causal": causal, "window": window}
-    if ids is not None:
-        given["segment_ids"] = paddle.to_tensor(ids)
-    if mask is not None:
-        dense = dense & mask if mask.dtype == bool else np.where(dense, mask, -np.inf)
-        given["mask"] = paddle.to_tensor(mask if mask.dtype == bool else mask.astype("float32"))
-    assert_attends(partial(ops.attention, **given), arrays, dense)
-    with paddle.no_grad():
-        out = ops.attention(*map(tensor, arrays), **given)
-    close(out, reference.attention(*arrays, False, dense, None)[0])
 
 
 @on_both_cpu_backends

@@ -8,12 +8,14 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from packing import heads, visibility
 from paddle.distributed import Partial, Replicate, Shard
 from support import close, draw, from_all, reference, tensor
 
 from vendor_layers import ops
 from vendor_layers.backends.cpu.connections import Connections
 from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.ops.attention.segments import segment_positions
 
 pytestmark = pytest.mark.ranks(2, 4)
 
@@ -164,6 +166,18 @@ def test_attention():
     expected = reference.attention(*arrays, True, None, None)
     legal = [((Shard(axis),) * 3, []) for axis in (0, 2)]
     try_every_placement(lambda *x: ops.attention(*x, causal=True), arrays, expected, legal)
+
+
+def test_packed_attention():
+    def attend(query, key, value, ids):
+        return ops.attention(query, key, value, causal=True, segment_ids=ids, window=3)
+
+    arrays, ids = heads(4, 6, None, 8, 4, 4), (draw(4, 6) > 0.3).astype("int64")
+    expected = reference.attention(*arrays, False, visibility(6, 6, True, ids, 3), None)
+    for tokens, given in (0, Shard(0)), (2, Replicate()), (1, Shard(1)):
+        run(attend, [*arrays, ids], expected, [*[[Shard(tokens)]] * 3, [given]])
+        found = segment_positions(dist.shard_tensor(paddle.to_tensor(ids), LINE, [given]))
+        assert_whole_is(found, segment_positions(paddle.to_tensor(ids)).numpy())
 
 
 def test_attention_with_a_mask_and_heads_that_do_not_divide():

@@ -84,6 +84,9 @@ def test_documents_and_windows_cross_the_ranks():
                 assert_close(x.grad, own(whole), whole=whole)
         found = segment_positions(mine, group=group)
         assert found.numpy().tolist() == own(positions[:, :tokens]).tolist()
+    long = np.arange(2 * 140_001).reshape(2, -1)  # too many for one message
+    found = segment_positions(paddle.to_tensor(own(long // 977)), group=group)
+    np.testing.assert_array_equal(found.numpy(), own(np.minimum(long % 977, long % 140_001)))
     with pytest.raises(CollectiveError, match="rank 1: packed attention"):
         x, mine = paddle.ones([1, 2, 4, 4]), paddle.ones([1, 2], "int64")
         ops.attention(x, x, x, segment_ids=mine if ME == 1 else None, group=group)

@@ -13,6 +13,7 @@ Each key has one, two or four numbers, which name the query rows from which it i
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,7 +65,8 @@ def attend(
     scale: float | None = None,
     dropout: float = 0.0,
     window: int | None = None,
-) -> Tensor:
+    return_lse: bool = False,
+) -> Any:
     """`ops.attention`, in which `row_indices` hides keys too. Padding that sees none gives zeros.
 
     Args:
@@ -72,7 +74,7 @@ def attend(
             with one head, the key heads or the query heads. Pass every layer the same tensor, and
             not a new view of it, so that it is read from the device once.
     """
-    given: dict[str, Any] = {"scale": scale, "dropout": dropout}
+    given: dict[str, Any] = {"scale": scale, "dropout": dropout, "return_lse": return_lse}
     if row_indices is None:
         return ops.attention(query, key, value, causal=causal, mask=mask, window=window, **given)
     operation.check(query, key, value, mask)
@@ -94,9 +96,16 @@ def attend(
     if packing.sources is None:
         return ops.attention(query, key, value, mask=mask, segment_ids=packing.segment_ids, **given)
     row = (pieces.take(x.flatten(0, 1), packing.sources).unsqueeze(0) for x in (query, key, value))
-    out = ops.attention(*row, segment_ids=packing.segment_ids, **given).squeeze(0)
-    out = paddle.concat([out, paddle.zeros([1, *out.shape[1:]], out.dtype)])
-    return pieces.take(out, packing.places).reshape([batch, queries, *out.shape[1:]])
+    found = ops.attention(*row, segment_ids=packing.segment_ids, **given)
+
+    def put_back(x: Tensor, padding: float) -> Tensor:
+        x = paddle.concat([x, paddle.full([1, *x.shape[1:]], padding, x.dtype)])
+        return pieces.take(x, packing.places).reshape([batch, queries, *x.shape[1:]])
+
+    if not return_lse:
+        return put_back(found.squeeze(0), 0)
+    out, lse = (x.squeeze(0) for x in found)
+    return put_back(out, 0), put_back(lse.t(), -math.inf).transpose([0, 2, 1])
 
 
 def _checked_shape(row_indices: Any, query: Tensor, key: Tensor) -> list[int]:
@@ -217,5 +226,5 @@ def _gathered(
     places = np.full(tokens, len(sources))
     present, first_places = np.unique(sources, return_index=True)
     places[present] = first_places
-    there, back = paddle.to_tensor(sources), paddle.to_tensor(places)
+    there, back = segments.on_device(sources), segments.on_device(places)
     return _Packing(segments.on_host(ids[None]), causal, window, there, back)

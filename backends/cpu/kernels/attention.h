@@ -3,6 +3,8 @@
 // A block of scores is held as [key, query], so that the softmax of a query runs down one vector
 // lane. The statistics keep each query's peak and reciprocal sum apart: added together, a peak
 // from a mask of -1e38 would swallow the sum.
+//
+// Each document of a packed row is a sequence of its own, so no block spans two of them.
 #include "tile.h"
 
 #define BLOCK 64
@@ -13,6 +15,7 @@ struct geometry {
   i64 batch, queries, keys, heads, key_heads, width, value_width, causal, mask_is_boolean;
   i64 query[3], key[3], value[3];  // strides of batch, position and head
   i64 mask[4];                     // strides of batch, head, query and key
+  i64 window, documents;           // 0 for none. The documents' offsets follow the struct
 };
 
 struct attention {
@@ -23,7 +26,36 @@ struct attention {
   float *dquery, *dkey, *dvalue;
   struct geometry g;
   float scale;
+  const i64 *offsets;
+  i64 mask_start;
 };
+
+INLINE i64 count_sequences(const struct geometry *g) {
+  return g->documents ? g->documents : g->batch;
+}
+
+// The same call for one row of the batch, or for one document.
+static struct attention find_sequence(const struct attention *all, i64 number) {
+  struct attention a = *all;
+  struct geometry *g = &a.g;
+  const i64 token = g->documents ? a.offsets[number] : number * g->queries;
+  const i64 row = token / g->queries, start = token % g->queries;
+  const i64 queries_before = token * g->heads, keys_before = (row * g->keys + start) * g->key_heads;
+  a.query += row * g->query[0] + start * g->query[1];
+  a.key += row * g->key[0] + start * g->key[1];
+  a.value += row * g->value[0] + start * g->value[1];
+  a.mask_start = row * g->mask[0] + start * (g->mask[2] + g->mask[3]);
+  a.out += queries_before * g->value_width;
+  if (a.statistics) a.statistics += queries_before * 2;
+  if (a.dout) {
+    a.dout += queries_before * g->value_width;
+    a.dquery += queries_before * g->width;
+    a.dkey += keys_before * g->width;
+    a.dvalue += keys_before * g->value_width;
+  }
+  if (g->documents) g->queries = g->keys = a.offsets[number + 1] - token;
+  return a;
+}
 
 // One head of one sequence.
 struct head {
@@ -31,18 +63,23 @@ struct head {
   i64 mask, out, statistics;  // offsets
 };
 
-INLINE struct head find_head(const struct attention *a, i64 batch, i64 head) {
+INLINE struct head find_head(const struct attention *a, i64 head) {
   const struct geometry *g = &a->g;
   const i64 key_head = head / (g->heads / g->key_heads);
-  return (struct head){a->query + batch * g->query[0] + head * g->query[2],
-                       a->key + batch * g->key[0] + key_head * g->key[2],
-                       a->value + batch * g->value[0] + key_head * g->value[2],
-                       batch * g->mask[0] + head * g->mask[1],
-                       (batch * g->queries * g->heads + head) * g->value_width,
-                       (batch * g->heads + head) * g->queries * 2};
+  return (struct head){a->query + head * g->query[2],
+                       a->key + key_head * g->key[2],
+                       a->value + key_head * g->value[2],
+                       a->mask_start + head * g->mask[1],
+                       head * g->value_width,
+                       head * g->queries * 2};
 }
 
-// How many keys the queries before `stop` can see.
+// The first key in a query's window.
+INLINE i64 first_key(const struct geometry *g, i64 query) {
+  return g->window ? MAX(0, query + g->keys - g->queries + 1 - g->window) : 0;
+}
+
+// The end of the keys that the queries before `stop` can see.
 INLINE i64 visible_keys(const struct geometry *g, i64 stop) {
   return g->causal ? MAX(0, stop + g->keys - g->queries) : g->keys;
 }
@@ -101,6 +138,14 @@ static int score_block(float *scores, const struct attention *a, const struct he
       *row = choose(lane_numbers() + q < first_viewer, splat(-INFINITY), *row);
     }
   }
+  const i64 too_old_for_some = first_key(&a->g, b.query + b.queries - 1);
+  for (i64 k = 0; k < MIN(b.keys, too_old_for_some - b.key); k++) {
+    const int32_t viewers = b.key + k + a->g.window - (a->g.keys - a->g.queries) - b.query;
+    for (int32_t q = 0; q < BLOCK; q += LANES) {
+      vec *row = (vec *)(scores + k * BLOCK + q);
+      *row = choose(lane_numbers() + q < viewers, *row, splat(-INFINITY));
+    }
+  }
   return 1;
 }
 
@@ -132,9 +177,10 @@ INLINE void keep_statistics(const struct attention *a, const struct head *h, i64
 }
 
 static int attend_in_blocks(const void *arguments, i64 task, i64 stop) {
-  const struct attention *a = arguments;
+  const struct attention *all = arguments;
+  const struct attention sequence = find_sequence(all, task / all->g.heads), *a = &sequence;
   const struct geometry g = a->g;
-  const struct head h = find_head(a, task / g.heads, task % g.heads);
+  const struct head h = find_head(a, task % g.heads);
   const i64 widths = g.width + g.value_width;
   float *scores = allocate(BLOCK * (BLOCK + 2 + widths) + g.keys * widths);
   if (!scores) return 1;
@@ -150,7 +196,7 @@ static int attend_in_blocks(const void *arguments, i64 task, i64 stop) {
     memset(out, 0, 4 * g.value_width * BLOCK);
     for (int q = 0; q < BLOCK; q++) peaks[q] = -INFINITY, sums[q] = 0;
     const i64 visible = visible_keys(&g, b.query + b.queries);
-    for (b.key = 0; b.key < visible; b.key += BLOCK) {
+    for (b.key = first_key(&g, b.query); b.key < visible; b.key += BLOCK) {
       b.keys = MIN(BLOCK, visible - b.key);
       if (!score_block(scores, a, &h, b, keys, queries, peaks)) continue;
       update_softmax((vec *)scores, b.keys, (vec *)peaks, (vec *)sums, (vec *)out, g.value_width);
@@ -170,14 +216,16 @@ static int attend_in_blocks(const void *arguments, i64 task, i64 stop) {
 
 // For decoding, where a block would be almost empty and the cache is read in place.
 static int attend_by_rows(const void *arguments, i64 start, i64 stop) {
-  const struct attention *a = arguments;
-  const struct geometry g = a->g;
-  float *scores = allocate(g.keys);
+  const struct attention *all = arguments;
+  float *scores = allocate(all->g.keys);
   if (!scores) return 1;
   for (i64 task = start; task < stop; task++) {
-    const struct head h = find_head(a, task / g.heads, task % g.heads);
+    const struct attention sequence = find_sequence(all, task / all->g.heads), *a = &sequence;
+    const struct geometry g = a->g;
     for (i64 q = 0; q < g.queries; q++) {
-      const i64 visible = visible_keys(&g, q + 1);
+      struct head h = find_head(a, task % g.heads);
+      const i64 oldest = first_key(&g, q), visible = visible_keys(&g, q + 1) - oldest;
+      h.key += oldest * g.key[1], h.value += oldest * g.value[1], h.mask += oldest * g.mask[3];
       float peak = -INFINITY, *out = a->out + h.out + q * g.heads * g.value_width;
       for (i64 first = 0; first < visible; first += 4) {
         vec products[4] = {0};
@@ -217,11 +265,12 @@ static int attend_by_rows(const void *arguments, i64 start, i64 stop) {
   return 0;
 }
 
-KERNEL(attention_forward)(const float *query, const float *key, const float *value,
-                          const void *mask, float *out, float *statistics,
-                          const struct geometry *g, float scale) {
+KERNEL(attend_forward)(const float *query, const float *key, const float *value,
+                       const void *mask, float *out, float *statistics,
+                       const struct geometry *g, float scale) {
   struct attention a = {query, key, value, mask, out, statistics, .g = *g, .scale = scale};
-  const i64 heads = g->batch * g->heads;
+  a.offsets = (const i64 *)(g + 1);
+  const i64 heads = count_sequences(g) * g->heads;
   // Backward recomputes the scores in blocks, and they must round as those of forward did.
   if (g->queries > FEW_QUERIES || statistics) return parallel_for(attend_in_blocks, &a, heads, 1);
   return parallel_for(attend_by_rows, &a, heads, rows_per_task(8 * g->keys * g->width));
@@ -241,9 +290,10 @@ static void differentiate_softmax(vec *scores, vec *dscores, i64 keys, const vec
 
 // A task is one key head with all the query heads that share it, so no two write one gradient.
 static int attention_gradients(const void *arguments, i64 task, i64 stop) {
-  const struct attention *a = arguments;
+  const struct attention *all = arguments;
+  const struct attention sequence = find_sequence(all, task / all->g.key_heads), *a = &sequence;
   const struct geometry g = a->g;
-  const i64 batch = task / g.key_heads, key_head = task % g.key_heads;
+  const i64 key_head = task % g.key_heads;
   const i64 group = g.heads / g.key_heads, out_stride = g.heads * g.value_width;
   const i64 wide = CEIL_DIV(g.width, TILE_WIDTH) * TILE_WIDTH;
   const i64 value_wide = CEIL_DIV(g.value_width, TILE_WIDTH) * TILE_WIDTH;
@@ -258,11 +308,11 @@ static int attention_gradients(const void *arguments, i64 task, i64 stop) {
   float *query_rows = douts + g.value_width * BLOCK, *dout_rows = query_rows + BLOCK * wide;
   float *dkeys = dout_rows + BLOCK * value_wide, *dvalues = dkeys + g.keys * wide;
   float *keys = dvalues + g.keys * value_wide, *values = keys + g.keys * g.width;
-  struct head h = find_head(a, batch, key_head * group);
+  struct head h = find_head(a, key_head * group);
   copy_rows(keys, g.width, h.key, g.key[1], g.keys, g.width, 1);
   copy_rows(values, g.value_width, h.value, g.value[1], g.keys, g.value_width, 1);
   for (i64 head = key_head * group; head < (key_head + 1) * group; head++) {
-    h = find_head(a, batch, head);
+    h = find_head(a, head);
     for (struct block b = {0}; b.query < g.queries; b.query += BLOCK) {
       b.queries = MIN(BLOCK, g.queries - b.query);
       const i64 at = h.out + b.query * out_stride;
@@ -278,7 +328,7 @@ static int attention_gradients(const void *arguments, i64 task, i64 stop) {
       }
       memset(dqueries, 0, 4 * g.width * BLOCK);
       const i64 visible = visible_keys(&g, b.query + b.queries);
-      for (b.key = 0; b.key < visible; b.key += BLOCK) {
+      for (b.key = first_key(&g, b.query); b.key < visible; b.key += BLOCK) {
         b.keys = MIN(BLOCK, visible - b.key);
         if (!score_block(scores, a, &h, b, keys, queries, peaks)) continue;
         struct strided by_value = {values + b.key * g.value_width, g.value_width, 1};
@@ -293,24 +343,24 @@ static int attention_gradients(const void *arguments, i64 task, i64 stop) {
         multiply(dqueries, by_key, dscores, g.width, BLOCK, b.keys, 1);
       }
       for (i64 q = 0; q < b.queries; q++) {
-        float *row = a->dquery + ((batch * g.queries + b.query + q) * g.heads + head) * g.width;
+        float *row = a->dquery + ((b.query + q) * g.heads + head) * g.width;
         for (i64 i = 0; i < g.width; i++) row[i] = dqueries[i * BLOCK + q] * a->scale;
       }
     }
   }
-  const i64 first = batch * g.keys * g.key_heads + key_head;
-  copy_rows(a->dkey + first * g.width, g.key_heads * g.width, dkeys, wide, g.keys, g.width, 1);
-  copy_rows(a->dvalue + first * g.value_width, g.key_heads * g.value_width, dvalues, value_wide,
+  copy_rows(a->dkey + key_head * g.width, g.key_heads * g.width, dkeys, wide, g.keys, g.width, 1);
+  copy_rows(a->dvalue + key_head * g.value_width, g.key_heads * g.value_width, dvalues, value_wide,
             g.keys, g.value_width, 1);
   free(scores);
   return 0;
 }
 
-KERNEL(attention_backward)(const float *query, const float *key, const float *value,
-                           const void *mask, float *out, float *statistics, const float *dout,
-                           float *dquery, float *dkey, float *dvalue, const struct geometry *g,
-                           float scale) {
+KERNEL(attend_backward)(const float *query, const float *key, const float *value,
+                        const void *mask, float *out, float *statistics, const float *dout,
+                        float *dquery, float *dkey, float *dvalue, const struct geometry *g,
+                        float scale) {
   struct attention a = {query, key,    value, mask,   out, statistics,
                         dout,  dquery, dkey,  dvalue, *g,  scale};
-  return parallel_for(attention_gradients, &a, g->batch * g->key_heads, 1);
+  a.offsets = (const i64 *)(g + 1);
+  return parallel_for(attention_gradients, &a, count_sequences(g) * g->key_heads, 1);
 }

@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import AttentionOptions
+from vendor_layers.ops.attention.segments import on_device
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.storage import memory_span
@@ -101,7 +102,7 @@ def _count_in_spans(flags: Tensor, spans: np.ndarray) -> Tensor:
     (_, batch, queries), (_, heads, keys) = spans.shape, flags.shape
     totals = flags.expand([batch, heads, keys]).cumsum(-1)
     totals = paddle.concat([paddle.zeros([batch, heads, 1], "float32"), totals], -1)
-    rows = paddle.to_tensor((spans + np.arange(batch)[:, None] * (keys + 1)).ravel())
+    rows = on_device((spans + np.arange(batch)[:, None] * (keys + 1)).ravel())
     found = paddle.gather(totals.transpose([0, 2, 1]).reshape([-1, heads]), rows)
     before, until = paddle.split(found, 2)
     return (until - before).reshape([batch, queries, heads]).transpose([0, 2, 1])
@@ -132,7 +133,7 @@ def _visible(
         mask = ~(widened(mask.detach()) <= floor)
     mask = mask.expand([*mask.shape[:3], keys])
     if spans is not None and mask.shape[2] > 1:
-        first, stop = (paddle.to_tensor(ends[:, None, :, None]) for ends in spans)
+        first, stop = (on_device(ends[:, None, :, None]) for ends in spans)
         mask = mask & (paddle.arange(keys) >= first) & (paddle.arange(keys) < stop)
     elif causal and mask.shape[2] > 1:
         mask = mask & causal_visibility(queries, keys)

@@ -11,7 +11,7 @@ from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Sample
 
 # `rows` has the lengths of each row's documents. Their ids alternate, so that ids come again.
 _PLAIN: dict[str, Any] = {
-    "rows": ((5, 66, 1, 18), (30, 60)),
+    "rows": ((5, 66, 1, 18), (30, 48, 12)),
     "heads": 4,
     "key_heads": 2,
     "width": 16,
@@ -50,7 +50,9 @@ def _ids(rows: Sequence[Sequence[int]]) -> np.ndarray:
 
 def sample(variant: str, draw: Draw) -> Sample:
     given = _PLAIN | VARIANTS[variant]
-    ids = None if given["rows"] is None else _ids(given["rows"])
+    ids = None
+    if given["rows"] is not None:  # in an order that changes, so that stale offsets show
+        ids = _ids([np.take(row, draw(len(row)).argsort()).tolist() for row in given["rows"]])
     batch, queries = (2, given["queries"]) if ids is None else ids.shape
     keys = given["keys"] if ids is None else queries
     heads, width = given["heads"], given["width"]

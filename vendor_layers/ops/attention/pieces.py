@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from vendor_layers.backend import AttentionOptions
 from vendor_layers.ops.attention import masks
+from vendor_layers.ops.attention.segments import on_device
 from vendor_layers.tensors.dtypes import cast, widened
 
 # `plain(query, key, value, causal, mask, scale)` gives tensors `[batch, queries, heads, any]`.
@@ -31,7 +32,7 @@ def attend(
     distinct, counts = (found.tolist() for found in np.unique(lengths, return_counts=True))
     sizes = [length * count for length, count in zip(distinct, counts, strict=True)]
     is_sorted = bool((lengths[1:] >= lengths[:-1]).all())
-    there, back = (None if is_sorted else paddle.to_tensor(x) for x in (order, np.argsort(order)))
+    there, back = (None if is_sorted else on_device(x) for x in (order, np.argsort(order)))
     parts = [_split(take(x.flatten(0, 1), there), sizes, 0) for x in (query, key, value)]
     results = []
     for length, count, *three in zip(distinct, counts, *parts, strict=True):
