@@ -59,6 +59,13 @@ class NpuBackend(TableBackend):
         return found
 
     def implementation(self, operation: str) -> str | Refusal | None:
+        if operation == "packed_attention":
+            flash = self.function("flash_attention_npu")
+            if isinstance(flash, Refusal):
+                return flash
+            cann = limits._cann_version(self._vendors)  # noqa: SLF001
+            refusal = fused.refuse_packing(flash, self._chip, cann)
+            return refusal or "flash_attention_npu, with is_varlen"
         if operation not in limits.MC2_OPERATORS:
             return super().implementation(operation)
         if not self._mc2:

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers import toolkit
-from vendor_layers.backend import Refusal
+from vendor_layers.backend import AttentionOptions, Refusal
 from vendor_layers.backends import adapters
 from vendor_layers.backends.table import Operator, needs_gradient
 from vendor_layers.tensors import Mapping, cast, view
@@ -20,6 +20,7 @@ Vendors = Callable[..., Any]
 _HALVES = ("float16", "bfloat16")
 _FLOATS = (*_HALVES, "float32")
 _ARGUMENTS_UNTIL_2024, _ARGUMENTS_SINCE_2025 = 10, 13
+_CANN_WITH_PACKED_GRADIENT = 8
 _WINDOW = 65536  # the plug-in fixes it, and with any mask the kernel hides the keys beyond it
 
 
@@ -78,6 +79,34 @@ def _attention(
     return out if sees_any is None else adapters.zero_where_blind(out, sees_any)
 
 
+def refuse_packing(flash: Vendors, chip: str, cann: str) -> Refusal | None:
+    """Why the variable-length form must not be called, although the plain one may."""
+    if _argument_count(flash) != _ARGUMENTS_SINCE_2025:
+        return Refusal("this flash_attention_npu has no is_varlen", "Upgrade the plug-in.")
+    if cann.partition(".")[0] in map(str, range(_CANN_WITH_PACKED_GRADIENT)):
+        reason = f"the plug-in was built for CANN {cann}, where its gradient ignores documents"
+        return Refusal(reason, "Install a plug-in that was built for CANN 8.")
+    if chip == "950":
+        return Refusal("not every CANN release lists the variable-length kernel for chip 950")
+    return None
+
+
+def _packed_attention(
+    flash: Vendors, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> Tensor:
+    assert options.documents is not None  # a limit
+    ends = paddle.to_tensor(options.documents.offsets[1:], "int32")
+    hidden = None
+    if options.window is not None:  # all documents share one mask, of the longest one's size
+        places = paddle.arange(options.documents.longest)
+        rows = places.unsqueeze(1)
+        hidden = (places > rows) | (places <= rows - options.window)
+    tokens = (x.flatten(0, 1) for x in (adapters.rescaled(query, options.scale), key, value))
+    # dropout, causal, return_softmax, is_test, is_triangle_upper_mask, is_varlen
+    flags = 0.0, options.causal and hidden is None, False, False, hidden is not None, True
+    return flash(*tokens, None, hidden, ends, ends, *flags)[0].reshape(query.shape)
+
+
 def _has_no_float_mask(
     query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> bool:
@@ -108,17 +137,41 @@ _ROTARY_LIMITS: dict[str, Callable[..., bool]] = {
         x.shape[0] * x.shape[2] <= 1024 or not needs_gradient(x)
     ),
 }
+_HEAD_LIMITS: dict[str, Callable[..., bool]] = {
+    "at most 256 heads": lambda query, *_: query.shape[2] <= 256,
+    "a head width of at most 768": lambda query, *_: query.shape[3] <= 768,
+}
 _ATTENTION_LIMITS: dict[str, Callable[..., bool]] = {
     **adapters.EQUAL_WIDTHS,
     "a boolean mask or none": _has_no_float_mask,
-    "at most 256 heads": lambda query, *_: query.shape[2] <= 256,
-    "a head width of at most 768": lambda query, *_: query.shape[3] <= 768,
+    **_HEAD_LIMITS,
     "a batch of at most 2,000,000": lambda query, *_: query.shape[0] <= 2_000_000,
     "at most 1,000,000 tokens": lambda query, key, *_: max(query.shape[1], key.shape[1]) <= 10**6,
     "at most 65,536 tokens if it is causal or has a mask": _fits_window,
+}
+_PACKED_LIMITS: dict[str, Callable[..., bool]] = {
+    **adapters.EQUAL_WIDTHS,
+    **_HEAD_LIMITS,
+    "documents, so a window alone runs in pieces": lambda q, k, v, options: (
+        options.documents is not None
+    ),
+    "documents without a mask": lambda q, k, v, options: options.mask is None,
+    "at most 2,000 documents": lambda q, k, v, options: len(options.documents.lengths) <= 2000,
+    "at most 1,000,000 tokens in all rows": lambda query, *_: (
+        query.shape[0] * query.shape[1] <= 10**6
+    ),
+    "causal documents of at most 65,536 tokens": lambda q, k, v, options: (
+        not options.causal or options.documents.longest <= _WINDOW
+    ),
+    "bfloat16 for a scale above width ** -0.5, which could overflow": lambda query, k, v, options: (
+        query.dtype != paddle.float16 or abs(options.scale) * query.shape[3] ** 0.5 <= 1 + 1e-9
+    ),
 }
 OPERATORS = {
     "rms_norm": Operator("rms_norm_npu", _rms_norm, _FLOATS, 2),
     "rotary_mul": Operator("fused_rope", _rotary, _FLOATS, 1, _ROTARY_LIMITS),
     "attention": Operator("flash_attention_npu", _attention, _HALVES, 3, _ATTENTION_LIMITS),
+    "packed_attention": Operator(
+        "flash_attention_npu", _packed_attention, _HALVES, 3, _PACKED_LIMITS
+    ),
 }

@@ -138,7 +138,8 @@ def train(model, dtype):
         waits.append(emulator.host_waits() - before)
         optimizer.clear_grad()
         losses.append(loss.item())
-    assert waits == [0, 1]
+    in_backward = 1 if dtype else 0  # Ascend's attention gradient waits, and the model has one
+    assert waits == [in_backward, in_backward + 1]
     return losses
 
 

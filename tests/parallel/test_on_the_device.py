@@ -22,6 +22,11 @@ def missing_kernels():
     return {f["subject"]: f["count"] for f in fallbacks if "no such kernel" in f["reason"]}
 
 
+def own_waits():
+    """Ascend's attention waits once in the gradient of each call."""
+    return emulator.host_waits() - emulator.calls["flash_attention_npu"]
+
+
 @FOUR_NPUS
 @pytest.mark.parametrize(
     ("mesh", "experts"),
@@ -39,10 +44,10 @@ def test_forward_and_backward_stay_on_the_device(mesh, experts):
         if level == "O2":
             paddle.amp.decorate(model, optimizer, level, "bfloat16")
         paddle.ones([1])  # a wait counts only if the device has work
-        before = emulator.host_waits()
+        before = own_waits()
         with paddle.amp.auto_cast(level != "O0", level=level, dtype="bfloat16"):
             loss = schedule.forward_backward_pipeline([ids, ids])
-        assert emulator.host_waits() - before == (experts and 2 * MICRO_BATCHES)
+        assert own_waits() - before == (experts and 2 * MICRO_BATCHES)
         assert reducer.step(optimizer, max_norm=1.0) and 2 < loss.item() < 3
         optimizer.clear_grad()
     assert missing_kernels() == missing

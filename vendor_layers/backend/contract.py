@@ -245,7 +245,8 @@ class Backend:
     ) -> Tensor | Refusal:
         """Attention with documents, a window or both. Refuse any option that the kernel lacks.
 
-        Without it, the core calls `attention` for each document, or for each piece of a window.
+        A NaN in one document must not reach another. Without this method, the core calls
+        `attention` for each document, or for each piece of a window.
         """
         raise NotImplementedError
 

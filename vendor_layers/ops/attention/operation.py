@@ -284,7 +284,7 @@ def _attend(
     return_lse: bool,
 ) -> Any:
     spoilt = lse = None
-    hides = (options.causal or options.is_packed) and query.shape[1] != 1
+    hides = options.causal and query.shape[1] != 1  # a kernel keeps documents apart by itself
     if (hides or options.mask is not None) and not masks.are_tame(query, key, value):
         query, key, value, spoilt = masks.without_hidden_junk(query, key, value, options)
     if dropout or return_lse:

@@ -23,8 +23,8 @@ _ONE_HEAD = {"heads": 1, "key_heads": 1}
 _WINDOW = {"rows": None, "queries": 90, "keys": 90, "window": 7}
 # What each variant changes.
 VARIANTS: dict[str, dict[str, Any]] = {
-    "documents": {"heads": 2, "width": 64},
-    "both_ways": {"causal": False},
+    "documents": {"causal": False, "heads": 2, "width": 64},
+    "causal": {},
     "equal_lengths": {"rows": ((16,) * 4,), "key_heads": 1},
     "single_tokens": {"rows": ((1,) * 9, (9,), (1, 7, 1))},
     "block_edges": {**_ONE_HEAD, "rows": ((64, 128, 63, 65),)},

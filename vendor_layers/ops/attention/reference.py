@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from vendor_layers.ops.declaration import Reference, sum_to
@@ -43,6 +45,31 @@ def plain(
     return (weights @ v).swapaxes(1, 2), gradients
 
 
+def _each_alone(
+    query: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    runs: np.ndarray,
+    causal: bool,
+    scale: float | None,
+) -> Reference:
+    """Under a mask, a NaN would reach the other documents here, and so pass in a kernel."""
+    places = [(row, runs[row] == run) for row in range(len(runs)) for run in np.unique(runs[row])]
+    found = [
+        plain(query[at][None], key[at][None], value[at][None], causal, None, scale) for at in places
+    ]
+
+    def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+        tokens = np.concatenate([part[0] for part in parts])
+        return tokens.reshape(*runs.shape, *tokens.shape[1:])
+
+    def gradients(grad: np.ndarray) -> list[np.ndarray]:
+        each = (back(grad[place][None]) for place, (_, back) in zip(places, found, strict=True))
+        return [joined(parts) for parts in zip(*each, strict=True)]
+
+    return joined(out for out, _ in found), gradients
+
+
 def packed(
     query: np.ndarray,
     key: np.ndarray,
@@ -57,6 +84,8 @@ def packed(
     visible = np.ones((1, 1, queries, keys), bool)
     if segment_ids is not None:
         runs = np.cumsum(np.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0, 1)
+        if mask is None and window is None:
+            return _each_alone(query, key, value, runs, causal, scale)
         visible = runs[:, None, :, None] == runs[:, None, None, :]
     if window is not None:
         visible = visible & ~np.tri(queries, keys, keys - queries - window, bool)

@@ -49,9 +49,19 @@ def only_forward_knows_the_documents(state, query, key, value, options):
     return whole + (attend(query, key, value, options) - whole).detach()
 
 
-@fault("packed_attention", "both_ways")
+@fault("packed_attention", "documents-")
 def documents_are_always_causal(state, query, key, value, options):
     return attend(query, key, value, replace(options, causal=True))
+
+
+@fault("packed_attention", "causal")
+def documents_are_never_causal(state, query, key, value, options):
+    return attend(query, key, value, replace(options, causal=False))
+
+
+@fault("packed_attention", "documents-")
+def a_nan_reaches_other_documents(state, query, key, value, options):
+    return attend(query, key, value, options) + 0 * value.sum(1, keepdim=True)
 
 
 @fault("packed_attention", "scaled")

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstring>
+#include <numeric>
 
 #include "call.h"
+#include "paddle/phi/core/tensor_utils.h"
 
 namespace emulator::ascend {
 
@@ -91,33 +93,158 @@ inline std::optional<Attention> Admit(Call& call, const Tensor& query, const Ten
   return attention;
 }
 
+// As the plug-in does it: the host waits for the device.
+inline DenseTensor CopiedToHost(const Tensor& tensor) {
+  DenseTensor copy;
+  const auto* context = phi::DeviceContextPool::Instance().Get(tensor.place());
+  phi::Copy(*context, Dense(tensor), phi::CPUPlace(), /*blocking=*/true, &copy);
+  return copy;
+}
+
+// The sequences of a call with is_varlen, whose tensors are [T, N, D].
+class Sequences {
+ public:
+  Sequences(const Maybe& query_ends, const Maybe& key_ends, bool is_varlen) {
+    if (!is_varlen) return;
+    if (!query_ends || !key_ends) {
+      Reject("flash_attention_npu needs actual_seq_q_len and actual_seq_kv_len with is_varlen.");
+    }
+    queries_ = Lengths(*query_ends), keys_ = Lengths(*key_ends);
+  }
+
+  // Lists of different lengths select the other kernel, without an error.
+  bool is_packed() const { return !queries_.empty() && queries_.size() == keys_.size(); }
+
+  // One attention for each sequence, or none if the call is beyond the kernel's limits.
+  std::vector<Attention> Admit(Call& call, const Tensor& query, const Tensor& key,
+                               const Tensor& value, const Maybe& given_mask, bool causal,
+                               bool cuts_future) const {
+    const Shape q = query.shape(), k = key.shape();
+    call.Limit(Chip() == "a2", "a chip for which every CANN release lists is_varlen, which is A2");
+    call.Limit(key.dtype() == query.dtype() && value.dtype() == query.dtype(), "tensors of one type");
+    call.Limit(AreAttentionShapes(AsBatch(q), AsBatch(k), AsBatch(value.shape())),
+               "[T, N, D] with one D, and keys like the values whose N divides the query's");
+    if (!call.is_within_limits()) return {};
+    call.Limit(queries_.size() <= 2048 && std::max(q[0], k[0]) <= 1 << 20 && q[1] <= 256 &&
+                   q[2] <= 768,
+               "at most 2K sequences, T <= 1M, N <= 256 and D <= 768");
+    call.Limit(Covers(queries_, q[0]) && Covers(keys_, k[0]), "cumulative lengths that end at T");
+    const Maybe mask = causal ? Maybe() : given_mask;
+    const int64_t columns = Longest(keys_);
+    call.Limit(!mask || mask->shape() == Shape{Longest(queries_), columns},
+               "a mask of the longest query by the longest key");
+    if (!call.is_within_limits()) return {};
+    const auto hides = std::make_shared<Values>(mask ? call.Read(*mask) : Values());
+    for (auto row = hides->begin(); row != hides->end(); row += columns) {
+      call.Limit(std::count(row, row + columns, 0.0f), "a mask that hides no whole row");
+    }
+    const bool has_window = causal || mask;
+    const int64_t ahead = causal || cuts_future ? 0 : kWindow;
+    const auto bias = [=](int64_t, int64_t, int64_t row, int64_t column) {
+      const bool is_outside = has_window && (column < row - kWindow || column > row + ahead);
+      return is_outside || (!hides->empty() && (*hides)[row * columns + column]) ? -INFINITY : 0.0f;
+    };
+    const Values queries = call.Read(query), keys = call.Read(key), values = call.Read(value);
+    const size_t heads = q[1], key_heads = k[1], width = q[2];
+    std::vector<Attention> each;
+    for (size_t n = 0, of_query = 0, of_key = 0; n < queries_.size(); ++n) {
+      const size_t rows = queries_[n], seen = keys_[n];
+      call.Limit(seen || !rows, "a key in each sequence that has a query");
+      const size_t query_size = rows * heads * width, key_size = seen * key_heads * width;
+      each.push_back({1, rows, seen, heads, key_heads, width, Part(queries, of_query, query_size),
+                      Part(keys, of_key, key_size), Part(values, of_key, key_size), bias});
+      of_query += query_size, of_key += key_size;
+    }
+    return call.is_within_limits() ? each : std::vector<Attention>();
+  }
+
+  static Values Part(const Values& all, size_t start, size_t size) {
+    return {all.begin() + start, all.begin() + start + size};
+  }
+
+ private:
+  static Shape Lengths(const Tensor& ends) {
+    if (ends.dtype() != DataType::INT32) Reject("flash_attention_npu needs int32 lengths.");
+    const DenseTensor copy = CopiedToHost(ends);
+    Shape lengths(copy.data<int>(), copy.data<int>() + copy.numel());
+    std::adjacent_difference(lengths.begin(), lengths.end(), lengths.begin());
+    return lengths;
+  }
+  static Shape AsBatch(Shape shape) {
+    shape.insert(shape.begin(), 1);
+    return shape;
+  }
+  static int64_t Longest(const Shape& lengths) {
+    return *std::max_element(lengths.begin(), lengths.end());
+  }
+  static bool Covers(const Shape& lengths, int64_t tokens) {
+    return *std::min_element(lengths.begin(), lengths.end()) >= 0 &&
+           std::accumulate(lengths.begin(), lengths.end(), int64_t{0}) == tokens;
+  }
+
+  Shape queries_, keys_;
+};
+
+inline std::vector<Attention> AdmitEither(Call& call, const Sequences& sequences,
+                                          const Tensor& query, const Tensor& key,
+                                          const Tensor& value, const Maybe& mask, bool causal,
+                                          bool cuts_future) {
+  if (sequences.is_packed()) {
+    return sequences.Admit(call, query, key, value, mask, causal, cuts_future);
+  }
+  const auto attention = Admit(call, query, key, value, mask, causal, cuts_future);
+  return attention ? std::vector<Attention>{*attention} : std::vector<Attention>();
+}
+
+inline void Append(Values& all, const Values& more) {
+  all.insert(all.end(), more.begin(), more.end());
+}
+
 inline Tensors Flash(const Tensor& query, const Tensor& key, const Tensor& value, const Maybe&,
-                     const Maybe& mask, const Maybe&, const Maybe&, float dropout, bool causal,
-                     bool, bool, bool cuts_future, bool is_varlen) {
+                     const Maybe& mask, const Maybe& query_ends, const Maybe& key_ends,
+                     float dropout, bool causal, bool, bool, bool cuts_future, bool is_varlen) {
+  const Sequences sequences(query_ends, key_ends, is_varlen);
   Call call("flash_attention_npu", query);
-  if (is_varlen) Fail("is_varlen is not emulated. Pad the sequences and pass a mask.");
-  call.Require(query.shape().size() == 4, "[B, S, N, D]");
+  const Shape q = query.shape();
+  call.Require(q.size() == 3 || q.size() == 4, "[B, S, N, D] or [T, N, D]");
   call.Require(Is16Bit(query.dtype()) && Is16Bit(key.dtype()) && Is16Bit(value.dtype()),
                "float16 or bfloat16");
   call.Require(causal || !mask || mask->dtype() == DataType::BOOL, "a bool mask, where True hides");
   call.Require(dropout == 0, "a dropout of 0: the card would apply it in backward only");
-  const auto attention = Admit(call, query, key, value, mask, causal, cuts_future);
-  const Shape statistics{query.dims()[0], query.dims()[2], query.dims()[1], 8};
-  return {call.Like(attention ? attention->Forward() : Values(), query),
+  Values output;
+  for (const auto& each : AdmitEither(call, sequences, query, key, value, mask, causal, cuts_future)) {
+    Append(output, each.Forward());
+  }
+  const Shape statistics = sequences.is_packed() ? Shape{q[0], q[1], 8} : Shape{q[0], q[2], q[1], 8};
+  return {call.Like(output, query),
           call.Unwritten(statistics, DataType::FLOAT32),
           call.Unwritten(statistics, DataType::FLOAT32),
           call.Unwritten({1}, query.dtype()),
           call.Unwritten({1}, DataType::INT64),
           call.Unwritten({1}, DataType::INT64),
-          call.Unwritten({1}, DataType::INT64)};
+          call.Result({0}, {1}, DataType::INT64)};
 }
 
 inline Tensors FlashGrad(const Tensor& query, const Tensor& key, const Tensor& value,
-                         const Tensor& grad, const Maybe& mask, bool causal, bool cuts_future) {
+                         const Tensor& grad, const Maybe& mask, const Tensor& numel,
+                         const Maybe& query_ends, const Maybe& key_ends, bool causal,
+                         bool cuts_future, bool is_varlen) {
+  const Sequences sequences(query_ends, key_ends, is_varlen);
+  CopiedToHost(numel);  // The size of the dropout mask, which the plug-in reads with or without one.
   Call call("flash_attention_npu_grad", query);
-  const auto attention = Admit(call, query, key, value, mask, causal, cuts_future);
-  const auto grads = attention ? attention->Backward(call.Read(grad)) : std::vector<Values>(3);
+  const Values incoming = call.Read(grad);
+  std::vector<Values> grads(3);
+  for (const auto& each : AdmitEither(call, sequences, query, key, value, mask, causal, cuts_future)) {
+    const auto found = each.Backward(Sequences::Part(incoming, grads[0].size(), each.query.size()));
+    for (size_t n = 0; n < grads.size(); ++n) Append(grads[n], found[n]);
+  }
   return {call.Like(grads[0], query), call.Like(grads[1], key), call.Like(grads[2], value)};
+}
+
+inline Tensors FlashGrad2024(const Tensor& query, const Tensor& key, const Tensor& value,
+                             const Tensor& grad, const Maybe& mask, const Tensor& numel,
+                             bool causal, bool cuts_future) {
+  return FlashGrad(query, key, value, grad, mask, numel, {}, {}, causal, cuts_future, false);
 }
 
 inline Tensors Flash2024(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -133,10 +260,15 @@ inline void RegisterFlash() {
                                   Optional("attn_mask")};
   std::vector<std::string> attributes{"dropout: float", "causal: bool", "return_softmax: bool",
                                       "is_test: bool", "is_triangle_upper_mask: bool"};
+  std::vector<std::string> saved{"query", "key", "value", Grad("attention_score"),
+                                 Optional("attn_mask"), "numel"};
+  std::vector<std::string> saved_attributes{"causal: bool", "is_triangle_upper_mask: bool"};
   const bool is_old = CallPython("attention_signature") == "2024";
   if (!is_old) {
-    inputs.insert(inputs.end(), {Optional("actual_seq_q_len"), Optional("actual_seq_kv_len")});
-    attributes.push_back("is_varlen: bool");
+    for (auto* names : {&inputs, &saved}) {
+      names->insert(names->end(), {Optional("actual_seq_q_len"), Optional("actual_seq_kv_len")});
+    }
+    for (auto* names : {&attributes, &saved_attributes}) names->push_back("is_varlen: bool");
   }
   Forward("flash_attention_npu")
       .Inputs(std::move(inputs))
@@ -145,10 +277,10 @@ inline void RegisterFlash() {
       .Attrs(std::move(attributes))
       .SetKernelFn(is_old ? PD_KERNEL(Flash2024) : PD_KERNEL(Flash));
   Backward("flash_attention_npu")
-      .Inputs({"query", "key", "value", Grad("attention_score"), Optional("attn_mask")})
+      .Inputs(std::move(saved))
       .Outputs({Grad("query"), Grad("key"), Grad("value")})
-      .Attrs({"causal: bool", "is_triangle_upper_mask: bool"})
-      .SetKernelFn(PD_KERNEL(FlashGrad));
+      .Attrs(std::move(saved_attributes))
+      .SetKernelFn(is_old ? PD_KERNEL(FlashGrad2024) : PD_KERNEL(FlashGrad));
 }
 
 inline void Register() {
