@@ -8,6 +8,7 @@ import paddle
 from support import close, draw, reference, tensor
 
 from vendor_layers import ops
+from vendor_layers.ops.declaration import TOLERANCES
 
 
 def visibility(queries, keys, causal, ids=None, window=None):
@@ -32,8 +33,9 @@ def heads(batch, queries, keys=None, query_heads=4, key_heads=2, width=8):
     return [draw(batch, *shape, width, seed=seed) for seed, shape in enumerate(shapes)]
 
 
-def assert_attends(attend, arrays, mask, dtype="float32", tolerance=1e-5):
+def assert_attends(attend, arrays, mask, dtype="float32"):
     """`attend(query, key, value)` and its gradients are those of attention under `mask`."""
+    tolerance = TOLERANCES[dtype]
     inputs = [paddle.to_tensor(x, "float32").astype(dtype).detach() for x in arrays]
     exact = [x.astype("float32").numpy().astype("float64") for x in inputs]
     wanted, gradients = reference.attention(*exact, False, mask, None)
@@ -63,7 +65,7 @@ def random_call(seed):
     return heads(batch, queries, keys, 2, int(chance.integers(1, 3))), causal, ids, window, mask
 
 
-def check_random_call(seed):
+def check_random_call(seed, dtype="float32"):
     arrays, causal, ids, window, mask = random_call(seed)
     dense = visibility(arrays[0].shape[1], arrays[1].shape[1], causal, ids, window)
     given = {"causal": causal, "window": window}
@@ -72,7 +74,7 @@ def check_random_call(seed):
     if mask is not None:
         dense = dense & mask if mask.dtype == bool else np.where(dense, mask, -np.inf)
         given["mask"] = paddle.to_tensor(mask if mask.dtype == bool else mask.astype("float32"))
-    assert_attends(partial(ops.attention, **given), arrays, dense)
+    assert_attends(partial(ops.attention, **given), arrays, dense, dtype)
     with paddle.no_grad():
         out = ops.attention(*map(tensor, arrays), **given)
     close(out, reference.attention(*arrays, False, dense, None)[0])

@@ -21,7 +21,7 @@ from vendor_layers.testing import emulator
 npu = ranks.stand_in("paddle_custom_device.npu")
 pytestmark = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
 IDS = np.array([[0, 0, 0, 0, 0, 1, 0, 0, 0], [3, 3, 4, 4, 4, 4, 4, 4, 4]])
-HALVES = ("float16", 3e-3), ("bfloat16", 2.4e-2)
+HALVES = "float16", "bfloat16"
 
 
 def reasons():
@@ -36,7 +36,7 @@ def check(ids, causal=True, window=None, mask=None, half=HALVES[0]):
     if mask is not None:
         visible, given["mask"] = visible & mask, paddle.to_tensor(mask)
     attend = partial(ops.attention, causal=causal, window=window, **given)
-    assert_attends(attend, heads(batch, tokens, None, 2, 1), visible, *half)
+    assert_attends(attend, heads(batch, tokens, None, 2, 1), visible, half)
 
 
 def test_documents_take_one_call_and_nothing_falls_back():
@@ -48,7 +48,7 @@ def test_documents_take_one_call_and_nothing_falls_back():
                 check(IDS, causal, window, half=half)
             visible = visibility(9, 9, True) & (np.arange(9)[:, None] < ends[:, None, None])
             attend = partial(row_indices.attend, row_indices=paddle.to_tensor(ends), causal=True)
-            assert_attends(attend, heads(2, 9), visible, *half)
+            assert_attends(attend, heads(2, 9), visible, half)
         assert resolve().calls["packed_attention"] == npu.calls["flash_attention_npu"] == 8
 
 
@@ -89,8 +89,8 @@ def test_lengths_that_are_too_long_to_try_are_refused():
 
 def test_the_portable_form_needs_no_kernel_that_ascend_lacks():
     with variables(VENDOR_LAYERS_BACKEND="native"):
-        for seed in range(10):
-            check_random_call(seed)
+        for seed in range(15):
+            check_random_call(seed, ("float32", *HALVES)[seed % 3])
         assert not reasons()
 
 

@@ -41,7 +41,7 @@ def dense(indices, causal, queries, query_heads=4):
     return visible.repeat(query_heads // indices.shape[1], 1)
 
 
-def check(indices, causal=True, window=None, mask=None, queries=None, shape=None):
+def check(indices, causal=True, window=None, mask=None, queries=None, shape=None, dtype="float32"):
     batch, _, keys, _ = indices.shape
     queries = queries or keys
     visible = dense(indices, causal, queries) & visibility(queries, keys, causal, None, window)
@@ -49,7 +49,7 @@ def check(indices, causal=True, window=None, mask=None, queries=None, shape=None
     attend = partial(row_indices.attend, row_indices=given, causal=causal, window=window)
     if mask is not None:
         visible, attend = visible & mask, partial(attend, mask=paddle.to_tensor(mask))
-    assert_attends(attend, heads(batch, queries, keys), visible)
+    assert_attends(attend, heads(batch, queries, keys), visible, dtype)
 
 
 @pytest.fixture
@@ -72,7 +72,8 @@ def test_what_collators_build_needs_no_mask(form, masks_given):
     check(ends.repeat(2, 1), window=12)
     check(np.concatenate([ends, np.full_like(ends, 12)], -1))
     assert masks_given == [False] * 5
-    check(ends, window=2)
+    check(ends, dtype="bfloat16")
+    check(ends, window=2, dtype="float16")
     check(ends, mask=draw(12, 12) > -1)
 
 

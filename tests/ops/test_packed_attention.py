@@ -20,7 +20,7 @@ IDS = np.array([[0, 0, 1, 1, 1, 0, 0], [7, 7, 7, 7, 7, 7, -1]])
 @on_both_cpu_backends
 def test_random_calls():
     for seed in range(60):
-        check_random_call(seed)
+        check_random_call(seed, ("float32", "bfloat16", "float32", "float16")[seed % 4])
 
 
 @on_both_cpu_backends

@@ -25,7 +25,7 @@ from vendor_layers import ops
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations.common import remembered
 from vendor_layers.ops.attention import masks, operation, pieces, segments
-from vendor_layers.tensors.dtypes import dtype_name
+from vendor_layers.tensors.dtypes import dtype_name, widened
 
 _MOST_COPIES = 4  # of each token, on average, when shared prompts are repeated
 
@@ -99,7 +99,7 @@ def attend(
     found = ops.attention(*row, segment_ids=packing.segment_ids, **given)
 
     def put_back(x: Tensor, padding: float) -> Tensor:
-        x = paddle.concat([x, paddle.full([1, *x.shape[1:]], padding, x.dtype)])
+        x = pieces.joined([x, paddle.full([1, *x.shape[1:]], padding, widened(x).dtype)], 0)
         return pieces.take(x, packing.places).reshape([batch, queries, *x.shape[1:]])
 
     if not return_lse:

@@ -39,12 +39,12 @@ def attend(
         mask = options.mask
         if mask is not None:
             places = (divmod(start, tokens) for start in starts[lengths == length].tolist())
-            mask = _join([_within(mask, row, start, length) for row, start in places], 0)
+            mask = joined([_within(mask, row, start, length) for row, start in places], 0)
         q, k, v = (x.reshape([count, length, *x.shape[1:]]) for x in three)
         found = _in_windows(plain, q, k, v, replace(options, mask=mask))
         results.append([x.flatten(0, 1) for x in found])
-    joined = (take(_join(outputs, 0), back) for outputs in zip(*results, strict=True))
-    return [x.reshape([batch, tokens, *x.shape[1:]]) for x in joined]
+    whole = (take(joined(outputs, 0), back) for outputs in zip(*results, strict=True))
+    return [x.reshape([batch, tokens, *x.shape[1:]]) for x in whole]
 
 
 def _in_windows(
@@ -73,8 +73,10 @@ def _in_windows(
         if mask is not None:
             mask = masks.cut(masks.cut(mask, 2, start, stop), 3, first, last)
         mask = masks.restricted(mask, masks.window_visibility(stop - start, last - first, window))
-        results.append(plain(q[n], _join(k[seen], 1), _join(v[seen], 1), True, mask, options.scale))
-    return [_join(outputs, 1) for outputs in zip(*results, strict=True)]
+        results.append(
+            plain(q[n], joined(k[seen], 1), joined(v[seen], 1), True, mask, options.scale)
+        )
+    return [joined(outputs, 1) for outputs in zip(*results, strict=True)]
 
 
 def take(x: Tensor, rows: Tensor | None) -> Tensor:
@@ -92,5 +94,8 @@ def _split(x: Tensor, sizes: list[int], axis: int) -> Sequence[Tensor]:
     return paddle.split(x, sizes, axis) if len(sizes) > 1 else [x]
 
 
-def _join(pieces: Sequence[Tensor], axis: int) -> Tensor:
-    return paddle.concat(list(pieces), axis) if len(pieces) > 1 else pieces[0]
+def joined(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    """In float32, since the CPU's `concat` has no bfloat16 gradient."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return cast(paddle.concat([widened(x) for x in pieces], axis), pieces[0].dtype)
