@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers import toolkit
+from vendor_layers import ops, toolkit
 from vendor_layers.backend import AttentionOptions, Refusal
 from vendor_layers.backends import adapters
 from vendor_layers.backends.table import Operator, needs_gradient
@@ -94,7 +94,8 @@ def refuse_packing(flash: Vendors, chip: str, cann: str) -> Refusal | None:
 def _packed_attention(
     flash: Vendors, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
-    assert options.documents is not None  # a limit
+    if options.documents is None:  # the kernel's window is fixed, so it takes this one in pieces
+        return ops.declarations()["packed_attention"].portable(query, key, value, options)
     ends = paddle.to_tensor(options.documents.offsets[1:], "int32")
     hidden = None
     if options.window is not None:  # all documents share one mask, of the longest one's size
@@ -117,6 +118,10 @@ def _fits_window(
     query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> bool:
     return (mask is None and not causal) or max(query.shape[1], key.shape[1]) <= _WINDOW
+
+
+def _for_documents(holds: Callable[[Any], bool]) -> Callable[..., bool]:
+    return lambda query, key, value, options: options.documents is None or holds(options)
 
 
 def _compiles_just_in_time() -> bool:
@@ -152,16 +157,15 @@ _ATTENTION_LIMITS: dict[str, Callable[..., bool]] = {
 _PACKED_LIMITS: dict[str, Callable[..., bool]] = {
     **adapters.EQUAL_WIDTHS,
     **_HEAD_LIMITS,
-    "documents, so a window alone runs in pieces": lambda q, k, v, options: (
-        options.documents is not None
+    "documents without a mask": _for_documents(lambda options: options.mask is None),
+    "at most 2,000 documents": _for_documents(
+        lambda options: len(options.documents.lengths) <= 2000
     ),
-    "documents without a mask": lambda q, k, v, options: options.mask is None,
-    "at most 2,000 documents": lambda q, k, v, options: len(options.documents.lengths) <= 2000,
     "at most 1,000,000 tokens in all rows": lambda query, *_: (
         query.shape[0] * query.shape[1] <= 10**6
     ),
-    "causal documents of at most 65,536 tokens": lambda q, k, v, options: (
-        not options.causal or options.documents.longest <= _WINDOW
+    "causal documents of at most 65,536 tokens": _for_documents(
+        lambda options: not options.causal or options.documents.longest <= _WINDOW
     ),
     "bfloat16 for a scale above width ** -0.5, which could overflow": lambda query, k, v, options: (
         query.dtype != paddle.float16 or abs(options.scale) * query.shape[3] ** 0.5 <= 1 + 1e-9

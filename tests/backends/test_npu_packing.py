@@ -50,11 +50,12 @@ def test_documents_take_one_call_and_nothing_falls_back():
             attend = partial(row_indices.attend, row_indices=paddle.to_tensor(ends), causal=True)
             assert_attends(attend, heads(2, 9), visible, half)
         assert resolve().calls["packed_attention"] == npu.calls["flash_attention_npu"] == 8
+        check(None, window=20)  # in two pieces
+        assert npu.calls["flash_attention_npu"] == 10
 
 
 def test_what_it_declines_runs_in_pieces_on_the_plain_kernel():
     for expected, call in {
-        "a window alone": partial(check, None, window=20),
         "without a mask": partial(check, IDS, mask=np.arange(9)[None] != 2),
         "2,000 documents": partial(check, np.tile([0, 0, 1], (1001, 1))),
     }.items():

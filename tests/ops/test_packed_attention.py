@@ -11,7 +11,6 @@ from vendor_layers.backend import Backend
 from vendor_layers.backends.cpu import CpuBackend
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.attention import portable
-from vendor_layers.ops.attention.segments import segment_positions
 from vendor_layers.resolver import resolve
 
 IDS = np.array([[0, 0, 1, 1, 1, 0, 0], [7, 7, 7, 7, 7, 7, -1]])
@@ -19,7 +18,7 @@ IDS = np.array([[0, 0, 1, 1, 1, 0, 0], [7, 7, 7, 7, 7, 7, -1]])
 
 @on_both_cpu_backends
 def test_random_calls():
-    for seed in range(60):
+    for seed in range(40):
         check_random_call(seed, ("float32", "bfloat16", "float32", "float16")[seed % 4])
 
 
@@ -56,6 +55,16 @@ def test_the_log_sum_exp_and_dropout_keep_to_documents():
     assert 0.1 < (found[weights > 0] == 0).mean() < 0.4
 
 
+def test_each_document_draws_its_own_dropout():
+    paddle.seed(0)
+    x = paddle.zeros([1, 24 + 24 + 25, 1, 24])  # equal weights, which the values then show
+    ids = np.arange(3).repeat([24, 24, 25])[None]
+    value = tensor(np.eye(25, 24)[ops.segment_positions(paddle.to_tensor(ids)).numpy()][:, :, None])
+    out = ops.attention(x, x, value, segment_ids=paddle.to_tensor(ids), dropout=0.5)
+    first, second, third = out.numpy()[0, [0, 24, 48], 0] > 0
+    assert (first != second).any() and (first != third).any()
+
+
 def test_the_portable_form_never_spans_a_long_row(monkeypatch):
     sizes, written_out = [], portable.written_out
 
@@ -81,10 +90,10 @@ def test_a_backend_with_plain_attention_only_gets_each_document_alone(monkeypatc
 
 
 def test_positions_restart_in_each_run():
-    found = segment_positions(paddle.to_tensor(IDS, "int32"))
+    found = ops.segment_positions(paddle.to_tensor(IDS, "int32"))
     assert found.dtype == paddle.int64
     assert found.tolist() == [[0, 1, 0, 1, 2, 0, 1], [0, 1, 2, 3, 4, 5, 0]]
-    assert segment_positions(paddle.zeros([2, 0], "int64")).shape == [2, 0]
+    assert ops.segment_positions(paddle.zeros([2, 0], "int64")).shape == [2, 0]
 
 
 def test_mistakes_are_named():

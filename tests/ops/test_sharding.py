@@ -15,7 +15,6 @@ from support import close, draw, from_all, reference, tensor
 from vendor_layers import ops
 from vendor_layers.backends.cpu.connections import Connections
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.ops.attention.segments import segment_positions
 
 pytestmark = pytest.mark.ranks(2, 4)
 
@@ -176,8 +175,8 @@ def test_packed_attention():
     expected = reference.attention(*arrays, False, visibility(6, 6, True, ids, 3), None)
     for tokens, given in (0, Shard(0)), (2, Replicate()), (1, Shard(1)):
         run(attend, [*arrays, ids], expected, [*[[Shard(tokens)]] * 3, [given]])
-        found = segment_positions(dist.shard_tensor(paddle.to_tensor(ids), LINE, [given]))
-        assert_whole_is(found, segment_positions(paddle.to_tensor(ids)).numpy())
+        found = ops.segment_positions(dist.shard_tensor(paddle.to_tensor(ids), LINE, [given]))
+        assert_whole_is(found, ops.segment_positions(paddle.to_tensor(ids)).numpy())
 
 
 def test_attention_with_a_mask_and_heads_that_do_not_divide():

@@ -12,7 +12,6 @@ from support import reference
 
 from vendor_layers import mpu, ops
 from vendor_layers.errors import CollectiveError, UsageError
-from vendor_layers.ops.attention.segments import segment_positions
 from vendor_layers.ops.attention.ulysses import share_out_heads
 
 
@@ -82,10 +81,10 @@ def test_documents_and_windows_cross_the_ranks():
         if window != 1 and out.size:
             for x, whole in zip(inputs, gradients(grad), strict=True):
                 assert_close(x.grad, own(whole), whole=whole)
-        found = segment_positions(mine, group=group)
+        found = ops.segment_positions(mine, group=group)
         assert found.numpy().tolist() == own(positions[:, :tokens]).tolist()
     long = np.arange(2 * 140_001).reshape(2, -1)  # too many for one message
-    found = segment_positions(paddle.to_tensor(own(long // 977)), group=group)
+    found = ops.segment_positions(paddle.to_tensor(own(long // 977)), group=group)
     np.testing.assert_array_equal(found.numpy(), own(np.minimum(long % 977, long % 140_001)))
     with pytest.raises(CollectiveError, match="rank 1: packed attention"):
         x, mine = paddle.ones([1, 2, 4, 4]), paddle.ones([1, 2], "int64")

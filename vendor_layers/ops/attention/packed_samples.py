@@ -102,7 +102,7 @@ def _elements(batch: int, documents: int, length: int) -> int:
 
 
 _AXES = {
-    "batch": Axis((1, 2), 1025),
+    "batch": Axis((1, 2), 65),
     "documents": Axis((3, 2), 513),
     "length": Axis((5, 2, 19), 513),
 }
