@@ -61,3 +61,6 @@ MESHES = [
     pytest.mark.ranks(4, tensor=2),
     pytest.mark.ranks(2, emulate="npu"),
 ]
+# An XPU rounds the factors of float32 products, unless these are set.
+EXACT_ON_XPU = {"XPU_PADDLE_FC_FLOAT": "1", "XPU_PADDLE_FA_TGEMM_FLOAT": "1"}
+ON_EXACT_XPU = pytest.mark.ranks(2, emulate="xpu", env=EXACT_ON_XPU)

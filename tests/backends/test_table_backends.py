@@ -16,9 +16,9 @@ ROPES = {
 }
 
 
-@pytest.mark.ranks(1, emulate="mlu")
-@pytest.mark.ranks(1, emulate="sdaa")
-@pytest.mark.ranks(1, emulate="gcu")
+@pytest.mark.ranks(2, emulate="mlu")
+@pytest.mark.ranks(2, emulate="sdaa")
+@pytest.mark.ranks(2, emulate="gcu")
 def test_the_vendors_rotary_runs_and_leaves_its_inputs_as_they_were():
     device = vl.get_env_device()
     for heads in (3, 4):
@@ -41,7 +41,7 @@ def test_the_vendors_rotary_runs_and_leaves_its_inputs_as_they_were():
                 close(ops.rotary_mul(*given), y)
 
 
-@pytest.mark.ranks(1, emulate="gcu")
+@pytest.mark.ranks(2, emulate="gcu")
 def test_a_padded_query_never_sees_later_keys():
     zeros = paddle.zeros([1, 4, 1, 16], "float16")
     value = zeros + paddle.to_tensor([1, 1, 100, 100], "float16").reshape([4, 1, 1])

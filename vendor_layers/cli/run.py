@@ -31,8 +31,7 @@ def add_launch_arguments(parser: argparse.ArgumentParser, default_ranks: int) ->
     parser.add_argument(
         "--emulate",
         metavar="DEVICE",
-        help="use an emulated npu, or another plug-in such as mlu. xpu gives a stand-in for "
-        "paddle_xpu on CPU tensors: Paddle's XPU place itself cannot be emulated",
+        help="use an emulated npu, xpu, mlu, sdaa or gcu, or a generic device of another name",
     )
     parser.set_defaults(default_ranks=default_ranks)
 

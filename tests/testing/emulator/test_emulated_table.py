@@ -1,7 +1,6 @@
-"""Ascend's kernel table: how it is read, and the report of what it lacks."""
+"""The kernel tables: how they are read, and the report of what Ascend's lacks."""
 
 import json
-import subprocess
 import sys
 
 import paddle
@@ -11,7 +10,7 @@ from support import variables
 import vendor_layers as vl
 from vendor_layers.errors import FallbackError, FallbackWarning
 from vendor_layers.paddle_internals.operators import kernel_dtypes
-from vendor_layers.testing.emulator import ascend_kernels
+from vendor_layers.testing.emulator import rebuild_table, tables
 
 on_npu = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
 
@@ -28,33 +27,76 @@ PD_REGISTER_PLUGIN_KERNEL(scale, npu, ALL_LAYOUT, custom_kernel::Scale,
   PD_REGISTER_PLUGIN_KERNEL(name, npu, ALL_LAYOUT, func##Kernel, bool) {} \
   PD_REGISTER_PLUGIN_KERNEL(name##_raw, npu, ALL_LAYOUT, func, double) {}
 BOTH(equal, Equal)
+void GradCommon(const Context& context) {
+  if (LaunchAOTKernel()) {
+    THROW_AOT_UNIMPLEMENTED();
+  }
+}
+void ScaleGrad(const Context& context) {
+  custom_kernel::GradCommon<T, Context>(context);
+}
+PD_REGISTER_PLUGIN_KERNEL(scale_grad, npu, ALL_LAYOUT, custom_kernel::ScaleGrad, float) {}
+"""
+RUNTIME = """
+Type PDDataTypeToType(C_DataType type) {
+  if (type == C_DataType::FLOAT32) return kFloat;  // C_DataType::BOOL
+}
+void Init() { params->interface->xccl_get_comm_name = Name; Use(C_DataType::INT8); }
+"""
+XPU_LIST = """
+      {"reduce_sum", XPUKernelSet({phi::DataType::FLOAT32,
+#ifdef PADDLE_WITH_XPU_FFT
+                     phi::DataType::COMPLEX64,
+#endif
+                     phi::DataType::INT64})},
 """
 
 
-def rebuild(checkout):
-    script = ["-m", "vendor_layers.testing.emulator.rebuild_table"]
-    arguments = [checkout, "--commit", "abc", "--output", checkout / "table.json"]
-    return subprocess.run([sys.executable, *script, *arguments], capture_output=True, timeout=60)
+@pytest.fixture
+def rebuild(tmp_path, monkeypatch):
+    def run(name, files):
+        for path, text in files.items():
+            (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / path).write_text(text)
+        options = ["--table", name, "--commit", "abc", "--output", f"{tmp_path}/table.json"]
+        monkeypatch.setattr(sys, "argv", ["rebuild_table", str(tmp_path), *options])
+        rebuild_table.main()
+        table = json.loads((tmp_path / "table.json").read_text())
+        assert table.keys() == tables.shipped(name).keys() and table["source"]["commit"] == "abc"
+        return table
+
+    return run
 
 
-def test_the_script_rebuilds_the_table_from_a_checkout(tmp_path):
-    assert b"registers no kernel" in rebuild(tmp_path).stderr
-    (folder := tmp_path / "backends/npu/kernels/inner").mkdir(parents=True)
-    (folder / "kernels.cc").write_text(SOURCE)
-    assert rebuild(tmp_path).returncode == 0
-    table = json.loads((tmp_path / "table.json").read_text())
+def test_the_script_rebuilds_a_plugins_table_from_a_checkout(rebuild, capsys):
+    with pytest.raises(SystemExit):
+        rebuild("gcu", {})
+    assert "registers no kernel" in capsys.readouterr().err
+    files = {"kernels/inner/kernels.cc": SOURCE, "runtime/runtime.cc": RUNTIME}
+    table = rebuild("gcu", {f"backends/gcu/{path}": text for path, text in files.items()})
     assert table["kernels"] == {
         "equal": ["bool"],
         "equal_raw": ["float64"],
         "scale": ["bfloat16", "complex64", "int64"],
+        "scale_grad": ["float32"],
     }
-    assert (table["host_inputs"], table["source"]["commit"]) == ({"scale": [1]}, "abc")
-    assert table.keys() == ascend_kernels.shipped().keys()
+    assert (table["host_inputs"], list(table["throwing"])) == ({"scale": [1]}, ["scale_grad"])
+    assert table["collectives"] == {"dtypes": ["float32"], "rules": ["names"]}
+
+
+def test_the_script_rebuilds_an_xpus_table_from_a_checkout(rebuild):
+    files = {
+        "paddle/phi/backends/xpu/xpu3_op_list.cc": XPU_LIST,
+        "paddle/phi/core/utils/data_type.h": "ToBKCLDataType(DataType t) {\n DataType::BOOL\n}",
+    }
+    table = rebuild("p800", files)
+    assert table["kernels"] == {"reduce_sum": ["float32", "int64"]}
+    assert table["collectives"]["dtypes"] == ["bool"]
 
 
 @on_npu
 def test_paddles_own_registry_holds_the_vendors_dtypes_and_no_others():
-    table = ascend_kernels.shipped()["kernels"]
+    table = tables.shipped("npu")["kernels"]
     for name in ("uniform", "argsort", "set_value_with_tensor", "transpose", "adamw", "subtract"):
         assert kernel_dtypes(name, "npu") == set(table[name]), name
     paddle.set_flags({"FLAGS_enable_api_kernel_fallback": False})

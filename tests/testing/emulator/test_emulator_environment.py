@@ -31,13 +31,12 @@ def test_a_bad_count_is_refused(count):
         environment("npu", count)
 
 
-def test_xpu_needs_no_compiler_and_keeps_the_python_path(monkeypatch, empty_cache):
-    monkeypatch.setenv("CXX", "absent-compiler")
+def test_the_stand_ins_come_before_the_python_path(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "/mine")
     variables = environment(" XPU ", 2)
     stand_ins, mine = variables["PYTHONPATH"].split(":")
     assert (Path(stand_ins) / "paddle_xpu").is_dir() and mine == "/mine"
-    assert variables["VENDOR_LAYERS_EMULATED"] == variables["VENDOR_LAYERS_BACKEND"] == "xpu"
+    assert variables["VENDOR_LAYERS_EMULATED"] == "xpu"
 
 
 def test_a_missing_compiler_is_named(monkeypatch, empty_cache):

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from vendor_layers.core import settings
 from vendor_layers.errors import UsageError
-from vendor_layers.testing.emulator import ascend_kernels, cpu_fallbacks
+from vendor_layers.testing.emulator import chips, cpu_fallbacks, tables, unwritten
 from vendor_layers.testing.emulator.build import LIBRARY
 
 calls: Counter[str] = Counter()
-"""Forward calls in this process to each of the vendor's operators, and to `get_comm_name`."""
+"""Forward calls in this process to each of the vendor's fused operators, and to `get_comm_name`."""
 
 _plugin: Any = None
-note_no_kernel = cpu_fallbacks.note
+note_unwritten = unwritten.note_unwritten
+_SOC_NAMES = {
+    "a2": "Ascend910B3",
+    "a3": "Ascend910_9391",
+    "950": "Ascend950PR_9579",
+    "910a": "Ascend910A",
+}
+_EVERY_DTYPE = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 
 
 def host_waits() -> int:
@@ -36,6 +42,15 @@ def define_operators(namespace: dict[str, Any]) -> None:
         exec(extension_utils._custom_api_content(name), namespace)
 
 
+@functools.cache
+def _kernels() -> dict[tuple[str, str], chips.Kernel]:
+    if settings.emulated() != "xpu":
+        return chips.plugin_kernels()
+    from vendor_layers.testing.emulator.kunlunxin import registry  # which imports Paddle
+
+    return registry.kernels()
+
+
 # The plug-in calls the rest by name.
 
 
@@ -48,6 +63,10 @@ def start() -> None:
     libpaddle.task.is_completed = _as_users_poll(libpaddle.task.is_completed)
     for kind in (libpaddle.CustomDeviceEvent, libpaddle.CustomDeviceStream):
         kind.query = _as_users_poll(kind.query)
+    if settings.emulated() == "xpu":
+        from vendor_layers.testing.emulator.kunlunxin import wheel
+
+        wheel.install()
 
 
 def _as_users_poll(poll: Callable[..., bool]) -> Callable[..., bool]:
@@ -62,41 +81,55 @@ def _as_users_poll(poll: Callable[..., bool]) -> Callable[..., bool]:
     return marked
 
 
+def vendor() -> str:
+    """Empty for a generic device."""
+    return tables.TITLES.get(chips.table_name() or "", "")
+
+
 def kernel_table() -> str:
-    """A line for each kernel and dtype, which ends with the inputs that may stay on the host."""
-    table = ascend_kernels.shipped()
-    return "\n".join(
-        " ".join([name, dtype, *map(str, table["host_inputs"].get(name, ()))])
-        for name, dtypes in table["kernels"].items()
-        for dtype in dtypes
-    )
+    return "\n".join(f"{name} {dtype} {how}" for (name, dtype), how in _kernels().items())
+
+
+def collective_rules() -> str:
+    if not vendor():
+        return f"{_EVERY_DTYPE} names"
+    collectives = chips.table()["collectives"]
+    return " ".join(collectives["dtypes"] + collectives["rules"])
 
 
 def chip() -> str:
-    return _choice("VENDOR_LAYERS_EMULATED_CHIP", ("a2", "a3", "950", "910a"))
+    return chips.chip()
+
+
+def soc_name() -> str:
+    return _SOC_NAMES[chip()] if settings.emulated() == "npu" else ""
 
 
 def attention_signature() -> str:
-    return _choice("VENDOR_LAYERS_EMULATED_ATTENTION", ("2025", "2024"))
+    return chips.choice("VENDOR_LAYERS_EMULATED_ATTENTION", ("2025", "2024"))
 
 
-def _choice(variable: str, options: tuple[str, ...]) -> str:
-    """The first option is the default."""
-    value = settings.env_lower(variable) or options[0]
-    if value not in options:
-        raise UsageError(f"{variable}={value!r} is not known. Use one of {', '.join(options)}.")
-    return value
+def run_kernel(name: str, *arguments: str) -> None:
+    from vendor_layers.testing.emulator import python_kernels  # the launcher needs no NumPy
+
+    note_call(name)
+    python_kernels.run(name, *arguments)
+
+
+def round_factor(address: str, count: str) -> None:
+    from vendor_layers.testing.emulator import python_kernels
+    from vendor_layers.testing.emulator.kunlunxin import products
+
+    values = python_kernels.memory(int(address), "float32", [int(count)])
+    values[:] = products.for_matmul(values)
+
+
+def note_no_kernel(operator: str, dtype: str, kind: str) -> None:
+    known = _kernels().items()
+    others = [other for (name, other), how in known if name == operator and how.status == "runs"]
+    cpu_fallbacks.note(vendor(), operator, dtype, kind, others)
 
 
 def note_call(operator: str) -> None:
     if not operator.endswith("_grad"):
         calls[operator] += 1
-
-
-def note_unwritten(operator: str, rule: str) -> None:
-    warnings.warn(
-        f"vendor_layers: {operator} needs {rule}. The card would return unwritten memory without "
-        "an error, so the emulator returns NaN.",
-        RuntimeWarning,
-        stacklevel=3,
-    )

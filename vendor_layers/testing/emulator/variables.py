@@ -38,11 +38,11 @@ _SHORT = 5  # letters; a shorter word turns up inside others by chance
 def environment(device: str, device_count: int) -> dict[str, str]:
     """The variables that give a new Python process `device_count` emulated devices.
 
-    `device` is "npu", "mlu", "sdaa" or "gcu" (a plug-in with the vendor's operators), "xpu" (a
-    stand-in `paddle_xpu` over CPU tensors) or a type of your own (a plug-in alone). A name that
+    `device` is "npu", "xpu", "mlu", "sdaa" or "gcu" (a plug-in with the vendor's kernels and
+    operators) or a type of your own (a plug-in alone). A name that
     reads like a vendor's is refused, unless an installed backend has it.
-    `device_count` must exceed the highest device index in use. The first call for a plug-in
-    compiles it, and raises BackendError if it cannot.
+    `device_count` must exceed the highest device index in use. The first call
+    compiles the plug-in, and raises BackendError if it cannot.
     """
     device = _device_type(device)
     if type(device_count) is not int or not 1 <= device_count <= _MAX_DEVICES:
@@ -55,23 +55,14 @@ def environment(device: str, device_count: int) -> dict[str, str]:
         "VENDOR_LAYERS_EMULATED": device,
         "VENDOR_LAYERS_EMULATED_COUNT": str(device_count),
         "GLOO_SOCKET_IFNAME": "lo",
+        "CUSTOM_DEVICE_ROOT": str(plugin_folder()),
+        # The plug-in then sees each tensor come and go, as its check for missing waits needs.
+        "FLAGS_free_idle_chunk": "1",
     }
     if device == "xpu":
-        variables |= {
-            "CUSTOM_DEVICE_ROOT": "",
-            "PADDLE_DISTRI_BACKEND": "gloo",
-            "VENDOR_LAYERS_BACKEND": "xpu",
-            # The launcher takes --devices only from a list of visible ones.
-            "XPU_VISIBLE_DEVICES": ",".join(map(str, range(device_count))),
-        }
+        variables["PADDLE_DISTRI_BACKEND"] = "bkcl"
     else:
-        variables |= {
-            "CUSTOM_DEVICE_ROOT": str(plugin_folder()),
-            "PADDLE_DISTRI_BACKEND": "xccl",
-            "PADDLE_XCCL_BACKEND": device,
-            # The plug-in then sees each tensor come and go, as its check for missing waits needs.
-            "FLAGS_free_idle_chunk": "1",
-        }
+        variables |= {"PADDLE_DISTRI_BACKEND": "xccl", "PADDLE_XCCL_BACKEND": device}
     if (_STAND_INS / device).is_dir():
         paths = (str(_STAND_INS / device), settings.text("PYTHONPATH"))
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -86,7 +77,7 @@ def emulation_of(device: str | None) -> Emulation | None:
 def _for_a_job(device: str, given: Mapping[str, str], count: int) -> dict[str, str]:
     emulated = environment(device, count)
     requested = given.get("VENDOR_LAYERS_DEVICE", "").partition(":")[0].strip().lower()
-    if requested == "cpu" and emulated["CUSTOM_DEVICE_ROOT"]:  # the xpu stand-in is on the CPU
+    if requested == "cpu":
         raise UsageError(
             f"VENDOR_LAYERS_DEVICE=cpu would keep the job off the emulated {device}, and so away "
             "from its limits. Unset the variable, or do not emulate."
@@ -94,8 +85,6 @@ def _for_a_job(device: str, given: Mapping[str, str], count: int) -> dict[str, s
     if "PYTHONPATH" in emulated:
         paths = emulated["PYTHONPATH"].split(os.pathsep)[0], given.get("PYTHONPATH")
         emulated["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    if given.get("VENDOR_LAYERS_BACKEND", "").strip():
-        emulated.pop("VENDOR_LAYERS_BACKEND", None)
     return emulated
 
 
@@ -124,7 +113,7 @@ def _device_type(device: object) -> str:
         )
     print(
         f"vendor_layers: the emulated {name} is a generic device, with no vendor's operators or "
-        "limits. For a vendor's, emulate npu, mlu, sdaa or gcu.",
+        "limits. For a vendor's, emulate npu, xpu, mlu, sdaa or gcu.",
         file=sys.stderr,
     )
     return name

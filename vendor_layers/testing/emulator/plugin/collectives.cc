@@ -2,13 +2,16 @@
 // reductions add in rank order, so all ranks get the same bits on every run.
 //
 // As in the vendors' plug-ins there is no all-to-all, for which Paddle substitutes sends and
-// receives, and the start and end of a batch of those do nothing.
+// receives. The start and end of a batch of those do nothing, except under BKCL's rules.
 #include "collectives.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <map>
 #include <random>
+#include <set>
+#include <sstream>
 #include <utility>
 #include <vector>
 
@@ -22,6 +25,17 @@ namespace {
 
 constexpr size_t kNameBytes = 48;
 constexpr const char* kReductionNames[] = {"sum", "avg", "max", "min", "product"};
+
+// The dtypes that the vendor's library takes, and the words for its other rules.
+bool LibraryHas(const std::string& word) {
+  static const auto& words = *[] {
+    std::istringstream text(CallPython("collective_rules"));
+    auto* found = new std::set<std::string>;
+    for (std::string next; text >> next;) found->insert(next);
+    return found;
+  }();
+  return words.count(word);
+}
 
 // Reduces `parts` consecutive arrays of `count` values into one.
 template <typename T, typename Accumulator = T>
@@ -47,19 +61,48 @@ struct Element {
   decltype(&Reduce<float>) reduce;
 };
 
-Element ElementOf(C_DataType type) {
+Element KnownElement(C_DataType type) {
   switch (type) {
     case BOOL: return {"bool", 1, Reduce<bool, int>};
     case UINT8: return {"uint8", 1, Reduce<uint8_t, int>};
     case INT8: return {"int8", 1, Reduce<int8_t, int>};
+    case INT16: return {"int16", 2, Reduce<int16_t, int>};
     case INT32: return {"int32", 4, Reduce<int32_t, int64_t>};
     case INT64: return {"int64", 8, Reduce<int64_t>};
     case FLOAT16: return {"float16", 2, Reduce<phi::dtype::float16, float>};
     case BFLOAT16: return {"bfloat16", 2, Reduce<phi::dtype::bfloat16, float>};
     case FLOAT32: return {"float32", 4, Reduce<float>};
     case FLOAT64: return {"float64", 8, Reduce<double>};
-    default: Fail("collectives take bool, uint8, int8, int32, int64 and real floats. Cast first.");
+    default: Fail("collectives take bool, uint8, signed integers and real floats. Cast first.");
   }
+}
+
+Element ElementOf(C_DataType type) {
+  const Element element = KnownElement(type);
+  if (!LibraryHas(element.name)) {
+    Fail("the collectives of " + DeviceType() + " do not take " + element.name + ". Cast first.");
+  }
+  return element;
+}
+
+// The transfers of a batch, each with its source and destination.
+using Queued = std::pair<std::pair<size_t, size_t>, std::function<void()>>;
+thread_local std::vector<Queued> batch;
+thread_local int open_batches = 0;
+
+C_Status StartBatch() {
+  open_batches += LibraryHas("one_stream");
+  return C_SUCCESS;
+}
+
+// A batch's transfers proceed together. One order on all ranks has the same effect.
+C_Status EndBatch() {
+  if (open_batches == 0 || --open_batches > 0) return C_SUCCESS;
+  auto transfers = std::exchange(batch, {});
+  std::stable_sort(transfers.begin(), transfers.end(),
+                   [](const Queued& a, const Queued& b) { return a.first < b.first; });
+  for (const Queued& transfer : transfers) transfer.second();
+  return C_SUCCESS;
 }
 
 using Group = std::shared_ptr<Communicator>;
@@ -76,15 +119,25 @@ class Call {
       : group_(FindGroup(Unwrap(handle).name())),
         count_(count),
         element_(ElementOf(type)),
-        stream_(stream),
-        step_(Launch(stream, name, handle)),
-        amount_(" of " + std::to_string(count) + " " + element_.name) {}
+        stream_(LibraryHas("one_stream") ? CurrentStream(DeviceOf(stream)) : stream),
+        amount_(" of " + std::to_string(count) + " " + element_.name) {
+    // Paddle joins and splits lists of tensors on the stream that it has named.
+    Follow(stream_, stream);
+    step_ = Launch(stream_, name, handle);
+    Follow(stream, stream_);
+  }
 
   size_t rank() const { return group_->rank(); }
   size_t size() const { return group_->size(); }
 
   Call& Uses(Use use, const void* data, size_t blocks = 1) {
     memory_.push_back(Touch(step_, use, data, blocks * bytes()));
+    return *this;
+  }
+
+  Call& ReducesIn32Bits(C_DataType type) {
+    if (type == INT64) element_.reduce = Reduce<int64_t, int32_t>;
+    if (type == FLOAT64) element_.reduce = Reduce<double, float>;
     return *this;
   }
 
@@ -198,9 +251,14 @@ C_Status Transfer(void* data, size_t count, C_DataType type, size_t peer, C_CCLC
                   C_Stream stream) {
   constexpr bool kSends = kDirection == Message::kSend;
   Call call(kSends ? "send" : "receive", handle, count, type, stream);
-  return call.Uses(kSends ? kRead : kWrite, data).Run([=](const Call& call) {
-    call.Transfer(kDirection, peer, data);
-  });
+  call.Uses(kSends ? kRead : kWrite, data);
+  const auto run = [=] { call.Run([=](const Call& call) { call.Transfer(kDirection, peer, data); }); };
+  if (open_batches > 0) {
+    batch.push_back({{kSends ? call.rank() : peer, kSends ? peer : call.rank()}, run});
+  } else {
+    run();
+  }
+  return C_SUCCESS;
 }
 
 }  // namespace
@@ -214,6 +272,7 @@ Group FindGroup(const std::string& name) {
 C_Status AllReduce(void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
                    C_CCLComm handle, C_Stream stream) {
   Call call(Reducing("all_reduce", op), handle, count, type, stream);
+  if (LibraryHas("narrow_all_reduce")) call.ReducesIn32Bits(type);
   return call.Uses(kRead, input).Uses(kWrite, output).Run([=](const Call& call) {
     call.CollectAndReduce(input, /*scatter=*/false, op, output);
   });
@@ -252,6 +311,7 @@ void AddCollectives(C_DeviceInterface* table) {
     CallPython("note_call", {"get_comm_name"});
     return C_SUCCESS;
   };
+  if (!LibraryHas("names")) table->xccl_get_comm_name = nullptr;
   table->xccl_all_reduce = AllReduce;
   table->xccl_reduce_scatter = ReduceScatter;
   table->xccl_reduce = ReduceToRoot;
@@ -259,7 +319,22 @@ void AddCollectives(C_DeviceInterface* table) {
   table->xccl_broadcast = Broadcast;
   table->xccl_send = Transfer<Message::kSend>;
   table->xccl_recv = Transfer<Message::kReceive>;
-  table->xccl_group_start = table->xccl_group_end = [] { return C_SUCCESS; };
+  table->xccl_group_start = StartBatch;
+  table->xccl_group_end = EndBatch;
+}
+
+// For BKCL's stand-in, since a plug-in's process group never starts a batch of a user's transfers.
+extern "C" void emulator_start_batch() { StartBatch(); }
+
+// Returns why it failed, if it did.
+extern "C" const char* emulator_end_batch() {
+  thread_local std::string failure;
+  try {
+    EndBatch();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (failure = error.what()).c_str();
+  }
 }
 
 }  // namespace emulator

@@ -51,6 +51,17 @@ void Reject(const std::string& message) {
 
 }  // namespace emulator
 
+// CANN's own query, by which a program can tell Ascend's chips apart.
+extern "C" const char* aclrtGetSocName() {
+  static auto& name = *new std::string;
+  try {
+    name = emulator::CallPython("soc_name");
+  } catch (const std::exception&) {  // None may pass through ctypes.
+    name.clear();
+  }
+  return name.empty() ? nullptr : name.c_str();
+}
+
 void InitPlugin(CustomRuntimeParams* params) {
   using namespace emulator;
   const char* type = std::getenv("VENDOR_LAYERS_EMULATED");
@@ -69,8 +80,8 @@ void InitPlugin(CustomRuntimeParams* params) {
   AddDevices(params->interface);
   AddStreams(params->interface);
   AddMemory(params->interface);
-  AddCollectives(params->interface);
   StartPython();
+  AddCollectives(params->interface);
   RegisterKernels();
   RegisterOperators();
 }

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdarg>
+#include <cstring>
 #include <utility>
 
 #include "paddle/phi/core/kernel_context.h"
@@ -24,7 +25,7 @@ using Outputs = std::vector<DenseTensor*>;
 using phi::AttributeType;
 using phi::DeviceContext;
 
-constexpr size_t kMostRoutes = 2048, kMostWords = 32, kMostReals = 8;
+constexpr size_t kMostRoutes = 3072, kMostWords = 32, kMostReals = 8;
 using Words = std::array<Word, kMostWords>;
 
 const Route* routes[kMostRoutes];
@@ -56,7 +57,7 @@ bool CanHost(const phi::Kernel& kernel) {
   for (const auto& output : definition.output_defs()) {
     if (!Is<DenseTensor*>(output) && !Is<Outputs>(output)) return false;
   }
-  return kernel.GetVariadicKernelFn<void*>() && words <= kMostWords && reals <= kMostReals;
+  return words <= kMostWords && reals <= kMostReals;
 }
 
 // The staged form of each word of one call.
@@ -114,6 +115,39 @@ void Forward(const phi::Kernel& kernel, const DeviceContext& context, const doub
   kernel.GetVariadicKernelFn<Signature>()(context, reals[R]..., words[W]...);
 }
 
+template <typename T>
+T LowBytes(const void* argument) {
+  T value;
+  std::memcpy(&value, argument, sizeof value);
+  return value;
+}
+
+// For a kernel that has no bare pointer. Its tensors are single, and its attributes of these kinds.
+void ForwardPacked(const phi::Kernel& kernel, const DeviceContext& context, const double* reals,
+                   const Word* words) {
+  phi::KernelContext call(const_cast<DeviceContext*>(&context));
+  for (const auto& kind : kernel.args_def().input_defs()) {
+    const Word word = *words++;
+    call.EmplaceBackInput(Is<DenseTensor>(kind)
+                              ? static_cast<DenseTensor*>(word)
+                              : static_cast<paddle::optional<DenseTensor>*>(word)->get_ptr());
+  }
+  for (const auto& kind : kernel.args_def().attribute_defs()) {
+    switch (kind.type_index) {
+      case AttributeType::FLOAT32: call.EmplaceBackAttr(LowBytes<float>(reals++)); break;
+      case AttributeType::BOOL: call.EmplaceBackAttr(LowBytes<bool>(words++)); break;
+      case AttributeType::INT32: call.EmplaceBackAttr(LowBytes<int>(words++)); break;
+      case AttributeType::INT64: call.EmplaceBackAttr(LowBytes<int64_t>(words++)); break;
+      case AttributeType::STRING: call.EmplaceBackAttr(*static_cast<std::string*>(*words++)); break;
+      default: call.EmplaceBackAttr(*static_cast<phi::Scalar*>(*words++));
+    }
+  }
+  for (size_t i = 0; i < kernel.args_def().output_defs().size(); ++i) {
+    call.EmplaceBackOutput(static_cast<DenseTensor*>(*words++));
+  }
+  kernel(&call);
+}
+
 void RunPlain(const Route& route, const DeviceContext& device, const double* reals, va_list rest) {
   Staging staging(route, device);
   Arguments arguments(staging);
@@ -129,8 +163,12 @@ void RunPlain(const Route& route, const DeviceContext& device, const double* rea
   for (const auto& kind : definition.output_defs()) {
     *next++ = arguments.Output(kind, va_arg(rest, Word));
   }
-  Forward(route.cpu_kernel, staging.context(), reals, words, std::make_index_sequence<kMostReals>(),
-          std::make_index_sequence<kMostWords>());
+  if (route.cpu_kernel.GetVariadicKernelFn<void*>()) {
+    Forward(route.cpu_kernel, staging.context(), reals, words,
+            std::make_index_sequence<kMostReals>(), std::make_index_sequence<kMostWords>());
+  } else {
+    ForwardPacked(route.cpu_kernel, staging.context(), reals, words.data());
+  }
   staging.Commit();
 }
 

@@ -7,6 +7,7 @@
 #include "paddle/phi/backends/context_pool.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
 #include "paddle/phi/backends/custom/custom_context.h"
+#include "python.h"
 
 namespace emulator {
 namespace {
@@ -92,6 +93,7 @@ Staging::Staging(const Route& route, const phi::DeviceContext& device)
 }
 
 const DenseTensor* Staging::StageInput(const DenseTensor* input) {
+  const bool is_factor = inputs_ < 64 && route_.factors >> inputs_ & 1;
   const bool is_master_weight = inputs_++ == route_.master_weight;
   if (!input) return nullptr;
   const bool is_float = Is16Bit(input->dtype()) || input->dtype() == DataType::FLOAT32;
@@ -104,7 +106,16 @@ const DenseTensor* Staging::StageInput(const DenseTensor* input) {
   const DenseTensor& host = TwinOf(*input, /*is_input=*/true).host;
   // The CPU's optimizers update their first input into their first output. Make both the master.
   if (is_master_weight && route_.widens) master_weight_ = twins_.front().host = host;
-  return &host;
+  return is_factor && input->dtype() == DataType::FLOAT32 ? Rounded(host) : &host;
+}
+
+const DenseTensor* Staging::Rounded(const DenseTensor& factor) {
+  if (factor.numel() <= 0) return &factor;
+  DenseTensor copy(Memory(), {factor.dtype(), factor.dims()});
+  void* data = std::memcpy(context_.Alloc<float>(&copy), factor.data(), 4 * factor.numel());
+  CallPython("round_factor",
+             {std::to_string(reinterpret_cast<uintptr_t>(data)), std::to_string(factor.numel())});
+  return &twins_.emplace_back(Twin{nullptr, copy}).host;
 }
 
 DenseTensor* Staging::StageOutput(DenseTensor* output) {

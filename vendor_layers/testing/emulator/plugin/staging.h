@@ -33,6 +33,7 @@ struct Route {
   bool widens;  // 16-bit tensors are computed in float32 and rounded once, as accelerators do.
   bool needs_one_type;
   std::optional<size_t> master_weight;  // Which input of an optimizer holds it.
+  uint64_t factors = 0;  // A bit for each float32 input that the device rounds before a product.
 };
 
 // The CPU twins of one call's arguments. They share the device's memory unless they are widened.
@@ -59,6 +60,7 @@ class Staging {
   using Memory = std::shared_ptr<phi::Allocation>;
 
   Twin& TwinOf(const DenseTensor& tensor, bool is_input);
+  const DenseTensor* Rounded(const DenseTensor& factor);
   Memory HostView(const Memory& memory);
   void Commit(Twin& twin);
 

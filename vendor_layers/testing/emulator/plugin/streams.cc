@@ -160,6 +160,11 @@ Step Launch(C_Stream stream, std::string name, const void* communicator) {
   return {std::move(name), moment, stream->clock, communicator};
 }
 
+void Follow(C_Stream late, C_Stream early) {
+  const Lock lock(state.mutex);
+  late->clock.CatchUp(early->clock);
+}
+
 void AwaitTurn(const Step& step) {
   Lock lock(state.mutex);
   Await(lock, step);

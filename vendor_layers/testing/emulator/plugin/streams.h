@@ -40,6 +40,9 @@ struct Step {
 
 Step Launch(C_Stream stream, std::string name, const void* communicator = nullptr);
 
+// From now on, `late` comes after all that `early` has been given so far.
+void Follow(C_Stream late, C_Stream early);
+
 // Returns once the work that precedes `step` has run, so that the calling thread can do its own.
 void AwaitTurn(const Step& step);
 

@@ -26,7 +26,7 @@ constexpr int kConnectRetryMs = 5;
 constexpr int kLongestSleepMs = 1000;
 constexpr int kProbeMs = 100;
 constexpr const char* kHangs =
-    ", which would hang on the card: it does not batch sends and receives, even in "
+    ", which would hang on the card: only an XPU batches sends and receives, and only in "
     "batch_isend_irecv. Let one rank receive first and its peer send first.";
 
 std::string Rank(size_t peer) { return "rank " + std::to_string(peer) + " of the group"; }

@@ -54,6 +54,7 @@ class parallel_matmul(paddle.nn.Layer):
         transpose_y: bool = False,
         tensor_parallel_output: bool = True,
         training: bool = True,
+        tensor_parallel_degree: int | None = None,
     ) -> paddle.Tensor:
         calls["parallel_matmul"] += 1
         group = None

@@ -1,4 +1,4 @@
-"""Differentiable collectives over gloo, where Paddle's own parallel layers have no kernels."""
+"""The stand-in's own differentiable collectives, which no patch of Paddle's layers reaches."""
 
 from __future__ import annotations
 
@@ -18,22 +18,16 @@ def _keep(x: paddle.Tensor, group: Group, axis: int) -> paddle.Tensor:
     return x.clone()
 
 
-def _widened(x: paddle.Tensor) -> paddle.Tensor:
-    """A copy that gloo handles: it sums float16 wrongly and does not know bfloat16."""
-    is_half = x.dtype in (paddle.float16, paddle.bfloat16)
-    return x.astype("float32") if is_half else x.contiguous().clone()
-
-
 def _sum(x: paddle.Tensor, group: Group, axis: int) -> paddle.Tensor:
-    total = _widened(x)
+    total = x.contiguous().clone()
     dist.all_reduce(total, group=group)
-    return total.astype(x.dtype)
+    return total
 
 
 def _gather(x: paddle.Tensor, group: Group, axis: int) -> paddle.Tensor:
     parts: list[paddle.Tensor] = []
-    dist.all_gather(parts, _widened(x), group=group)
-    return paddle.concat(parts, axis).astype(x.dtype)
+    dist.all_gather(parts, x.contiguous(), group=group)
+    return paddle.concat(parts, axis)
 
 
 def _split(x: paddle.Tensor, group: Group, axis: int) -> paddle.Tensor:
