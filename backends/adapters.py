@@ -31,6 +31,16 @@ def rescaled(query: Tensor, scale: float) -> Tensor:
     return query if math.isclose(factor, 1) else cast(query.astype("float32") * factor, query.dtype)
 
 
+def all_or_none_trained(*inputs: Tensor) -> list[Tensor]:
+    """For a gradient kernel that writes every input's gradient, even one that has no memory."""
+    if not paddle.is_grad_enabled() or all(x.stop_gradient for x in inputs):
+        return list(inputs)
+    leaves = [x.detach() if x.stop_gradient else x for x in inputs]
+    for x in leaves:
+        x.stop_gradient = False
+    return leaves
+
+
 def visible_keys(queries: int, keys: int, causal: bool, mask: Tensor | None) -> Tensor:
     """`[batch or 1, heads or 1, queries, keys]`, True where `causal` and a bool `mask` allow."""
     visible = causal_visibility(queries, keys) if causal else paddle.ones([queries, keys], "bool")

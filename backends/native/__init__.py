@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Backend, Device, Refusal
-from vendor_layers.backends.adapters import rescaled
+from vendor_layers.backends.adapters import all_or_none_trained, rescaled
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.tensors import cast, dtype_name
 
 __all__ = ["NativeBackend"]
 
-# The Paddle kernels behind each operation, forward and backward.
 _KERNELS = {
     "fused_matmul_bias": ("fused_gemm_epilogue",),
     "accumulate_weight_gradient": ("fused_linear_param_grad_add",),
@@ -34,6 +36,8 @@ class NativeBackend(Backend):
     """Uses a fused operator where Paddle has registered its kernels for the device."""
 
     priority = 0
+    # The Paddle kernels behind each operation, forward and backward.
+    _kernels: ClassVar[Mapping[str, tuple[str, ...]]] = _KERNELS
 
     def probe(self, device: Device) -> Refusal | None:
         self.device = device
@@ -41,7 +45,7 @@ class NativeBackend(Backend):
             operation: set.intersection(
                 *(operators.kernel_dtypes(name, device.type) for name in names)
             )
-            for operation, names in _KERNELS.items()
+            for operation, names in self._kernels.items()
         }
         self._dtypes["rms_norm"] &= _NORM_DTYPES | ({"float16"} if device.type == "xpu" else set())
         if device.type not in _WITH_PADDLES_FLASH:
@@ -60,7 +64,7 @@ class NativeBackend(Backend):
             major, minor = paddle.device.cuda.get_device_capability(self.device.index)
             if (major, minor) < _OLDEST_FOR_FLASH:
                 return Refusal(f"flash attention needs SM 8.0, and this GPU has {major}.{minor}")
-        return f"Paddle's {_KERNELS[operation][0]}"
+        return f"Paddle's {self._kernels[operation][0]}"
 
     def _refuse_dtype(self, operation: str, *tensors: Tensor) -> Refusal | None:
         given = sorted({dtype_name(tensor.dtype) for tensor in tensors})
@@ -68,7 +72,7 @@ class NativeBackend(Backend):
         if len(given) == 1 and given[0] in known:
             return None
         return Refusal(
-            f"Paddle's {_KERNELS[operation][0]} does not take {' with '.join(given)} here",
+            f"Paddle's {self._kernels[operation][0]} does not take {' with '.join(given)} here",
             f"Use one of {', '.join(sorted(known))} for all its inputs.",
         )
 
@@ -82,7 +86,10 @@ class NativeBackend(Backend):
     ) -> Tensor | Refusal:
         if refusal := self._refuse_dtype("accumulate_weight_gradient", x, grad):
             return refusal
-        result = operators.add_weight_gradient(x, grad, total)
+        if self.device.type == "xpu":  # whose kernel has one dtype. TF32 holds 16 bits exactly.
+            x, grad = cast(x, total.dtype), cast(grad, total.dtype)
+        with without_autocast():
+            result = operators.add_weight_gradient(x, grad, total)
         if result.data_ptr() != total.data_ptr():
             total.copy_(result, False)
         return total
@@ -91,13 +98,16 @@ class NativeBackend(Backend):
         if refusal := self._refuse_dtype("rms_norm", x, weight):
             return refusal
         rows = x.reshape([-1, x.shape[-1]])
+        if self.device.type == "xpu" and not weight.stop_gradient:
+            rows, weight = all_or_none_trained(rows, weight)
         with without_autocast():
             return operators.fused_rms_norm(rows, weight, epsilon).reshape(x.shape)
 
     def rotary_mul(self, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor | Refusal:
         if refusal := self._refuse_dtype("rotary_mul", x):
             return refusal
-        table = [1, x.shape[1], 1, x.shape[-1]] if x.ndim == 4 else None
+        batch = cos.shape[0] if self.device.type == "xpu" else 1  # only its kernel broadcasts
+        table = [batch, x.shape[1], 1, x.shape[-1]] if x.ndim == 4 else None
         constant = cos.stop_gradient and sin.stop_gradient
         if not constant or not list(cos.shape) == list(sin.shape) == table:
             return Refusal(
@@ -133,5 +143,7 @@ class NativeBackend(Backend):
                 "Paddle's flash attention is used without a mask, for square causal attention, "
                 "and for head widths that are multiples of 8 up to 256"
             )
+        if self.device.type == "xpu":
+            query, key, value = all_or_none_trained(query, key, value)
         with without_autocast():
             return operators.flash_attention(rescaled(query, scale), key, value, causal)

@@ -10,8 +10,8 @@ import paddle
 from vendor_layers.backend import Refusal
 
 INSTALL = (
-    "Install paddlepaddle-xpu from https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/ and "
-    "Kunlunxin's paddle_xpu wheel for that version (neither is on PyPI)."
+    "Install paddlepaddle-xpu from https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/ and, "
+    "for the vendor's layers, Kunlunxin's paddle_xpu wheel for that version (neither is on PyPI)."
 )
 _NN, _SEQUENCE = "paddle_xpu.layers.nn", "paddle_xpu.layers.nn.sequence_parallel"
 LAYERS = {
@@ -22,6 +22,15 @@ LAYERS = {
     "RowSequenceParallelLinear": _SEQUENCE,
 }
 SYMBOLS = LAYERS | {"parallel_matmul": _NN, "xpu_rms_norm": "paddle_xpu_nn"}
+
+
+def is_installed() -> bool:
+    """A package that is there and fails to load counts, so that `find` reports why."""
+    try:
+        importlib.import_module("paddle_xpu")
+    except Exception as error:  # it loads shared libraries, which fail in many ways
+        return not (isinstance(error, ModuleNotFoundError) and error.name == "paddle_xpu")
+    return True
 
 
 def find(name: str) -> Any:

@@ -4,11 +4,10 @@ from unittest import mock
 
 import paddle
 import pytest
-from support import close, draw, reference, tensor, variables
+from support import variables
 
 from vendor_layers import checkpoint
 from vendor_layers.backend import Device, Refusal
-from vendor_layers.backends import xpu
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.paddle_internals import amp, operators
@@ -16,8 +15,8 @@ from vendor_layers.paddle_internals import amp, operators
 EVERY_DTYPE = {"float16", "bfloat16", "float32", "float64"}
 
 
-def probed(device, kind=NativeBackend):
-    backend = kind()
+def probed(device):
+    backend = NativeBackend()
     with mock.patch.object(operators, "kernel_dtypes", lambda *_: set(EVERY_DTYPE)):
         assert backend.probe(Device(device)) is None
     return backend
@@ -58,22 +57,6 @@ def test_rotary_takes_float32_tables_and_is_kept_from_auto_cast(dtype):
     fused = mock.patch("paddle.incubate.nn.functional.fused_rotary_position_embedding", kernel)
     with fused, paddle.amp.auto_cast():
         assert probed("gpu").rotary_mul(x, table, table, "half") is x
-
-
-def test_without_the_vendors_norm_an_xpu_takes_paddles():
-    def find(name):
-        return Refusal("absent") if name == "xpu_rms_norm" else paddle.nn.Linear
-
-    def kernel(rows, weight, epsilon):
-        return rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight
-
-    with mock.patch.object(xpu.extension, "find", find):
-        backend = probed("xpu", xpu.XpuBackend)
-    assert backend.implementation("rms_norm") == "Paddle's fused_rms_norm_ext"
-    x, weight = draw(2, 3, 4), draw(4)
-    with mock.patch.object(operators, "fused_rms_norm", kernel):
-        out = backend.rms_norm(tensor(x), tensor(weight), 1e-6)
-    close(out, reference.rms_norm(x, weight, 1e-6)[0])
 
 
 def test_an_xpus_scaled_moments_are_not_saved_without_their_scales(tmp_path):

@@ -14,7 +14,7 @@ from vendor_layers.errors import BackendError
 paddle_xpu = ranks.stand_in("paddle_xpu")
 paddle_xpu_nn = ranks.stand_in("paddle_xpu_nn")
 vendor = ranks.stand_in("paddle_xpu.layers.nn")
-pytestmark = pytest.mark.ranks(2, emulate="xpu")
+pytestmark = ranks.ON_EXACT_XPU
 
 
 def reasons():
@@ -63,18 +63,19 @@ def test_a_library_that_does_not_load_costs_only_itself():
         return __import__(name, fromlist=["_"])
 
     with mock.patch("importlib.import_module", load), variables():
-        assert "OSError: libxpurt.so" in vl.explain().to_dict()["operations"]["rms_norm"]["reason"]
+        assert "Paddle's fused_rms_norm_ext" in str(vl.explain())
+        assert "OSError: libxpurt.so" in str(vl.explain())
         assert runs_the_vendors_column_layer()
 
 
-def test_an_empty_norm_extension_gives_the_plain_version():
+def test_an_empty_norm_extension_gives_paddles_kernel():
     x, weight, grad = draw(4, 2, 8), draw(8), draw(4, 2, 8, seed=1)
     y, gradients = reference.rms_norm(x, weight, 1e-6)
     with without(paddle_xpu_nn, "xpu_rms_norm"):
         inputs = tensor(x), tensor(weight)
         out = ops.rms_norm(*inputs)
         out.backward(tensor(grad))
-        assert "has no usable xpu_rms_norm" in reasons()
+        assert "has no usable xpu_rms_norm" in str(vl.explain())
     for actual, expected in zip(
         (out, *(t.grad for t in inputs)), (y, *gradients(grad)), strict=True
     ):

@@ -3,6 +3,7 @@
 import paddle
 import plain_models as plain
 import pytest
+import ranks
 from adapted_models import adapted, factors, rounded
 from paddle import nn
 from support import close, draw, tensor, variables
@@ -55,7 +56,7 @@ def test_mc2_still_runs_and_nothing_falls_back(kind, shared_path):
     checkpoint.load(shared_path, model, optimizer)
 
 
-@pytest.mark.ranks(2, emulate="xpu")
+@ranks.ON_EXACT_XPU
 @pytest.mark.parametrize("kind", [None, "nf4"])
 def test_a_vendors_classes_are_planned_adapted_and_passed_by_for_codes(kind):
     model, ids = build(), (draw(8, 2) * 50).astype("int64") % VOCABULARY

@@ -110,7 +110,7 @@ def test_variables_are_read_as_people_type_them(monkeypatch, value, backend):
     [
         ("BACKEND", "tpu", "no such backend exists. Available here: cpu, native"),
         ("BACKEND", "npu", "the device is cpu. Install paddle-custom-npu"),
-        ("BACKEND", "xpu", "No module named 'paddle_xpu'"),
+        ("BACKEND", "xpu", "the device is cpu. Install paddlepaddle-xpu"),
         ("DEVICE", "npu:1", "no such device. Available: cpu"),
         ("DEVICE", "cpu:x", "is not a device"),
         ("STRICT", "maybe", "is not a switch"),

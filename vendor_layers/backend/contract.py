@@ -26,6 +26,7 @@ OPERATIONS = [
     "accumulate_weight_gradient",
     "parallel_matmul",
     "cross_entropy_terms",
+    "parallel_cross_entropy",
     "matmul_operand",
     "embedding_gradient",
     "sum_of_squares",
@@ -204,6 +205,16 @@ class Backend:
 
         The peak is a constant in backward. A row may be all -inf, and then so are its log-sum-exp
         and peak. A row whose terms get a zero gradient gets zeros, even if it holds NaN.
+        """
+        raise NotImplementedError
+
+    def parallel_cross_entropy(
+        self, logits: Tensor, target: Tensor, ignore_index: int, comm: Communicator
+    ) -> Tensor | Refusal:
+        """Each row's loss, from `[rows, this rank's equal share of the vocabulary]`.
+
+        It is for a kernel that communicates by itself. `target` is `[rows]`, in the whole
+        vocabulary. An ignored row has a loss and a gradient of 0, even if it holds NaN.
         """
         raise NotImplementedError
 

@@ -18,6 +18,7 @@ add = _C_ops.add
 concat = _C_ops.concat
 empty_at = _C_ops.empty
 matmul = _C_ops.matmul
+moe_combine = _C_ops.moe_combine
 reshape = _C_ops.reshape
 squared_l2_norm = _C_ops.squared_l2_norm
 swiglu = _C_ops.swiglu
@@ -54,9 +55,30 @@ def add_weight_gradient(x: Tensor, grad: Tensor, total: Tensor) -> Tensor:
     return _C_ops.fused_linear_param_grad_add(x, grad, total, None, wider, False)[0]
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, bias: Tensor | None = None
+) -> Tensor:
     """The kernel itself. Paddle's function of that name may choose another, or drop `causal`."""
-    return _C_ops.flash_attn(query, key, value, None, None, 0.0, causal, False, False, "")[0]
+    return _C_ops.flash_attn(query, key, value, None, bias, 0.0, causal, False, False, "")[0]
+
+
+def packed_flash_attention(
+    inputs: Sequence[Tensor], offsets: Tensor, longest: int, scale: float, causal: bool
+) -> Tensor:
+    """Of a query, a key and a value of `[tokens, heads, width]`."""
+    layout = offsets, offsets, None, None, longest, longest
+    return _C_ops.flash_attn_unpadded(*inputs, *layout, scale, 0.0, causal, False, False, "")[0]
+
+
+def causal_flashmask_attention(inputs: Sequence[Tensor], ends: Tensor) -> Tensor:
+    """`ends` is `[batch, 1, keys, 1]`: the first query that no longer sees each key."""
+    return _C_ops.flashmask_attention(*inputs, ends, None, 0.0, True, False, False, "")[0]
+
+
+def parallel_cross_entropy(logits: Tensor, target: Tensor, ignored: int, group: Any) -> Tensor:
+    """`[rows, 1]`, from this rank's equal share of the vocabulary. The kernel communicates."""
+    ring = group.id, group.rank, group.nranks
+    return _C_ops.c_softmax_with_cross_entropy(logits, target, ignored, *ring)[1]
 
 
 def plugin_operators() -> dict[str, Callable[..., list[Tensor]]]:
@@ -80,4 +102,22 @@ def kernel_dtypes(kernel: str, device: str) -> set[str]:
     place = "gpu" if device == "rocm" else device.lower()
     # A key reads "(CPU, Undefined(AnyLayout), float32)".
     keys = [key.strip("()").lower().split(", ") for key in _registry().get(kernel, ())]
-    return {key[-1] for key in keys if key[0] == place}
+    registered = {key[-1] for key in keys if key[0] == place}
+    return (
+        registered & _xpu_list().get(kernel, set()) if registered and place == "xpu" else registered
+    )
+
+
+@functools.cache
+def _xpu_list() -> dict[str, set[str]]:
+    """An XPU runs a kernel only if the chip's list has it, by its name or a former one."""
+    version = core.get_xpu_device_version(core.get_xpu_current_device_id())
+    banned = (settings.text("XPU_BLACK_LIST") or "").split(",")
+    listed: dict[str, set[str]] = {}
+    for name, types in core.get_xpu_device_op_list(version).items():
+        dtypes = {
+            kind.name.lower().replace("fp", "float").replace("bf16", "bfloat16") for kind in types
+        }
+        for spelling in () if name in banned else (name, core._get_phi_kernel_name(name)):
+            listed.setdefault(spelling, set()).update(dtypes)
+    return listed

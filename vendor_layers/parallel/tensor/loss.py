@@ -9,9 +9,11 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
+from vendor_layers.backend import Refusal
 from vendor_layers.errors import BackendError, UsageError
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.parallel_group import ParallelGroup
+from vendor_layers.mesh.propagation import declared
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.tracing import untraced
@@ -19,10 +21,14 @@ from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.resolver.dispatcher import Dispatcher
 from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.tensors.dtypes import cast, require_local
-from vendor_layers.tensors.placement import FEATURES
+from vendor_layers.tensors.placement import FEATURES, WHOLE
 from vendor_layers.tensors.views import as_matrix
 
 _SAMPLED_LOGITS = 8
+_NOT_PLAIN = Refusal(
+    "the backend's kernel takes equal shares of the vocabulary, and no label smoothing",
+    "Pad the vocabulary to a multiple of the degree.",
+)
 
 
 def _zero_if_masked(peak: Tensor) -> Tensor:
@@ -111,6 +117,24 @@ def _whole_logits() -> UsageError:
     )
 
 
+def _backends_loss(
+    peers: ParallelGroup, logits: Tensor, target: Tensor, ignore_index: int, may_wait: bool
+) -> Tensor | None:
+    """The result of its `parallel_cross_entropy`, or None if it leaves the call to us."""
+    # That kernel gives no terms to compare, so the ranks compare a few logits and their spread.
+    sample = logits.detach()[:, :_SAMPLED_LOGITS]
+    spread = sample.max(axis=1, keepdim=True) - sample.min(axis=1, keepdim=True)
+    terms = peers.comm.all_gather(paddle.concat([spread] * 3 + [sample], axis=1).unsqueeze(0))
+    if not may_wait:
+        _suspect_whole_logits(terms, target, logits.shape[1])
+    elif int(target.max()) < logits.shape[1]:
+        _refuse_whole_logits(peers, logits, terms)
+    # The graph cannot show the kernel's own collectives.
+    arguments = declared(logits, peers, FEATURES, FEATURES), target, ignore_index, peers.comm
+    loss = peers.dispatcher.attempt("parallel_cross_entropy", *arguments)
+    return None if loss is None else declared(loss, peers, FEATURES, WHOLE)
+
+
 def cross_entropy(
     peers: ParallelGroup, logits: Tensor, target: Tensor, smoothing: float, ignore_index: int
 ) -> Tensor:
@@ -132,6 +156,12 @@ def cross_entropy(
     is_training = paddle.is_grad_enabled() and not logits.stop_gradient
     spoiler = check_ids(target, sum(widths), "target", ignore_index, is_training)
     target = target.reshape([-1]).astype("int64")
+    if peers.degree > 1 and peers.dispatcher.implementations["parallel_cross_entropy"]:
+        given = as_matrix(logits) if width else logits, target, ignore_index, spoiler is None
+        if smoothing or len(set(widths)) > 1:
+            peers.dispatcher.decline("parallel_cross_entropy", _NOT_PLAIN)
+        elif (loss := _backends_loss(peers, *given)) is not None:
+            return (loss if spoiler is None else loss + spoiler.reshape([-1])).reshape(leading)
     counted = (target != ignore_index).unsqueeze(1)
     local = target - sum(widths[: peers.rank])
     local = paddle.where((local >= 0) & (local < width), local, paddle.full_like(local, -1))
