@@ -102,7 +102,9 @@ def _packed_attention(
         places = paddle.arange(options.documents.longest)
         rows = places.unsqueeze(1)
         hidden = (places > rows) | (places <= rows - options.window)
-    tokens = (x.flatten(0, 1) for x in (adapters.rescaled(query, options.scale), key, value))
+    tokens = (
+        x.reshape([-1, *x.shape[2:]]) for x in (adapters.rescaled(query, options.scale), key, value)
+    )
     # dropout, causal, return_softmax, is_test, is_triangle_upper_mask, is_varlen
     flags = 0.0, options.causal and hidden is None, False, False, hidden is not None, True
     return flash(*tokens, None, hidden, ends, ends, *flags)[0].reshape(query.shape)

@@ -117,32 +117,41 @@ def test_options_that_need_a_gpu_without_us(family):
         with vendor_layers.retrofit():
             model = tiny.build(family, use_flash_attention=True, use_fused_rms_norm=True)
             tiny.assert_step(model, expected, **fused)
-    assert tiny.calls()["attention"] == 6
+    assert (tiny.calls()["attention"], tiny.calls()["packed_attention"]) == (4, 2)
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "inputs", "reason"),
-    [
-        ("Llama", {"alibi": True}, {}, "ALiBi"),
-        ("Llama", {}, {"output_attentions": True}, "weights are wanted"),
-        ("Qwen2", {}, {"output_attentions": True}, "weights are wanted"),
-        ("Qwen2", {"attention_dropout": 0.5}, {}, "no dropout"),
-    ],
-)
-def test_other_attention_falls_back_on_record(family, options, inputs, reason, monkeypatch):
-    plain = tiny.build(family, **options)
-    paddle.seed(0)
-    expected = tiny.step(plain, **inputs)
+def test_alibi_runs_on_the_backend():
+    assert (
+        compare("Llama", {"alibi": True}, attention_mask=FULL * (POSITIONS < 6))["attention"] == 2
+    )
+
+
+@families
+def test_attention_weights_are_given_on_record(family, monkeypatch):
+    inputs = tiny.tensors(tiny.batch()) | {"output_attentions": True, "return_dict": True}
+    expected = tiny.build(family)(**inputs)
     with vendor_layers.retrofit():
-        model = tiny.build(family, **options)
-        paddle.seed(0)
-        with pytest.warns(FallbackWarning, match=reason):
-            tiny.assert_step(model, expected, **inputs)
-        assert tiny.calls()["attention"] == 0
+        model = tiny.build(family, use_flash_attention=True)
+        with pytest.warns(FallbackWarning, match="weights are wanted"):
+            found = model(**inputs)
+        for ours, theirs in zip(found.attentions, expected.attentions, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-6)
+        np.testing.assert_allclose(found.logits, expected.logits, atol=1e-5)
         monkeypatch.setenv("VENDOR_LAYERS_STRICT", "1")
         resolver.reset()
-        with pytest.raises(FallbackError, match=reason):
-            tiny.step(model, **inputs)
+        with pytest.raises(FallbackError, match="weights are wanted"):
+            model(**inputs)
+
+
+def test_attention_dropout_is_drawn():
+    plain = tiny.build("Qwen2", attention_dropout=0.5)
+    paddle.seed(0)
+    expected = tiny.step(plain)
+    with vendor_layers.retrofit():
+        model = tiny.build("Qwen2", attention_dropout=0.5)
+        paddle.seed(0)
+        with pytest.warns(FallbackWarning, match="no dropout"):
+            tiny.assert_step(model, expected)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ def _fused_parts(model: Any) -> dict[str, tuple[int, ...]]:
     """By the last name of each fused layer, since a pipeline renames the rest of its path."""
     found = {}
     for name, layer in model.named_sublayers():
-        splits = record_of(layer.weight).splits if hasattr(layer, "lora_B") else []
+        is_adapted = hasattr(layer, "lora_B") and hasattr(layer, "weight")
+        splits = record_of(layer.weight).splits if is_adapted else []
         if splits and (layout := splits[0].shard.layout).axis == 1 and len(layout.parts) > 1:
             found[name.rpartition(".")[2]] = layout.parts
     return found
@@ -59,3 +60,14 @@ def split_table_wrapper(
             split = partial(_split, fused[layer], degree, config.tensor_parallel_rank)
             actions[name] = split if is_split else partial(_merge, fused[layer])
     return actions
+
+
+@around
+def state_wrapper(set_state_dict: Function, self: Any, state_dict: dict[str, Any]) -> Any:
+    """An adapter that was trained in one dtype loads into a model of another, as weights do."""
+    held, state = self.model.state_dict(), dict(state_dict)
+    for name in state.keys() & held.keys():
+        value = paddle.to_tensor(state[name], place=paddle.CPUPlace())
+        if value.dtype != held[name].dtype and value.is_floating_point():
+            state[name] = value.astype(held[name].dtype)
+    return set_state_dict(self, state)

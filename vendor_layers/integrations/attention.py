@@ -1,4 +1,4 @@
-"""PaddleNLP's Llama and Qwen2 attention, on `ops.attention`."""
+"""The attention of PaddleNLP's Llama and of the families that copy it, on `ops.attention`."""
 
 from __future__ import annotations
 
@@ -11,103 +11,149 @@ from paddle import Tensor
 
 from vendor_layers import ops
 from vendor_layers.backend import Refusal
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.integrations import rotary, row_indices
 from vendor_layers.integrations.common import (
     Function,
     attention_layer,
     fall_back,
     in_dynamic_mode,
-    only_the_library_fuses,
+    note_if_unfused,
     remembered,
 )
+from vendor_layers.integrations.masks import is_causal
 from vendor_layers.ops.attention.masks import causal_visibility
 from vendor_layers.paddle_internals.amp import autocast_dtype, without_autocast
+from vendor_layers.patching.wrappers import around
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import cast, widened
 
+Call = dict[str, Any]  # the arguments of the library's `scaled_dot_product_attention`
 Masking = tuple[bool, Tensor | None]  # `causal` and `mask`, as ops.attention takes them
+_WEIGHTS_WANTED = Refusal(
+    "the attention weights are wanted, so they are computed and held whole",
+    "Pass output_attentions=False.",
+)
+_PLAIN_RECOMPUTE = Refusal(
+    "it fails in backward on this Paddle, so the whole layer is recomputed", "Leave it out."
+)
 
 
-def _own_code(reason: str, remedy: str = "") -> Refusal:
-    return Refusal(f"{reason}, so PaddleNLP's own attention runs", remedy)
+def _visibility(mask: Tensor) -> Tensor | None:
+    """An additive mask as bools, or None if it does more than hide keys."""
+    wide = widened(mask)
+    visible, hidden = wide == 0, wide <= paddle.finfo(mask.dtype).min / 4
+    return visible if bool((visible | hidden).all()) else None
 
 
-def _refuse(call: dict[str, Any]) -> Refusal | None:
-    config = call["config"]
-    if call["output_attentions"]:
-        return _own_code("the attention weights are wanted", "Pass output_attentions=False.")
-    if call.get("alibi") is not None:
-        return _own_code("the model uses ALiBi")
-    if config.context_parallel_degree > 1:
-        return _own_code("the sequence is split for ring attention", "Use sep_parallel_degree.")
-    if config.use_flash_attention:
-        if call["skip_recompute"]:
-            return _own_code("refined_recompute keeps flash_attn", "Leave that key out.")
-    elif call.get("training") and config.attention_dropout:  # only Qwen2 has the option
-        return _own_code("ops.attention has no dropout", "Set attention_dropout=0.")
-    return None
+def _simplest(visible: Tensor) -> Masking:
+    is_causal = bool((visible == causal_visibility(*visible.shape[-2:])).all())
+    return (True, None) if is_causal else (False, visible)
 
 
-def _as_flags(mask: Tensor) -> Masking | None:
+def as_flags(mask: Tensor) -> Masking | None:
     """An additive mask as `causal` or as bools, which kernels prefer; None if it is neither.
 
     A query that sees no key gets the mean of all values under an additive mask, and zeros under
     bools. Left padding makes such queries.
     """
-    wide = widened(mask)
-    visible = wide == 0
-    hidden = wide <= paddle.finfo(mask.dtype).min / 4
-    if not (bool((visible | hidden).all()) and bool(visible.any(-1).all())):
-        return None
-    if bool((visible == causal_visibility(*mask.shape[2:])).all()):
-        return True, None
-    return False, visible
+    visible = _visibility(mask)
+    return _simplest(visible) if visible is not None and bool(visible.any(-1).all()) else None
 
 
-def _additive(mask: Tensor, shape: list[int]) -> Masking:
-    if mask.shape != shape:
-        return False, mask.reshape(shape)
-    flags = remembered(mask, _as_flags) if mask.stop_gradient else None
-    return flags or (False, mask)
+def _for_flash_kernel(mask: Tensor) -> tuple[bool, Tensor | None, Tensor | None]:
+    """As `as_flags`, with bools in any case, and then also the queries that see no key."""
+    if mask.dtype != paddle.bool:
+        visible = _visibility(mask)
+    else:  # for these vendors' kernels, the library makes a mask in which True hides
+        visible = ~mask if resolve().device in ("npu", "mlu") else mask
+    if visible is None:
+        return False, mask, None
+    blind = ~visible.any(-1, keepdim=True)
+    return *_simplest(visible), blind if bool(blind.any()) else None
 
 
-def _plain_masking(call: dict[str, Any], shape: list[int]) -> Masking | Refusal:
-    mask = call["attention_mask"]
+def _masking(call: Call) -> tuple[bool, Tensor | None, Tensor | None]:
+    mask, keys = call["attention_mask"], call["key_states"].shape[1]
+    # Under sep_parallel_degree, a model that was given no mask makes one of its own tokens.
+    if mask is None or (call.get("reshard_layer") is not None and mask.shape[-1] != keys):
+        return True, None, None
+    if mask.ndim == 3:
+        mask = mask.unsqueeze(1)
+    if not mask.stop_gradient:
+        return False, mask, None
+    if call["config"].use_flash_attention and resolve().device != "cpu":
+        return remembered(mask, _for_flash_kernel)
+    flags = None if mask.dtype == paddle.bool else remembered(mask, as_flags)
+    causal, mask = flags or (False, mask)
+    return causal, mask, None
+
+
+def _with_mean_where(blind: Tensor, out: Tensor, value: Tensor) -> Tensor:
+    """What an additive mask gives padding, so that every device has the same activations."""
+    batch, _, key_heads, width = value.shape
+    mean = widened(value).mean(1, keepdim=True).unsqueeze(3)
+    mean = mean.expand([batch, 1, key_heads, out.shape[2] // key_heads, width])
+    weights = blind.astype(mean.dtype).reshape([-1, blind.shape[-2], 1, 1])
+    return out + cast(mean.reshape([batch, 1, -1, width]) * weights, out.dtype)
+
+
+def _with_alibi(mask: Tensor | None, alibi: Tensor, query: Tensor) -> Tensor:
+    bias = widened(alibi).reshape([query.shape[0], query.shape[2], 1, -1])
     if mask is None:
-        if shape[2] != shape[3]:
-            return _own_code("cached keys came without a mask", "Pass an attention_mask.")
-        return True, None
-    if not mask.is_floating_point():
-        return _own_code("the mask is not additive", "Pass a floating-point mask.")
-    return _additive(mask, shape)
+        return bias
+    return bias + (mask.astype(bias.dtype).log() if mask.dtype == paddle.bool else widened(mask))
 
 
-def _flash_masking(call: dict[str, Any], shape: list[int]) -> Masking | Refusal:
-    mask, row_ends = call["attention_mask"], call["attn_mask_startend_row_indices"]
-    batch, _, queries, keys = shape
-    if queries not in (1, keys):
-        return _own_code("flash kernels differ in how they align several queries with a cache")
-    if row_ends is None and (mask is None or (call.get("npu_is_casual") and queries == keys > 1)):
-        return True, None
-    if resolve().device != "cpu":
-        # Each vendor's kernel reads the mask its own way, and none stores the scores.
-        return _own_code("use_flash_attention came with a mask")
-    if row_ends is not None:  # packed sequences: a key is hidden from this query onwards
-        ends = row_ends.astype("int64").reshape([batch, -1, 1, keys])
-        return True, paddle.arange(queries).unsqueeze(1) < ends
-    return _additive(mask, shape) if mask.is_floating_point() else (False, mask)
+def _dropout(call: Call) -> float:
+    """The library's flash attention has none."""
+    config = call["config"]
+    if config.use_flash_attention and config.model_type != "mixtral":
+        return 0.0
+    if call.get("trainer_mode"):  # Gemma's names
+        return call["attn_dropout_prob"]
+    return config.attention_dropout if call.get("training") else 0.0
+
+
+def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    options: Call = {"scale": call.get("softmax_scale"), "dropout": _dropout(call)}
+    if (ends := call.get("attn_mask_startend_row_indices")) is not None:
+        if getattr(call["config"], "alibi", False):
+            raise UnsupportedError(
+                "With attn_mask_startend_row_indices, PaddleNLP leaves out this model's ALiBi. "
+                "Pass the documents as an attention_mask."
+            )
+        return row_indices.attend(query, key, value, ends, causal=True, **options)
+    causal, mask, blind = _masking(call)
+    if call.get("alibi") is not None:
+        mask = _with_alibi(mask, call["alibi"], query)
+    out = ops.attention(query, key, value, causal=causal, mask=mask, **options)
+    return out if blind is None else _with_mean_where(blind, out, value)
+
+
+def _attend_with_weights(
+    call: Call, query: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attending to the rows of an identity matrix gives the weights themselves."""
+    fall_back("attention", _WEIGHTS_WANTED)
+    batch, keys, heads, width = value.shape
+    identity = cast(paddle.eye(keys), value.dtype)[None, :, None].expand([batch, keys, heads, keys])
+    out = _attend(call, query, key, paddle.concat([value, identity], -1))
+    return out[..., :width], out[..., width:].transpose([0, 2, 1, 3])
+
+
+def _ring_attention(original: Function, bound: inspect.BoundArguments) -> Any:
+    if resolve().device != "gpu":
+        raise UnsupportedError(
+            "PaddleNLP's context_parallel_degree runs only on GPUs. Use sep_parallel_degree."
+        )
+    fall_back("attention", Refusal("context_parallel_degree is PaddleNLP's own ring attention"))
+    return original(*bound.args, **bound.kwargs)
 
 
 def attention_wrapper(original: Function) -> Function:
-    """Wraps `scaled_dot_product_attention`, whose arguments differ between the two models."""
+    """Wraps `scaled_dot_product_attention`, whose arguments differ between the families."""
     signature = inspect.signature(original)
-
-    def fallback(bound: inspect.BoundArguments) -> Any:
-        call = bound.arguments
-        copies = call["query_states"].shape[2] // call["key_states"].shape[2]
-        if copies > 1 and not call["config"].use_flash_attention:
-            for name in ("key_states", "value_states"):
-                call[name] = paddle.stack([call[name]] * copies, axis=3).flatten(2, 3)
-        return original(*bound.args, **bound.kwargs)
 
     @functools.wraps(original)
     def attention(*args: Any, **kwargs: Any) -> Any:
@@ -116,41 +162,79 @@ def attention_wrapper(original: Function) -> Function:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         call = bound.arguments
-        query, key, value = call["query_states"], call["key_states"], call["value_states"]
-        batch, queries, heads, _ = query.shape
-        flash = call["config"].use_flash_attention
-        if flash and only_the_library_fuses("attention"):
-            return fallback(bound)
-        read = _flash_masking if flash else _plain_masking
-        # Under sep_parallel_degree PaddleNLP drops the mask, which is that of a rank's own tokens.
-        reshard = call.get("reshard_layer")
-        seen = call if reshard is None or flash else call | {"attention_mask": None}
-        masking = _refuse(call) or read(seen, [batch, 1, queries, key.shape[1]])
-        if isinstance(masking, Refusal):
-            fall_back("attention", masking)
-            return fallback(bound)
+        if call["config"].context_parallel_degree > 1:
+            return _ring_attention(original, bound)
+        if call["config"].use_flash_attention:
+            note_if_unfused("attention")
         # Under auto_cast PaddleNLP's products are narrow, even if a bias has widened their inputs.
-        dtype = autocast_dtype() or value.dtype
-        query, key, value = (cast(x, dtype) for x in (query, key, value))
+        dtype = autocast_dtype() or call["value_states"].dtype
+        inputs = [cast(call[f"{name}_states"], dtype) for name in ("query", "key", "value")]
         with without_autocast(dtype == paddle.float16):  # scores can overflow it
-            out = ops.attention(query, key, value, causal=masking[0], mask=masking[1])
-        if reshard is not None:
+            if call["output_attentions"]:
+                out, weights = _attend_with_weights(call, *inputs)
+            else:
+                out, weights = _attend(call, *inputs), None
+        if (reshard := call.get("reshard_layer")) is not None:
             out = reshard(out, split_axis=1, concat_axis=2)
-            _, queries, heads, _ = out.shape
+        batch, queries, heads, width = out.shape
         leading = [batch * queries] if call["sequence_parallel"] else [batch, queries]
-        return out.reshape([*leading, heads * value.shape[3]])
+        out = out.reshape([*leading, heads * width])
+        return out if weights is None else (out, weights)
 
     attention.takes_grouped_keys = True  # type: ignore[attr-defined]
     return attention
 
 
+def layer_wrapper(original: Function) -> Function:
+    """Wraps the `forward` of an attention layer."""
+    signature = inspect.signature(original)
+
+    @in_dynamic_mode
+    def forward(original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The library's fused rotary ignores the positions on some devices. Ours is fused too.
+        layer.use_fused_rope = False
+        positions = signature.bind(layer, *args, **kwargs).arguments.get("position_ids")
+        token = attention_layer.set(layer)
+        try:
+            with rotary.at_positions(positions):
+                return original(layer, *args, **kwargs)
+        finally:
+            attention_layer.reset(token)
+
+    return forward(original)
+
+
 @in_dynamic_mode
-def layer_wrapper(original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    token = attention_layer.set(layer)
-    try:
-        return original(layer, *args, **kwargs)
-    finally:
-        attention_layer.reset(token)
+def gpt_flash_wrapper(
+    original: Function,
+    layer: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None = None,
+    output_attentions: bool = False,
+) -> Any:
+    """GPT's flash attention is causal, whatever the mask."""
+    if attention_mask is None or remembered(attention_mask, is_causal):
+        return original(layer, q, k, v, attention_mask, output_attentions)
+    fall_back("attention", Refusal("GPT's flash attention takes no mask, so its plain one runs"))
+    return layer._core_attention(q, k, v, attention_mask, output_attentions)
+
+
+class _SequenceFirst:
+    """`paddle.nn.functional` for ChatGLM2, which reads the result as `[tokens, batch, ...]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(paddle.nn.functional, name)
+
+    @staticmethod
+    def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
+        out = paddle.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+        return out.transpose([1, 0, 2, 3])
+
+
+def glm_functional_wrapper(module: Any) -> Any:
+    return _SequenceFirst()
 
 
 @in_dynamic_mode
@@ -160,3 +244,12 @@ def repeat_wrapper(original: Function, hidden_states: Tensor, n_rep: int) -> Ten
     if getattr(function, "takes_grouped_keys", False):
         return hidden_states
     return original(hidden_states, n_rep)
+
+
+@around
+def refined_recompute_wrapper(original: Function, config: Any, layer_idx: int) -> dict[str, bool]:
+    """Wraps the choice of the operations whose results a recomputed layer keeps."""
+    kept = original(config, layer_idx)
+    if any(kept.values()):
+        fall_back("refined_recompute", _PLAIN_RECOMPUTE)
+    return dict.fromkeys(kept, False)

@@ -20,6 +20,7 @@ Wrapper = Callable[[Function], Function]
 
 # The library's attention layer whose forward is running, if any.
 attention_layer: ContextVar[Any] = ContextVar("attention_layer", default=None)
+_NO_KERNEL = Refusal("the config asks for a fused kernel, but the backend has none")
 
 
 def in_dynamic_mode(ours: Function) -> Wrapper:
@@ -45,17 +46,15 @@ def overridden(config: Any, option: str, value: Any) -> Iterator[None]:
 
 
 def fall_back(subject: str, refusal: Refusal) -> None:
-    """Record that a patched function runs the library's own code for this call."""
+    """Record that a patched function takes a slower path for this call."""
     resolve().fallbacks.record(subject, refusal)
 
 
-def only_the_library_fuses(operation: str) -> bool:
-    """Whether a fused kernel that the model's config asks for beats our portable form."""
+def note_if_unfused(operation: str) -> None:
+    """For a model whose config asks for a fused kernel. The library's own is never called."""
     dispatcher = resolve()
-    if dispatcher.device == "cpu" or isinstance(dispatcher.implementations[operation], str):
-        return False
-    fall_back(operation, Refusal("the backend has no kernel, so the library's fused one runs"))
-    return True
+    if dispatcher.device != "cpu" and not isinstance(dispatcher.implementations[operation], str):
+        fall_back(operation, _NO_KERNEL)
 
 
 def remembered(tensor: Tensor, read: Callable[[Tensor], Any]) -> Any:

@@ -52,7 +52,7 @@ def _require_splittable(config: Any, family: ModelFamily) -> None:
             )
 
 
-def _declare_columns(parameter: Tensor, proportions: tuple[int, ...]) -> None:
+def declare_columns(parameter: Tensor, proportions: tuple[int, ...]) -> None:
     splits = record_of(parameter).real_splits
     group = splits[0].group if splits else None
     peers = ParallelGroup(group) if splits else ParallelGroup.alone()
@@ -69,7 +69,7 @@ def _declare(model: Any, family: ModelFamily) -> None:
         if record_of(parameter).declared_by_user:
             continue
         if layer in family.columns and leaf in ("weight", "bias"):
-            _declare_columns(parameter, family.columns[layer](model.config))
+            declare_columns(parameter, family.columns[layer](model.config))
         elif leaf in family.whole:
             declare_shard(parameter, Shard(Layout(tuple(parameter.shape))), None)
         elif layer in family.partial and model.config.sequence_parallel:
@@ -142,7 +142,7 @@ def adapter_wrapper(
         elif name == "lora_B" and record.declared_by_user and record.splits:
             layout = record.splits[0].shard.layout
             if layout.axis == 1:
-                _declare_columns(adapter, layout.parts)
+                declare_columns(adapter, layout.parts)
     return result
 
 

@@ -1,6 +1,7 @@
 """Lets a recipe that was written for an accelerator run on the CPU.
 
 Paddle has few 16-bit kernels there, so a model that is asked for in 16 bits is built in float32.
+It also lacks what fleet's sharding needs for `split_param` and the overlap options.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import paddle
 
 from vendor_layers.backend import Refusal
 from vendor_layers.integrations.common import Function, fall_back
+from vendor_layers.mesh.parallel_group import ParallelGroup
+from vendor_layers.paddle_internals import fused_buffers
 from vendor_layers.paddle_internals.devices import current_place
 from vendor_layers.patching.wrappers import around
 from vendor_layers.resolver import get_env_device
@@ -71,10 +74,39 @@ def adapters_wrapper(
 
 @around
 def mixed_precision_wrapper(prepare: Function, trainer: Any, args: Any, model: Any) -> Any:
-    """Wraps `Trainer._wrap_amp_model`. Paddle's `auto_cast` does nothing on the CPU."""
-    if _is_widened("float16" if args.fp16 else "bfloat16"):
-        for layer in model.sublayers(include_self=True):
-            held = layer.parameters(include_sublayers=False)
-            if any(dtype_name(parameter.dtype) in _HALVES for parameter in held):
-                layer.float()
-    return prepare(trainer, args, model)
+    """Wraps `Trainer._wrap_amp_model`. Paddle's `auto_cast` and scaler do nothing on the CPU."""
+    if not _is_widened("float16" if args.fp16 else "bfloat16"):
+        return prepare(trainer, args, model)
+    # Or the trainer would look for a scaler's state, and for master weights when it resumes.
+    args.fp16 = args.bf16 = args.amp_master_grad = False
+    if any(dtype_name(parameter.dtype) in _HALVES for parameter in model.parameters()):
+        model.float()
+    return None
+
+
+def alignment_wrapper(alignment: dict[str, int]) -> dict[str, int]:
+    """The bytes to which fleet's flat buffers align each tensor, by device."""
+    return alignment | {"cpu": alignment["gpu"]}
+
+
+@around
+def buffer_device_wrapper(original: Function) -> str:
+    return "cpu" if get_env_device() == "cpu" else original()
+
+
+@around
+def buffer_reduction_wrapper(original: Function, buffer: Any) -> None:
+    """Gloo has neither a reduce-scatter nor an average."""
+    if get_env_device() != "cpu":
+        original(buffer)
+        return
+    comm = ParallelGroup(fused_buffers.group_of(buffer)).comm
+    fused_buffers.reduce_gradients(buffer, comm.all_reduce, comm.reduce_scatter)
+
+
+@around
+def buffer_filling_wrapper(
+    original: Function, storage: Any, parameters: Any, alignment: Any, convert_gpu: bool = True
+) -> Any:
+    """Fleet moves each parameter to the host and frees it, which on the CPU frees the only copy."""
+    return original(storage, parameters, alignment, convert_gpu and get_env_device() != "cpu")

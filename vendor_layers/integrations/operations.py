@@ -1,4 +1,4 @@
-"""The models' norms, rotary embedding, activation, output head and loss, on the backend."""
+"""The models' norms, activation, output head and loss, on the backend."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from vendor_layers.integrations.common import (
     attention_layer,
     fall_back,
     in_dynamic_mode,
-    only_the_library_fuses,
-    remembered,
+    note_if_unfused,
 )
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import record_of
@@ -32,10 +31,10 @@ _HEAD_BIAS = Refusal(
 )
 
 
-def _rms_norm(original: Function, layer: Any, x: Tensor, fused: bool) -> Tensor:
+def _rms_norm(layer: Any, x: Tensor, fused: bool) -> Tensor:
     weight = layer.weight
-    if fused and only_the_library_fuses("rms_norm"):
-        return original(layer, x)
+    if fused:
+        note_if_unfused("rms_norm")
     # The libraries' result has the weight's dtype, and ours has that of x.
     with without_autocast():
         if x.element_size() < weight.element_size():
@@ -45,31 +44,12 @@ def _rms_norm(original: Function, layer: Any, x: Tensor, fused: bool) -> Tensor:
 
 @in_dynamic_mode
 def rms_norm_wrapper(original: Function, layer: Any, hidden_states: Tensor) -> Tensor:
-    return _rms_norm(original, layer, hidden_states, layer.config.use_fused_rms_norm)
+    return _rms_norm(layer, hidden_states, layer.config.use_fused_rms_norm)
 
 
 @in_dynamic_mode
 def paddleformers_rms_norm_wrapper(original: Function, layer: Any, hidden_states: Tensor) -> Tensor:
-    return _rms_norm(original, layer, hidden_states, layer.config.get("fuse_rms_norm", True))
-
-
-def _rows_are_equal(position_ids: Tensor) -> bool:
-    ids = position_ids.numpy()
-    return bool((ids == ids[:1]).all())
-
-
-@in_dynamic_mode
-def rotary_wrapper(
-    original: Function, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    if position_ids is None:
-        cos, sin = (table[:, : q.shape[1]] for table in (cos, sin))
-    else:
-        # Vendors' kernels take only a table that the whole batch shares.
-        if position_ids.shape[0] > 1 and remembered(position_ids, _rows_are_equal):
-            position_ids = position_ids[:1]
-        cos, sin = (table.squeeze([0, 2])[position_ids].unsqueeze(2) for table in (cos, sin))
-    return ops.rotary_mul(q, cos, sin), ops.rotary_mul(k, cos, sin)
+    return _rms_norm(layer, hidden_states, layer.config.get("fuse_rms_norm", True))
 
 
 @in_dynamic_mode

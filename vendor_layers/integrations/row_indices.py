@@ -95,7 +95,9 @@ def attend(
     given |= {"causal": packing.causal, "window": packing.window}
     if packing.sources is None:
         return ops.attention(query, key, value, mask=mask, segment_ids=packing.segment_ids, **given)
-    row = (pieces.take(x.flatten(0, 1), packing.sources).unsqueeze(0) for x in (query, key, value))
+    row = (
+        pieces.take(pieces.tokens_of(x), packing.sources).unsqueeze(0) for x in (query, key, value)
+    )
     found = ops.attention(*row, segment_ids=packing.segment_ids, **given)
 
     def put_back(x: Tensor, padding: float) -> Tensor:

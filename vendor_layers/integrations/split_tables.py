@@ -63,7 +63,10 @@ def _not_split(config: Any) -> Iterator[str]:
     yield "eh_proj"
     if vocabulary.stays_whole(config):
         yield from _BY_VOCABULARY
-    if config.model_type == "qwen2_moe":  # what is fused while it loads is split afterwards
+    # What is fused while it loads is split afterwards.
+    if config.model_type == "qwen":
+        yield from ("w1", "w2") * config.fuse_attention_ffn
+    elif config.model_type == "qwen2_moe":
         yield from ("q_proj", "k_proj", "v_proj") * config.fuse_attention_qkv
         yield from ("gate_proj", "up_proj") * config.fuse_attention_ffn
 

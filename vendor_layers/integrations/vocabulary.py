@@ -52,7 +52,7 @@ def head_wrapper(init: Function, self: Any, config: Any, *args: Any, **kwargs: A
         init(self, config, *args, **kwargs)
 
 
-def _without_padding(padding: int, layer: Any, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
+def without_padding(padding: int, layer: Any, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
     return out * (inputs[0] != padding).unsqueeze(-1).astype(out.dtype)
 
 
@@ -60,7 +60,7 @@ def zero_padding(embedding: Any, config: Any) -> None:
     """Fleet's embedding has no `padding_idx`, so it would read and train that row."""
     if config.pad_token_id is not None and not isinstance(embedding, nn.Embedding):
         padding = config.pad_token_id + config.vocab_size * (config.pad_token_id < 0)
-        embedding.register_forward_post_hook(functools.partial(_without_padding, padding))
+        embedding.register_forward_post_hook(functools.partial(without_padding, padding))
 
 
 @around

@@ -47,7 +47,7 @@ def initialize(data: int, tensor: int, pipeline: int, context: int = 1) -> None:
 
 def forget() -> None:
     topology._HYBRID_PARALLEL_GROUP = None
-    fleet.fleet._hcg = None
+    vars(fleet.fleet).pop("_hcg", None)  # PaddleNLP asks whether the attribute exists
 
 
 def axis_groups(hybrid: Any) -> dict[str, Group]:

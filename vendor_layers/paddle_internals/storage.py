@@ -42,10 +42,11 @@ def set_value_wrapper(set_value: Callable[[Tensor, Any], None]) -> Callable[[Ten
 
     @functools.wraps(set_value)
     def set_whole_value(self: Tensor, value: Any) -> None:
-        if isinstance(value, Tensor) and value.is_dense() and not value.place._equals(self.place):
+        is_dense = isinstance(value, Tensor) and value.is_dense() and has_value(value)
+        if is_dense and not (has_value(self) and value.place._equals(self.place)):
             if not value.is_contiguous():
                 value = value.detach().clone().contiguous()
-            if self.place.is_cpu_place():
+            if has_value(self) and self.place.is_cpu_place():
                 value = value.detach().cpu()
         set_value(self, value)
 

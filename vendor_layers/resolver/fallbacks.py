@@ -22,16 +22,24 @@ class Fallbacks:
         self.lines: defaultdict[Key, Counter[str]] = defaultdict(Counter)
         self._strict = settings.strict()
         self._allowed = settings.allowed_fallbacks()
+        self._bookkeeping: set[str] = set()
+        self._warned: set[Key] = set()
+
+    def record_host_copy(self, subject: str, refusal: Refusal) -> None:
+        """For an operator that runs on the CPU instead. In bookkeeping, that is only listed."""
+        if origins.is_bookkeeping(subject in self._bookkeeping):
+            self._bookkeeping.add(subject)
+            self._count((subject, refusal), origins.find())
+        else:
+            self.record(subject, refusal)
 
     def record(self, subject: str, refusal: Refusal, cause: BaseException | None = None) -> None:
         key, origin = (subject, refusal), origins.find()
-        self.counts[key] += 1
-        self.lines[key][origin.line] += 1
-        if origin.layer:
-            self.layers[key][origin.layer] += 1
+        self._count(key, origin)
         is_refused = self._strict and not self._allows(subject)
-        if self.counts[key] > 1 and not is_refused:
+        if key in self._warned and not is_refused:
             return
+        self._warned.add(key)
         message = f"{subject} falls back: {refusal.reason}. {refusal.remedy}".strip()
         message += f" The layer is {origin.layer}." if origin.layer else ""
         if is_refused:
@@ -40,6 +48,12 @@ class Fallbacks:
                 f'"{subject}" to VENDOR_LAYERS_ALLOW_FALLBACKS.)'
             ) from cause
         warnings.warn(f"vendor_layers: {message}", FallbackWarning, stacklevel=origin.level)
+
+    def _count(self, key: Key, origin: origins.Origin) -> None:
+        self.counts[key] += 1
+        self.lines[key][origin.line] += 1
+        if origin.layer:
+            self.layers[key][origin.layer] += 1
 
     def _allows(self, subject: str) -> bool:
         """A subject such as "erf in bfloat16" can be allowed in one dtype, or in all."""

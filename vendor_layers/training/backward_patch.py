@@ -15,8 +15,9 @@ from vendor_layers.mesh.axes import Mesh, current_mesh
 from vendor_layers.mesh.checksums import differ_beyond_rounding
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import has_reducer
-from vendor_layers.paddle_internals import autograd
+from vendor_layers.paddle_internals import autograd, fused_buffers
 from vendor_layers.paddle_internals.owners import Owners
+from vendor_layers.patching.wrappers import around
 from vendor_layers.tensors.function import whole_gradient_check
 from vendor_layers.training.gradient_hooks import HOOKS, hooks_of
 from vendor_layers.training.gradients import squares_of
@@ -128,6 +129,19 @@ class _MissingSumCheck:
         )
 
 
+@around
+def buffer_wrapper(reduce: Function, buffer: Any) -> None:
+    reduce(buffer)
+    if running.depth:
+        running.buffers.add(buffer)
+
+
+def wait_for_buffers() -> None:
+    """Before we read a gradient that fleet's overlap options may still be reducing."""
+    while running.buffers:
+        fused_buffers.wait(running.buffers.pop())
+
+
 def _end_pass(mesh: Mesh, reader: GraphReader) -> None:
     parameters, replicated = list(running.parameters.values()), list(running.replicated.values())
     running.parameters, running.replicated = {}, {}
@@ -143,6 +157,7 @@ def _end_pass(mesh: Mesh, reader: GraphReader) -> None:
     for parameter in replicated:
         seen = getattr(parameter, HOOKS).observation
         if seen.wants_values and not has_reducer(parameter):
+            wait_for_buffers()
             seen.last_squares = squares_of(parameter)
     if replicated:
         check_hand_updates(parameters, bool(running.crossed))

@@ -149,12 +149,22 @@ def _factor(squared_norm: Tensor, limit: float) -> Tensor:
 
 
 def clip_by_global_norm(
-    limit: float, parameters: Sequence[Tensor], stages: Sequence[Group], pairs: Pairs
+    limit: float,
+    parameters: Sequence[Tensor],
+    stages: Sequence[Group],
+    pairs: Pairs,
+    report: Callable[[Tensor], None] | None = None,
 ) -> Pairs:
-    """Paddle's `ClipGradByGlobalNorm`, on parameters that are spread over ranks."""
+    """Paddle's `ClipGradByGlobalNorm`, on parameters that are spread over ranks.
+
+    `report` is given the squared norm, for a trainer's log.
+    """
     grads = {id(parameter): grad for parameter, grad in pairs}
     spread = Spread((p for p in parameters if record_of(p).is_clipped), stages)
-    factor = _factor(spread.total(lambda key, r: _shard_squares(grads.get(key), r)), limit)
+    total = spread.total(lambda key, r: _shard_squares(grads.get(key), r))
+    if report is not None:
+        report(total)
+    factor = _factor(total, limit)
     return [(p, _scaled(grad, factor if record_of(p).is_clipped else None)) for p, grad in pairs]
 
 

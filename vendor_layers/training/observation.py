@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
 
 from paddle import Tensor
 
@@ -20,6 +22,7 @@ class _RunningBackward(threading.local):
         at_the_end: What to call when the outermost is done.
         parameters, crossed: The parameters in their graphs, and the groups with a collective.
         replicated: Those of the parameters that other ranks hold too.
+        buffers: Fleet's flat buffers that have started to reduce their gradients during one.
     """
 
     def __init__(self) -> None:
@@ -28,6 +31,7 @@ class _RunningBackward(threading.local):
         self.parameters: dict[int, Tensor] = {}
         self.replicated: dict[int, Tensor] = {}
         self.crossed: set[Ranks] = set()
+        self.buffers: WeakSet[Any] = WeakSet()
 
 
 running = _RunningBackward()

@@ -27,7 +27,14 @@ from vendor_layers.mesh.axes import (
 )
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import has_reducer, record_of
-from vendor_layers.paddle_internals import COPY_PATCHES, amp, autograd, fleet, optimizers
+from vendor_layers.paddle_internals import (
+    COPY_PATCHES,
+    amp,
+    autograd,
+    fleet,
+    fused_buffers,
+    optimizers,
+)
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.owners import Owners
@@ -36,7 +43,7 @@ from vendor_layers.patching.wrappers import around, wrapping
 from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.training import clipping, dropout_patches
 from vendor_layers.training.automatic_sync import complete, sync_of
-from vendor_layers.training.backward_patch import BackwardObserver
+from vendor_layers.training.backward_patch import BackwardObserver, buffer_wrapper, wait_for_buffers
 from vendor_layers.training.clipping import Spread, other_stages
 from vendor_layers.training.gradient_hooks import existing_hooks, tick
 from vendor_layers.training.gradients import gradient_of
@@ -68,6 +75,7 @@ def _patch_table() -> dict[str, Any]:
     methods = {
         autograd.NEW_PARAMETER: observer.new_parameter_wrapper,
         autograd.BACKWARD: observer.backward_wrapper,
+        fused_buffers.REDUCE: buffer_wrapper,
         optimizers.CLIP_CALL: clip_call_wrapper,
         optimizers.FLEET_CLIP: fleet_clip_wrapper,
         **dict.fromkeys(optimizers.SHARDED_REDUCTIONS, sharded_reduction_wrapper),
@@ -124,12 +132,14 @@ def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
 
 
 def _for_whole_tensors(clip: Any, parameters: list[Tensor], stages: list[Group]) -> Any:
-    mesh = current_mesh()
+    mesh, report = current_mesh(), getattr(clip, "report_squared_norm", None)
     # Fleet's own counts replicated heads twice, and has no rule for experts.
     if (inner := optimizers.fleets_global_clip(clip)) and not _is_fleets_to_clip(mesh):
         clip, stages = inner, [mesh.groups[PIPELINE]] * mesh.is_running(PIPELINE)
     if optimizers.is_plain(clip, nn.ClipGradByGlobalNorm) and Spread(parameters, stages).groups:
-        return functools.partial(clipping.clip_by_global_norm, clip.clip_norm, parameters, stages)
+        return functools.partial(
+            clipping.clip_by_global_norm, clip.clip_norm, parameters, stages, report=report
+        )
     if optimizers.is_plain(clip, nn.ClipGradByNorm) and _first_split(parameters) is not None:
         return functools.partial(clipping.clip_by_norm, clip.clip_norm, parameters)
     return clip
@@ -242,6 +252,7 @@ def sharded_reduction_wrapper(
 ) -> None:
     """Sums over the tensor group must come while this rank still has every gradient."""
     _refuse_for_fleets_sharding(self, parameter_list)
+    wait_for_buffers()
     complete(parameter_list, self, is_sharded=True)
     return reduce(self, parameter_list, hcg)
 

@@ -33,7 +33,7 @@ def attend(
     sizes = [length * count for length, count in zip(distinct, counts, strict=True)]
     is_sorted = bool((lengths[1:] >= lengths[:-1]).all())
     there, back = (None if is_sorted else on_device(x) for x in (order, np.argsort(order)))
-    parts = [_split(take(x.flatten(0, 1), there), sizes, 0) for x in (query, key, value)]
+    parts = [_split(take(tokens_of(x), there), sizes, 0) for x in (query, key, value)]
     results = []
     for length, count, *three in zip(distinct, counts, *parts, strict=True):
         mask = options.mask
@@ -42,7 +42,7 @@ def attend(
             mask = joined([_within(mask, row, start, length) for row, start in places], 0)
         q, k, v = (x.reshape([count, length, *x.shape[1:]]) for x in three)
         found = _in_windows(plain, q, k, v, replace(options, mask=mask))
-        results.append([x.flatten(0, 1) for x in found])
+        results.append([tokens_of(x) for x in found])
     whole = (take(joined(outputs, 0), back) for outputs in zip(*results, strict=True))
     return [x.reshape([batch, tokens, *x.shape[1:]]) for x in whole]
 
@@ -77,6 +77,11 @@ def _in_windows(
             plain(q[n], joined(k[seen], 1), joined(v[seen], 1), True, mask, options.scale)
         )
     return [joined(outputs, 1) for outputs in zip(*results, strict=True)]
+
+
+def tokens_of(x: Tensor) -> Tensor:
+    """The batch's rows end to end. Ascend's `flatten` does not take bfloat16."""
+    return x.reshape([x.shape[0] * x.shape[1], *x.shape[2:]])
 
 
 def take(x: Tensor, rows: Tensor | None) -> Tensor:

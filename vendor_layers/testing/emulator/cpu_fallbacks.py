@@ -36,7 +36,9 @@ def note(title: str, operator: str, dtype: str, kind: str, others: list[str]) ->
         atexit.register(_print_summary, title)
     _seen[operator, dtype, origins.find().line, outcome] += 1
     remedy = f"Cast to one of {', '.join(others)}." if others else "Use other operators."
-    resolve().fallbacks.record(f"{operator} in {dtype}", Refusal(f"{title} {reason}", remedy))
+    fallbacks = resolve().fallbacks
+    record = fallbacks.record_host_copy if kind == "cpu" else fallbacks.record
+    record(f"{operator} in {dtype}", Refusal(f"{title} {reason}", remedy))
 
 
 def _print_summary(title: str) -> None:
