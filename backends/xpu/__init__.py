@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import paddle
 from paddle import Tensor
 
+from vendor_layers import ops
 from vendor_layers.backend import AttentionOptions, Device, Refusal
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.backends.xpu import attention, experts, extension
@@ -129,13 +130,15 @@ class XpuBackend(NativeBackend):
     def packed_attention(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor | Refusal:
-        if options.mask is not None or query.shape[1] != key.shape[1]:
-            return Refusal("an XPU's packed kernels need as many queries as keys, and no mask")
-        kind = "packed_attention" if options.window is None else "window"
-        run = attention.documents if options.window is None else attention.window
-        refusal = self._refuse_dtype(kind, query) or attention.refusal(query, value, None)
+        has_window = options.window is not None
+        kernel = "window" if has_window else "packed_attention"
+        fits = options.mask is None and query.shape[1] == key.shape[1]
+        if not fits or self._refuse_dtype(kernel, query) or attention.refusal(query, value, None):
+            # In pieces on the plain kernel, which gives the reason if it cannot take them either.
+            return ops.declarations()["packed_attention"].portable(query, key, value, options)
         with without_autocast():
-            return refusal or run(query, key, value, options)
+            run = attention.window if has_window else attention.documents
+            return run(query, key, value, options)
 
     def moe_token_unpermute(
         self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None

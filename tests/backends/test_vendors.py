@@ -33,6 +33,14 @@ def test_no_backend_has_a_branch_for_the_emulator():
     assert not [path for path in sources if re.search(r"EMULATED|emulated\(", path.read_text())]
 
 
-@pytest.mark.parametrize("flag", ["FLAGS_npu_jit_compile", "FLAGS_use_stride_kernel"])
-def test_the_docs_give_the_flags_that_ascends_image_turns_off(flag):
-    assert f"{flag}=0" in (ranks.TESTS.parent / "docs/reference/backends.md").read_text()
+@pytest.mark.parametrize(
+    ("heading", "flag"),
+    [
+        ("`npu`", "FLAGS_npu_jit_compile"),
+        ("`npu`", "FLAGS_use_stride_kernel"),
+        ("`mlu`", "FLAGS_use_stride_kernel"),
+    ],
+)
+def test_the_docs_give_the_flags_that_the_vendors_images_turn_off(heading, flag):
+    page = (ranks.TESTS.parent / "docs/reference/backends.md").read_text()
+    assert f"{flag}=0" in page.partition(f"\n## {heading}")[2].partition("\n## ")[0]

@@ -6,12 +6,13 @@ import os
 from unittest import mock
 
 import example_runs
+import llama
 import numpy as np
 import packing
 import paddle
 import pytest
 import ranks
-from support import close, draw, reference, share, tensor, variables
+from support import close, draw, rank, reference, share, tensor, variables
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops, toolkit
@@ -62,7 +63,6 @@ def test_flash_attention_takes_masks_and_any_alignment(dtype):
                 [query, key, draw(2, 6, 2, 16)],
                 dense,
                 dtype,
-                TOLERANCES[dtype],
             )
 
 
@@ -72,6 +72,7 @@ def test_flash_attention_takes_masks_and_any_alignment(dtype):
         ("flash_attn_unpadded", "float32", True, None),
         ("flash_attn_unpadded", "bfloat16", False, None),
         ("flashmask_attention", "float16", True, 3),
+        ("flash_attn", "float32", True, 3),
     ],
 )
 def test_packed_documents_and_windows(kernel, dtype, causal, window):
@@ -83,7 +84,6 @@ def test_packed_documents_and_windows(kernel, dtype, causal, window):
             packing.heads(2, 8),
             packing.visibility(8, 8, causal, ids, window),
             dtype,
-            TOLERANCES[dtype],
         )
 
 
@@ -157,12 +157,16 @@ def test_the_parallel_loss_runs_on_the_kernel_and_ignores_a_row_of_nan():
     close(given.grad, share(slopes, 1))
 
 
-def test_unequal_shares_of_the_vocabulary_are_kept_from_the_kernel():
-    logits, target = draw(3, 11), np.array([10, 5, 6])
-    with only_on(VENDOR_LAYERS_STRICT="0"):
-        out = mpu.vocab_parallel_cross_entropy(tensor(share(logits, 1)), paddle.to_tensor(target))
-        assert "equal shares of the vocabulary" in str(vl.explain())
-    close(out, losses_and_slopes(logits, target)[0])
+def test_unequal_shares_of_the_vocabulary_are_padded_for_the_kernel():
+    logits, target = draw(4, 11), np.array([10, 3, 4, 7])
+    losses, slopes = losses_and_slopes(logits, np.where(target == 7, -1, target))
+    for cut in (4, 6):
+        given = tensor(np.split(logits, [cut], 1)[rank()])
+        with only_on("c_softmax_with_cross_entropy"):
+            out = mpu.vocab_parallel_cross_entropy(given, paddle.to_tensor(target), ignore_index=7)
+            out.sum().backward()
+        close(out, losses)
+        close(given.grad, np.split(slopes, [cut], 1)[rank()])
 
 
 @pytest.mark.parametrize("backend", ["xpu", "native"])
@@ -184,13 +188,38 @@ def test_16_bit_products_add_into_a_float32_total_without_loss(backend, dtype):
 @pytest.mark.parametrize("model", [example_runs.DENSE, example_runs.EXPERTS])
 def test_the_example_llama_trains_with_the_cpus_losses_and_never_on_the_host(model, has_extension):
     present = mock.patch.object(xpu.extension, "is_installed", lambda: has_extension)
-    with present, variables():
+    with present, variables(VENDOR_LAYERS_STRICT=str(not has_extension)):
         losses = example_runs.losses_of(f"{model} --tensor 2", 3)
         assert "no such kernel" not in str(vl.explain())
         mpu.destroy_model_parallel()
     if losses is not None:
         expected = json.loads((example_runs.OF_ONE_RANK / "losses").read_text())[model]
         assert losses == pytest.approx(expected[:3], rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_example_llama_trains_in_16_bits_and_decodes_with_no_fallback(dtype):
+    ids = paddle.to_tensor(np.random.default_rng(0).integers(0, 14, [2, 7]))
+    fused = "flash_attn", "fused_rms_norm_ext", "fused_rotary_position_embedding", "moe_combine"
+    with only_on(*fused, "c_softmax_with_cross_entropy"):
+        model = llama.Llama(llama.Config(14, 16, 16, 1, 4, 2, head_dim=8, num_experts=4))
+        optimizer = paddle.optimizer.AdamW(0.01, parameters=model.parameters())
+        paddle.amp.decorate(model, optimizer, "O2", dtype)
+        losses = []
+        for _ in range(2):
+            with paddle.amp.auto_cast(level="O2", dtype=dtype):
+                losses.append(model(ids, ids))
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        model.eval()
+        assert 0 <= next(model.generate([1, 2, 3])) < 14
+    assert losses[1].item() < losses[0].item() < 3
+
+
+def test_explain_says_that_products_are_rounded_and_that_nothing_overlaps():
+    assert "XPU_PADDLE_FC_FLOAT=1" in str(vl.explain())
+    assert "no collective overlaps" in str(vl.explain())
 
 
 @on_xpu2

@@ -62,10 +62,22 @@ def test_a_gcu_all_reduces_in_32_bits():
 
 
 @ON["gcu"]
-def test_a_gcus_kernels_that_throw_or_are_missing_in_backward_are_named():
+def test_a_gcus_kernels_that_throw_are_named():
     x = paddle.to_tensor([[1.0, 2.0]], stop_gradient=False)
+    refused = pytest.raises(FallbackError, match=r"tanh_grad.*without implementing it")
+    with variables(VENDOR_LAYERS_STRICT="1"), refused:
+        paddle.tanh(x).backward(x.detach())
+
+
+@ON["gcu"]
+def test_with_the_flag_of_enflames_image_a_slice_is_a_copy_and_needs_no_fill():
+    x, one = paddle.to_tensor([[1.0, 2.0]], stop_gradient=False), paddle.ones([1, 1])
     with variables(VENDOR_LAYERS_STRICT="1"):
-        with pytest.raises(FallbackError, match=r"tanh_grad.*without implementing it"):
-            paddle.tanh(x).backward(x.detach())
-        with pytest.raises(FallbackError, match=r"fill in float32"):  # unless views are copies
-            x[:, :1].backward(x.detach()[:, :1])
+        with pytest.raises(FallbackError, match="fill in float32"):
+            x[:, :1].backward(one)
+        paddle.set_flags({"FLAGS_use_stride_kernel": False})
+        try:
+            with pytest.raises(FallbackError, match=r"slice_grad.*without implementing it"):
+                x[:, :1].backward(one)
+        finally:
+            paddle.set_flags({"FLAGS_use_stride_kernel": True})

@@ -110,7 +110,9 @@ def test_the_fused_kernels_keep_their_sources_limits():
 def test_layers_match_the_dense_one():
     assert_parallel_linear(nn.Linear(8, 12), None, None, None)
     for whole, axis in ((True, None), (False, 2)):
-        column = nn.ColumnParallelLinear(8, 12, has_bias=True, gather_output=whole)
+        column = nn.ColumnParallelLinear(
+            8, 12, has_bias=True, gather_output=whole, fuse_matmul_bias=whole
+        )
         assert_parallel_linear(column, 1, None, axis)
         row = nn.RowParallelLinear(8, 12, input_is_parallel=not whole)
         assert_parallel_linear(row, 0, axis, None)

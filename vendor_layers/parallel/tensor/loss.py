@@ -25,10 +25,8 @@ from vendor_layers.tensors.placement import FEATURES, WHOLE
 from vendor_layers.tensors.views import as_matrix
 
 _SAMPLED_LOGITS = 8
-_NOT_PLAIN = Refusal(
-    "the backend's kernel takes equal shares of the vocabulary, and no label smoothing",
-    "Pad the vocabulary to a multiple of the degree.",
-)
+_IGNORED = -100
+_NOT_PLAIN = Refusal("the backend's kernel takes no label smoothing, and no rank without logits")
 
 
 def _zero_if_masked(peak: Tensor) -> Tensor:
@@ -117,11 +115,8 @@ def _whole_logits() -> UsageError:
     )
 
 
-def _backends_loss(
-    peers: ParallelGroup, logits: Tensor, target: Tensor, ignore_index: int, may_wait: bool
-) -> Tensor | None:
-    """The result of its `parallel_cross_entropy`, or None if it leaves the call to us."""
-    # That kernel gives no terms to compare, so the ranks compare a few logits and their spread.
+def _check_sample(peers: ParallelGroup, logits: Tensor, target: Tensor, may_wait: bool) -> None:
+    """For whole logits, where there are no terms: the ranks compare a few, and their spread."""
     sample = logits.detach()[:, :_SAMPLED_LOGITS]
     spread = sample.max(axis=1, keepdim=True) - sample.min(axis=1, keepdim=True)
     terms = peers.comm.all_gather(paddle.concat([spread] * 3 + [sample], axis=1).unsqueeze(0))
@@ -129,9 +124,26 @@ def _backends_loss(
         _suspect_whole_logits(terms, target, logits.shape[1])
     elif int(target.max()) < logits.shape[1]:
         _refuse_whole_logits(peers, logits, terms)
-    # The graph cannot show the kernel's own collectives.
-    arguments = declared(logits, peers, FEATURES, FEATURES), target, ignore_index, peers.comm
-    loss = peers.dispatcher.attempt("parallel_cross_entropy", *arguments)
+
+
+def _backends_loss(
+    peers: ParallelGroup, logits: Tensor, target: Tensor, ignore_index: int, widths: Sequence[int]
+) -> Tensor | None:
+    """The result of its `parallel_cross_entropy`, or None if it leaves the call to us.
+
+    That takes equal shares, so unequal ones are padded with -inf and the targets move along.
+    """
+    logits = declared(logits, peers, FEATURES, FEATURES)  # the graph cannot show its collectives
+    moved = target
+    if len(set(widths)) > 1:
+        # On every rank: a longer graph on one would change the order of backward's collectives.
+        padded = max(widths) + 1
+        padding = paddle.full([len(logits), padded - logits.shape[1]], -math.inf, logits.dtype)
+        logits = paddle.concat([logits, padding], axis=1)
+        for width, end in zip(widths[:-1], itertools.accumulate(widths), strict=False):
+            moved = paddle.where(target >= end, moved + (padded - width), moved)
+    moved = paddle.where(target == ignore_index, paddle.full_like(moved, _IGNORED), moved)
+    loss = peers.dispatcher.attempt("parallel_cross_entropy", logits, moved, _IGNORED, peers.comm)
     return None if loss is None else declared(loss, peers, FEATURES, WHOLE)
 
 
@@ -157,11 +169,14 @@ def cross_entropy(
     spoiler = check_ids(target, sum(widths), "target", ignore_index, is_training)
     target = target.reshape([-1]).astype("int64")
     if peers.degree > 1 and peers.dispatcher.implementations["parallel_cross_entropy"]:
-        given = as_matrix(logits) if width else logits, target, ignore_index, spoiler is None
-        if smoothing or len(set(widths)) > 1:
+        if smoothing or 0 in widths:
             peers.dispatcher.decline("parallel_cross_entropy", _NOT_PLAIN)
-        elif (loss := _backends_loss(peers, *given)) is not None:
-            return (loss if spoiler is None else loss + spoiler.reshape([-1])).reshape(leading)
+        else:
+            matrix = as_matrix(logits)
+            if len(set(widths)) == 1:
+                _check_sample(peers, matrix, target, may_wait=spoiler is None)
+            if (loss := _backends_loss(peers, matrix, target, ignore_index, widths)) is not None:
+                return (loss if spoiler is None else loss + spoiler.reshape([-1])).reshape(leading)
     counted = (target != ignore_index).unsqueeze(1)
     local = target - sum(widths[: peers.rank])
     local = paddle.where((local >= 0) & (local < width), local, paddle.full_like(local, -1))

@@ -80,6 +80,15 @@ def _operators(version: XPUVersion) -> dict[str, list[Any]]:
     }
 
 
+def _legacy_matmul_bias(x: Any, y: Any, bias: Any, *attributes: Any) -> Any:
+    """Fleet's layers take `fuse_matmul_bias=True` only where Paddle has this operator."""
+    given = dict(zip(attributes[::2], attributes[1::2], strict=True))
+    options = given.get("trans_x", False), given.get("trans_y", False)
+    return core.eager.ops.fused_gemm_epilogue(
+        x, y, bias, *options, given.get("activation", "none")
+    )[0]
+
+
 def _names() -> dict[str, Any]:
     count = libpaddle.get_custom_device_count
     generator = libpaddle.default_custom_device_generator
@@ -117,6 +126,7 @@ def install() -> None:
             if original is not None and vars(module).get(name) is original:
                 setattr(module, name, value)
         setattr(core, name, value)
+    core.eager.ops.legacy.fused_gemm_epilogue = _legacy_matmul_bias
     place = libpaddle.Place
     place.is_xpu_place, place.is_custom_place = place.is_custom_place, lambda self: False
     place.xpu_device_id = place.custom_device_id
