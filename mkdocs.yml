@@ -72,6 +72,7 @@ nav:
       - reference/checkpoint-commands.md
       - reference/checkpoint-format.md
       - reference/launcher.md
+      - reference/record.md
       - reference/testing.md
       - reference/profile-and-replay.md
       - reference/performance.md

@@ -33,12 +33,14 @@ __all__ = [
     "VendorLayersError",
     "VocabParallelEmbedding",
     "Vocabwise",
+    "compare",
     "explain",
     "get_env_device",
     "matmul_precision",
     "parallelize",
     "profile",
     "quantize",
+    "record",
     "release_memory",
     "retrofit",
 ]
@@ -47,6 +49,8 @@ if TYPE_CHECKING:
     from vendor_layers.backend import Backend
     from vendor_layers.core.precision import matmul_precision
     from vendor_layers.decoding import Replay
+    from vendor_layers.diagnostics.alignment.comparison import compare
+    from vendor_layers.diagnostics.alignment.session import record
     from vendor_layers.diagnostics.profiling import profile
     from vendor_layers.diagnostics.report import explain
     from vendor_layers.errors import VendorLayersError
@@ -77,6 +81,8 @@ else:
         "RMSNorm2D": "layers.grid",
         "RowParallelLinear2D": "layers.grid",
         "VendorLayersError": "errors",
+        "compare": "diagnostics.alignment.comparison",
+        "record": "diagnostics.alignment.session",
         "explain": "diagnostics.report",
         "get_env_device": "resolver",
         "matmul_precision": "core.precision",

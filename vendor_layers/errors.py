@@ -33,5 +33,9 @@ class CheckpointError(VendorLayersError):
     """A checkpoint cannot be written, or is not what its reader needs."""
 
 
+class RecordError(VendorLayersError):
+    """The record of a run cannot be written, or cannot be read."""
+
+
 class FallbackWarning(UserWarning):
     """A slower path runs in place of the preferred one. Results are still right."""

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import argparse
 import sys
+import time
 from pathlib import Path
+from typing import Any
 
 from vendor_layers.core.layout import whole_number
-from vendor_layers.errors import UsageError
+from vendor_layers.diagnostics.alignment import folder as folders
+from vendor_layers.diagnostics.alignment.contents import DEFAULT_STEPS, FINISHED
+from vendor_layers.errors import RecordError, UsageError
 from vendor_layers.launch import launch, signals
 from vendor_layers.launch.output import show
 from vendor_layers.testing.emulator.variables import emulation_of
@@ -64,6 +68,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"profile, and write the trace here instead of {_TRACE}",
     )
     parser.add_argument(
+        "--record",
+        metavar="FOLDER",
+        help="record the first steps there, for `vendor-layers compare`",
+    )
+    parser.add_argument(
+        "--record-steps", type=int, metavar="N", help=f"how many (default: {DEFAULT_STEPS})"
+    )
+    parser.add_argument(
+        "--record-skip", type=int, metavar="N", help="let N steps pass before recording"
+    )
+    parser.add_argument(
         "--grace",
         type=float,
         default=_GRACE_SECONDS,
@@ -93,6 +108,39 @@ def split_at_script(words: list[str]) -> tuple[list[str], list[str]]:
     return words[: position + 1], words[position + 1 :]
 
 
+def _record_of(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    """The arguments of `record`. Its folder is tried now, before any rank has started."""
+    steps, skip = arguments.record_steps, arguments.record_skip
+    if arguments.record is None:
+        if steps is not None or skip is not None:
+            raise UsageError("--record-steps and --record-skip need --record FOLDER.")
+        return None
+    if not arguments.record:
+        raise UsageError("--record needs the name of a folder.")
+    steps = whole_number("--record-steps", DEFAULT_STEPS if steps is None else steps)
+    skip = whole_number("--record-skip", skip or 0, 0)
+    folders.prepare(folder := Path(arguments.record).expanduser())
+    return {"folder": str(folder.absolute()), "steps": steps, "skip": skip}
+
+
+def _report_record(folder: Path, since: float) -> None:
+    """A rank that was killed has not joined its file with the others."""
+    folders.join(folder)
+    try:
+        record = folders.read(folder)
+    except RecordError as error:
+        text = str(error)
+    else:
+        text = f"recorded {len(record.steps)} step(s) in {folder}."
+        if record.written < since:
+            text = f"nothing was recorded, and {folder} still holds an older record."
+        elif record.ending != FINISHED:
+            text += f" The record is incomplete: {record.ending}."
+        elif not record.steps:
+            text += " The script called no layer in dynamic mode, or took too few steps."
+    show(f"vendor-layers: {text}\n", sys.stderr)
+
+
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.script.is_file():
         remedy = "Give the path of a Python file."
@@ -102,6 +150,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.grace >= 0:
         raise UsageError(f"--grace must be a number of seconds from 0 up, not {arguments.grace}.")
     restarts = whole_number("--restarts", arguments.restarts, 0)
+    record, began = _record_of(arguments), time.time()
     with signals.handled(signals.WARNING, lambda number: None):  # also while no ranks run
         for attempt in range(restarts + 1):
             if attempt:
@@ -114,9 +163,12 @@ def run(arguments: argparse.Namespace) -> int:
                 emulation=emulation_of(arguments.emulate),
                 retrofit=arguments.retrofit,
                 profile=arguments.trace or (_TRACE if arguments.profile else None),
+                record=None if attempt else record,  # a restart may begin at a later step
                 variables={"VENDOR_LAYERS_RESTART": str(attempt)},
                 echo=True,
             )
+            if record and not attempt:
+                _report_record(Path(arguments.record).expanduser(), began)
             if outcome.status:
                 show(f"vendor-layers: {outcome.failure}\n", sys.stderr)
             if not outcome.status or outcome.signal:

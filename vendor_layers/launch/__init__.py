@@ -59,11 +59,15 @@ def started(
     emulation: Emulation | None = None,
     retrofit: bool = False,
     profile: Path | None = None,
+    record: Mapping[str, Any] | None = None,
     variables: Mapping[str, str] | None = None,
     echo: bool = False,
     relay: bool = False,
 ) -> Iterator[Job]:
-    """A running job. No process or file outlives the block."""
+    """A running job. No process or file outlives the block.
+
+    `record` is the arguments of `vendor_layers.record`, as JSON data.
+    """
     from vendor_layers.core.layout import whole_number  # here, so that the starter needs no NumPy
 
     settings.check_names()
@@ -80,6 +84,7 @@ def started(
             "ranks": ranks,
             "devices": devices,
             "retrofit": retrofit,
+            "record": record,
             "front": os.getpid(),
         }
         request["profile"] = profile and str(profile.absolute())

@@ -15,7 +15,7 @@ import sys
 import time
 import traceback
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -79,7 +79,8 @@ def _run_script(folder: Path, rank: str) -> None:
         vendor_layers.retrofit()
     try:
         signals.admit()
-        _run_main(request["profile"], rank)
+        with vendor_layers.record(**request["record"]) if request["record"] else nullcontext():
+            _run_main(request["profile"], rank)
         # These also run at exit, where their errors could no longer be recorded.
         if saves := sys.modules.get("vendor_layers.checkpoint.live.background"):
             saves.finish_earlier()

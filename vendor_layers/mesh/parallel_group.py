@@ -16,11 +16,10 @@ from vendor_layers.paddle_internals.groups import Group, group_of_one
 from vendor_layers.resolver import resolve
 
 
-class ParallelGroup:
-    """`group`, or else the mesh's group along `axis`, or else this process alone."""
+class Membership:
+    """In `group`, or else the mesh's group along `axis`, or else that of this process alone."""
 
     def __init__(self, group: Group | None = None, axis: str = TENSOR) -> None:
-        self.dispatcher = resolve()
         if group is None:
             mesh = current_mesh()
             self.group = mesh.groups.get(axis)
@@ -37,6 +36,14 @@ class ParallelGroup:
                 f"This process has rank {self.rank} in a tensor group of {self.degree}. "
                 "Pass a group that it belongs to."
             )
+
+
+class ParallelGroup(Membership):
+    """A group together with the backend, which it chooses if none has been chosen yet."""
+
+    def __init__(self, group: Group | None = None, axis: str = TENSOR) -> None:
+        self.dispatcher = resolve()
+        super().__init__(group, axis)
 
     @classmethod
     def along(cls, *axes: str) -> ParallelGroup:

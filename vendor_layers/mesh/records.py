@@ -16,7 +16,7 @@ from paddle import Tensor
 from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, EXPERT, PARTS, TENSOR
-from vendor_layers.mesh.parallel_group import ParallelGroup
+from vendor_layers.mesh.parallel_group import Membership
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.parameters import Parameter, pickled_group, reduced
 
@@ -147,7 +147,7 @@ def _splits(tensor: Tensor, group: Group | None, usual_axis: int | None) -> tupl
         return stored
     if not getattr(tensor, "is_distributed", False):
         return ()
-    peers = ParallelGroup(group or (stored[0].group if stored else None))
+    peers = Membership(group or (stored[0].group if stored else None))
     axis = getattr(tensor, "split_axis", usual_axis)
     if axis is None or not -tensor.ndim <= axis < tensor.ndim:
         flat = Layout((int(tensor.size) * peers.degree,), 0)
@@ -155,7 +155,7 @@ def _splits(tensor: Tensor, group: Group | None, usual_axis: int | None) -> tupl
     return (Split(TENSOR, even_shard(tensor, axis, 1, peers), peers.group, TAKEN_AS_EVEN),)
 
 
-def even_shard(tensor: Tensor, axis: int, parts: int, peers: ParallelGroup) -> Shard:
+def even_shard(tensor: Tensor, axis: int, parts: int, peers: Membership) -> Shard:
     shape = list(tensor.shape)
     if not -len(shape) <= axis < len(shape) or shape[axis] % parts:
         raise UsageError(f"Shape {shape} has no axis {axis} that holds {parts} equal part(s).")

@@ -27,6 +27,10 @@ class _Dispatchers:
             self._latest = current_place(), self._by_device[key]
         return self._latest[1]
 
+    def latest(self) -> Dispatcher | None:
+        """The one last used, if any. Asking chooses no device and loads no backend."""
+        return None if self._latest is None else self._latest[1]
+
     def close_communicators(self) -> None:
         for dispatcher in self._by_device.values():
             dispatcher.close_communicators()
@@ -39,6 +43,7 @@ class _Dispatchers:
 
 _all = _Dispatchers()
 resolve, close_communicators, reset = _all.resolve, _all.close_communicators, _all.reset
+latest = _all.latest
 
 
 def _resolve_anew() -> Dispatcher:

@@ -149,8 +149,8 @@ def tensors_of(model: nn.Layer) -> list[LocalTensor]:
         if id(tensor) in found:
             found[id(tensor)].names.append(name)
         else:
-            found[id(tensor)] = _describe(name, tensor, owners.get(id(tensor)))
-    for parameter in _undeclared_fused_parameters(model):
+            found[id(tensor)] = describe(name, tensor, owners.get(id(tensor)))
+    for parameter in undeclared_fused_parameters(model):
         if id(parameter) in found:
             found[id(parameter)].has_unknown_parts = True
     return list(found.values())
@@ -167,7 +167,7 @@ def shared_uses(tensors: Sequence[LocalTensor]) -> dict[str, tuple[Sequence[int]
     return {name: (found, name in trained) for name, found in uses.items() if found}
 
 
-def _undeclared_fused_parameters(model: nn.Layer) -> Iterator[Tensor]:
+def undeclared_fused_parameters(model: nn.Layer) -> Iterator[Tensor]:
     for parent in model.sublayers(include_self=True):
         home = type(parent).__module__
         if _LIBRARY.match(home) and not _GROUPED_BY_HEAD.match(home):
@@ -193,7 +193,7 @@ def _joined(splits: Sequence[Split]) -> Shard:
     return dataclasses.replace(first, further=tuple(further))
 
 
-def _describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> LocalTensor:
+def describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> LocalTensor:
     if tensor.is_dist():
         raise UnsupportedError(
             f"{name} is a distributed tensor of Paddle's auto-parallel mode. Save and load that "
