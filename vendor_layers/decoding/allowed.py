@@ -30,8 +30,10 @@ _MESH_QUERIES = ("_group", "_rank", "_world_size")
 
 
 def is_library(module: Any) -> bool:
-    """Whether a module of this name is Paddle's or ours."""
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+    """Whether a module of this name is Paddle's or ours. Our models are watched as a user's are."""
+    if not isinstance(module, str) or module.startswith("vendor_layers.models."):
+        return False
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def is_pure_builtin(function: Any) -> bool:

@@ -24,7 +24,7 @@ from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.expert import regions
 from vendor_layers.parallel.expert.dispatch import through_experts
-from vendor_layers.parallel.expert.routing import balance_loss, route
+from vendor_layers.parallel.expert.routing import Routes, balance_loss, route
 from vendor_layers.parallel.tensor.functional import local_linear
 from vendor_layers.tensors.dtypes import cast, require_local, widened
 
@@ -189,7 +189,7 @@ class MixtureOfExperts(MeshLayer):
         logits = self.gate(tokens)
         with without_autocast():
             routes = route(logits, self.top_k, self.normalize, self.capacity_factor)
-            loss = balance_loss(routes) if self.training else paddle.zeros([], logits.dtype)
+            loss = self._balance(routes)
         out = through_experts(tokens, routes, self._expert_peers, self.experts)
         if self.shared_expert is not None:
             shared = widened(self.shared_expert(tokens))
@@ -197,6 +197,9 @@ class MixtureOfExperts(MeshLayer):
                 shared = shared * nn.functional.sigmoid(self.shared_expert_gate(tokens))
             out = cast(widened(out) + shared, out.dtype)
         return leave_rows(leave_features(_reshaped(out, whole.shape))), loss
+
+    def _balance(self, routes: Routes) -> Tensor:
+        return balance_loss(routes) if self.training else paddle.zeros([], routes.weights.dtype)
 
     def _check_input(self, x: Tensor) -> None:
         require_floats("MixtureOfExperts", x=x)
