@@ -43,12 +43,12 @@ class ActivationLayout:
         spread = self.config.initializer_range
         return nn.initializer.Normal(0.0, spread) if spread else nn.initializer.Constant(0.0)
 
-    def column(self, sizes: Sequence[int], has_bias: bool, **split: int) -> nn.Layer:
+    def column(self, sizes: Sequence[int], has_bias: bool, **split: Any) -> nn.Layer:
         arguments = self.config.hidden_size, sum(sizes), self.initializer(), has_bias
         kind = layer_class(self.column_class)
         return kind(*arguments, gather_output=False, output_sizes=sizes, **split)
 
-    def row(self, features: int, has_bias: bool, **split: int) -> nn.Layer:
+    def row(self, features: int, has_bias: bool, **split: Any) -> nn.Layer:
         arguments = features, self.config.hidden_size, self.initializer(), has_bias
         return layer_class(self.row_class)(*arguments, input_is_parallel=True, **split)
 
@@ -107,11 +107,11 @@ class GridSplit(ActivationLayout):
         super().__init__(config)
         self.expert_options = {"tp_2d": True}
 
-    def column(self, sizes: Sequence[int], has_bias: bool, **split: int) -> nn.Layer:
+    def column(self, sizes: Sequence[int], has_bias: bool, **split: Any) -> nn.Layer:
         arguments = self.config.hidden_size, sum(sizes), self.initializer(), has_bias
         return ColumnParallelLinear2D(*arguments, output_sizes=sizes, **split)
 
-    def row(self, features: int, has_bias: bool, **split: int) -> nn.Layer:
+    def row(self, features: int, has_bias: bool, **split: Any) -> nn.Layer:
         arguments = features, self.config.hidden_size, self.initializer(), has_bias
         return RowParallelLinear2D(*arguments, **split)
 

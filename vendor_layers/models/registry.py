@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vendor_layers.checkpoint.formats.files import read_json
+from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
 from vendor_layers.models.config import Config
 from vendor_layers.models.rope import ORIGINAL_LENGTH, Rope
@@ -89,9 +90,10 @@ def _config_of(written: Stored) -> Config:
     require(stored, per_layer_config=None, is_causal=True)
     fields = {name: stored[name] for name in _COMMON} | {"model_type": model_type}
     fields["attention_dropout"] = fields["attention_dropout"] or 0.0
-    Config(**fields | {"hidden_act": "silu", "head_dim": 2})  # names a bad size before it is used
+    whole_number("num_hidden_layers", stored["num_hidden_layers"])
     fields.update(declaration(stored))
-    return Config(**fields | {"rope": fields.get("rope") or rope_of(stored)})
+    fields["rope"] = fields.get("rope") or rope_of(stored)
+    return Config(**fields)
 
 
 def require(stored: Stored, **implemented: Any) -> None:
