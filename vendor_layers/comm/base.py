@@ -12,10 +12,11 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.comm import calls, checks, mailboxes
+from vendor_layers.comm.carrying import CarryingLibrary
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import CollectiveError, UsageError
 from vendor_layers.paddle_internals import operators
-from vendor_layers.paddle_internals.groups import REDUCTIONS, Group, Library
+from vendor_layers.paddle_internals.groups import REDUCTIONS, Group
 from vendor_layers.tensors.dtypes import require_local
 from vendor_layers.tensors.views import contiguous, take_rows
 
@@ -94,12 +95,14 @@ class Communicator:
         self.rank: int = group.rank
         self.size: int = group.nranks
         self._process_group = group.process_group
-        self._paddles = Library(self._process_group)
+        self._paddles = CarryingLibrary(self._process_group, self.size, self.rank)
         self.transport: str = self._paddles.name
         self._in_use = threading.RLock()
         self._out_of_order: str | None = None
         # Now and not at first use, so that the others can tell if this rank dies.
         mailboxes.mailbox()
+        if self.size > 2:
+            self._paddles.connect_together()
 
     def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
         """The elementwise "sum", "max" or "min". `overwrite=True` lets it reuse `x`'s memory."""

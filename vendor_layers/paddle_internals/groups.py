@@ -87,6 +87,15 @@ class Library:
                 self._native.get_comm_name(int(paddle.get_device().partition(":")[2] or 0))
             self._may_be_unconnected = False
 
+    def connect_together(self) -> None:
+        """All the ranks call this. It is for a group that `connect` cannot serve, as BKCL's.
+
+        That too connects all its ranks at a first send, and only a collective can do so earlier.
+        NCCL and gloo connect each pair on its own.
+        """
+        if not self._may_be_unconnected and self.name not in ("gloo", "nccl"):
+            self.all_reduce(paddle.zeros([1], "float32"), "sum")
+
     # Gloo has none of the rest.
 
     def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
