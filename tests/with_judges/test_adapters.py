@@ -126,6 +126,8 @@ def test_what_peft_trained_loads_and_goes_back(tmp_path, options, tied, with_tab
         parameter.data += torch.randn_like(parameter) / 8
     tuned.save_pretrained(tmp_path / "theirs", save_embedding_layers=with_tables)
     assert_equal_when_merged(lora.load(tmp_path / "theirs", ours), tuned)
+    trains = any(p.requires_grad for name, p in tuned.named_parameters() if "lora_B" in name)
+    assert {not p.stop_gradient for n, p in ours.named_parameters() if "lora_B" in n} == {trains}
     lora.save(tmp_path / "ours", ours)
     assert_equal_when_merged(ours, peft.PeftModel.from_pretrained(base, tmp_path / "ours"))
 

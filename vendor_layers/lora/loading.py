@@ -214,6 +214,8 @@ class _AdapterLoad:
         parameters = {id(p) for p in self._model.parameters() if encoding_of(p) is None}
         for live in self._trainable:
             live.tensor.stop_gradient = id(live.tensor) not in parameters
+        for place, adapter in [*self._new, *self._present] if self._folder.freezes_up else ():
+            getattr(place.layer, adapter.up).stop_gradient = True
         for live in self._no_heads:
             records.set_mark(live.tensor, records.NOT_A_HEAD, _REPLACED_TABLE)
         for place, adapter in self._present:

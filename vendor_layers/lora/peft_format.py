@@ -75,7 +75,7 @@ class Folder:
     """`others` are the model's own tensors that peft stores too.
 
     `replaced` names those that peft gives a layer as a copy of its own, and `trainable` those
-    that it goes on to train.
+    that it goes on to train. `freezes_up` is for MiCA, which trains only the first factors.
     """
 
     modules: list[Module]
@@ -84,6 +84,7 @@ class Folder:
     trainable: set[str]
     dropout: float
     are_upright: bool
+    freezes_up: bool
 
 
 def read(path: Path) -> Folder:
@@ -122,7 +123,8 @@ def read(path: Path) -> Folder:
     replaced = {name for name in others if any(f".{layer}." in f".{name}" for layer in layers)}
     biases = {name for name in others if name.endswith(".bias") and config.get("bias") != "none"}
     are_upright = bool(config.get("fan_in_fan_out"))
-    return Folder(modules, others, replaced, replaced | biases, dropout, are_upright)
+    is_mica = config.get("init_lora_weights") == "mica"
+    return Folder(modules, others, replaced, replaced | biases, dropout, are_upright, is_mica)
 
 
 def _has_first_copy(name: str, reader: Reader) -> bool:
