@@ -23,6 +23,15 @@ HALF_ROTATION: dict[str, Callable[..., bool]] = {
 EQUAL_WIDTHS: dict[str, Callable[..., bool]] = {
     "values as wide as the keys": lambda query, key, value, *_: value.shape[3] == key.shape[3],
 }
+NO_OVERFLOW = "bfloat16 for a scale above width ** -0.5, which could overflow"
+SAFE_SCALE: dict[str, Callable[..., bool]] = {
+    NO_OVERFLOW: lambda query, key, value, causal, mask, scale: can_rescale(query, scale),
+}
+
+
+def can_rescale(query: Tensor, scale: float) -> bool:
+    """Whether `rescaled` keeps every finite query finite."""
+    return query.dtype != paddle.float16 or abs(scale) * query.shape[3] ** 0.5 <= 1 + 1e-9
 
 
 def rescaled(query: Tensor, scale: float) -> Tensor:

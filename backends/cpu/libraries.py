@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from vendor_layers.backend import Refusal
+from vendor_layers.backend import Refusal, Unsupported
 
 _PADDLE_LIBRARIES = Path(paddle.__file__).parent / "libs"
 _AVX512_BF16 = 0xE7  # oneDNN's dnnl_cpu_isa_avx512_core_bf16; later sets include its bits
@@ -78,7 +78,7 @@ def load_onednn() -> OneDnn | Refusal:
     remedy = "Install Paddle's x86-64 Linux wheel, which ships it."
     found = sorted(_PADDLE_LIBRARIES.glob("libdnnl.so*"))
     if not found:
-        return Refusal("this Paddle has no oneDNN library", remedy)
+        return Unsupported("this Paddle has no oneDNN library", remedy)
     try:
         return OneDnn(ctypes.CDLL(str(found[0])))
     except (OSError, AttributeError) as error:

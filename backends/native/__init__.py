@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import Backend, Device, Refusal
-from vendor_layers.backends.adapters import all_or_none_trained, rescaled
+from vendor_layers.backends.adapters import NO_OVERFLOW, all_or_none_trained, can_rescale, rescaled
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.tensors import cast, dtype_name
@@ -143,6 +143,8 @@ class NativeBackend(Backend):
                 "Paddle's flash attention is used without a mask, for square causal attention, "
                 "and for head widths that are multiples of 8 up to 256"
             )
+        if not can_rescale(query, scale):
+            return Refusal(f"Paddle's flash attention needs {NO_OVERFLOW}")
         if self.device.type == "xpu":
             query, key, value = all_or_none_trained(query, key, value)
         with without_autocast():

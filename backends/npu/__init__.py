@@ -63,7 +63,7 @@ class NpuBackend(TableBackend):
             flash = self.function("flash_attention_npu")
             if isinstance(flash, Refusal):
                 return flash
-            cann = limits._cann_version(self._vendors)  # noqa: SLF001
+            cann = limits.cann_version(self._vendors)
             refusal = fused.refuse_packing(flash, self._chip, cann)
             return refusal or "flash_attention_npu, with is_varlen"
         if operation not in limits.MC2_OPERATORS:
@@ -77,7 +77,10 @@ class NpuBackend(TableBackend):
 
     def notes(self) -> list[str]:
         off = "MC2 is off. Set FLAGS_NPU_MC2=1 to fuse matmuls with their collectives."
-        return [off] * (not self._mc2) + [limits.UNKNOWN_CHIP_NOTE] * (self._chip == limits.UNKNOWN)
+        chip = f"The chip is {self._chip}."
+        if (found := limits.found_chip()) not in (self._chip, limits.UNKNOWN):
+            chip = f"VENDOR_LAYERS_NPU_CHIP says {self._chip}, but the chip is {found}. Unset it."
+        return [chip] + [off] * (not self._mc2)
 
     def mc2_refusal(self) -> Refusal | None:
         """Why the MC2 layer classes cannot serve, if they cannot."""

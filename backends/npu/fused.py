@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers import ops, toolkit
-from vendor_layers.backend import AttentionOptions, Refusal
+from vendor_layers.backend import AttentionOptions, Refusal, Unsupported
 from vendor_layers.backends import adapters
 from vendor_layers.backends.table import Operator, needs_gradient
 from vendor_layers.tensors import Mapping, cast, view
@@ -82,12 +82,12 @@ def _attention(
 def refuse_packing(flash: Vendors, chip: str, cann: str) -> Refusal | None:
     """Why the variable-length form must not be called, although the plain one may."""
     if _argument_count(flash) != _ARGUMENTS_SINCE_2025:
-        return Refusal("this flash_attention_npu has no is_varlen", "Upgrade the plug-in.")
+        return Unsupported("this flash_attention_npu has no is_varlen", "Upgrade the plug-in.")
     if cann.partition(".")[0] in map(str, range(_CANN_WITH_PACKED_GRADIENT)):
         reason = f"the plug-in was built for CANN {cann}, where its gradient ignores documents"
-        return Refusal(reason, "Install a plug-in that was built for CANN 8.")
+        return Unsupported(reason, "Install a plug-in that was built for CANN 8.")
     if chip == "950":
-        return Refusal("not every CANN release lists the variable-length kernel for chip 950")
+        return Unsupported("not every CANN release lists the variable-length kernel for chip 950")
     return None
 
 
@@ -150,6 +150,7 @@ _HEAD_LIMITS: dict[str, Callable[..., bool]] = {
 }
 _ATTENTION_LIMITS: dict[str, Callable[..., bool]] = {
     **adapters.EQUAL_WIDTHS,
+    **adapters.SAFE_SCALE,
     "a boolean mask or none": _has_no_float_mask,
     **_HEAD_LIMITS,
     "a batch of at most 2,000,000": lambda query, *_: query.shape[0] <= 2_000_000,
@@ -169,9 +170,7 @@ _PACKED_LIMITS: dict[str, Callable[..., bool]] = {
     "causal documents of at most 65,536 tokens": _for_documents(
         lambda options: not options.causal or options.documents.longest <= _WINDOW
     ),
-    "bfloat16 for a scale above width ** -0.5, which could overflow": lambda query, k, v, options: (
-        query.dtype != paddle.float16 or abs(options.scale) * query.shape[3] ** 0.5 <= 1 + 1e-9
-    ),
+    adapters.NO_OVERFLOW: lambda query, k, v, options: adapters.can_rescale(query, options.scale),
 }
 OPERATORS = {
     "rms_norm": Operator("rms_norm_npu", _rms_norm, _FLOATS, 2),

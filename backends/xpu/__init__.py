@@ -16,6 +16,7 @@ from paddle import Tensor
 
 from vendor_layers import ops
 from vendor_layers.backend import AttentionOptions, Device, Refusal
+from vendor_layers.backends import adapters
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.backends.xpu import attention, experts, extension
 from vendor_layers.comm import Communicator
@@ -133,6 +134,7 @@ class XpuBackend(NativeBackend):
         has_window = options.window is not None
         kernel = "window" if has_window else "packed_attention"
         fits = options.mask is None and query.shape[1] == key.shape[1]
+        fits &= not has_window or adapters.can_rescale(query, options.scale)
         if not fits or self._refuse_dtype(kernel, query) or attention.refusal(query, value, None):
             # In pieces on the plain kernel, which gives the reason if it cannot take them either.
             return ops.declarations()["packed_attention"].portable(query, key, value, options)

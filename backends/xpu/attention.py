@@ -32,6 +32,9 @@ def plain(
 ) -> Tensor:
     (batch, queries, heads, _), keys, dtype = query.shape, key.shape[1], query.dtype
     is_square = queries == keys  # or the source does not say how causal queries are aligned
+    if not adapters.can_rescale(query, scale):
+        wide = (cast(x, paddle.float32) for x in (query, key, value))
+        return cast(plain(*wide, causal, mask, scale), dtype)  # type: ignore[call-arg]
     if mask is None and (is_square or not causal):
         return _flash(query, key, value, causal, None, scale)
     # The kernel adds a mask of the queries' dtype, and float16 cannot hide a large score.

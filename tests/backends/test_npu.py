@@ -13,7 +13,7 @@ from support import close, draw, fill, reference, share, tensor, variables, whol
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
-from vendor_layers.backends.npu import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear
+from vendor_layers.backends.npu import MC2ColumnSeqParallelLinear, MC2RowSeqParallelLinear, limits
 from vendor_layers.comm import mailboxes
 from vendor_layers.errors import BackendError
 from vendor_layers.mesh.parallel_group import ParallelGroup
@@ -91,11 +91,14 @@ def test_the_inner_dimension_is_judged_in_each_direction():
     assert (made["fused_allgather_mm"], made["fused_mm_reduce_scatter"]) == (0, 2)
 
 
-def test_an_unknown_chip_keeps_to_the_common_limits():
+def test_an_unknown_chip_gets_none_of_the_vendors_operators(monkeypatch):
+    monkeypatch.setattr(limits, "_soc_name", lambda: "Ascend310P3")
     with vendor_calls(FLAGS_NPU_MC2="1") as made:
         with paddle.amp.auto_cast():
             vl.RowParallelLinear(512, 8)(paddle.ones([2, 512]))
-        assert "the chip is unknown" in reasons()
+        x = paddle.ones([1, 2, 1, 128], "float16")
+        vl.ops.rms_norm(vl.ops.attention(x, x, x), x[0, 0, 0])
+        assert "attention: CANN names no chip that we know" in reasons()
         assert "VENDOR_LAYERS_NPU_CHIP" in str(vl.explain())
     assert not made
 

@@ -12,7 +12,8 @@ from support import close, draw, reference, tensor, variables, whole
 import vendor_layers as vl
 from vendor_layers import mpu, ops
 from vendor_layers.backend import Refusal
-from vendor_layers.backends.npu import fused
+from vendor_layers.backends.npu import fused, limits
+from vendor_layers.ops.declaration import TOLERANCES
 from vendor_layers.testing import emulator
 
 pytestmark = pytest.mark.ranks(2, emulate="npu", devices=[2, 3])
@@ -42,6 +43,33 @@ def test_attention_is_right_on_both_sides_of_each_limit(shape, chip, expected):
         out = ops.attention(*[tensor(x, dtype="float16")] * 3, causal=True)
         assert expected in outcome("attention")
     close(out, reference.attention(x, x, x, True, None, None)[0], 3e-3)
+
+
+def test_the_chip_is_found(monkeypatch):
+    with variables(SOC_VERSION="ascend910_9391"):
+        assert limits.chip() == "a2"  # the emulator answers as CANN does
+    with variables(VENDOR_LAYERS_NPU_CHIP="Ascend910_9382"):
+        assert "says a3, but the chip is a2" in str(vl.explain())
+    names = {"Ascend910B4-1": "a2", "Ascend910_9391": "a3", "Ascend950PR_9579": "950"}
+    names |= {"Ascend910B": "910a", "Ascend910ProA": "910a", "Ascend910": "unknown", "": "unknown"}
+    for name, chip in names.items():
+        monkeypatch.setattr(limits, "_soc_name", lambda name=name: name)
+        with variables():
+            assert limits.chip() == chip
+    with variables(SOC_VERSION=" ascend910b1"):
+        assert limits.chip() == "a2"
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("float16", "overflow"), ("bfloat16", "ran")])
+def test_a_large_scale_does_not_overflow_the_query(dtype, expected):
+    query, key, value = draw(3, 1, 8, 1, 128)
+    query[..., 0], key = 6000, key / 1000
+    given = [tensor(x, False).astype(dtype) for x in (query, key, value)]
+    with variables():
+        out = ops.attention(*given, scale=1.0)
+        assert expected in outcome("attention")
+    held = (x.astype("float32").numpy().astype("float64") for x in given)
+    close(out, reference.attention(*held, False, None, 1.0)[0], TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(("keys", "expected"), [(65536, "ran"), (66000, "65,536 tokens")])

@@ -7,7 +7,7 @@ and gradients, and runs whatever a backend lacks or declines on the portable pat
 from vendor_layers.backend.attention_options import AttentionOptions, Documents
 from vendor_layers.backend.contract import FUSED_COLLECTIVES, OPERATIONS, AdamWStep, Backend, Device
 from vendor_layers.backend.recording import Recording
-from vendor_layers.backend.refusal import Refusal
+from vendor_layers.backend.refusal import Refusal, Unsupported
 
 __all__ = [
     "FUSED_COLLECTIVES",
@@ -19,4 +19,5 @@ __all__ = [
     "Documents",
     "Recording",
     "Refusal",
+    "Unsupported",
 ]

@@ -9,3 +9,10 @@ class Refusal:
 
     reason: str
     remedy: str = ""
+
+
+class Unsupported(Refusal):
+    """From `implementation` or `layer`: the chip or the build has no such kernel by design.
+
+    A plain `Refusal` from those says that a library is missing or broken, which fails the kit.
+    """

@@ -24,3 +24,9 @@ def has_only_the_cpu() -> bool:
         return False
     build = runpy.run_path(str(package / "version" / "__init__.py"))
     return build.get("cuda_version") == build.get("xpu_xre_version") == "False"
+
+
+def plugin_libraries() -> list[Path]:
+    """The files that Paddle has tried to load. It sets the variable as it is imported."""
+    root = settings.text("CUSTOM_DEVICE_ROOT")
+    return sorted(Path(root).glob("*.so")) if root else []
