@@ -1,6 +1,6 @@
 """Enflame GCUs, through the `paddle-custom-gcu` plug-in. Tested on the emulator only.
 
-None of its operators has a gradient, so they serve inference, and training is portable.
+It serves inference: its operators have no gradients, and the plug-in's gradient kernels raise.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ from typing import Any, ClassVar
 import paddle
 from paddle import Tensor
 
+from vendor_layers.backend import Refusal
 from vendor_layers.backends import adapters
 from vendor_layers.backends.table import Operator, TableBackend
+from vendor_layers.paddle_internals.operators import kernel_dtypes
 from vendor_layers.tensors import cast
 
 __all__ = ["GcuBackend"]
@@ -99,6 +101,15 @@ class GcuBackend(TableBackend):
             _attention,
             ("float16",),
             0,
-            adapters.EQUAL_WIDTHS | _ONE_MASK,
+            adapters.EQUAL_WIDTHS | adapters.SAFE_SCALE | _ONE_MASK,
         ),
     }
+
+    def training_refusal(self) -> Refusal | None:
+        if kernel_dtypes("matmul_grad", self.device.type):  # a later plug-in, which can
+            return None
+        return Refusal(
+            "its plug-in has no matmul_grad or adamw, and nearly all of its other gradient kernels "
+            'raise "AOT kernel is unimplemented"',
+            "Train on another device, or set VENDOR_LAYERS_DEVICE=cpu. Decoding works here.",
+        )

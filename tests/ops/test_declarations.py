@@ -56,7 +56,11 @@ def test_a_new_file_reaches_dispatch_explain_and_the_kit(tmp_path):
     """In a package that is ours but for that file, with a backend whose gradient is wrong."""
     source, copy = ranks.TESTS.parent / "vendor_layers", tmp_path / "vendor_layers"
     (copy / "ops").mkdir(parents=True)
-    for path in [*source.iterdir(), *(source / "ops").glob("*.py")]:
+    for path in [
+        *source.iterdir(),
+        *(source / "ops").glob("[!_]*"),
+        source / "ops" / "__init__.py",
+    ]:
         if path.name != "ops":
             (copy / path.relative_to(source)).symlink_to(path)
     (copy / "ops" / "cube.py").write_text(CUBE)

@@ -100,6 +100,10 @@ class Backend:
         """Why `matmul` will run in float32 although it is asked for `precision`, if it will."""
         return None
 
+    def training_refusal(self) -> Refusal | None:
+        """Why this device cannot run a backward pass, if it cannot. The core then refuses one."""
+        return None
+
     def notes(self) -> list[str]:
         """Lines for `explain`, such as how to turn a fast path on."""
         return []

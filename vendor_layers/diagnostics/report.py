@@ -135,6 +135,8 @@ def explain() -> Report:
     """
     dispatcher = resolve()
     notes = list(dispatcher.backend.notes())
+    if refusal := dispatcher.training_refusal:
+        notes.append(f"This device cannot train: {refusal.reason}.")
     notes += [f"{name} is set, but nothing reads it." for name in settings.unread_variables()]
     if not loopback.is_one_host():
         notes.append(

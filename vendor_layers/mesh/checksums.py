@@ -12,6 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.storage import host_array
+from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.views import contiguous
 
 _COMPARING = "a comparison of the ranks' tensors"
@@ -51,7 +52,7 @@ def differ_beyond_rounding(x: Tensor, peers: ParallelGroup) -> bool:
     tolerance = max(1e-5, 2 * paddle.finfo(x.dtype).eps) if x.is_floating_point() else 0.0
     mine = _real(x).reshape([-1])
     first = peers.comm.broadcast(mine)
-    is_finite = paddle.isfinite(mine) & paddle.isfinite(first)
+    is_finite = substitutes.is_finite(mine) & substitutes.is_finite(first)
     mine, first = (paddle.where(is_finite, y, paddle.zeros_like(y)) for y in (mine, first))
     is_far = (mine - first).abs().max() > first.abs().max() * tolerance
     return peers.on_any_rank(bool(is_far), _COMPARING)

@@ -23,6 +23,7 @@ from vendor_layers.ops.declaration import (
     graded,
 )
 from vendor_layers.ops.sharding import Strategy
+from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.views import reshape
 
@@ -52,7 +53,7 @@ def _permute_strategies(
 
 
 def _take_rows(tokens: Tensor, sources: Tensor) -> Tensor:
-    return cast(paddle.index_select(widened(tokens), sources), tokens.dtype)
+    return cast(substitutes.select_rows(widened(tokens), sources), tokens.dtype)
 
 
 def _expert_ids(draw: Draw, *shape: int, experts: int = 4) -> np.ndarray:
@@ -166,11 +167,11 @@ def _combine_rows(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor
     count, width = permuted_tokens.shape
     wide = widened(permuted_tokens)
     padded = paddle.concat([wide, paddle.zeros([1, width], wide.dtype)])
-    rows = paddle.index_select(padded, sorted_indices.flatten().clip(max=count))
+    rows = substitutes.select_rows(padded, substitutes.at_most(sorted_indices.flatten(), count))
     if probs is None:
         return cast(rows, permuted_tokens.dtype)
     weights = cast(probs, wide.dtype).reshape([-1, 1])
-    garbage = (weights.detach() == 0) & ~paddle.isfinite(rows.detach())
+    garbage = (weights.detach() == 0) & ~substitutes.is_finite(rows.detach())
     rows = paddle.where(garbage, paddle.zeros_like(rows), rows)
     total = (rows * weights).reshape([*sorted_indices.shape, width]).sum(1)
     return cast(total, permuted_tokens.dtype)

@@ -17,6 +17,7 @@ from vendor_layers.ops.declaration import Operation, Reference
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.operators import sent_to_device
+from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.dtypes import cast, dtype_name, widened
 from vendor_layers.tensors.views import as_matrix
 
@@ -62,11 +63,13 @@ def _decoded(codes: Tensor, scales: Tensor, width: int, starts: Tensor | None) -
         places = paddle.stack([high, wide - 16 * high], -1).astype("int32").flatten()
         levels = paddle.gather(sent_to_device(NF4_LEVELS, scales.dtype, scales.place), places)
         levels = levels.reshape([codes.shape[0], -1])[:, :width]
-        blocks = paddle.arange(width, dtype="int32").unsqueeze(0)
-        blocks = (blocks if starts is None else blocks + starts.unsqueeze(1)) // BLOCK
+        # In floats, which are exact for any real width, since not every device divides integers.
+        blocks = paddle.arange(width, dtype="float32").unsqueeze(0)
+        blocks = blocks if starts is None else blocks + starts.astype("float32").unsqueeze(1)
+        blocks = (blocks * (1 / BLOCK)).floor().astype("int32")
         if starts is None:
             return levels * paddle.index_select(scales, blocks[0], 1)
-        return levels * paddle.take_along_axis(scales, blocks, 1)
+        return levels * substitutes.take_columns(scales, blocks)
 
 
 def _decoded_reference(codes: np.ndarray, scales: Any, width: Any, starts: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vendor_layers.backend import FUSED_COLLECTIVES, OPERATIONS, Backend, Device, Refusal
 from vendor_layers.comm import Communicator, mailboxes
-from vendor_layers.errors import BackendError, UsageError
+from vendor_layers.errors import BackendError, UnsupportedError, UsageError
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.resolver.fallbacks import Fallbacks
 from vendor_layers.resolver.registry import ProbeVerdict
@@ -55,6 +55,7 @@ class Dispatcher:
         self.fallbacks = fallbacks
         self.implementations = _Implementations(backend)
         self.has_matmuls = any(self.implementations[n] for n in ("matmul", *FUSED_COLLECTIVES))
+        self.training_refusal = backend.training_refusal()
         self.calls: Counter[str] = Counter()
         self.communicators: dict[Group, Communicator] = {}
         self.closings = 0
@@ -84,6 +85,12 @@ class Dispatcher:
         """Record that the core keeps a call from the backend, if the backend would have run it."""
         if self.implementations[operation] is not None:
             self.fallbacks.record(operation, refusal)
+
+    def require_training(self) -> None:
+        if refusal := self.training_refusal:
+            raise UnsupportedError(
+                f"This {self.device} cannot train: {refusal.reason}. {refusal.remedy}".strip()
+            )
 
     def communicator(self, group: Group) -> Communicator:
         """The group's collectives. The first call waits for every member."""

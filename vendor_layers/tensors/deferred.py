@@ -36,7 +36,8 @@ class PendingChecks:
         """
         evidence = evidence.astype("int64").reshape([-1])
         if key in self._checks:
-            evidence = paddle.maximum(evidence, self._checks[key][0])
+            earlier = self._checks[key][0]
+            evidence = paddle.where(evidence > earlier, evidence, earlier)  # no maximum on an MLU
         self._checks[key] = evidence, complaint
 
     def failure_flag(self) -> Tensor:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from vendor_layers.errors import UsageError
+from vendor_layers.paddle_internals.operators import kernel_dtypes
 
 HALVES = (paddle.float16, paddle.bfloat16)
 
@@ -15,6 +17,13 @@ HALVES = (paddle.float16, paddle.bfloat16)
 def dtype_name(dtype: Any) -> str:
     """Such as "float32"."""
     return str(dtype).removeprefix("paddle.")
+
+
+@functools.cache
+def lacks_dtype(dtype: str, device: str) -> bool:
+    """Whether an accelerator cannot compute in this 16-bit dtype. On the CPU, we widen it."""
+    is_half = dtype in map(dtype_name, HALVES)
+    return is_half and device != "cpu" and dtype not in kernel_dtypes("matmul", device)
 
 
 def cast(x: Any, dtype: Any) -> Any:

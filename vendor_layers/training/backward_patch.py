@@ -18,6 +18,7 @@ from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import autograd, fused_buffers
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.patching.wrappers import around
+from vendor_layers.resolver import resolve
 from vendor_layers.tensors.function import whole_gradient_check
 from vendor_layers.training.gradient_hooks import HOOKS, hooks_of
 from vendor_layers.training.gradients import squares_of
@@ -27,6 +28,16 @@ from vendor_layers.training.observation import GraphFacts, running
 from vendor_layers.training.replica_check import is_due
 
 Function = Callable[..., Any]
+
+
+def lone_backward_wrapper(backward: Function) -> Function:
+    """One rank has nothing to observe, but its device may be unable to train."""
+
+    def run(*args: Any) -> None:
+        resolve().require_training()
+        backward(*args)
+
+    return run
 
 
 class BackwardObserver:
@@ -48,6 +59,7 @@ class BackwardObserver:
         return functools.partial(self._run, backward)
 
     def _run(self, backward: Function, roots: Sequence[Tensor], *args: Any) -> None:
+        resolve().require_training()
         mesh = current_mesh()
         if mesh.hybrid is None and not mesh.own_groups:
             return backward(roots, *args)

@@ -43,7 +43,12 @@ from vendor_layers.patching.wrappers import around, wrapping
 from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.training import clipping, dropout_patches
 from vendor_layers.training.automatic_sync import complete, sync_of
-from vendor_layers.training.backward_patch import BackwardObserver, buffer_wrapper, wait_for_buffers
+from vendor_layers.training.backward_patch import (
+    BackwardObserver,
+    buffer_wrapper,
+    lone_backward_wrapper,
+    wait_for_buffers,
+)
 from vendor_layers.training.clipping import Spread, other_stages
 from vendor_layers.training.gradient_hooks import existing_hooks, tick
 from vendor_layers.training.gradients import gradient_of
@@ -70,7 +75,7 @@ def _patch_table() -> dict[str, Any]:
     if paddle.get_device() != "cpu":
         table |= COPY_PATCHES
     if paddle.distributed.get_world_size() == 1:
-        return table
+        return table | wrapping({autograd.BACKWARD: lone_backward_wrapper})
     observer = BackwardObserver()
     methods = {
         autograd.NEW_PARAMETER: observer.new_parameter_wrapper,

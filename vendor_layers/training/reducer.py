@@ -14,6 +14,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import optimizers, parameters
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.resolver import resolve
 from vendor_layers.training import optimizer_patches
 from vendor_layers.training.buckets import plan_buckets
 from vendor_layers.training.gradient_sync import GradientSync, records_of
@@ -61,6 +62,7 @@ class GradientReducer:
             raise UsageError(
                 f"GradientReducer takes a paddle.nn.Layer, not {type(model).__name__}."
             )
+        resolve().require_training()
         self.grad_norm: float | None = None
         self._model = weakref.ref(model)
         tied = [tied] if isinstance(tied, Tensor) else tied

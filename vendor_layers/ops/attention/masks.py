@@ -15,6 +15,7 @@ from vendor_layers.ops.attention.segments import on_device
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.storage import memory_span
+from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.dtypes import cast, widened
 
 _HUGE = 1e18  # from here on, a product of two values may overflow float32
@@ -29,7 +30,7 @@ def causal_visibility(queries: Any, keys: Any) -> Tensor:
 
 def window_visibility(queries: Any, keys: Any, window: int) -> Tensor:
     """`[1, 1, queries, keys]`, False for the keys before a query's window."""
-    oldest = paddle.arange(keys - queries, keys).unsqueeze(1) - (window - 1)
+    oldest = substitutes.minus(paddle.arange(keys - queries, keys).unsqueeze(1), window - 1)
     return (paddle.arange(keys) >= oldest).unsqueeze([0, 1])
 
 
@@ -95,7 +96,7 @@ def _as_rows(flags: Tensor) -> Tensor:
 
 def _keep(x: Tensor, flags: Tensor) -> Tensor:
     wide = widened(x)  # not every device has a 16-bit `where`
-    return cast(paddle.where(_as_rows(flags), wide, paddle.zeros_like(wide)), x.dtype)
+    return cast(substitutes.zero_unless(_as_rows(flags), wide), x.dtype)
 
 
 def _count_in_spans(flags: Tensor, spans: np.ndarray) -> Tensor:

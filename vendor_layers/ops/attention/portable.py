@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.ops.attention import masks
+from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.dtypes import cast, widened
 
 
@@ -49,4 +50,6 @@ def written_out(
         weights = paddle.nn.functional.dropout(weights, dropout)
     out = paddle.matmul(weights.reshape([batch, key_heads, -1, keys]), v)
     out = out.reshape([batch, heads, queries, v.shape[3]]).transpose([0, 2, 1, 3])
-    return cast(out, query.dtype), (total.log() + peak).squeeze(-1) if return_lse else None
+    return cast(out, query.dtype), (substitutes.log(total) + peak).squeeze(
+        -1
+    ) if return_lse else None

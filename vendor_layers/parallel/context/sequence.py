@@ -84,6 +84,7 @@ def context_parallel_loss(losses: Tensor, weights: Tensor | None = None) -> Tens
             "Cut the weights with mpu.get_batch_on_this_cp_rank, as the labels are."
         )
     if (peers := ParallelGroup(axis=CONTEXT)).degree > 1:
-        both = collectives.reduce_from(paddle.stack([total, count]), peers.comm)
+        mine = paddle.concat([total.reshape([1]), count.reshape([1])])
+        both = collectives.reduce_from(mine, peers.comm)
         total, count = both[0], both[1].detach()
     return total / (count + (count == 0).astype(count.dtype))

@@ -14,6 +14,7 @@ from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, TENSOR, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.propagation import declared
 from vendor_layers.ops.arguments import zeros_from
+from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.dtypes import cast
 from vendor_layers.tensors.placement import FEATURES, WHOLE
 
@@ -43,7 +44,7 @@ def route(logits: Tensor, top_k: int, normalize: bool, capacity_factor: float | 
         return Routes(ids, zeros_from([0, top_k], logits), none, none, zeros_from([count], logits))
     probabilities = functional.softmax(logits)
     experts = paddle.topk(logits.detach(), top_k)[1]  # Ascend has no gradient for it
-    weights = paddle.take_along_axis(probabilities, experts, 1, broadcast=False)
+    weights = substitutes.take_columns(probabilities, experts)
     if normalize:
         weights = weights / weights.sum(axis=1, keepdim=True)
     choices = functional.one_hot(experts.flatten(), count).astype("int64")

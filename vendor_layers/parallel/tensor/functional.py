@@ -23,11 +23,12 @@ from vendor_layers.mesh.records import (
     says_how_it_is_split,
     shard_of,
 )
+from vendor_layers.paddle_internals.amp import autocast_dtype
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import linear, regions
 from vendor_layers.parallel.tensor.binding import Binding, Product
-from vendor_layers.parallel.tensor.matmuls import Matmuls
+from vendor_layers.parallel.tensor.matmuls import Matmuls, require_dtype
 from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.resolver.dispatcher import Dispatcher
 from vendor_layers.tensors.dtypes import require_local
@@ -66,6 +67,7 @@ def bind_local(
         and 0 not in x.shape
         and encoding_of(weight) is None
     ):
+        require_dtype(dispatcher, autocast_dtype() or x.dtype)
         return paddles
     matmuls = Matmuls(dispatcher, None, 0 not in x.shape and 0 not in weight.shape, fuse_bias)
     return linear.LocalLinear(matmuls, x, weight, transposed=transposed)

@@ -20,7 +20,7 @@ from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import regions
 from vendor_layers.parallel.tensor.functional import vocabulary_split
 from vendor_layers.parallel.tensor.loss import cross_entropy
-from vendor_layers.parallel.tensor.matmuls import Matmuls
+from vendor_layers.parallel.tensor.matmuls import Matmuls, require_dtype
 from vendor_layers.parallel.tensor.quantized_weight import QuantizedMatmuls, encoding_of
 from vendor_layers.tensors.dtypes import cast, require_local, widened
 from vendor_layers.tensors.function import Function, Saved
@@ -54,6 +54,7 @@ class _HeadLoss(Function):
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         *operands, shares = inputs
         self.is_early = shares is not None and operands[0].dtype != paddle.float16
+        self.is_early &= self.matmuls.dispatcher.training_refusal is None  # it can still evaluate
         is_early = self.is_early and any(self.needs)
         losses, grads = self._sweep(operands, shares if is_early else None)
         self.dtypes = [None if x is None else x.dtype for x in operands[:3]]
@@ -179,6 +180,7 @@ def linear_cross_entropy(
         x = widened(x)
     elif x.dtype != paddle.float64:
         x = cast(x, autocast_dtype() or x.dtype)
+        require_dtype(peers.dispatcher, x.dtype)
     if encoding is None:
         weight = cast(weight, x.dtype)
     else:

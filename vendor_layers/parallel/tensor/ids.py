@@ -35,11 +35,13 @@ def check_ids(
         return None
     ids = ids.detach().astype("int64")
     is_wrong = (ids < 0) | (ids >= count)
-    flags = (is_wrong if ignored is None else is_wrong & (ids != ignored)).astype("int64")
+    is_wrong = is_wrong if ignored is None else is_wrong & (ids != ignored)
+    flags = is_wrong.astype("int64")
     wrong = ids * flags
-    evidence = paddle.stack([flags.max(), wrong.max(), -wrong.min()])
+    # An MLU has no minimum or negation of int64.
+    evidence = paddle.stack([flags.max(), wrong.max(), (paddle.zeros_like(wrong) - wrong).max()])
     pending_checks.add(
         (what, count), evidence, lambda found: complaint(max(found[1], 0) or -found[2])
     )
-    is_right = (1 - flags).astype("float32")
+    is_right = (~is_wrong).astype("float32")
     return paddle.zeros_like(is_right) / is_right

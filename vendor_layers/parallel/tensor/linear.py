@@ -18,7 +18,7 @@ from vendor_layers.ops.arguments import require_floats
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import autocast_dtype
 from vendor_layers.paddle_internals.autograd import keep_gradient
-from vendor_layers.parallel.tensor.matmuls import Matmuls
+from vendor_layers.parallel.tensor.matmuls import Matmuls, require_dtype
 from vendor_layers.parallel.tensor.quantized_weight import QuantizedMatmuls, encoding_of
 from vendor_layers.resolver import origins
 from vendor_layers.tensors.dtypes import cast, dtype_name, require_local
@@ -87,6 +87,8 @@ class LocalLinear(Function):
         """What the input, weight and bias are cast to, and then the output. None is no cast."""
         on_host, wide = self.matmuls.dispatcher.device == "cpu", paddle.float32
         amp_dtype = None if on_host else autocast_dtype()
+        if not on_host:
+            require_dtype(self.matmuls.dispatcher, amp_dtype or x.dtype)
         if self.encoding is not None:
             require_floats("A linear layer", x=x)
             if not weight.stop_gradient:

@@ -13,6 +13,7 @@ from vendor_layers.mesh.records import USED_AS_HEAD
 from vendor_layers.ops.arguments import zeros_from
 from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.resolver import resolve
+from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.views import as_matrix
@@ -65,9 +66,9 @@ def own_rows(table: Tensor, ids: Tensor, span: Range, padding: int | None = None
             return rows_of(table, ids)
         # Nothing to look up, but the table stays in the graph, as on the other ranks.
         return zeros_from([*ids.shape, table.shape[1]], table)
-    local = ids - start
+    local = substitutes.minus(ids, start)
     mine = (local >= 0) & (local < stop - start)
     mine = mine if padding is None else mine & (ids != padding)
     vectors = rows_of(table, local * mine.astype(local.dtype))
     wide = widened(vectors)  # not every device has a 16-bit `where`
-    return cast(paddle.where(mine.unsqueeze(-1), wide, paddle.zeros_like(wide)), vectors.dtype)
+    return cast(substitutes.zero_unless(mine.unsqueeze(-1), wide), vectors.dtype)

@@ -19,6 +19,7 @@ from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.resolver.dispatcher import Dispatcher
+from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.tensors.dtypes import cast, require_local
 from vendor_layers.tensors.placement import FEATURES, WHOLE
@@ -38,7 +39,7 @@ def _logsumexp(x: Tensor, axis: int) -> Tensor:
     peak = x.detach().max(axis=axis, keepdim=True)
     total = (x - _zero_if_masked(peak)).exp().sum(axis=axis, keepdim=True)
     total = total + (peak == -math.inf).astype(x.dtype)
-    return (total.log() + peak).squeeze(axis)
+    return (substitutes.log(total) + peak).squeeze(axis)
 
 
 def backends_terms(dispatcher: Dispatcher, logits: Tensor, target: Tensor) -> Tensor | None:
@@ -60,18 +61,19 @@ def _terms(peers: ParallelGroup, logits: Tensor, target: Tensor, counted: Tensor
     Added together in float32, a large peak would swallow the rest.
     """
     if logits.shape[1] == 0:
-        nothing = logits.sum(axis=1)  # stays in the graph, so that backward runs on this rank too
-        return paddle.stack([nothing - math.inf, nothing, nothing, nothing - math.inf], axis=1)
+        nothing = logits.sum(1, keepdim=True)  # in the graph, so that backward runs here too
+        return paddle.concat([nothing - math.inf, nothing, nothing, nothing - math.inf], axis=1)
     if (terms := backends_terms(peers.dispatcher, logits, target)) is not None:
         return terms
     # Or a NaN in an ignored row would reach the gradient, as zero times NaN.
-    logits = paddle.where(counted, logits, paddle.zeros([], logits.dtype))
+    logits = substitutes.zero_unless(counted, logits)
     peak = logits.detach().max(axis=1, keepdim=True)
     logits = logits - _zero_if_masked(peak)
-    picked = paddle.take_along_axis(logits, target.clip(min=0).unsqueeze(1), 1).squeeze(1)
-    picked = paddle.where(target >= 0, picked, paddle.zeros_like(picked))
-    terms = paddle.stack([_logsumexp(logits, 1), picked, logits.sum(axis=1)], axis=1)
-    return paddle.concat([terms, cast(peak, terms.dtype)], axis=1)
+    is_here = (target >= 0).unsqueeze(1)
+    picked = substitutes.take_columns(logits, substitutes.zero_unless(is_here, target.unsqueeze(1)))
+    total, sums = _logsumexp(logits, 1).unsqueeze(1), logits.sum(axis=1, keepdim=True)
+    terms = total, substitutes.zero_unless(is_here, picked), sums, peak
+    return paddle.concat([cast(term, total.dtype) for term in terms], axis=1)
 
 
 def _combined(terms: Tensor, target: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
@@ -178,11 +180,11 @@ def cross_entropy(
             if (loss := _backends_loss(peers, matrix, target, ignore_index, widths)) is not None:
                 return (loss if spoiler is None else loss + spoiler.reshape([-1])).reshape(leading)
     counted = (target != ignore_index).unsqueeze(1)
-    local = target - sum(widths[: peers.rank])
+    local = substitutes.minus(target, sum(widths[: peers.rank]))
     local = paddle.where((local >= 0) & (local < width), local, paddle.full_like(local, -1))
     matrix = as_matrix(logits) if width else logits.flatten(0, -2)
     terms = _terms(peers, matrix, local, counted)
-    terms = paddle.where(counted, terms, paddle.zeros_like(terms))
+    terms = substitutes.zero_unless(counted, terms)
     if peers.degree == 1:
         total, expected, sums = (terms[:, n] for n in range(3))
     else:

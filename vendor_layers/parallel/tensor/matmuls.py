@@ -12,8 +12,10 @@ from vendor_layers.backend import Refusal
 from vendor_layers.comm import Communicator
 from vendor_layers.comm.base import Pending
 from vendor_layers.core.precision import current_precision
+from vendor_layers.errors import UnsupportedError
 from vendor_layers.paddle_internals import operators
 from vendor_layers.resolver.dispatcher import Dispatcher
+from vendor_layers.tensors.dtypes import dtype_name, lacks_dtype
 
 _FEW_ROWS = 4  # for which rounding a weight would take longer than the product
 _UNEVEN = Refusal(
@@ -24,10 +26,27 @@ _NO_BFLOAT16 = Refusal(
     "Paddle has no bfloat16 matmul on the CPU, so it runs in float32",
     "Use the cpu backend, on a processor with bfloat16 instructions.",
 )
+_NOT_ON_THE_DEVICE = Refusal(
+    "this device has no bfloat16 matmul, so it runs in float32", "Use auto_cast in float16."
+)
 _NO_EPILOGUE = Refusal(
     "this device has no fused matmul and bias, so the bias is added separately",
     "Leave fuse_matmul_bias off here.",
 )
+
+
+def _lacks(dispatcher: Dispatcher, dtype: str) -> bool:
+    return lacks_dtype(dtype, dispatcher.device) and "matmul" not in dispatcher.kernels
+
+
+def require_dtype(dispatcher: Dispatcher, dtype: object) -> None:
+    """Paddle would copy every operand to the host, or raise at a later operator."""
+    if _lacks(dispatcher, name := dtype_name(dtype)):
+        other = "float32" if _lacks(dispatcher, "float16") else "float16 or float32"
+        raise UnsupportedError(
+            f"This {dispatcher.device} cannot compute in {name}: Paddle has no such matmul for it. "
+            f"Use {other}, for the weights and in auto_cast."
+        )
 
 
 def _place_of(x: Tensor) -> tuple[int, ...]:
@@ -61,6 +80,7 @@ class Matmuls:
         self.rows = [n * rows_per_step for n in lengths] if self.needs_matrices else lengths
         if self.precision != "float32" and (
             refusal := dispatcher.backend.precision_refusal(self.precision)
+            or (_lacks(dispatcher, self.precision) and _NOT_ON_THE_DEVICE)
         ):
             dispatcher.fallbacks.record("matmul_precision", refusal)
             self.precision = "float32"
