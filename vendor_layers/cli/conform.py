@@ -12,9 +12,10 @@ from vendor_layers.cli.run import add_launch_arguments, ranks_of
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.testing.kit import matrix
-from vendor_layers.testing.kit.cases import QUICK, THOROUGH, USUAL, Case, all_cases
+from vendor_layers.testing.kit.cases import QUICK, THOROUGH, USUAL
 from vendor_layers.testing.kit.junit import write_junit
-from vendor_layers.testing.kit.session import FAILED, SKIPPED, Session, Setup
+from vendor_layers.testing.kit.session import Session, Setup
+from vendor_layers.testing.kit.verdicts import FELL_BACK, PASSED
 
 HELP = "Check a backend's layers, collectives and operations against a float64 reference."
 
@@ -53,14 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
-def _select(pattern: str) -> list[Case]:
+def _pattern(text: str) -> re.Pattern[str]:
     try:
-        cases = [case for case in all_cases() if re.search(pattern, str(case))]
+        return re.compile(text)
     except re.error as error:
-        raise UsageError(f"--only {pattern!r} is not a regular expression: {error}.") from error
-    if not cases:
-        raise UsageError(f"No case matches {pattern!r}. Their names read like {all_cases()[0]}.")
-    return cases
+        raise UsageError(f"--only {text!r} is not a regular expression: {error}.") from error
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -72,7 +70,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--timeout must be a positive number of seconds.")
     if arguments.junit_xml is not None and arguments.junit_xml.is_dir():
         raise UsageError(f"{arguments.junit_xml} is a folder. Give --junit-xml a file name.")
-    cases = _select(arguments.only)
     session = Session(
         Setup(
             ranks,
@@ -85,9 +82,10 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.effort or USUAL,
         )
     )
-    session.run(cases)
+    session.run(_pattern(arguments.only))
     data = matrix.to_dict(session)
     print(json.dumps(data, indent=2) if arguments.json else matrix.render(data))
     if arguments.junit_xml is not None:
         write_junit(session, arguments.junit_xml)
-    return 0 if not data["counts"][FAILED] and data["counts"][SKIPPED] < len(cases) else 1
+    ran = data["counts"][PASSED] + data["counts"][FELL_BACK]
+    return 0 if ran and not data["causes"] and not session.was_interrupted else 1

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import paddle
 import plugins
 import pytest
 import ranks
@@ -17,7 +18,8 @@ from vendor_layers.cli import main
 from vendor_layers.testing.kit import matrix
 from vendor_layers.testing.kit.cases import all_cases
 from vendor_layers.testing.kit.junit import write_junit
-from vendor_layers.testing.kit.session import FAILED, PASSED, SKIPPED, CaseVerdict, Session, Setup
+from vendor_layers.testing.kit.session import Session, Setup
+from vendor_layers.testing.kit.verdicts import FAILED, PASSED, SKIPPED, CaseVerdict
 
 MC2 = {"FLAGS_NPU_MC2": "1", "VENDOR_LAYERS_NPU_CHIP": "a2"}
 FUSED = {"all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"}
@@ -30,6 +32,7 @@ def conform(arguments, **variables):
         command, env=os.environ | variables, capture_output=True, text=True, timeout=500
     )
     assert done.stdout, done.stderr
+    assert "conform: starting" in done.stderr and " cases, " in done.stderr
     return done.returncode, json.loads(done.stdout)
 
 
@@ -149,7 +152,7 @@ def test_the_report_of_a_broken_backend(tmp_path):
     """The ranks hang in one case, and new ones go on."""
     plugins.register(tmp_path, broken="broken_backends:Unsound")
     path = path_with(tmp_path, Path(__file__).parent)
-    only = "^(matmul-sizes_of_inner|matmul_all_reduce-plain|gelu-plain)-float32"
+    only = "^(matmul_all_reduce-plain|gelu-plain|matmul-sizes_of_inner)-float32"
     status, report = conform(
         f"--backend broken --only {only} --timeout 10 --seed 3", PYTHONPATH=path
     )
@@ -166,6 +169,68 @@ def test_the_report_of_a_broken_backend(tmp_path):
     assert "gelu: the backend refused every call" in gaps
     assert "swiglu: it is unavailable: the library is too old. Upgrade it." in gaps
     assert "Notes:\n  It is unsound." in text
+    assert [(cause["kind"], cause["name"]) for cause in report["causes"]] == [
+        ("not loaded", "swiglu"),  # and not layer_norm, which the chip lacks by design
+        ("wrong result", "matmul"),
+        ("hung", "matmul_all_reduce"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "reason"),
+    [
+        ("broken_backends:WithoutLibrary", "gelu", "libchip.so: cannot open"),
+        ("no_such_module:Chip", "The backend chip", "No module named"),
+    ],
+)
+def test_a_library_that_does_not_load_fails_the_kit(tmp_path, target, name, reason):
+    path = path_with(plugins.register(tmp_path, chip=target), Path(__file__).parent)
+    arguments = f"--ranks 1 --only ^gelu-plain-float32 --junit-xml {tmp_path}/kit.xml"
+    status, report = conform(arguments, PYTHONPATH=path)
+    (cause,) = report["causes"]
+    assert (status, report["counts"]["failed"], cause["name"]) == (1, 0, name)
+    assert reason in cause["message"]
+    assert reason in ElementTree.parse(tmp_path / "kit.xml").find("*/*/failure").text
+
+
+@pytest.fixture
+def young(tmp_path):
+    """The variables that load a real plug-in of three kernels."""
+    folder, paddles = tmp_path, Path(paddle.__file__).parent
+    command = ["c++", "-std=c++17", "-w", "-shared", "-fPIC", f"-I{paddles}/include"]
+    command += ["-DPADDLE_WITH_CUSTOM_DEVICE", "-DPADDLE_WITH_CUSTOM_KERNEL"]
+    command += [Path(__file__).with_name("young_plugin.cc"), "-o", folder / "libyoung.so"]
+    subprocess.run([*command, "-Wl,--no-as-needed", paddles / "base/libpaddle.so"], check=True)
+    return {"CUSTOM_DEVICE_ROOT": str(folder), "FLAGS_use_stride_kernel": "0"}
+
+
+def test_a_young_plugin_gets_its_list_of_work(young):
+    only = "^(Linear-(plain|four_axes|no_bias)|(ParallelCrossEntropy|swiglu|rms_norm)-plain)-"
+    status, report = conform(f"--ranks 1 --quick --only {only}", **young)
+    assert (status, report["device"]) == (1, "young")
+    assert [(c["kind"], c["name"], len(c["cases"])) for c in report["causes"]] == [
+        ("kernel raised", "matmul", 2),
+        ("crashed", "log", 1),
+        ("wrong result", "rsqrt in float32", 1),
+    ]
+    assert report["counts"] == {
+        "passed": 0,
+        "fell back": 2,
+        "failed": 4,
+        "unsupported": 12,
+        "skipped": 6,
+    }
+    assert {"name": "sigmoid_grad", "dtype": "float32", "cases": 1} in report["on_host"]
+    text = matrix.render(report)
+    assert text.split("\n\n")[2].startswith("1. The kernel matmul raised in float32.")
+    assert "only two axes so far" in text and "SIGABRT. young: this kernel is not written" in text
+    assert text.count("bfloat16") == 1
+
+
+def test_a_plugin_that_is_not_found_does_not_pass_on_the_cpu(tmp_path):
+    status, report = conform("--ranks 1 --only ^gelu-plain-f", CUSTOM_DEVICE_ROOT=str(tmp_path))
+    assert (status, report["device"], report["counts"]["failed"]) == (1, "cpu", 0)
+    assert "no library, but Paddle found no device" in report["causes"][0]["message"]
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import paddle
 import plugins
 import pytest
 from honest_backend import Honest
 from planted import FAULTS
 from support import variables
 
-from vendor_layers import mpu
+from vendor_layers import Backend, mpu
 from vendor_layers.comm import mailboxes
-from vendor_layers.testing.kit import cases, session, worker
+from vendor_layers.testing.kit import cases, verdicts, worker
 
 pytestmark = pytest.mark.ranks(2)
 OnTrial = None
@@ -36,8 +37,8 @@ def failures(pattern):
     assert chosen
     for case in chosen:
         results = mailboxes.exchange(group, "a verdict", worker.run_case(case, cases.USUAL))
-        verdict = session.merge(results, [0, 0])
-        if verdict.status == session.FAILED:
+        verdict = verdicts.merge(results, [0, 0])
+        if verdict.status == verdicts.FAILED:
             yield case, verdict
 
 
@@ -75,3 +76,15 @@ def test_honest_rounding_is_no_fault(monkeypatch):
     with installed(Honest, monkeypatch):
         found = list(failures("^(rms_norm|attention)-(?!huge).*-(float32|bfloat16)$"))
     assert not [(str(case), verdict.reasons, verdict.call) for case, verdict in found]
+
+
+@pytest.mark.parametrize(("error", "found"), [(0, []), (2e-4, ["matmul-plain-float32"])])
+@pytest.mark.ranks(2, emulate="xpu", devices=[2, 3], env={"XPU_BLACK_LIST": "cos"})
+def test_tf32_is_no_fault_on_an_xpu_and_hides_none(error, found, monkeypatch):
+    class Card(Backend):
+        def matmul(self, a, b, transpose_a, transpose_b, bias, precision):
+            out = paddle.matmul(a, b, transpose_a, transpose_b) * (1 + error)
+            return out if bias is None else out + bias
+
+    with installed(Card, monkeypatch):
+        assert [str(case) for case, _ in failures("^(matmul|attention)-plain-float32")] == found

@@ -58,6 +58,12 @@ def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
     return exact(stored(values, dtype))
 
 
+def rounded_to_tf32(values: np.ndarray) -> np.ndarray:
+    """It has the digits of float16, and the range of float32."""
+    fractions, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(rounded(fractions, "float16"), exponents))
+
+
 @functools.cache
 def _pool(dtype: str) -> np.ndarray:
     """Drawing afresh for each call would take longer than the kernels do."""

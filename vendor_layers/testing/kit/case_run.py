@@ -20,8 +20,11 @@ from vendor_layers.resolver import resolve
 from vendor_layers.resolver.dispatcher import NO_ANSWER
 from vendor_layers.tensors.dtypes import dtype_name
 from vendor_layers.testing.kit import measure
-from vendor_layers.testing.kit.arrays import drawing, to_array
+from vendor_layers.testing.kit.arrays import drawing, rounded_to_tf32, to_array
 from vendor_layers.testing.kit.cases import QUICK, THOROUGH, Case
+from vendor_layers.testing.kit.causes import Cause, cause_of, summary
+from vendor_layers.testing.kit.kernel_log import KernelLog, Trace
+from vendor_layers.testing.kit.precision import rounds_products
 from vendor_layers.testing.kit.views import DENSE, Placed
 
 
@@ -32,10 +35,6 @@ class NotApplicable(Exception):
 class Finding(NamedTuple):
     call: str
     problems: list[str]
-
-
-def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()[-600:]}"
 
 
 def wrong_kind(actual: object, dtype: str, shape: Sequence[int]) -> str | None:
@@ -52,15 +51,21 @@ class CaseRun:
         running: What describes the call under way.
         call: The call in which `problems` were found.
         own_layers: The backend's own layer classes that have been built.
+        cause: That of the first exception.
+        in_tf32: Whether the device may round the operands of float32 products in this run.
     """
 
-    def __init__(self, case: Case, effort: str, seed: int) -> None:
+    def __init__(
+        self, case: Case, effort: str, seed: int, log: KernelLog | None, in_tf32: bool = False
+    ) -> None:
+        self._log, self.in_tf32 = log, in_tf32
+        self.cause: Cause | None = None
         self.subject, self.variant, self.dtype = case
-        self.quick, self.thorough = effort == QUICK, effort == THOROUGH
+        self.quick, self.thorough = effort == QUICK or in_tf32, effort == THOROUGH
         self.dispatcher = resolve()
         self.degree = mpu.get_tensor_model_parallel_world_size()
         self.rank = mpu.get_tensor_model_parallel_rank()
-        self.tolerance = TOLERANCES.get(self.dtype, 0.0)
+        self.tolerance = TOLERANCES.get("float16" if in_tf32 else self.dtype, 0.0)
         self.worst = 0.0
         self.problems: list[str] = []
         self.running: object = None
@@ -92,7 +97,10 @@ class CaseRun:
         return drawing([*self._seed[:2], 2], self.dtype)
 
     def values(self, *shape: int, scale: float = 1.0) -> np.ndarray:
-        return self.drawing()(*shape, scale=scale)
+        values = self.drawing()(*shape, scale=scale)
+        if self.dtype == "float32" and rounds_products(self.dispatcher.device):
+            return rounded_to_tf32(values)  # a vendor's own layer may not heed Paddle's variables
+        return values
 
     def choose(self, *options: Any) -> Any:
         return self._chance.choice(options)
@@ -145,6 +153,12 @@ class CaseRun:
         earlier = self.digests.get(what, "").encode()
         self.digests[what] = hashlib.sha256(earlier + held.tobytes()).hexdigest()[:16]
 
+    def note_exception(self, error: Exception) -> str:
+        """The problem to report."""
+        if self.cause is None:
+            self.cause = cause_of(error, self.subject, self._log.read() if self._log else Trace())
+        return summary(error)
+
     def note_error(self, error: float) -> None:
         self.worst = max(self.worst, error)
 
@@ -179,13 +193,14 @@ class CaseRun:
         explained = {subject for subject, refusal in fallbacks if refusal != NO_ANSWER}
         if not all(placed.is_intact() for placed in self._inputs):
             self._complain("an input has been overwritten")
-        for operation in self.expected:
+        for operation in self.expected if self.cause is None else ():
             if self.is_claimed(operation) and not ran[operation] and operation not in explained:
                 self.problems.append(
                     f"the backend claims {operation}, but it neither ran nor gave a reason"
                 )
         return {
             "problems": self.problems,
+            "cause": self.cause,
             "error": self.worst,
             "digests": self.digests,
             "call": self.call,

@@ -144,6 +144,7 @@ def _check_grid(case_run: CaseRun) -> None:
 
 
 def _check_pipeline(case_run: CaseRun) -> None:
+    case_run.dispatcher.require_training()  # or only the last stage would learn of it
     count = _size(case_run, 1)
     x, grad = (case_run.values(2 * _MICRO_BATCHES, 16) for _ in range(2))
     weights = {f"{n}.weight": case_run.values(16, 16, scale=0.25) for n in range(count)}

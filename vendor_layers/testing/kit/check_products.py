@@ -115,6 +115,7 @@ class _Product:
         results = sum(np.abs(a @ b) for a, b in pairs)
         terms = sum(_root_of_squares(a, b) for a, b in pairs)
         summing = measure.summing_tolerance(dtype, pairs[0][0].shape[1])
+        summing = self.case_run.tolerance if self.case_run.in_tf32 else summing
         # Paddle's own bfloat16 matmul rounds its result, so a backend's may.
         step = FORMATS["bfloat16" if arguments.get("precision") == "bfloat16" else dtype].step
         addends_step = FORMATS["float32"].step if self.case_run.variant == "float32_total" else step

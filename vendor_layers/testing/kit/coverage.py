@@ -6,13 +6,14 @@ from collections import Counter
 from typing import Any
 
 from vendor_layers.core.text_table import aligned
-from vendor_layers.testing.kit.cases import DTYPES, QUICK, RANDOM, all_cases
-from vendor_layers.testing.kit.session import SKIPPED, Session
+from vendor_layers.testing.kit.cases import DTYPES, QUICK, RANDOM
+from vendor_layers.testing.kit.session import Session
+from vendor_layers.testing.kit.verdicts import SKIPPED
 
 
 def to_dict(session: Session) -> dict[str, Any]:
     covered, gaps = {}, []
-    everything = all_cases()
+    everything = session.all_cases
     swept = {case.subject for case in everything if case.variant == RANDOM}
     for name in session.report["claims"]:
         calls, sizes = Counter[str](), Counter[str]()

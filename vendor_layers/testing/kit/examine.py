@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from vendor_layers.testing.kit import sweeps
 from vendor_layers.testing.kit.arrays import drawing
 from vendor_layers.testing.kit.call import INCOMING, Call
 from vendor_layers.testing.kit.call_variants import CALL_VARIANTS
-from vendor_layers.testing.kit.case_run import CaseRun, Finding, NotApplicable, summary
+from vendor_layers.testing.kit.case_run import CaseRun, Finding, NotApplicable
 from vendor_layers.testing.kit.cases import HUGE, RANDOM, SWEEP
 from vendor_layers.testing.kit.expectation import Expectation
 from vendor_layers.testing.kit.subject import Subject
@@ -48,8 +47,7 @@ def _first_finding(
     try:
         return next(filter(None, (call.finding for call in make_calls())), None)
     except Exception as error:  # a backend under test can raise anything
-        traceback.print_exc()
-        return Finding(str(case_run.running), [summary(error)])
+        return Finding(str(case_run.running), [case_run.note_exception(error)])
 
 
 def _examine_variant(case_run: CaseRun, subject: Subject) -> None:

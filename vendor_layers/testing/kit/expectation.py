@@ -52,7 +52,11 @@ class Expectation:
             sample = changed(sample, [name], partial(rounded, dtype=self.dtypes[name]))
         self.sample = sample
         self.arrays = arrays_of(sample, case_run.rank)
-        trainable = self.floats if subject.differentiable else []
+        trainable = (
+            self.floats
+            if subject.differentiable and not case_run.dispatcher.training_refusal
+            else []
+        )
         self.trainable = [name for name in trainable if name not in sample.constant]
         self._allowed: dict[Key, Any] = {}
 
@@ -101,7 +105,7 @@ class Expectation:
         terms = max((max(x.shape[-1], x.size // x.shape[-1]) for x in filled), default=1)
         dtype = self.case_run.dtype
         growth = measure.summing_tolerance(dtype, terms) - measure.summing_tolerance(dtype, 1)
-        return self.subject.tolerances[dtype] + growth
+        return self.subject.tolerances["float16" if self.case_run.in_tf32 else dtype] + growth
 
     @cached_property
     def _allowances(self) -> tuple[Any, ...]:

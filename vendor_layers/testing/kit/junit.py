@@ -8,7 +8,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from vendor_layers.errors import UsageError
-from vendor_layers.testing.kit.session import FAILED, SKIPPED, Session
+from vendor_layers.testing.kit import work_list
+from vendor_layers.testing.kit.session import Session
+from vendor_layers.testing.kit.verdicts import FAILED, SKIPPED, UNSUPPORTED
 
 # XML has no way to write these, and a backend's error may hold any, as a colour code does.
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -26,15 +28,22 @@ def _legible(value: object) -> str:
 def write_junit(session: Session, file: Path) -> None:
     root = ElementTree.Element("testsuites")
     counts = Counter(verdict.status for verdict in session.verdicts.values())
-    totals = {"tests": counts.total(), "failures": counts[FAILED], "skipped": counts[SKIPPED]}
+    caseless = [cause for cause in work_list.to_dict(session)["causes"] if not cause["cases"]]
+    counts[FAILED] += len(caseless)
+    skipped = counts[SKIPPED] + counts[UNSUPPORTED]
+    totals = {"tests": counts.total(), "failures": counts[FAILED], "skipped": skipped}
     suite = _add(root, "testsuite", name="vendor-layers conform", errors=0, **totals)
+    for cause in caseless:
+        name = f"test_conforms[{cause['kind']} {cause['name']}".rstrip() + "]"
+        test = _add(suite, "testcase", classname="suite", name=name)
+        _add(test, "failure", message=work_list.heading(cause)).text = _legible(cause["message"])
     for case, verdict in session.verdicts.items():
         test = _add(suite, "testcase", classname="suite", name=f"test_conforms[{case}]")
         properties = _add(test, "properties")
         facts = [("status", verdict.status), ("emulated", session.report["emulated"])]
         for name, value in [*facts, *(("reason", reason) for reason in verdict.reasons)]:
             _add(properties, "property", name=name, value=value)
-        if verdict.status == SKIPPED:
+        if verdict.status in (SKIPPED, UNSUPPORTED):
             _add(test, "skipped", message=verdict.reasons[0])
         elif verdict.status == FAILED:
             call = [f"Smallest call: {verdict.call}"] if verdict.call else []

@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from vendor_layers.core.text_table import aligned
-from vendor_layers.testing.kit import coverage
+from vendor_layers.testing.kit import coverage, work_list
 from vendor_layers.testing.kit.cases import DTYPES
-from vendor_layers.testing.kit.session import FAILED, FELL_BACK, PASSED, SKIPPED, Session
+from vendor_layers.testing.kit.session import Session
+from vendor_layers.testing.kit.verdicts import FAILED, FELL_BACK, PASSED, STATUSES
 
-_SHOWN_FAILURES = 10
 _MARKS = {PASSED: "ok", FELL_BACK: "fb", FAILED: "FAILED"}
 
 
@@ -25,8 +25,9 @@ def to_dict(session: Session) -> dict[str, Any]:
         "tensor": session.setup.tensor,
         "seed": session.setup.seed,
         "effort": session.setup.effort,
+        **work_list.to_dict(session),
         "coverage": coverage.to_dict(session),
-        "counts": {status: counts[status] for status in (PASSED, FELL_BACK, FAILED, SKIPPED)},
+        "counts": {status: counts[status] for status in STATUSES},
         "cases": [
             {
                 **case._asdict(),
@@ -52,21 +53,12 @@ def render(data: dict[str, Any]) -> str:
         f"Backend {data['backend']} on {data['device']}{emulated}. "
         f"{data['ranks']} rank(s), tensor degree {data['tensor']}."
     )
-    sections = [title, _table(cases)]
+    sections = [title, *work_list.render(data), _table(cases)]
     if lines := _fallbacks(cases):
         sections.append("\n".join(["Fell back (fb), with right results:", *lines]))
     sections += coverage.render(data["coverage"])
     if data["notes"]:
         sections.append("\n  ".join(["Notes:", *data["notes"]]))
-    failures = [case for case in cases if case["status"] == FAILED]
-    for case in failures[:_SHOWN_FAILURES]:
-        error = "" if case["error"] is None else f" (worst error {case['error']:.2g})"
-        heading = f"FAILED {case['subject']}, {case['variant']}, {case['dtype']}{error}"
-        call = [f"Smallest call: {case['call']}"] if case["call"] else []
-        repeat = f"Repeat with: {case['repeat']}"
-        sections.append("\n  ".join([heading, *case["reasons"], *call, repeat]))
-    if len(failures) > _SHOWN_FAILURES:
-        sections.append(f"And {len(failures) - _SHOWN_FAILURES} more failures: --json has them.")
     sections.append(", ".join(f"{count} {status}" for status, count in data["counts"].items()))
     return "\n\n".join(sections)
 
@@ -85,7 +77,8 @@ def _fallbacks(cases: list[dict[str, Any]]) -> list[str]:
 
 def _table(cases: list[dict[str, Any]]) -> str:
     counts = Counter((case["subject"], case["dtype"], case["status"]) for case in cases)
-    dtypes = [dtype for dtype in DTYPES if any(case["dtype"] == dtype for case in cases)]
+    judged = {dtype for _, dtype, status in counts if status in _MARKS}
+    dtypes = [dtype for dtype in DTYPES if dtype in judged]
 
     def cell(subject: str, dtype: str) -> str:
         marks = {mark: counts[subject, dtype, status] for status, mark in _MARKS.items()}
