@@ -15,7 +15,17 @@ from vendor_layers.core import settings
 from vendor_layers.errors import VendorLayersError
 
 # A module has HELP, add_arguments(parser) and run(arguments), and imports Paddle only in `run`.
-_COMMANDS = ("explain", "run", "compare", "conform", "patches", "inspect", "reshard", "export")
+_COMMANDS = (
+    "explain",
+    "run",
+    "generate",
+    "compare",
+    "conform",
+    "patches",
+    "inspect",
+    "reshard",
+    "export",
+)
 _NO_PADDLE = (
     "Paddle is not installed. Install the build for your device; for the CPU, "
     "`pip install paddlepaddle`."

@@ -54,6 +54,10 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Leave the special tokens out for the result of `render_chat`, which has its own."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"The text is not UTF-8, at character {error.start + 1}.") from error
         return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
