@@ -62,6 +62,7 @@ nav:
       - guides/writing-a-backend.md
   - Reference:
       - reference/glossary.md
+      - reference/models.md
       - reference/layers.md
       - reference/gradients.md
       - reference/meshes.md

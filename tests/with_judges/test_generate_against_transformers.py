@@ -141,3 +141,9 @@ def test_the_generation_config_means_the_same(tiny, tmp_path, settings):
     found, (ids, probabilities) = np.zeros(len(logits)), sampling.candidates(logits)
     found[ids] = probabilities
     np.testing.assert_allclose(found, theirs.scores[0][0].softmax(0), atol=1e-6)
+
+
+def test_the_python_of_the_manual(capsys):
+    page = (ranks.TESTS.parent / "docs/reference/models.md").read_text()
+    exec(page.partition("```python")[2].partition("```")[0], {})
+    assert capsys.readouterr().out == "The capital of France is Paris.\n"
