@@ -51,6 +51,7 @@ def filled(config, weights=None, **options):
     model, draws = models.CausalLM(config, **options), np.random.default_rng(0)
     if weights is not None:
         checkpoint.load(weights, model, transpose=False)
-    for p in model.parameters() if weights is None else ():
-        p.set_value((draws.normal(p.ndim == 1, 0.3, p.shape)).astype("float32"))
+    for name, p in model.named_parameters() if weights is None else ():
+        mean, spread = "norm" in name and not config.norm_offset, 1 if "embed" in name else 0.3
+        p.set_value(draws.normal(mean, spread, p.shape).astype("float32"))
     return model

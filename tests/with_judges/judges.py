@@ -7,6 +7,7 @@ from bitsandbytes import functional
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 transformers.logging.set_verbosity_error()
+torch.set_num_threads(1)  # idle threads spin, and other tests run beside these
 torch._dynamo.config.disable = True  # bitsandbytes would compile for each shape
 
 
