@@ -27,8 +27,11 @@ LONG = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0
 # Each is all that config.json says beside the sizes, so the rest is the family's defaults.
 FAMILIES = {
     "llama": {
-        **{"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-        **{"rope_theta": 500.0, "rope_scaling": LLAMA3 | {ORIGINAL: 64}},
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+        "rope_theta": 500.0,
+        "rope_scaling": LLAMA3 | {ORIGINAL: 64},
     },
     "mistral": {"sliding_window": 4, "head_dim": 4},
     "mixtral": {"num_local_experts": 4, "sliding_window": 5, "output_router_logits": True},
@@ -37,8 +40,11 @@ FAMILIES = {
     "qwen3": {"head_dim": 16, "attention_bias": True},
     "qwen3_moe": {**EXPERTS, **WINDOW, "norm_topk_prob": True, "decoder_sparse_step": 2},
     "gemma3_text": {
-        **{"head_dim": 16, "sliding_window": 3, "sliding_window_pattern": 2},
-        **{"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 5.0},
+        "head_dim": 16,
+        "sliding_window": 3,
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "final_logit_softcapping": 5.0,
     },
     # One prompt outgrows the short factors while it is continued, and the other does not.
     "phi3": {"pad_token_id": 5, ORIGINAL: 8, "rope_scaling": LONG, "partial_rotary_factor": 0.75},
@@ -83,7 +89,9 @@ SETTINGS = {
     "earlier_name": (
         "phi3",
         {
-            **{"pad_token_id": 5, "sliding_window": 3, "partial_rotary_factor": 0.75},
+            "pad_token_id": 5,
+            "sliding_window": 3,
+            "partial_rotary_factor": 0.75,
             "rope_scaling": LONG | {"type": "su", "factor": 4.0, ORIGINAL: 4},
         },
     ),

@@ -65,8 +65,12 @@ def tiny(tmp_path_factory):
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.folder_of(SMOLLM2))
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        **{"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 16},
-        **{"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3},
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.3,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
