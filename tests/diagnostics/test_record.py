@@ -277,6 +277,23 @@ def test_a_sparse_gradient_is_its_dense_one(tmp_path):
     assert not left_out(assert_agree(tmp_path / "dense", tmp_path / "sparse"))
 
 
+def test_a_value_for_each_sample_may_come_in_any_order_but_not_go_to_another(tmp_path):
+    class Score(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sum(-1)
+
+    rows = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
+    for name, order in (("a", [0, 1, 2, 3]), ("b", [2, 0, 3, 1]), ("c", [0, 1, 2, 3])):
+        paddle.seed(0)
+        model = nn.Sequential(Score(3, 2), nn.Tanh())
+        if name == "c":
+            changing(model[1], lambda x: swapped(x, 0, 0, 1))
+        with vl.record(tmp_path / name):
+            model(paddle.to_tensor(rows[order])).sum().backward()
+    assert_agree(tmp_path / "a", tmp_path / "b", "output", "gradient")
+    assert place(vl.compare(tmp_path / "a", tmp_path / "c")) == ("output", "1")
+
+
 def test_an_images_channels_have_positions(tmp_path):
     images = np.random.default_rng(0).normal(size=(4, 3, 6, 6)).astype("float32")
     for name, order in (("a", [0, 1, 2, 3]), ("b", [2, 0, 3, 1]), ("c", [0, 1, 2, 3])):

@@ -155,14 +155,16 @@ def own_rows():
 
 
 @NPU
-@pytest.mark.parametrize("split_param", [False, True])
-def test_a_sharded_optimizer_agrees_with_one_rank(split_param, shared_path):
+@pytest.mark.parametrize("option", ["", "split_param", "tensor_fusion"])
+def test_a_sharded_optimizer_agrees_with_one_rank(option, shared_path):
     use(sharding=2)
     strategy = fleet.fleet._user_defined_strategy
-    strategy.hybrid_configs["sharding_configs"].split_param = split_param
+    if option:
+        setattr(strategy.hybrid_configs["sharding_configs"], option, True)
     optimizer = fleet.distributed_optimizer(adamw(model := Model()))
     recorded(shared_path, fleet.distributed_model(model), optimizer, parts=own_rows())
-    assert not left_out(assert_agree(ONE / "plain", whole(shared_path)))
+    result = assert_agree(ONE / "plain", whole(shared_path))
+    assert not left_out(result) and not result.to_dict()["notes"], result
 
 
 @NPU

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -59,10 +59,13 @@ def updated_copy(optimizer: Any, parameter: Tensor) -> Tensor:
 
 
 def has_optimizer(parameters: list[Tensor]) -> bool:
-    """Whether one that goes through `APPLY_GRADIENTS` has any of these. It is slow."""
-    ids = set(map(id, parameters))
+    """Whether one that goes through `APPLY_GRADIENTS` has any of these. It is slow.
+
+    On several ranks any will do, since a sharded one holds runs or buffers in their place.
+    """
+    ids, may_be_sharded = set(map(id, parameters)), paddle.distributed.get_world_size() > 1
     return any(
-        id(parameter) in ids
+        may_be_sharded or id(parameter) in ids
         for item in all_objects()
         if issubclass(type(item), Optimizer) and type(item).__name__ != "LBFGS"
         for group in parameter_groups(item)
@@ -98,8 +101,14 @@ def whole_name(run: Tensor) -> str:
     return run.name.removeprefix(_SLICE)
 
 
-def is_fused_buffer(tensor: Tensor) -> bool:
-    return bool(re.search(r"fuse|^bucket|@", tensor.name, re.IGNORECASE))
+def place_in(buffer: Tensor, parameter: Tensor) -> slice | None:
+    """Where it lies, if it is a view of this flat tensor, as under `tensor_fusion`."""
+    if buffer.ndim != 1 or not (buffer._is_initialized() and parameter._is_initialized()):
+        return None
+    start = (parameter.data_ptr() - buffer.data_ptr()) // buffer.element_size()
+    stop = start + math.prod(parameter.shape)
+    is_inside = parameter.dtype == buffer.dtype and 0 <= start < stop <= buffer.shape[0]
+    return slice(start, stop) if is_inside else None
 
 
 def holds_gradient(gradient: Tensor) -> bool:

@@ -234,11 +234,12 @@ class Measurer:
         share = x.count / y.count
         size = distance(x, y.scaled(share, share), row_bias=self._allowed.row_bias)
         found = self._result(kind, name, size, allowed)
-        found.has_positions = share_positions(x, y)
+        is_paired = x.paired_with == y.paired_with != ""
+        found.has_positions = share_positions(x, y) and (x.width > 1 or is_paired)
         if x.count == y.count or found.verdict != DIFFERS:
             return found
         for side, many, one in (("A", x, y), ("B", y, x)):
-            has_rows = one.count > one.width * one.calls
+            has_rows = one.width > 1 and one.count > one.width * one.calls
             if many.count == one.count * many.terms and share_positions(x, y) and has_rows:
                 size = ratio(gap(x.projections, y.projections), max(one.norm, rms(one.projections)))
                 if size <= allowed:

@@ -30,21 +30,23 @@ from vendor_layers.paddle_internals import recorded
 from vendor_layers.paddle_internals.parameters import Parameter
 from vendor_layers.tensors.dtypes import dtype_name
 
-_BUFFERS = (
-    "The optimizer updates tensors that belong to no layer, as under tensor_fusion, so their "
-    "gradients and updates are missing."
-)
+_UNKNOWN = "The optimizer updates tensors that could not be traced to any parameter."
 _BY_HAND = (
     "No optimizer of Paddle's takes the gradients, so on several ranks they are missing: there is "
     "no telling when they are complete."
 )
 
 
-class _Pending(NamedTuple):
-    """A parameter, or a run of it, that an optimizer is about to update."""
+class _Member(NamedTuple):
+    """A parameter, or a run of it, and where it lies in a tensor that an optimizer updates."""
 
     found: FoundParameter
     region: Region
+    within: slice = slice(None)
+
+
+class _Pending(NamedTuple):
+    members: list[_Member]
     tensor: Tensor
     gradient: Tensor
     before: np.ndarray
@@ -81,6 +83,22 @@ class ParameterReader:
     def begin_step(self) -> None:
         self._updated, self._before, self._gradients = set(), {}, {}
 
+    def _values(self, kind: str, tensor: Tensor, region: Region) -> np.ndarray | None:
+        values = recorded.host_gradient(tensor, [span.size for span in region.spans])
+        if values is None or not _is_float(tensor):
+            self._note(f"Some {kind}s in {dtype_name(tensor.dtype)} could not be read.")
+            return None
+        return values
+
+    def _put(self, kind: str, member: _Member, tensor: Tensor, *arrays: np.ndarray | None) -> None:
+        """`arrays` are the tensor's values, and for an update those before it and the gradient."""
+        values, *others = (None if x is None else x.ravel()[member.within] for x in arrays)
+        if values is not None and _fits(values, member.region):
+            found = of_parameter(values, dtype_name(tensor.dtype), member.region, *others)
+            self._add(kind, member.found.key, [found])
+        elif values is not None:
+            self._note(f"Some {kind}s no longer have the shapes of their parameters.")
+
     def _read(
         self,
         kind: str,
@@ -89,13 +107,8 @@ class ParameterReader:
         tensor: Tensor,
         *others: np.ndarray | None,
     ) -> np.ndarray | None:
-        values = recorded.host_gradient(tensor, [span.size for span in region.spans])
-        if values is None or not (_is_float(tensor) and _fits(values, region)):
-            self._note(f"Some {kind}s in {dtype_name(tensor.dtype)} could not be read.")
-            return None
-        self._add(
-            kind, found.key, [of_parameter(values, dtype_name(tensor.dtype), region, *others)]
-        )
+        values = self._values(kind, tensor, region)
+        self._put(kind, _Member(found, region), tensor, values, *others)
         return values
 
     def _region(self, found: FoundParameter, run_name: str) -> Region | None:
@@ -126,27 +139,26 @@ class ParameterReader:
     ) -> None:
         self._updated.update(f"{id(p)} {p.name}" for p, _ in pairs)
         self._has_optimizer, self._optimizer, self._pending = True, optimizer, []
-        by_name: dict[str, FoundParameter] = {}
+        by_name = {p.name: found for found, p in self._index.living()} if is_recorded else {}
         for tensor, gradient in pairs if is_recorded else ():
-            if found := self._index.parameter(tensor):
-                region: Region | None = found.place.region
-            else:
-                by_name = by_name or {p.name: found for found, p in self._index.living()}
-                found, region = self._outsider(tensor, by_name)
+            members = self._members(tensor, by_name)
             before = recorded.host_values(recorded.updated_copy(optimizer, tensor))
-            if found is None or region is None or before is None or not _fits(before, region):
-                self._note(_BUFFERS)
+            if members and before is not None:
+                self._pending.append(_Pending(members, tensor, gradient, before))
             else:
-                self._pending.append(_Pending(found, region, tensor, gradient, before))
+                self._note(_UNKNOWN)
 
-    def _outsider(
-        self, tensor: Tensor, by_name: dict[str, FoundParameter]
-    ) -> tuple[FoundParameter | None, Region | None]:
-        """A run of a layer's parameter, or a parameter of no layer that has been called."""
+    def _members(self, tensor: Tensor, by_name: dict[str, FoundParameter]) -> list[_Member]:
+        """It is a parameter, a run of one, or a buffer that holds several."""
+        if found := self._index.parameter(tensor):
+            return [_Member(found, found.place.region)]
         if found := by_name.get(recorded.whole_name(tensor)):
-            return found, self._region(found, tensor.name)
-        if not isinstance(tensor, Parameter) or recorded.is_fused_buffer(tensor):
-            return None, None
+            region = self._region(found, tensor.name)
+            return [] if region is None else [_Member(found, region)]
+        places = ((found, recorded.place_in(tensor, p)) for found, p in self._index.living())
+        members = [_Member(found, found.place.region, place) for found, place in places if place]
+        if members or not isinstance(tensor, Parameter):
+            return members
         if (layer := recorded.layer_of(tensor)) is not None:
             self._index.add(recorded.outermost_holder(layer))
         if (found := self._index.parameter(tensor)) is None:
@@ -154,17 +166,19 @@ class ParameterReader:
             key = LayerKey(None, f"(parameter {number})")
             found = self._index.add_parameter(key, tensor, None, FoundLayer(key))
         self.read_initial_weights()
-        return found, found.place.region
+        return [_Member(found, found.place.region)]
 
     def after_update(self) -> None:
         """Only now are the gradients sure to be clipped: a fused kernel does that as it goes."""
         optimizer, self._optimizer = self._optimizer, None
         while self._pending:
-            found, region, tensor, gradient, before = self._pending.pop()
-            values = self._read(GRADIENT, found, region, gradient)
-            self._read(
-                UPDATE, found, region, recorded.updated_copy(optimizer, tensor), before, values
-            )
+            members, tensor, gradient, before = self._pending.pop()
+            updated = recorded.updated_copy(optimizer, tensor)
+            sizes = self._values(GRADIENT, gradient, members[0].region)
+            after = self._values(UPDATE, updated, members[0].region)
+            for member in members:
+                self._put(GRADIENT, member, gradient, sizes)
+                self._put(UPDATE, member, updated, after, before, sizes)
 
     def read_present_gradients(self) -> None:
         for found, tensor in self._index.living():

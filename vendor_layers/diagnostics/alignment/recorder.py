@@ -192,6 +192,7 @@ class Recorder:
             is_first = number == 0 and model is self._index.models[0]
             values = _rows_of(tensor, layer) if is_first or "int" in _dtype(tensor) else None
             if values is not None:
+                values = values[:, None] if values.ndim == 1 else values  # labels, in any order
                 columns = fingerprints.Span.whole(_width(values))
                 found.append(fingerprints.of_activation(values, _dtype(tensor), columns))
                 found[-1].part = f"{type(layer).__name__} {number} of {len(tensors)}" * bool(number)
@@ -328,12 +329,17 @@ def _width(values: np.ndarray) -> int:
 
 
 def _rows_of(tensor: Tensor, layer: nn.Layer) -> np.ndarray | None:
-    """An image is one row, so that its channels have positions too."""
+    """An image is one row, so that its channels have positions too.
+
+    A vector, such as the samples' losses, has a row for each value.
+    """
     values = (
         None if _dtype(tensor).startswith(("complex", "float8")) else recorded.host_values(tensor)
     )
     if values is not None and values.ndim > 2 and values.size and recorded.is_channels_first(layer):
         return values.reshape(len(values), -1)
+    if values is not None and values.ndim == 1 and "float" in _dtype(tensor):
+        return values[:, None]
     return values
 
 

@@ -160,7 +160,7 @@ class RunComparison:
         lines = [f"  {kind} of {some_of(list(n))}: {why}" for (kind, why), n in reasons.items()]
         lines = ["", "Not compared:", *lines] if lines else []
         if loose := list(dict.fromkeys(x.name for x in self._with(AGREES) if not x.has_positions)):
-            title = "Compared only by norm and sum, since the ranks' positions are not known:"
+            title = "Compared only by norm and sum, since the values' positions are not known:"
             lines += ["", title, f"  {some_of(loose)}"]
         return lines
 
