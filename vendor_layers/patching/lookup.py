@@ -45,7 +45,7 @@ def locate(target: str, importing: Collection[str]) -> tuple[object, tuple[str, 
         child = sys.modules.get(name)
         if child is not None:
             # `from .Thing import Thing` hides a submodule behind a class of the same name.
-            if value is not ABSENT and not hasattr(child, rest[1]) and not is_module(value):
+            if value is not ABSENT and not is_module(value) and not hasattr(child, rest[1]):
                 break
         elif value is ABSENT and _importable(module, name):
             return None
