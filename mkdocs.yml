@@ -69,6 +69,7 @@ nav:
       - reference/operations.md
       - reference/fine-tuning.md
       - reference/paddlenlp.md
+      - reference/paddleformers.md
       - reference/checkpoints.md
       - reference/checkpoint-commands.md
       - reference/checkpoint-format.md

@@ -1,5 +1,6 @@
 """A PaddleFormers Llama at tensor degree 2 against the same model, unpatched, in one process."""
 
+import importlib
 import tempfile
 import zlib
 
@@ -21,6 +22,8 @@ from vendor_layers.errors import CheckpointError, UsageError
 
 pytestmark = pytest.mark.ranks(2, initialize=False)
 
+FAMILIES = "ernie4_5", "ernie4_5_moe", "gemma3_text", "gpt_oss"
+PATCHED_MODULES = ["cli.train.dpo.dpo_trainer", *(f"transformers.{f}.modeling" for f in FAMILIES)]
 RANK = paddle.distributed.get_rank()
 IDS = np.random.default_rng(0).integers(48, size=(2, 9))
 SIZES = {
@@ -33,7 +36,6 @@ SIZES = {
     "max_sequence_length": 8,
     "attention_bias": True,
     "use_cache": False,
-    "pad_token_id": None,  # PaddleFormers zeroes that row of the embedding only at degree 1
 }
 
 
@@ -148,8 +150,8 @@ def test_a_fused_layer_of_unknown_order_is_not_guessed():
 
 def test_every_patch_found_its_target():
     patches = vendor_layers.explain().to_dict()["patches"]
-    statuses = [p["status"] for p in patches if p["target"].startswith("paddleformers.")]
-    assert set(statuses) == {"applied"}
+    targets = [p["target"] for p in patches if p["status"] != "applied"]
+    assert [target for target in targets if target.startswith("paddleformers.")] == []
 
 
 def test_undo_restores_every_attribute():
@@ -172,6 +174,8 @@ def test_a_class_that_the_user_registered_stays():
 @pytest.fixture(scope="module", autouse=True)
 def unpatched_results_and_then_fleet():
     global EXPECTED, STOCK, UNPATCHED, HANDLE
+    for module in PATCHED_MODULES:
+        importlib.import_module(f"paddleformers.{module}")
     EXPECTED = {lora: step(build(1, lora, fuse_rms_norm=False)) for lora in (False, True)}
     STOCK, UNPATCHED = dict(Linear._global_mapping), snapshots.take("paddleformers")
     HANDLE = vendor_layers.retrofit()

@@ -61,7 +61,7 @@ def as_flags(mask: Tensor) -> Masking | None:
     return _simplest(visible) if visible is not None and bool(visible.any(-1).all()) else None
 
 
-def _for_flash_kernel(mask: Tensor) -> tuple[bool, Tensor | None, Tensor | None]:
+def for_flash_kernel(mask: Tensor) -> tuple[bool, Tensor | None, Tensor | None]:
     """As `as_flags`, with bools in any case, and then also the queries that see no key."""
     if mask.dtype != paddle.bool:
         visible = _visibility(mask)
@@ -83,13 +83,13 @@ def _masking(call: Call) -> tuple[bool, Tensor | None, Tensor | None]:
     if not mask.stop_gradient:
         return False, mask, None
     if call["config"].use_flash_attention and resolve().device != "cpu":
-        return remembered(mask, _for_flash_kernel)
+        return remembered(mask, for_flash_kernel)
     flags = None if mask.dtype == paddle.bool else remembered(mask, as_flags)
     causal, mask = flags or (False, mask)
     return causal, mask, None
 
 
-def _with_mean_where(blind: Tensor, out: Tensor, value: Tensor) -> Tensor:
+def with_mean_where(blind: Tensor, out: Tensor, value: Tensor) -> Tensor:
     """What an additive mask gives padding, so that every device has the same activations."""
     batch, _, key_heads, width = value.shape
     mean = widened(value).mean(1, keepdim=True).unsqueeze(3)
@@ -128,7 +128,7 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     if call.get("alibi") is not None:
         mask = _with_alibi(mask, call["alibi"], query)
     out = ops.attention(query, key, value, causal=causal, mask=mask, **options)
-    return out if blind is None else _with_mean_where(blind, out, value)
+    return out if blind is None else with_mean_where(blind, out, value)
 
 
 def _attend_with_weights(

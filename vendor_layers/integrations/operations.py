@@ -8,27 +8,19 @@ import paddle
 from paddle import Tensor, nn
 
 from vendor_layers import ops
-from vendor_layers.backend import Refusal
 from vendor_layers.integrations.common import (
     Function,
     around,
     attention_layer,
-    fall_back,
     in_dynamic_mode,
     note_if_unfused,
 )
 from vendor_layers.mesh.parallel_group import ParallelGroup
-from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.parallel.tensor import functional, regions
 from vendor_layers.parallel.tensor.loss import cross_entropy
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import cast
-
-_HEAD_BIAS = Refusal(
-    "PaddleFormers leaves out the bias of a split, transposed head, so its own code runs",
-    "Set lm_head_bias=False.",
-)
 
 
 def _rms_norm(layer: Any, x: Tensor, fused: bool) -> Tensor:
@@ -105,26 +97,6 @@ def tied_head_wrapper(
 ) -> Tensor:
     """Bloom's and ChatGLM's own take any table for a shard, if fleet has a tensor group."""
     return functional.parallel_matmul(x, y, True, parallel_output)
-
-
-@in_dynamic_mode
-def paddleformers_head_wrapper(
-    original: Function,
-    lm_output: Tensor,
-    logit_weights: Tensor,
-    bias: Tensor | None = None,
-    transpose_y: bool = False,
-    tensor_model_parallel_size: int = 1,
-    tensor_parallel_output: bool = True,
-    training: bool = True,
-) -> Tensor:
-    if bias is not None and transpose_y and record_of(logit_weights).real_splits:
-        fall_back("parallel_matmul", _HEAD_BIAS)
-        options = tensor_model_parallel_size, tensor_parallel_output, training
-        return original(lm_output, logit_weights, bias, transpose_y, *options)
-    return functional.parallel_matmul(
-        lm_output, logit_weights, transpose_y, tensor_parallel_output, bias=bias
-    )
 
 
 class _TokenLosses(nn.CrossEntropyLoss):

@@ -112,12 +112,12 @@ def apply_wrapper(
     return rotate(q, cos, sin), rotate(k, cos, sin)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
     """Vendors' kernels take one table for the batch, so rows that differ are laid end to end."""
     if cos.shape[0] == 1:
-        return ops.rotary_mul(x, cos, sin)
-    joined = (tensor.reshape([1, -1, *tensor.shape[2:]]) for tensor in (x, cos, sin))
-    return ops.rotary_mul(*joined).reshape(x.shape)
+        return ops.rotary_mul(x, cos, sin, mode)
+    x_row, cos, sin = (tensor.reshape([1, -1, *tensor.shape[2:]]) for tensor in (x, cos, sin))
+    return ops.rotary_mul(x_row, cos, sin, mode).reshape(x.shape)
 
 
 @in_dynamic_mode

@@ -1,0 +1,1 @@
+"""The patches that the tables `paddleformers*.json` name."""
