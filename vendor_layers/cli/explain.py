@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
 import json
+import os
 import subprocess
 import sys
+from collections.abc import Iterator
 
 from vendor_layers.core import settings
 from vendor_layers.launch.variables import for_launcher
@@ -20,6 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--emulate", metavar="DEVICE", help="use an emulated device, such as npu")
 
 
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """That of C and C++ libraries too, which write to the descriptor."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def run(arguments: argparse.Namespace) -> int:
     if arguments.emulate is not None:  # Paddle looks for plug-ins only as it loads
         command = [sys.executable, "-m", "vendor_layers", "explain", *["--json"] * arguments.json]
@@ -27,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         variables = for_launcher(given, 1, emulation_of(arguments.emulate), 1)
         status = subprocess.call(command, env=variables)
         return status if status >= 0 else 128 - status
-    with contextlib.redirect_stdout(sys.stderr):  # vendors' packages print as they load
+    with _output_to_stderr():  # vendors' packages print as they load
         from vendor_layers.diagnostics.report import explain
 
         report = explain()
