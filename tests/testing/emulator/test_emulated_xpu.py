@@ -9,6 +9,7 @@ from emulated_support import (
     assert_close,
     assert_differentiates,
     assert_parallel_linear,
+    new_world_group,
     shard,
     tensor,
     values,
@@ -57,6 +58,29 @@ def test_the_black_list_takes_a_kernel_off_the_chip():
     assert kernel_dtypes("sin", "xpu") and not kernel_dtypes("cos", "xpu")
     with variables(VENDOR_LAYERS_STRICT="1"), pytest.raises(FallbackError, match="cos in float32"):
         paddle.cos(paddle.ones([1]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_indexing_by_tensors_whose_kernels_count_bytes(dtype):
+    table, ids = values(6, 4), np.array([[5, 0, 3, 0]])
+    given, expected = tensor(table, dtype, grad=True), table.copy()
+    picked = given[:, 1:][paddle.to_tensor(ids)]
+    assert_close(picked, table[:, 1:][ids], dtype)
+    picked.sum().backward()
+    assert_close(given.grad, np.outer(np.bincount(ids[0]), [0, 1, 1, 1]), dtype)
+    changed, patch = given.clone(), tensor(values(2, 2), dtype, grad=True)
+    changed[paddle.to_tensor([4, 1]), 2:] = patch
+    changed[paddle.to_tensor([0, 2])] = 7
+    expected[[4, 1], 2:], expected[[0, 2]] = values(2, 2), 7
+    assert_close(changed, expected, dtype)
+    changed.backward(given.detach())
+    assert_close(patch.grad, table[[4, 1], 2:], dtype)
+
+
+def test_paddles_kernels_that_communicate_use_the_devices_group():
+    group = new_world_group()
+    dist.all_reduce(paddle.ones([1]), group=group)  # which connects it
+    assert _C_ops.mp_allreduce_sum(paddle.ones([2]), group.id).tolist() == [2, 2]
 
 
 def test_bkcl_runs_on_the_compute_stream_and_batches_transfers():

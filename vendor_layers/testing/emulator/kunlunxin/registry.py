@@ -10,7 +10,13 @@ from vendor_layers.testing.emulator.kunlunxin import attention, fused, products 
 
 # Paddle calls these for an XPU without asking the list.
 _FOR_VIEWS = ("contiguous", "strided_copy", "fill")
-# These take their first inputs, such as the betas' powers, wherever they are.
+# These communicate, share memory or answer on the host, so Paddle's kernels for plug-ins serve.
+_LEFT_TO_PADDLE = {
+    *("all_gather", "all_reduce", "all_to_all", "barrier", "mp_allreduce_sum", "c_allreduce_max"),
+    *("c_allreduce_sum", "c_broadcast", "c_concat", "c_split", "load_combine"),
+    *("view_shape", "view_slice", "shape", "shape64", "numel"),
+}
+# These take some inputs, such as the betas' powers, wherever they are.
 _HOST_INPUTS = {
     "adam": [6, 7, 9],
     "adamw": [6, 7, 9],
@@ -45,4 +51,5 @@ def kernels() -> dict[tuple[str, str], chips.Kernel]:
             python_kernels.KERNELS.get(name, "-")[0],
         )
         for name, dtype in sorted(registered)
+        if name not in _LEFT_TO_PADDLE
     }

@@ -60,10 +60,31 @@ bool CanHost(const phi::Kernel& kernel) {
   return words <= kMostWords && reals <= kMostReals;
 }
 
+// Indexing by tensors is told the indexed axes' strides, its fourth list, and an offset in bytes.
+// Both double when its tensors are widened. Call it on each attribute of one call, in order.
+class ByteCounts {
+ public:
+  explicit ByteCounts(const Route& route)
+      : applies_(route.widens && route.name.rfind("index_elementwise_", 0) == 0) {}
+
+  int64_t Staged(int64_t offset) const { return applies_ ? 2 * offset : offset; }
+
+  std::vector<int64_t> Staged(std::vector<int64_t> list) {
+    if (++lists_ == 4) {
+      for (int64_t& stride : list) stride = Staged(stride);
+    }
+    return list;
+  }
+
+ private:
+  bool applies_;
+  int lists_ = 0;
+};
+
 // The staged form of each word of one call.
 class Arguments {
  public:
-  explicit Arguments(Staging& staging) : staging_(staging) {}
+  Arguments(const Route& route, Staging& staging) : staging_(staging), bytes_(route) {}
 
   Word Input(const phi::TensorArgDef& kind, Word word) {
     if (Is<DenseTensor>(kind)) {
@@ -79,7 +100,13 @@ class Arguments {
     return staged ? Keep(paddle::optional<DenseTensor>(*staged)) : word;
   }
 
-  Word Attribute(const phi::AttributeArgDef& kind, Word word) const {
+  Word Attribute(const phi::AttributeArgDef& kind, Word word) {
+    if (kind.type_index == AttributeType::INT64) {
+      return reinterpret_cast<Word>(bytes_.Staged(reinterpret_cast<int64_t>(word)));
+    }
+    if (kind.type_index == AttributeType::INT64S) {
+      return Keep(bytes_.Staged(*static_cast<std::vector<int64_t>*>(word)));
+    }
     if (kind.type_index != AttributeType::DATA_TYPE) return word;
     const auto type = static_cast<DataType>(reinterpret_cast<uintptr_t>(word) & 0xFF);
     return reinterpret_cast<Word>(static_cast<uintptr_t>(staging_.StageType(type)));
@@ -104,6 +131,7 @@ class Arguments {
   }
 
   Staging& staging_;
+  ByteCounts bytes_;
   std::vector<std::shared_ptr<void>> kept_;
 };
 
@@ -150,7 +178,7 @@ void ForwardPacked(const phi::Kernel& kernel, const DeviceContext& context, cons
 
 void RunPlain(const Route& route, const DeviceContext& device, const double* reals, va_list rest) {
   Staging staging(route, device);
-  Arguments arguments(staging);
+  Arguments arguments(route, staging);
   Words words{};
   auto next = words.begin();
   const phi::KernelArgsDef& definition = route.cpu_kernel.args_def();
@@ -208,9 +236,13 @@ void RunPacked(const Route& route, phi::KernelContext* call) {
   for (size_t i = 0; i < definition.output_defs().size(); ++i) {
     staged.AssignOutputRange(std::pair(call->OutputRangeAt(i)), i);
   }
+  ByteCounts bytes(route);
   for (size_t i = 0; i < call->AttrsSize(); ++i) {
-    const auto* type = paddle::get_if<DataType>(&call->AttrAt(i));
-    staged.EmplaceBackAttr(type ? phi::Attribute(staging.StageType(*type)) : call->AttrAt(i));
+    phi::Attribute value = call->AttrAt(i);
+    if (auto* type = paddle::get_if<DataType>(&value)) *type = staging.StageType(*type);
+    if (auto* offset = paddle::get_if<int64_t>(&value)) *offset = bytes.Staged(*offset);
+    if (auto* list = paddle::get_if<std::vector<int64_t>>(&value)) *list = bytes.Staged(*list);
+    staged.EmplaceBackAttr(value);
   }
   route.cpu_kernel(&staged);
   staging.Commit();
