@@ -1,6 +1,6 @@
 """Writes the table of what each device can do, in reference/backends.md, from emulated runs.
 
-It takes about a minute. With `--check` it only compares, and with names of devices it only prints.
+It takes a minute or two. With `--check` it only compares, and with names of devices it only prints.
 """
 
 from __future__ import annotations
@@ -143,6 +143,7 @@ def on_a_rank() -> None:
 
 def run(device: str | None, chip: str = "") -> list[dict[str, Any]]:
     """What each rank found."""
+    print(f"Running on {device or 'the CPU'} {chip}", file=sys.stderr)
     variables = {"VENDOR_LAYERS_EMULATED_CHIP": chip, "VENDOR_LAYERS_STRICT": "0"}
     options: dict[str, Any] = {"emulation": emulation_of(device), "variables": variables}
     outcome = launch([__file__, "--on-a-rank"], 2, timeout=300, **options)

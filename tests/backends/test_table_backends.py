@@ -87,8 +87,7 @@ def test_training_leaves_the_device_only_to_sort_expert_ids(experts):
         for _ in range(2):
             (model(ids, ids) + model(ids, ids)).backward()
             reducer.step(optimizer, max_norm=1.0)
-        sorting = {"argsort in int64", "floor_divide in int64"} if experts else set()
-        assert lacking_kernels() <= sorting
+        assert lacking_kernels() == ({"argsort in int64"} if experts else set())
 
 
 @pytest.mark.ranks(1, emulate="mlu")

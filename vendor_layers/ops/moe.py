@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import Replicate, Shard
 
+from vendor_layers.backend import Refusal
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
 from vendor_layers.ops.arguments import require_floats, zeros_from
@@ -23,11 +24,15 @@ from vendor_layers.ops.declaration import (
     graded,
 )
 from vendor_layers.ops.sharding import Strategy
+from vendor_layers.paddle_internals.operators import sent_to_device
+from vendor_layers.resolver import resolve
 from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.views import reshape
 
 _AXES = {"tokens": Axis((6, 1, 17)), "slots": Axis((2, 1, 3, 8), 513), "width": Axis((64, 2, 21))}
+
+_NO_SORT = Refusal("the device has no such kernel, so the expert ids are sorted on the host")
 
 
 def _check_integers(name: str, tensor: Tensor) -> None:
@@ -134,12 +139,20 @@ def moe_token_permute(
         return zeros_from([0, tokens.shape[1]], tokens), paddle.zeros([0], "int32")
     # The ids of `paddle.topk` ask for a gradient, and backward crashes when none comes.
     ids = cast(indices.detach(), paddle.int64)  # Ascend sorts no int32
-    order = paddle.argsort(ids.flatten(), stable=True)
-    sorted_indices = paddle.argsort(order).astype("int32")
+    sources, sorted_indices = _sorted(ids.flatten(), slots // tokens.shape[0])
     if kept == 0 or tokens.shape[1] == 0:
         return zeros_from([kept, tokens.shape[1]], tokens), sorted_indices
-    sources = order[:kept] // (slots // tokens.shape[0])
-    return PERMUTE(tokens, sources), sorted_indices
+    return PERMUTE(tokens, sources[:kept]), sorted_indices
+
+
+def _sorted(ids: Tensor, choices: int) -> tuple[Tensor, Tensor]:
+    """The token of each row, and the row of each slot."""
+    if substitutes.has_kernel("argsort", ids):
+        order = paddle.argsort(ids, stable=True)
+        return order // choices, paddle.argsort(order).astype("int32")
+    resolve().fallbacks.record("argsort in int64", _NO_SORT)  # Paddle would not say so
+    on_host = np.argsort(ids.numpy(), kind="stable")
+    return sent_to_device(on_host // choices, "int64"), sent_to_device(on_host.argsort(), "int32")
 
 
 def _check_unpermute(rows: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> None:

@@ -23,7 +23,7 @@ def _is_registered(kernel: str, dtype: str, device: str) -> bool:
     return dtype in kernel_dtypes(kernel, device.partition(":")[0])
 
 
-def _has(kernel: str, x: Tensor) -> bool:
+def has_kernel(kernel: str, x: Tensor) -> bool:
     if not paddle.in_dynamic_mode() or x.place.is_cpu_place():
         return True
     return _is_registered(kernel, dtype_name(x.dtype), paddle.get_device())
@@ -31,7 +31,7 @@ def _has(kernel: str, x: Tensor) -> bool:
 
 def take_columns(x: Tensor, columns: Tensor) -> Tensor:
     """`x[row, columns[row, k]]`, for a matrix and a matrix of indices."""
-    if _has("take_along_axis_grad", x):
+    if has_kernel("take_along_axis_grad", x):
         return paddle.take_along_axis(x, columns, 1, broadcast=False)
     rows, width = x.shape
     starts = sent_to_device(np.arange(rows)[:, None] * width, "int64")
@@ -40,23 +40,23 @@ def take_columns(x: Tensor, columns: Tensor) -> Tensor:
 
 
 def select_rows(x: Tensor, rows: Tensor) -> Tensor:
-    return (paddle.index_select if _has("index_select_grad", x) else paddle.gather)(x, rows)
+    return (paddle.index_select if has_kernel("index_select_grad", x) else paddle.gather)(x, rows)
 
 
 def minus(integers: Tensor, number: int) -> Tensor:
-    if _has("scale", integers):
+    if has_kernel("scale", integers):
         return integers - number
     return integers - paddle.full([1] * integers.ndim, number, integers.dtype)
 
 
 def at_most(integers: Tensor, most: int) -> Tensor:
-    if _has("clip", integers):
+    if has_kernel("clip", integers):
         return integers.clip(max=most)
     return paddle.minimum(integers, paddle.full(integers.shape, most, integers.dtype))
 
 
 def is_finite(x: Tensor) -> Tensor:
-    return paddle.isfinite(x) if _has("isfinite", x) else x.abs() < float("inf")
+    return paddle.isfinite(x) if has_kernel("isfinite", x) else x.abs() < float("inf")
 
 
 def zero_unless(keep: Tensor, x: Tensor) -> Tensor:
@@ -76,4 +76,4 @@ class _Log(Function):
 
 
 def log(x: Tensor) -> Tensor:
-    return x.log() if _has("log_grad", x) else _Log()(x)
+    return x.log() if has_kernel("log_grad", x) else _Log()(x)

@@ -1,10 +1,12 @@
 """How failures are put down to causes, and kept from deciding other cases. No rank is started."""
 
 import re
+from unittest import mock
 
 import paddle
 import pytest
 
+from vendor_layers.errors import BackendError
 from vendor_layers.testing.kit import causes, session, work_list
 from vendor_layers.testing.kit.cases import Case
 from vendor_layers.testing.kit.causes import Cause
@@ -118,3 +120,10 @@ def test_wrong_results_of_several_subjects_share_their_kernel():
         done.verdicts[Case(subject, "plain", "float32")] = verdict
     found = [(entry["name"], entry["blocks"]) for entry in work_list.to_dict(done)["causes"]]
     assert found == [("exp in float32", {"a": 1, "b": 1}), ("c", {"c": 1})]
+
+
+def test_ranks_that_cannot_start_again_leave_a_report(monkeypatch):
+    monkeypatch.setattr(session.Session, "_restart", mock.Mock(side_effect=BackendError("No card")))
+    done = run(monkeypatch, "crashes", "fine")
+    kinds = [entry["kind"] for entry in work_list.to_dict(done)["causes"]]
+    assert kinds == [causes.NOT_LOADED, causes.CRASHED]

@@ -39,7 +39,8 @@ def load_failures() -> list[Cause]:
 def _refusals() -> Iterator[tuple[str, object]]:
     dispatcher = resolve()
     root = settings.text("CUSTOM_DEVICE_ROOT")
-    if root and settings.device() is None and present_devices().keys() == {"cpu"}:
+    wants_a_device = root and settings.device() is None and settings.backend() != "cpu"
+    if wants_a_device and present_devices().keys() == {"cpu"}:
         found = ", ".join(path.name for path in plugin_libraries()) or "no library"
         reason = f"{root} has {found}, but Paddle found no device there, and so the CPU ran"
         remedy = "Check the driver and CUSTOM_DEVICE_ROOT, or set VENDOR_LAYERS_DEVICE=cpu."

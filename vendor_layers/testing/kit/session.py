@@ -21,7 +21,7 @@ from vendor_layers.paddle_internals.installation import has_only_the_cpu
 from vendor_layers.testing.emulator.variables import emulation_of
 from vendor_layers.testing.kit import kernel_log
 from vendor_layers.testing.kit.cases import AXES, USUAL, Case
-from vendor_layers.testing.kit.causes import CRASHED, HUNG, MISSING, WRONG, Cause
+from vendor_layers.testing.kit.causes import CRASHED, HUNG, MISSING, NOT_LOADED, WRONG, Cause
 from vendor_layers.testing.kit.kernel_log import KernelLog
 from vendor_layers.testing.kit.verdicts import (
     FAILED,
@@ -170,7 +170,10 @@ class Session:
         try:
             cases = self._select(pattern)
             self._run_all(cases)
-        except (KeyboardInterrupt, SystemExit):  # what has been found is still worth a report
+        except (KeyboardInterrupt, SystemExit, BackendError) as error:
+            if isinstance(error, BackendError):  # a crash can leave a card unable to start
+                self.not_loaded.append(Cause(NOT_LOADED, "New ranks", "", str(error)))
+            # What has been found is still worth a report.
             self.was_interrupted = True
             unfinished = CaseVerdict(SKIPPED, ["the run was interrupted"])
             self.verdicts = {case: self.verdicts.get(case, unfinished) for case in cases}
