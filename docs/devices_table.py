@@ -6,7 +6,6 @@ It takes a minute or two. With `--check` it only compares, and with names of dev
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
 import re
 import sys
@@ -34,20 +33,21 @@ DEVICES = {
 }
 INTRODUCTION = (
     "**This table comes from runs on the emulator, and not on cards.** `python "
-    "docs/devices_table.py` runs the example Llama on two emulated ranks, with each device's own "
+    "docs/devices_table.py` runs a small Llama on two emulated ranks, with each device's own "
     "list of kernels. *Yes* means that the losses or logits were the CPU's, and that every "
     "operator had a kernel on the device. *On the host* means that they were the CPU's too, but "
-    "that Paddle copies the tensors of the operators listed below to the host and back."
+    "that Paddle copies the tensors of the operators listed below to the host and back. "
+    "*Refused* means that this package raises an error with the reason before it trains, and "
+    "*Raises* that Paddle would raise its own in the first step."
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """`mesh` is for `initialize_model_parallel`, and `config` for the Llama."""
+    """`mesh` is for `initialize_model_parallel`."""
 
     work: str = "train"
     mesh: dict[str, int] = dataclasses.field(default_factory=dict)
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)
     dtype: str = "float32"
 
 
@@ -60,62 +60,46 @@ FEATURES = {
     "Train bfloat16 weights": Feature(mesh=TENSOR, dtype="bfloat16"),
     "Train on packed documents": Feature("packed", dtype="float16"),
     "Tensor parallel": Feature(mesh=TENSOR),
-    "Sequence parallel": Feature(mesh=TENSOR, config={"sequence_parallel": True}),
-    "2-D tensor parallel": Feature(mesh=TENSOR | {"tp_y": 2}, config={"tp_2d": True}),
+    "Sequence parallel": Feature("sequence", TENSOR),
+    "2-D tensor parallel": Feature(mesh=TENSOR | {"tp_y": 2}),
     "Context parallel": Feature(mesh={"context_parallel_size": 2}),
-    "Expert parallel": Feature(mesh={"expert_parallel_size": 2}, config={"num_experts": 4}),
-    "Pipeline parallel": Feature("stages", {"pipeline_model_parallel_size": 2}),
+    "Expert parallel": Feature("experts", {"expert_parallel_size": 2}),
+    "Pipeline parallel": Feature(mesh={"pipeline_model_parallel_size": 2}),
 }
 TOLERANCES = {"float32": 2e-3, "float16": 5e-3, "bfloat16": 2e-2}  # an XPU multiplies in TF32
 
 
 def results_of(feature: Feature) -> list[float]:
-    """On a rank: three steps' losses, the last logits, or attention's gradient."""
+    """On a rank: two steps' losses, or some logits."""
     import paddle
 
     import vendor_layers as vl
-    from vendor_layers import mpu, ops
+    from vendor_layers import models, mpu
 
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    from llama import Config, Llama
-    from stages import StagedLlama
-
-    generator = np.random.default_rng(0)
     dtype = "float32" if paddle.get_device() == "cpu" else feature.dtype
     paddle.set_default_dtype("bfloat16" if dtype == "bfloat16" else "float32")
-    if feature.work == "packed":
-        x = paddle.to_tensor(generator.normal(size=[1, 8, 2, 64]), dtype, stop_gradient=False)
-        ids = paddle.to_tensor([[0, 0, 0, 1, 1, 2, 2, 2]])
-        ops.attention(x, x, x, causal=True, segment_ids=ids).backward(x.detach())
-        return x.grad.numpy().ravel().tolist()
-    sizes = {"hidden_size": 256, "num_attention_heads": 2, "intermediate_size": 64}
-    config = Config(vocab_size=64, **sizes, **feature.config)
-    mpu.model_parallel_manual_seed(0)
-    model = StagedLlama(config) if feature.work == "stages" else Llama(config)
+    layers, experts = mpu.get_pipeline_model_parallel_world_size(), 4 * (feature.work == "experts")
+    config = models.Config(64, 32, 32, layers, 2, head_dim=128, num_experts=experts)
+    model = models.CausalLM(config, sequence_parallel=feature.work == "sequence")
     for parameter in model.parameters():  # alike on every device, whatever its generator
         if parameter.ndim > 1:
-            values = np.random.default_rng(parameter.shape).normal(0, 0.05, parameter.shape)
-            parameter.set_value(
-                paddle.to_tensor(values, "float32", paddle.CPUPlace()).astype(parameter.dtype)
-            )
+            values = np.random.default_rng(parameter.shape).normal(0, 0.1, parameter.shape)
+            on_host = paddle.to_tensor(values, "float32", paddle.CPUPlace())
+            parameter.set_value(on_host.astype(parameter.dtype))
+    ids = np.random.default_rng(0).integers(0, 64, [2, 8])
     if feature.work.startswith("decode"):
         if feature.work == "decode_quantised":
             vl.quantize(model, "nf4")
-        tokens = list(itertools.islice(model.generate([1, 2, 3]), 3))
-        return [*model.next_logits(tokens, None).tolist()]
+        model.generate([[1, 2, 3], [4]], 2, temperature=0)
+        with paddle.no_grad():
+            return model(ids).numpy().ravel().tolist()
     parameters, is_half = model.parameters(), dtype == "float16"
-    optimizer = paddle.optimizer.AdamW(1e-3, 0.9, 0.99, 1e-4, parameters, multi_precision=True)
-    scaler = paddle.amp.GradScaler(is_half, 128.0)
-    reducer, rows, losses = mpu.GradientReducer(model), generator.integers(0, 64, [2, 9]), []
-    batch = [paddle.to_tensor(part) for part in (rows[:, :-1], rows[:, 1:])]
-    schedule = mpu.pipeline_schedule(model, 2) if feature.work == "stages" else None
-    for _ in range(3):
-        if schedule:
-            loss = schedule.forward_backward_pipeline([[x] * 2 for x in batch], scaler)
-        else:
-            with paddle.amp.auto_cast(is_half):
-                loss = model(*batch)
-            scaler.scale(loss).backward()
+    optimizer = paddle.optimizer.AdamW(3e-3, 0.9, 0.99, 1e-4, parameters, multi_precision=True)
+    scaler, reducer, losses = paddle.amp.GradScaler(is_half, 128.0), mpu.GradientReducer(model), []
+    batch = (ids, ids, [[0, 0, 0, 1, 1, 2, 2, 2]] * 2) if feature.work == "packed" else (ids, ids)
+    for _ in range(2):
+        with paddle.amp.auto_cast(is_half):
+            loss = model.forward_backward([batch], scaler)
         reducer.step(optimizer, max_norm=1.0, scaler=scaler)
         optimizer.clear_grad()
         losses.append(loss.item())
@@ -149,6 +133,7 @@ def run(device: str | None, chip: str = "") -> list[dict[str, Any]]:
     outcome = launch([__file__, "--on-a-rank"], 2, timeout=300, **options)
     if outcome.status:
         sys.exit(f"On {device}: {outcome.failure}")
+    print(outcome.stderr[0].partition("(emulated):")[2], file=sys.stderr)  # where each was used
     return [json.loads(text.splitlines()[-1]) for text in outcome.stdout]
 
 

@@ -3,11 +3,10 @@
 import numpy as np
 import paddle
 import pytest
-from llama import Config, Llama
 from support import close, draw, reference, tensor, variables
 
 import vendor_layers as vl
-from vendor_layers import mpu, ops
+from vendor_layers import models, mpu, ops
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.tensors import substitutes
 from vendor_layers.testing import emulator
@@ -59,16 +58,15 @@ def test_a_padded_query_never_sees_later_keys():
 @pytest.mark.ranks(1, emulate="gcu")
 def test_a_gcu_refuses_to_train_and_decodes():
     with variables(VENDOR_LAYERS_STRICT="0"):
-        model, ids = Llama(Config(num_hidden_layers=1)), paddle.to_tensor([[1, 2, 3]])
+        model, ids = models.CausalLM(models.Config(16, 32, 32, 1, 2)), paddle.to_tensor([[1, 2, 3]])
         for train in (lambda: mpu.GradientReducer(model), model(ids, ids).backward):
             with pytest.raises(UnsupportedError, match=r"gcu cannot train: .*matmul_grad"):
                 train()
         assert all(parameter.grad is None for parameter in model.parameters())
         assert "cannot train" in str(vl.explain())
     with variables():
-        caches = [ops.KeyValueCache()]
-        model.next_logits([1, 2], caches)
-        close(model.next_logits([3], caches), model.next_logits([1, 2, 3], None))
+        ((first, second),) = model.generate([[1, 2]], 2, temperature=0)
+        assert model([[1, 2, first]]).numpy()[0, 1:].argmax(1).tolist() == [first, second]
         assert not lacking_kernels()
 
 
@@ -81,7 +79,7 @@ def lacking_kernels():
 @pytest.mark.parametrize("experts", [0, 4])
 def test_training_leaves_the_device_only_to_sort_expert_ids(experts):
     with variables():
-        model = Llama(Config(num_hidden_layers=1, num_experts=experts))
+        model = models.CausalLM(models.Config(16, 32, 32, 1, 2, num_experts=experts))
         optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
         reducer, ids = mpu.GradientReducer(model), paddle.to_tensor([[1, 2, 3]])
         for _ in range(2):
@@ -114,6 +112,10 @@ def test_bfloat16_on_an_mlu_is_refused_or_listed():
         with vl.matmul_precision("bfloat16"):
             close(layer(x), draw(5, 8) @ layer.weight.numpy())
         assert "no bfloat16 matmul" in str(vl.explain()) and not lacking_kernels()
+        with pytest.raises(UnsupportedError, match="cannot compute in bfloat16"):
+            vl.quantize(paddle.nn.Sequential(layer), "bfloat16")
+        with pytest.raises(UnsupportedError, match="cannot compute in bfloat16"):
+            vl.VocabParallelEmbedding(4, 4).to(dtype="bfloat16")(paddle.arange(4))
         layer.to(dtype="bfloat16")
         x, ids = x.astype("bfloat16"), paddle.arange(5)
         for call in (lambda: layer(x), lambda: mpu.linear_cross_entropy(x, layer.weight, ids)):

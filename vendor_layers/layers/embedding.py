@@ -15,6 +15,7 @@ from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.ids import check_ids
 from vendor_layers.parallel.tensor.lookup import own_rows, rows_of
+from vendor_layers.parallel.tensor.matmuls import require_dtype
 from vendor_layers.tensors.deferred import pending_checks
 from vendor_layers.tensors.dtypes import cast, require_local
 
@@ -47,6 +48,8 @@ class VocabParallelEmbedding(ParallelLayer, paddle_layers.VocabParallelEmbedding
         if not self.is_mp and self.padding_idx is None and takes_paddles_operator(self):
             return nn.functional.embedding(x, self.weight)
         spoiler = None
+        if self._peers.dispatcher.device != "cpu" and self.weight.is_floating_point():
+            require_dtype(self._peers.dispatcher, self.weight.dtype)
         if paddle.in_dynamic_mode():
             if self.is_mp or not x.is_dist():
                 require_local("VocabParallelEmbedding", x)

@@ -27,6 +27,7 @@ from vendor_layers.paddle_internals.parameters import Parameter, parameter_table
 from vendor_layers.paddle_internals.storage import host_array
 from vendor_layers.parallel.tensor.adapters import EMBEDDINGS, weight_shard
 from vendor_layers.parallel.tensor.functional import QUANTISED
+from vendor_layers.parallel.tensor.matmuls import require_dtype
 from vendor_layers.parallel.tensor.quantized_weight import Encoding, Lines, encoding_of
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import dtype_name
@@ -52,6 +53,8 @@ def quantize(model: nn.Layer, kind: str, *, skip: str | Iterable[str] = ()) -> n
     """
     if kind not in quant_formats.KINDS:
         raise UsageError(f"quantize takes one of {', '.join(quant_formats.KINDS)}, not {kind!r}.")
+    if kind == "bfloat16":
+        require_dtype(resolve(), kind)
     conversion.require_changeable(model, "quantize")
     named = list(conversion.named_layers(model))
     chosen = _chosen(named, [skip] if isinstance(skip, str) else [*skip])
