@@ -16,6 +16,7 @@ ON["xpu"] = ranks.ON_EXACT_XPU
 TITLES = {"xpu": "P800", "mlu": "MLU", "sdaa": "SDAA", "gcu": "GCU"}
 # From the vendors' runtime.cc, and Paddle's ToBKCLDataType.
 LACKS = {"xpu": {"int8"}, "mlu": {"bfloat16", "float64", "bool"}, "sdaa": {"bool"}, "gcu": {"bool"}}
+PAST_OUR_REFUSAL = {"VENDOR_LAYERS_STRICT": "1", "VENDOR_LAYERS_BACKEND": "native"}  # to train
 
 
 def on_every_device(test):
@@ -65,14 +66,14 @@ def test_a_gcu_all_reduces_in_32_bits():
 def test_a_gcus_kernels_that_throw_are_named():
     x = paddle.to_tensor([[1.0, 2.0]], stop_gradient=False)
     refused = pytest.raises(FallbackError, match=r"tanh_grad.*without implementing it")
-    with variables(VENDOR_LAYERS_STRICT="1"), refused:
+    with variables(**PAST_OUR_REFUSAL), refused:
         paddle.tanh(x).backward(x.detach())
 
 
 @ON["gcu"]
 def test_with_the_flag_of_enflames_image_a_slice_is_a_copy_and_needs_no_fill():
     x, one = paddle.to_tensor([[1.0, 2.0]], stop_gradient=False), paddle.ones([1, 1])
-    with variables(VENDOR_LAYERS_STRICT="1"):
+    with variables(**PAST_OUR_REFUSAL):
         with pytest.raises(FallbackError, match="fill in float32"):
             x[:, :1].backward(one)
         paddle.set_flags({"FLAGS_use_stride_kernel": False})
