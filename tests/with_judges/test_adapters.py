@@ -9,12 +9,14 @@ import paddle
 import peft
 import pytest
 import torch
+from judges import loaded, logits
 from paddle import nn
 from safetensors.numpy import load_file
 from test_formats import mirror, tiny
 
 import vendor_layers as vl
 from vendor_layers import checkpoint, lora
+from vendor_layers.cli import main
 from vendor_layers.errors import CheckpointError, UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -58,6 +60,15 @@ def assert_equal_when_merged(ours, tuned):
         np.testing.assert_allclose(values, expected, atol=1e-4, err_msg=name)
 
 
+def assert_equal_when_exported(adapter, base, tuned):
+    """By the command, which needs no model."""
+    merged, ids = base.with_name("merged"), np.arange(1, 9)
+    assert main(["export", str(adapter), str(merged), "--like", str(base)]) == 0
+    expected = logits(tuned, ids)
+    found = logits(loaded(merged), ids)
+    np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+
+
 def train(model, *endings):
     paddle.seed(0)
     for name, parameter in model.named_parameters():
@@ -87,6 +98,7 @@ def test_all_that_was_trained_reaches_peft_and_comes_back(
     lora.save(folder, ours, base_model=str(base) if names_the_base else None)
     assert_equal_when_merged(ours, tuned := peft.PeftModel.from_pretrained(theirs, folder))
     assert_equal_when_merged(lora.load(folder, untrained), tuned)
+    assert_equal_when_exported(folder, base, tuned)
     keys = load_file(folder / "adapter_model.safetensors")
     fused, apart = (any(f".{name}." in key for key in keys) for name in ("qkv_proj", "q_proj"))
     is_phi = model_type == "phi3"
@@ -102,6 +114,7 @@ def test_a_square_weight_of_gpt2_lies_as_its_folder_says(tmp_path):
     lora.save(folder, ours, base_model=base)
     assert_equal_when_merged(ours, tuned := peft.PeftModel.from_pretrained(theirs, folder))
     assert_equal_when_merged(lora.load(folder, untrained), tuned)
+    assert_equal_when_exported(folder, base, tuned)
 
 
 @pytest.mark.parametrize("with_tables", [False, True])
@@ -126,10 +139,37 @@ def test_what_peft_trained_loads_and_goes_back(tmp_path, options, tied, with_tab
         parameter.data += torch.randn_like(parameter) / 8
     tuned.save_pretrained(tmp_path / "theirs", save_embedding_layers=with_tables)
     assert_equal_when_merged(lora.load(tmp_path / "theirs", ours), tuned)
+    assert_equal_when_exported(tmp_path / "theirs", tmp_path / "base", tuned)
     trains = any(p.requires_grad for name, p in tuned.named_parameters() if "lora_B" in name)
     assert {not p.stop_gradient for n, p in ours.named_parameters() if "lora_B" in n} == {trains}
     lora.save(tmp_path / "ours", ours)
     assert_equal_when_merged(ours, peft.PeftModel.from_pretrained(base, tmp_path / "ours"))
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({"target_modules": ["lm_head", "o_proj"], "use_rslora": True}, 32),
+        ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, 32),
+        ({"target_modules": ["o_proj"], "modules_to_save": ["embed_tokens"]}, 32),
+        ({"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]}, 32),
+        ({"target_modules": ["embed_tokens"]}, 35),
+    ],
+    ids=str,
+)
+def test_export_merges_pefts_changes_to_a_tied_table(tmp_path, options, tokens, capsys):
+    (base := tiny("qwen2", tie_word_embeddings=True, num_key_value_heads=4)).save_pretrained(
+        tmp_path / "base"
+    )
+    base.resize_token_embeddings(tokens, mean_resizing=False)
+    tuned = peft.get_peft_model(base, peft.LoraConfig(r=2, **options))
+    for parameter in filter(lambda p: p.requires_grad, tuned.parameters()):
+        parameter.data += torch.randn_like(parameter) / 8
+    tuned.save_pretrained(adapter := tmp_path / "adapter", save_embedding_layers=tokens > 32)
+    assert_equal_when_exported(adapter, tmp_path / "base", tuned)
+    tiny("qwen2", hidden_size=16).save_pretrained(other := tmp_path / "other")
+    assert main(["export", str(adapter), str(tmp_path / "wrong"), "--like", str(other)]) == 2
+    assert "the model that was adapted" in capsys.readouterr().err
 
 
 def test_every_variant_that_peft_declares_is_refused(tmp_path):

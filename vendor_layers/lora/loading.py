@@ -8,6 +8,7 @@ import os
 import numpy as np
 from paddle import nn
 
+from vendor_layers.checkpoint.formats import peft_format
 from vendor_layers.checkpoint.formats.dtypes import convert
 from vendor_layers.checkpoint.formats.files import as_path
 from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
@@ -19,6 +20,7 @@ from vendor_layers.checkpoint.formats.naming import (
     renamed,
     with_base_prefix,
 )
+from vendor_layers.checkpoint.formats.peft_format import Module
 from vendor_layers.checkpoint.formats.stored import some
 from vendor_layers.checkpoint.live import loading
 from vendor_layers.checkpoint.live.background import finish_earlier
@@ -26,9 +28,8 @@ from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.checkpoint.live.model import LocalTensor, tensors_of
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layers import conversion
-from vendor_layers.lora import attaching, peft_format, trained
+from vendor_layers.lora import attaching, trained
 from vendor_layers.lora.attaching import Site, within
-from vendor_layers.lora.peft_format import Module
 from vendor_layers.mesh import records
 from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of, set_adapters
 from vendor_layers.parallel.tensor.quantized_weight import encoding_of

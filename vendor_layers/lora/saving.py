@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 from paddle import nn
 
+from vendor_layers.checkpoint.formats import peft_format
 from vendor_layers.checkpoint.formats.files import as_path
 from vendor_layers.checkpoint.formats.huggingface import experts
 from vendor_layers.checkpoint.formats.huggingface import folder as huggingface
 from vendor_layers.checkpoint.formats.naming import Rename, is_head, renamed
 from vendor_layers.checkpoint.formats.native import manifest
+from vendor_layers.checkpoint.formats.peft_format import Module
 from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.stored import some
 from vendor_layers.checkpoint.live.coordinator import Coordinator
@@ -25,10 +27,9 @@ from vendor_layers.checkpoint.live.model import LocalTensor, tensors_of
 from vendor_layers.core.layout import Layout
 from vendor_layers.errors import UsageError
 from vendor_layers.layers import conversion
-from vendor_layers.lora import attaching, peft_format, trained
+from vendor_layers.lora import attaching, trained
 from vendor_layers.lora.attaching import Site, within
 from vendor_layers.lora.base_model import BaseModel
-from vendor_layers.lora.peft_format import Module
 from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.parameters import parameter_table
 from vendor_layers.parallel.tensor.adapters import EMBEDDINGS, adapters_of

@@ -56,7 +56,10 @@ def detect(path: Path) -> str:
         if not path.is_dir():
             raise CheckpointError(f"{path} is a file. Give the folder of a checkpoint.")
         if (path / weight_sets.ADAPTER_CONFIG).exists():
-            raise CheckpointError(f"{path} holds only an adapter. Load it with lora.load.")
+            raise CheckpointError(
+                f"{path} holds only an adapter. Load it with lora.load, or merge it with "
+                "`vendor-layers export`."
+            )
         if pickled := sorted(path.glob("pytorch_model*.bin")):
             raise CheckpointError(
                 f"{pickled[0]} is a pickle of PyTorch's. Write the model again with transformers' "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -89,6 +90,16 @@ def read_template(like: Path) -> Contents:
     return huggingface.read(like)
 
 
+def require_template(like: Path) -> None:
+    """That it is a published folder, and that an export could copy its other files."""
+    read_template(like)
+    with os_errors(f"read {like}"):
+        for entry in _companions(like):
+            for path in (entry, *(entry.rglob("*") if entry.is_dir() else ())):
+                if not path.is_dir():
+                    os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+
+
 class Export:
     """A plan. Making one checks everything that can be checked without writing.
 
@@ -97,14 +108,20 @@ class Export:
         warnings: What the user should know about the result.
     """
 
-    def __init__(self, source: Contents, options: ExportOptions) -> None:
+    def __init__(
+        self,
+        source: Contents,
+        options: ExportOptions,
+        weights: dict[str, MergedWeight] | None = None,
+    ) -> None:
+        """`weights` are those that `source` itself describes, unless they are given."""
         if options.dtype not in (None, *FLOATS):
             raise UsageError(f"dtype must be one of {', '.join(FLOATS)}, not {options.dtype!r}.")
         self._options, self._like = options, read_template(options.like)
         copies.keep_one(source, ["model"], options.first_copy)
         self._ours, self._theirs = Reader(source), Reader(self._like)
         self._ours.check_files("model")
-        self._config, weights = Configuration(self._like.config), weights_of(source)
+        self._config, weights = Configuration(self._like.config), weights or weights_of(source)
         self._resized = self._resize_vocabulary(weights)
         self._tensors = dict(self._like.tensors["model"])
         self._origins: dict[str, _ExportSource] = {}
