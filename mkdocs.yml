@@ -63,6 +63,7 @@ nav:
   - Reference:
       - reference/glossary.md
       - reference/models.md
+      - reference/finetune-command.md
       - reference/layers.md
       - reference/gradients.md
       - reference/meshes.md

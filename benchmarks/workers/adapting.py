@@ -28,23 +28,22 @@ def perplexity(loss_of: Callable[[np.ndarray], float], rows: np.ndarray) -> floa
 
 
 def ours(folder: Path, kind: str | None, rows: np.ndarray) -> Tasks:
-    import finetune
     import paddle
-    from llama import Config, Llama
 
-    from vendor_layers import checkpoint, lora, mpu, quantize
+    from vendor_layers import checkpoint, lora, models, mpu, quantize
 
-    checkpoint.load(Llama(Config()).state_dict(), quantize(Llama(Config()), "nf4"))  # imports
+    first, second = (models.CausalLM(models.Config(259, 128, 352, 2, 4, 2)) for _ in range(2))
+    checkpoint.load(first.state_dict(), quantize(second, "nf4"), transpose=False)  # imports
     before = resident_bytes()
     forget_peak()
-    model = finetune.load(folder, kind)
+    model = models.from_pretrained(folder, kind)
     memory = {"held": resident_bytes() - before, "loading": peak_bytes() - before}
     lora.attach(model, TARGETS, 8, 16)
     optimizer = paddle.optimizer.AdamW(1e-4, parameters=model.parameters())
     reducer = mpu.GradientReducer(model)
 
     def loss_of(batch: np.ndarray) -> paddle.Tensor:
-        return model(paddle.to_tensor(batch[:, :-1]), paddle.to_tensor(batch[:, 1:]))
+        return model(batch, batch)
 
     def step() -> None:
         loss_of(rows[:1]).backward()

@@ -19,6 +19,7 @@ _COMMANDS = (
     "explain",
     "run",
     "generate",
+    "finetune",
     "compare",
     "conform",
     "patches",
