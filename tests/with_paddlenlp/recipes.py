@@ -5,6 +5,7 @@ starting weights and the results into the folder that it is given.
 """
 
 import contextlib
+import math
 import pickle
 import sys
 from dataclasses import dataclass, field
@@ -197,10 +198,10 @@ def load(recipe, start, arguments):
 
 def train(recipe, start, output, device, resume=None, starting_fleet=contextlib.nullcontext):
     """Saves the trained weights in `output`, and returns the loss of each step."""
-    is_split = any(
-        f"{axis}_parallel_degree" in recipe.arguments for axis in ("tensor", "pipeline", "sep")
+    axes = (f"{axis}_parallel_degree" for axis in ("tensor", "pipeline", "sep"))
+    replicas = paddle.distributed.get_world_size() // math.prod(
+        recipe.arguments.get(axis, 1) for axis in axes
     )
-    replicas = 1 if is_split else paddle.distributed.get_world_size()
     with starting_fleet():
         arguments = TrainingArguments(
             str(output),

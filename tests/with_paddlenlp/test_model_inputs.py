@@ -10,6 +10,7 @@ import paddle
 import pytest
 import tiny_families as tiny
 from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.trainer import Trainer, TrainingArguments
 
 import vendor_layers as vl
 from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
@@ -130,20 +131,32 @@ def test_a_scaled_table_grows_with_its_scaling(scaling):
 
 
 @ON_THE_NPU
-@pytest.mark.parametrize("family", ["Qwen2", "Gemma"])
-def test_a_table_is_made_in_float32_under_auto_cast(family):
+@pytest.mark.ranks(1, initialize=False, emulate="xpu")
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Gemma"])
+def test_a_table_is_exact_under_auto_cast_and_tf32(family):
     with vl.retrofit():
         model = tiny.build(family)
         table = next(m.rotary_emb for m in model.sublayers() if hasattr(m, "rotary_emb"))
         with paddle.amp.auto_cast(dtype="bfloat16"):
-            cos, _ = table(paddle.ones([1]), seq_len=1000)
-    np.testing.assert_allclose(cos.numpy()[0, :, 0, 0], np.cos(np.arange(1000)), atol=1e-4)
+            cos, _ = table(paddle.ones([1]), seq_len=5000)
+    np.testing.assert_allclose(cos.numpy()[0, :, 0, 0], np.cos(np.arange(5000)), atol=1e-3)
 
 
 def test_a_table_that_cannot_grow_refuses():
     table = tiny.build("Yuan", max_position_embeddings=4).yuan.layers[0].self_attn.rotary_emb
     with vl.retrofit(), pytest.raises(UsageError, match=r"reach 7.*only 4 rows"):
         table(paddle.ones([1]), seq_len=8)
+
+
+def test_a_sequence_is_not_cut_for_a_model_that_would_not_join_it(tmp_path):
+    with vl.retrofit():
+        with pytest.raises(UnsupportedError, match="qwen2 ignores sep_parallel_degree"):
+            tiny.build("Qwen2", sep_parallel_degree=2)
+        arguments = TrainingArguments(str(tmp_path), device="cpu", max_steps=1, report_to=[])
+        trainer = Trainer(tiny.build("Llama"), args=arguments, train_dataset=[{"input_ids": ORDER}])
+        arguments.sep_parallel_degree = 2
+        with pytest.raises(UsageError, match="Set it in the config too"):
+            trainer.train()
 
 
 def test_ring_attention_is_refused_off_the_gpu():

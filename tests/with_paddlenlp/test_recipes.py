@@ -86,12 +86,15 @@ def assert_as_plain(recipe, device, losses, folder):
 
 @CPU
 @NPU
-# @XPU
+@XPU
 @pytest.mark.parametrize(("option", "recipe"), [*cases()])
 def test_a_recipe_trains_as_one_plain_rank(option, recipe, shared_path):
     device = vl.get_env_device()
 
     allowed = f"{TOO_SMALL},attention,packed_attention" if recipe.dtype == "float32" else TOO_SMALL
+
+    if device == "xpu":  # DPO's loss, on one number for each row
+        allowed = "logsigmoid,logsigmoid_grad"
 
     @variables(
         VENDOR_LAYERS_STRICT="1",
@@ -111,3 +114,16 @@ def test_a_recipe_trains_as_one_plain_rank(option, recipe, shared_path):
         resumed = train("resumed", shared_path / "whole" / f"checkpoint-{STEPS // 2}")
         assert resumed == pytest.approx({step: losses[step] for step in (3, 4)}, rel=1e-6)
         assert_as_plain(recipe, device, resumed, shared_path / "resumed")
+
+
+def test_the_manual_shows_these_results():
+    page = (ranks.TESTS.parent / "docs" / "reference" / "paddlenlp.md").read_text()
+    table = page.partition("| Option | CPU | NPU | XPU |\n")[2].partition("\n\n")[0]
+    rows = [
+        [
+            option,
+            *("refused" if (option, on) in REFUSED else "right" for on in ("cpu", "npu", "xpu")),
+        ]
+        for option in RECIPES
+    ]
+    assert table.splitlines()[1:] == [f"| {' | '.join(row)} |" for row in rows]

@@ -79,7 +79,13 @@ def _declare(model: Any, family: ModelFamily) -> None:
 def _finish(model: Any) -> None:
     if not _is_eager_and_plain(model):
         return
-    if family := family_of(model.config):
+    family = family_of(model.config)
+    if getattr(model.config, "sep_parallel_degree", 1) > 1 and family and not family.reshards:
+        raise UnsupportedError(
+            f"PaddleNLP's {model.config.model_type} ignores sep_parallel_degree, so each rank's "
+            "tokens would see only each other. Use sequence_parallel with a tensor degree."
+        )
+    if family:
         _require_splittable(model.config, family)  # a pipeline's stage has no base model
         _declare(model, family)
     elif getattr(model.config, "tensor_parallel_degree", 1) > 1 and not any(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Proportions = Callable[[Any], tuple[int, ...]]  # of a layer's fused parts, from the config
@@ -40,6 +40,7 @@ class ModelFamily:
         whole: The names of parameters that are marked as split, and are not.
         partial: Whole layers that, under sequence parallel, see only this rank's tokens.
         sequence: What sequences it takes under `sequence_parallel`, if it heeds that.
+        reshards: Whether its attention sees the other ranks' tokens under `sep_parallel_degree`.
         zeroes_padding: Whether its embedding gives zeros for `pad_token_id` when it is not split.
     """
 
@@ -48,6 +49,7 @@ class ModelFamily:
     whole: tuple[str, ...] = ()
     partial: tuple[str, ...] = ()
     sequence: str = FIXED_LENGTH
+    reshards: bool = False
     zeroes_padding: bool = False
     flaws: tuple[Flaw, ...] = ()
 
@@ -99,10 +101,10 @@ FAMILIES = {
     ),
     "deepseek_v2": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK,
-    "gemma": ModelFamily(flaws=(_GEMMA_BIAS,)),
+    "gemma": ModelFamily(reshards=True, flaws=(_GEMMA_BIAS,)),
     "gpt": ModelFamily({"qkv_proj": _BLOCK}, _QUERY_HEADS),
     "jamba": ModelFamily(sequence=IGNORED, zeroes_padding=True),
-    "llama": _LIKE_LLAMA,
+    "llama": replace(_LIKE_LLAMA, reshards=True),
     "mistral": ModelFamily(sequence=IGNORED, zeroes_padding=True),
     "mixtral": ModelFamily(),
     "opt": ModelFamily(heads=_QUERY_HEADS, sequence=IGNORED),

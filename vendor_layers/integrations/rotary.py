@@ -78,6 +78,26 @@ def table_wrapper(original: Function, embedding: Any, x: Tensor, seq_len: int) -
 
 
 @in_dynamic_mode
+def einsum_wrapper(original: Function, equation: str, *operands: Tensor) -> Tensor:
+    """The libraries' tables start from an outer product, which Paddle computes as a matmul.
+
+    An XPU rounds a matmul's float32 inputs to 11 bits, and `auto_cast` to as few as 8. That would
+    be an error of whole radians at a position in the thousands.
+    """
+    if equation.replace(" ", "") == "i,j->ij" and [x.ndim for x in operands] == [1, 1]:
+        return operands[0].unsqueeze(1) * operands[1]
+    return original(equation, *operands)
+
+
+@in_dynamic_mode
+def outer_wrapper(original: Function, *args: Any, **kwargs: Any) -> Tensor:
+    """Likewise."""
+    if len(args) == 2 and not kwargs and all(x.ndim == 1 for x in args):
+        return args[0].unsqueeze(1) * args[1]
+    return original(*args, **kwargs)
+
+
+@in_dynamic_mode
 def growing_table_wrapper(original: Function, embedding: Any, x: Tensor, seq_len: int) -> Any:
     """Llama's table keeps its first length."""
     if seq_len > embedding.max_seq_len_cached:

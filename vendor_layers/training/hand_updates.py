@@ -19,6 +19,7 @@ from vendor_layers.mesh.checksums import checksum
 from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.groups import all_ranks
 from vendor_layers.paddle_internals.owners import Owners
+from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.training.gradient_hooks import hooks_of
 from vendor_layers.training.replica_check import OWN_ON_PURPOSE
 
@@ -53,7 +54,7 @@ def check_hand_updates(parameters: Sequence[Tensor], has_collectives: bool) -> N
     if not axes or not parameters or any(hooks_of(p).is_attended for p in parameters):
         return
     whole = [p for p in parameters if (r := record_of(p)).is_synchronised and not r.real_splits]
-    if not whole:
+    if not whole or not all(map(has_value, whole)):  # sharding has released some
         return
     history: _UpdateHistory = vars(witness := whole[0]).setdefault(_HISTORY, _UpdateHistory())
     history.passes += 1

@@ -84,6 +84,17 @@ def test_a_sharded_optimizer_takes_the_dense_steps(level):
     close(model(tensor(X)), X @ dense_adamw(3, 1e-2, lambda w: 2 * X.T @ (X @ w - TARGET)), 1e-4)
 
 
+@pytest.mark.ranks(2, emulate="npu", tensor=1)
+def test_parameters_that_sharding_has_released_pass_backward_on_a_data_mesh():
+    model = paddle.nn.Linear(8, 8, bias_attr=False)
+    model.weight.set_value(tensor(START))
+    optimizer = paddle.optimizer.AdamW(1e-2, parameters=model.parameters())
+    model, optimizer, _ = group_sharded_parallel(model, optimizer, "p_g_os", segment_size=1)
+    (model(tensor(X)) - tensor(TARGET)).square().sum().backward()
+    optimizer.step()
+    close(model(tensor(X)), X @ dense_adamw(1, 1e-2, lambda w: 2 * X.T @ (X @ w - TARGET)), 1e-4)
+
+
 @pytest.mark.parametrize("cut", [np.s_[:, 4:], np.s_[::2], np.s_[2:6, 1:3]])
 def test_a_parameter_takes_a_view_of_a_host_tensor(cut):
     view = paddle.to_tensor(START, "float32", "cpu")[cut]
