@@ -72,7 +72,7 @@ bench: .venv/peers .venv-paddlenlp/installed
 
 .venv/installed: $(INPUTS)
 	$(PYTHON) -m venv .venv
-	$(INSTALL) ".[cpu,examples,test,lint]"
+	$(INSTALL) ".[cpu,models,test,lint]"
 	touch $@
 
 # Without these flags, GCC 12 builds a llama.cpp that dies of an illegal instruction on AMX.
@@ -96,7 +96,7 @@ bench: .venv/peers .venv-paddlenlp/installed
 .venv-judges/installed: $(INPUTS)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(shell grep -m1 -o 'torch==.*' setup.cfg)
-	$(INSTALL) ".[cpu,examples,judges,test]"
+	$(INSTALL) ".[cpu,models,judges,test]"
 	touch $@
 
 .venv-%/installed: $(INPUTS)

@@ -6,22 +6,20 @@ import json
 import os
 import platform
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from vendor_layers.launch import launch
+from vendor_layers.models import folder_of
 
 WORKERS = Path(__file__).parent / "workers"
-EXAMPLES = Path(__file__).parent.parent / "examples"
 CORES = 2
 SECONDS = 1800
 
 
 def smollm2() -> str:
-    folder_of = runpy.run_path(str(EXAMPLES / "published.py"))["folder_of"]
     return str(folder_of("HuggingFaceTB/SmolLM2-135M-Instruct"))
 
 
@@ -35,7 +33,7 @@ def use_two_cores() -> str:
 
 
 def variables(threads: int) -> dict[str, str]:
-    path = os.pathsep.join([str(WORKERS), str(EXAMPLES)])
+    path = str(WORKERS)
     return {"PYTHONPATH": path, "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
 
 

@@ -12,11 +12,10 @@ from types import SimpleNamespace
 
 import paddle
 from paddle import Tensor, nn
-from published import folder_of
 from tokenizers import Tokenizer
 
 import vendor_layers as vl
-from vendor_layers import checkpoint, mpu
+from vendor_layers import checkpoint, models, mpu
 
 
 class Attention(nn.Layer):
@@ -108,7 +107,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16, help="how many to generate")
     parser.add_argument("--export", type=Path, metavar="FOLDER", help="write the model out again")
     arguments = parser.parse_args()
-    folder = folder_of(arguments.model)
+    folder = models.folder_of(arguments.model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     if not (ids := tokenizer.encode(arguments.prompt).ids):
         parser.error("Give a prompt that is not empty.")

@@ -1,4 +1,4 @@
-"""Train the example Llama on the bytes of a text file.
+"""Train a small Llama from scratch on the bytes of a text file.
 
     vendor-layers run --ranks 2 examples/train.py book.txt --steps 200 --sequence-parallel
     vendor-layers run --ranks 4 examples/train.py book.txt --pipeline 2 --context 2
@@ -19,11 +19,9 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from llama import Config
-from stages import StagedLlama
 from tqdm import tqdm
 
-from vendor_layers import VendorLayersError, checkpoint, matmul_precision, mpu
+from vendor_layers import VendorLayersError, checkpoint, matmul_precision, models, mpu
 
 
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
@@ -77,9 +75,9 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         parser.error("A token goes to two experts, so give --experts 2 or more.")
     if arguments.sequence_parallel and (arguments.tp_x or arguments.tp_y):
         parser.error("The 2-D layers split the sequence already. Leave --sequence-parallel out.")
-    if arguments.length < arguments.context * (arguments.tp_y or 1):
-        parser.error("--length must give a token to each of --context times --tp-y ranks.")
-    if arguments.pipeline > arguments.layers + 2:
+    if arguments.length < max(2, arguments.context * (arguments.tp_y or 1)):
+        parser.error("--length must be 2 or more, and at least --context times --tp-y.")
+    if arguments.pipeline * arguments.virtual_stages > arguments.layers + 2:
         parser.error(f"{arguments.layers} --layers make {arguments.layers + 2} stages at most.")
     try:
         start_mesh(arguments)
@@ -97,6 +95,7 @@ def start_mesh(arguments: argparse.Namespace) -> None:
     mpu.initialize_model_parallel(
         arguments.tensor or (x * y if x and y else max(left, x or y or 1)),
         arguments.pipeline,
+        arguments.virtual_stages,
         context_parallel_size=arguments.context,
         expert_parallel_size=arguments.expert_parallel,
         tp_x=x,
@@ -105,18 +104,11 @@ def start_mesh(arguments: argparse.Namespace) -> None:
 
 
 def batch(text: np.ndarray, arguments: argparse.Namespace, order: np.random.Generator) -> list:
-    """Ids and targets: this data rank's rows of each micro-batch."""
+    """This data rank's rows of each micro-batch, as ids and as labels, which the model shifts."""
     starts = order.integers(0, len(text) - arguments.length, arguments.batch)
     starts = starts.reshape(arguments.micro_batches, mpu.get_data_parallel_world_size(), -1)
     mine = starts[:, mpu.get_data_parallel_rank(), :, None]
-    rows = text[mine + np.arange(arguments.length + 1)].astype("int64")
-    return [list(map(paddle.to_tensor, part)) for part in (rows[..., :-1], rows[..., 1:])]
-
-
-def mean_over_data_ranks(loss: paddle.Tensor) -> float:
-    replicas = mpu.get_data_parallel_group()
-    total = mpu.reduce_from_tensor_model_parallel_region(loss.detach(), replicas)
-    return float(total) / replicas.nranks
+    return [(ids, ids) for ids in text[mine + np.arange(arguments.length)]]
 
 
 def on_any_rank(condition: bool) -> bool:
@@ -134,18 +126,21 @@ def main(words: Sequence[str] | None = None) -> None:
     if arguments.save:
         signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
     mpu.model_parallel_manual_seed(arguments.seed)
-    config = Config(
+    config = models.Config(
+        vocab_size=259,
+        hidden_size=128,
+        intermediate_size=352,
         num_hidden_layers=arguments.layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        rms_norm_eps=1e-5,
+        tie_word_embeddings=True,
+        residual_dropout=arguments.dropout,
         num_experts=arguments.experts,
-        tp_2d=bool(arguments.tp_x or arguments.tp_y),
-        **{
-            name: getattr(arguments, name) for name in ("sequence_parallel", "recompute", "dropout")
-        },
+        router_aux_loss_coef=0.005,
     )
-    stage = StagedLlama(config, arguments.virtual_stages)
-    schedule, model = (
-        mpu.pipeline_schedule(stage, arguments.micro_batches),
-        stage.under_llamas_names(),
+    model = models.CausalLM(
+        config, sequence_parallel=arguments.sequence_parallel, recompute=arguments.recompute
     )
     optimizer = paddle.optimizer.AdamW(2e-3, epsilon=1e-6, parameters=model.parameters())
     is_half = arguments.precision == "float16"
@@ -169,10 +164,10 @@ def main(words: Sequence[str] | None = None) -> None:
     for _ in progress:
         rows = batch(text, arguments, order)
         with paddle.amp.auto_cast() if is_half else matmul_precision(arguments.precision):
-            loss = schedule.forward_backward_pipeline(rows, scaler)
+            loss = model.forward_backward(rows, scaler)
         reducer.step(optimizer, max_norm=1.0, scaler=scaler)
         optimizer.clear_grad()
-        losses.append(mean_over_data_ranks(loss))
+        losses.append(loss.item())
         progress.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
         if arguments.save and on_any_rank(told_to_stop.is_set()):
             break

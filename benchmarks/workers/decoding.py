@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import tempfile
@@ -21,15 +20,12 @@ Decoder = Callable[[], object]
 
 def ours(folder: Path, kind: str) -> Decoder:
     import paddle
-    from llama import Llama
 
-    from vendor_layers import mpu, quantize
+    from vendor_layers import models, mpu
 
     mpu.initialize_model_parallel(paddle.distributed.get_world_size())
-    model = Llama.from_pretrained(folder)
-    if kind != "float32":
-        quantize(model, kind)
-    return lambda: list(itertools.islice(model.generate(PROMPT), NEW_TOKENS))
+    model = models.from_pretrained(folder, None if kind == "float32" else kind)
+    return lambda: model.generate([PROMPT], NEW_TOKENS, stop_tokens=[])[0]
 
 
 def transformers(folder: Path, kind: str) -> Decoder:

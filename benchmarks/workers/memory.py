@@ -6,10 +6,10 @@ import json
 import sys
 
 import paddle
-from llama import Config, Llama
 from timing import forget_peak, peak_bytes, resident_bytes
 
 from vendor_layers import mpu, ops
+from vendor_layers.models import CausalLM, Config
 
 
 def attend(tokens: int) -> None:
@@ -29,9 +29,9 @@ def attention_peak(tokens: int) -> int:
 
 def parameters() -> int:
     mpu.initialize_model_parallel(paddle.distributed.get_world_size())
-    Llama(Config())
+    CausalLM(Config(259, 128, 352, 2, 4))
     before = resident_bytes()
-    model = Llama(Config(32000, 1024, 2816, 4, 16, 16))
+    model = CausalLM(Config(32000, 1024, 2816, 4, 16, tie_word_embeddings=True))
     grown = resident_bytes() - before
     del model
     return grown

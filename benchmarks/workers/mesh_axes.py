@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import paddle
 from axes_sizes import EXPERT_WIDTH, EXPERTS, MESSAGE_FLOATS, TOP_K
-from llama import Block, Config, Llama, rotary_tables
+from decoder_block import new_block, tables_for
 from paddle import Tensor, nn
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
-from timing import FFN, HEADS, HIDDEN, TOKENS, best_seconds, forget_peak, peak_bytes, resident_bytes
+from timing import HIDDEN, TOKENS, best_seconds, forget_peak, peak_bytes, resident_bytes
 
 import vendor_layers as vl
 from vendor_layers import mpu
@@ -85,12 +85,11 @@ def all_to_all() -> dict[str, float]:
 class Stage(nn.Layer):
     def __init__(self, tokens: int) -> None:
         super().__init__()
-        config = Config(0, HIDDEN, FFN, 1, HEADS, HEADS)
-        self.block, self.tables = Block(config), rotary_tables(config, 0, tokens)
+        self.block, self.tables = new_block(), tables_for(tokens)
 
     def forward(self, x: Tensor) -> Tensor:
         x.stop_gradient = False  # so that the first stage has as much to do as the others
-        return self.block(x, *self.tables)
+        return self.block(x, *self.tables)[0]
 
 
 def pipeline(count: int) -> dict[str, float]:
@@ -115,7 +114,8 @@ def pipeline(count: int) -> dict[str, float]:
 
 def context(tokens: int) -> dict[str, int]:
     mpu.initialize_model_parallel(context_parallel_size=RANKS)
-    model, ids = Llama(Config(256, 512, 1408, 2, 8, 8)), paddle.randint(256, shape=[1, tokens])
+    model = vl.models.CausalLM(vl.models.Config(256, 512, 1408, 2, 8, tie_word_embeddings=True))
+    ids = paddle.randint(256, shape=[1, tokens])
     model(ids[:, :64], ids[:, :64]).backward()  # the weights' gradients are no activations
     before = resident_bytes()
     forget_peak()

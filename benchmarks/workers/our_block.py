@@ -1,4 +1,4 @@
-"""The example's MLP and block at two ranks, forward and backward, and their bare matmuls."""
+"""The decoder's MLP and block at two ranks, forward and backward, and their bare matmuls."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import paddle
-from llama import Block, Config, rotary_tables
-from timing import FFN, HEADS, HIDDEN, TOKENS, best_seconds
+from decoder_block import new_block, tables_for
+from timing import HIDDEN, TOKENS, best_seconds
 
 from vendor_layers import explain, matmul_precision, mpu
 from vendor_layers.backends.cpu.libraries import load_onednn
@@ -23,7 +23,8 @@ def step(layer: paddle.nn.Layer, precision: str, *tables: paddle.Tensor) -> Call
         x = values.detach()
         x.stop_gradient = False
         with matmul_precision(precision):
-            layer(x, *tables).backward(grad)
+            out = layer(x, *tables)
+            (out[0] if tables else out).backward(grad)
         reducer.finish()
         layer.clear_gradients(set_to_zero=False)
 
@@ -58,14 +59,14 @@ def bare_matmuls(layer: paddle.nn.Layer) -> Callable[[], None]:
 
 def main() -> None:
     mpu.initialize_model_parallel(2)
-    config = Config(0, HIDDEN, FFN, 1, HEADS, HEADS, sequence_parallel=True)
-    tables, one = rotary_tables(config, 0, TOKENS), paddle.ones([1])
+    block = functools.partial(new_block, sequence_parallel=True)
+    tables, one = tables_for(TOKENS), paddle.ones([1])
     functions = {
-        "mlp": step(Block(config).mlp, "float32"),
-        "mlp matmuls": bare_matmuls(Block(config).mlp),
-        "block": step(Block(config), "float32", *tables),
-        "block bfloat16": step(Block(config), "bfloat16", *tables),
-        "block matmuls": bare_matmuls(Block(config)),
+        "mlp": step(block().mlp, "float32"),
+        "mlp matmuls": bare_matmuls(block().mlp),
+        "block": step(block(), "float32", *tables),
+        "block bfloat16": step(block(), "bfloat16", *tables),
+        "block matmuls": bare_matmuls(block()),
     }
     barrier = functools.partial(mpu.reduce_from_tensor_model_parallel_region, one)
     times = best_seconds(functions, 10, together=barrier)

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import paddle
-from llama import Llama
 
-from vendor_layers import checkpoint, mpu
+from vendor_layers import checkpoint, models, mpu
 
 ROUNDS = 5
 
@@ -26,12 +25,12 @@ def seconds(function: Callable[[], object]) -> float:
 
 def main(source: Path, folder: Path) -> None:
     mpu.initialize_model_parallel(paddle.distributed.get_world_size())
-    model = Llama.from_pretrained(source)
+    model = models.from_pretrained(source)
     optimizer = paddle.optimizer.AdamW(1e-5, parameters=model.parameters())
-    reducer, ids = mpu.GradientReducer(model), paddle.arange(257).reshape([1, -1])
+    reducer, ids = mpu.GradientReducer(model), paddle.arange(256).reshape([1, -1])
 
     def step() -> None:
-        model(ids[:, :-1], ids[:, 1:]).backward()
+        model(ids, ids).backward()
         reducer.step(optimizer)
         optimizer.clear_grad()
 

@@ -9,24 +9,23 @@ from pathlib import Path
 import numpy as np
 from timing import serve
 
-ROWS = np.random.default_rng(0).integers(49152, size=(2, 513))
+ROWS = np.random.default_rng(0).integers(49152, size=(2, 512))
 Tasks = dict[str, Callable[[], object]]
 
 
 def ours(folder: Path, precision: str) -> Tasks:
     import paddle
-    from llama import Llama
 
     import vendor_layers as vl
 
     vl.mpu.initialize_model_parallel(paddle.distributed.get_world_size())
-    model, rows = Llama.from_pretrained(folder), paddle.to_tensor(ROWS)
+    model, rows = vl.models.from_pretrained(folder), paddle.to_tensor(ROWS)
     optimizer = paddle.optimizer.AdamW(1e-5, parameters=model.parameters())
     reducer = vl.mpu.GradientReducer(model)
 
     def step(keeps_zeros: bool = False) -> float:
         with vl.matmul_precision(precision):
-            loss = model(rows[:, :-1], rows[:, 1:])
+            loss = model(rows, rows)
         loss.backward()
         reducer.step(optimizer, max_norm=1.0)
         optimizer.clear_grad(keeps_zeros)  # False drops the gradients, as PyTorch does
@@ -37,13 +36,12 @@ def ours(folder: Path, precision: str) -> Tasks:
 
 def bare(folder: Path, precision: str) -> Tasks:
     """The three products of each linear layer and of the head, straight on oneDNN."""
-    from llama import Config
-
     from vendor_layers.backends.cpu.libraries import load_onednn
+    from vendor_layers.models import read_config
 
-    config, onednn, tokens = Config.from_folder(folder), load_onednn(), ROWS[:, 1:].size
+    config, onednn, tokens = read_config(folder), load_onednn(), ROWS.size
     width, inner = config.hidden_size, config.intermediate_size
-    fused = width + 2 * config.num_key_value_heads * config.head_width
+    fused = width + 2 * config.kv_heads * config.head_width
     shapes = [(width, fused), (width, width), (width, 2 * inner), (inner, width)]
     shapes = shapes * config.num_hidden_layers + [(width, config.vocab_size)]
     gemm, dtype = (
@@ -78,7 +76,7 @@ def pytorch(folder: Path, precision: str, is_compiled: bool) -> Tasks:
 
     def loss_of(rows: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=precision == "bfloat16"):
-            logits = model(rows[:, :-1], use_cache=False).logits
+            logits = model(rows, use_cache=False).logits[:, :-1]
         return torch.nn.functional.cross_entropy(
             logits.flatten(0, 1).float(), rows[:, 1:].flatten()
         )

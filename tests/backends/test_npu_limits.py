@@ -1,12 +1,11 @@
 """Each limit of Ascend's operators is checked before the call. Nothing of ours needs the CPU."""
 
-import itertools
 from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
-from llama import Config, Llama
+import tiny_llama
 from support import close, draw, reference, tensor, variables, whole
 
 import vendor_layers as vl
@@ -147,7 +146,7 @@ def test_nothing_of_ours_needs_a_kernel_that_ascend_lacks(strict_bfloat16):
 def llama(**options):
     mpu.model_parallel_manual_seed(0)
     sizes = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 512}
-    return Llama(Config(**sizes, num_hidden_layers=1, **options))
+    return tiny_llama.llama(**sizes, num_hidden_layers=1, **options)
 
 
 def train(model, dtype):
@@ -155,11 +154,11 @@ def train(model, dtype):
     if dtype:
         model, optimizer = paddle.amp.decorate(model, optimizer, "O2", dtype, master_grad=True)
     reducer, losses = mpu.GradientReducer(model), []
-    ids = paddle.to_tensor(np.random.default_rng(0).integers(0, 512, (2, 9)))
+    ids = paddle.to_tensor(np.random.default_rng(0).integers(0, 512, (2, 8)))
     for _ in range(3):
         before = emulator.host_waits()
         with paddle.amp.auto_cast(bool(dtype), level="O2", dtype=dtype or "float16"):
-            loss = model(ids[:, :-1], ids[:, 1:])
+            loss = model(ids, ids)
         loss.backward()
         waits = [emulator.host_waits() - before]
         reducer.step(optimizer, max_norm=1.0)
@@ -176,15 +175,16 @@ def test_llama_trains_in_o2_and_decodes_with_mc2_and_no_fallback(strict_bfloat16
     with variables(VENDOR_LAYERS_STRICT="0", VENDOR_LAYERS_BACKEND="native"):
         dense = llama()
         expected = train(dense, None)
-        prompt = np.random.default_rng(0).integers(0, 512, (2, 9))[0, :4].tolist()
-        tokens = list(itertools.islice(dense.generate(prompt), 4))
+        prompt = np.random.default_rng(0).integers(0, 512, (2, 8))[0, :4].tolist()
+        tokens = dense.generate([prompt], 4)
     model = llama(sequence_parallel=True, recompute=True)
     np.testing.assert_allclose(train(model, "bfloat16"), expected, rtol=0.02)
-    close(whole(dense.head_weight), whole(model.head_weight, model.head_weight.float()), 0.1)
+    table = model.model.embed_tokens.weight
+    close(whole(dense.model.embed_tokens.weight), whole(table, table.float()), 0.1)
     paddle.set_default_dtype("bfloat16")
     decoder = llama()
     decoder.set_state_dict(model.state_dict())
-    assert list(itertools.islice(decoder.generate(prompt), 4)) == tokens
+    assert decoder.generate([prompt], 4) == tokens
     report = vl.explain().to_dict()
     ran = {name for name, entry in report["operations"].items() if entry["calls"]}
     assert ran >= {*vl.backend.FUSED_COLLECTIVES, "rms_norm", "rotary_mul", "attention", "swiglu"}

@@ -6,13 +6,13 @@ import os
 from unittest import mock
 
 import example_runs
-import llama
 import numpy as np
 import packing
 import paddle
 import pytest
 import ranks
 from support import close, draw, rank, reference, share, tensor, variables
+from tiny_llama import llama
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops, toolkit
@@ -198,11 +198,11 @@ def test_the_example_llama_trains_with_the_cpus_losses_and_never_on_the_host(mod
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_example_llama_trains_in_16_bits_and_decodes_with_no_fallback(dtype):
+def test_a_llama_trains_in_16_bits_and_decodes_with_no_fallback(dtype):
     ids = paddle.to_tensor(np.random.default_rng(0).integers(0, 14, [2, 7]))
     fused = "flash_attn", "fused_rms_norm_ext", "fused_rotary_position_embedding", "moe_combine"
     with only_on(*fused, "c_softmax_with_cross_entropy"):
-        model = llama.Llama(llama.Config(14, 16, 16, 1, 4, 2, head_dim=8, num_experts=4))
+        model = llama(14, 16, 16, 1, 4, 2, head_dim=8, num_experts=4, router_aux_loss_coef=0.01)
         optimizer = paddle.optimizer.AdamW(0.01, parameters=model.parameters())
         paddle.amp.decorate(model, optimizer, "O2", dtype)
         losses = []
@@ -213,7 +213,7 @@ def test_the_example_llama_trains_in_16_bits_and_decodes_with_no_fallback(dtype)
             optimizer.step()
             optimizer.clear_grad()
         model.eval()
-        assert 0 <= next(model.generate([1, 2, 3])) < 14
+        assert 0 <= model.generate([[1, 2, 3]], 1)[0][0] < 14
     assert losses[1].item() < losses[0].item() < 3
 
 

@@ -1,23 +1,18 @@
 """Small models and training runs that give the same numbers at every degree."""
 
-import importlib
-import sys
 import zlib
 
 import numpy as np
 import paddle
-import ranks
+import tiny_llama
 from paddle import nn
 
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.mesh.records import shard_of
 
-sys.path.append(str(ranks.EXAMPLES))
-llama = importlib.import_module("llama")
-
 # Uneven at every degree, with tied embeddings, and with replicated heads from degree 3 on.
-CONFIG = llama.Config(
+CONFIG = tiny_llama.config(
     vocab_size=35,
     hidden_size=16,
     intermediate_size=23,
@@ -38,7 +33,7 @@ class MLP(nn.Layer):
         return ((self.down(paddle.tanh(self.up(x))) - y) ** 2).mean()
 
 
-MODELS = {"llama": lambda: llama.Llama(CONFIG), "mlp": MLP}
+MODELS = {"llama": lambda: vl.models.CausalLM(CONFIG), "mlp": MLP}
 
 
 def shard(parameter):

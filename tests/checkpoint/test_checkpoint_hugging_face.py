@@ -55,7 +55,7 @@ def test_each_rank_gets_its_slice_fused_transposed_and_converted(folder, degree,
     mpu.set_tensor_model_parallel_world_size(degree)
     mpu.set_tensor_model_parallel_rank(rank)
     try:
-        model = models.llama.Llama(CONFIG)
+        model = vl.models.CausalLM(CONFIG)
         checkpoint.load(folder, model)
     finally:
         mpu.set_tensor_model_parallel_world_size(None)
@@ -66,7 +66,7 @@ def test_each_rank_gets_its_slice_fused_transposed_and_converted(folder, degree,
 
 
 def test_faults_name_the_file(folder):
-    model, file = models.llama.Llama(CONFIG), folder / "model-1.safetensors"
+    model, file = vl.models.CausalLM(CONFIG), folder / "model-1.safetensors"
     file.write_bytes(file.read_bytes()[:-2])
     with pytest.raises(CheckpointError, match=r"model-1\.safetensors is truncated"):
         checkpoint.load(folder, model)
@@ -79,7 +79,7 @@ def test_faults_name_the_file(folder):
 
 
 def test_a_fused_layer_that_declares_no_parts_is_refused(folder):
-    model = models.llama.Llama(CONFIG)
+    model = vl.models.CausalLM(CONFIG)
     model.model.layers[0].self_attn.qkv_proj = vl.ColumnParallelLinear(16, 32, has_bias=False)
     with pytest.raises(CheckpointError, match="does not declare 3 fused parts"):
         checkpoint.load(folder, model)

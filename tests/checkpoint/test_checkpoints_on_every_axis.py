@@ -4,32 +4,32 @@ import dataclasses
 import itertools
 import json
 
-import llama
 import numpy as np
 import paddle
-import stages
+import tiny_llama
 from hypothesis import given
 from hypothesis import strategies as st
 from meshes import FOUR, ME, use_mesh
 from safetensors.numpy import load_file
 
-from vendor_layers import checkpoint, mpu
+from vendor_layers import checkpoint, models, mpu
 from vendor_layers.checkpoint.formats.read_plan import plan
 from vendor_layers.checkpoint.formats.stored import Piece, Stored
 from vendor_layers.cli import main
 from vendor_layers.core.layout import Layout, Shard
 
-CONFIG = llama.Config(13, 10, 7, 2, 6, 2, head_dim=4, qkv_bias=True, num_experts=3)
-MESHES = [{}, {"expert": 4}, {"expert": 2, "tensor": 2}, {"x": 2, "y": 2}, {"pipeline": 2, "x": 2}]
+CONFIG = tiny_llama.config(
+    13, 10, 7, 2, 6, 2, head_dim=4, qkv_bias=True, num_experts=3, router_aux_loss_coef=0.01
+)
+MESHES = [{}, {"expert": 4}, {"expert": 2, "tensor": 2}, {"x": 2, "y": 2}, {"pipeline": 2, "y": 2}]
 
 
 def trained(mesh):
     use_mesh(**mesh)
-    stage = stages.StagedLlama(dataclasses.replace(CONFIG, tp_2d="x" in mesh))
-    model, ids = stage.under_llamas_names(), paddle.arange(12).reshape([2, 6])
+    model, ids = models.CausalLM(CONFIG), paddle.arange(12).reshape([2, 6])
     optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())
     reducer = mpu.GradientReducer(model)
-    mpu.pipeline_schedule(stage, 2).forward_backward_pipeline([ids, 12 - ids])
+    model.forward_backward([(row, 12 - row) for row in ids.split(2)])
     reducer.step(optimizer)
     return model, optimizer
 
@@ -73,7 +73,7 @@ def test_a_2d_checkpoint_reshards_to_a_tensor_degree_and_loads_into_the_plain_mo
         assert main(["reshard", *paths, "--degree", "3", "--quiet"]) == 0
         entries = json.loads((shared_path / "1d/manifest.json").read_text())["tensors"]["model"]
         assert entries["model.layers.0.self_attn.qkv_proj.weight"]["degree"] == 3
-    wanted, model = trained({"tensor": 4})[0].state_dict(), llama.Llama(CONFIG)
+    wanted, model = trained({"tensor": 4})[0].state_dict(), models.CausalLM(CONFIG)
     checkpoint.load(shared_path / "1d", model)
     for name, tensor in model.state_dict().items():
         np.testing.assert_allclose(tensor.numpy(), wanted[name].numpy(), atol=2e-6, err_msg=name)

@@ -4,10 +4,10 @@ import dataclasses
 import json
 from unittest import mock
 
-import llama
 import numpy as np
 import paddle
 import pytest
+import tiny_llama
 from adapted_models import adapted
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -68,7 +68,7 @@ def config_of(folder):
 
 
 def logits(model):
-    return model.next_logits([1, 5, 34, 2], None)
+    return tiny_llama.next_logits(model, [1, 5, 34, 2])
 
 
 @pytest.mark.ranks(1, 3)
@@ -76,7 +76,7 @@ def test_the_folder_has_the_models_values_in_the_sources_form(shared_path):
     halves = {name: array.astype("float16") for name, array in tensors(0).items()}
     extra = {"lm_head.weight": halves["model.embed_tokens.weight"], "steps": np.uint32([7])}
     like, out = publish(shared_path / "like", halves | extra), shared_path / "out"
-    model = llama.Llama.from_pretrained(publish(shared_path / "trained", tensors(1)))
+    model = vl.models.from_pretrained(publish(shared_path / "trained", tensors(1)))
     with pytest.raises(CheckpointError, match="no tensor for steps"):
         checkpoint.export(out, model, like=like)
     for _ in range(2):  # the second replaces the first
@@ -103,12 +103,12 @@ def test_the_folder_has_the_models_values_in_the_sources_form(shared_path):
 @pytest.mark.parametrize("kind", [None, "bfloat16", "nf4"])
 def test_adapters_are_merged_and_an_adapted_embedding_is_untied(kind, shared_path):
     like = publish(shared_path / "like", tensors(0))
-    model = llama.Llama.from_pretrained(like)
+    model = vl.models.from_pretrained(like)
     targets = ["embed_tokens", "k_proj", "v_proj", "gate_up_proj", "o_proj"]
     adapted(vl.quantize(model, kind) if kind else model, targets)
     checkpoint.export(live := shared_path / "live", model, like)
     assert config_of(live)["tie_word_embeddings"] is False
-    close(logits(llama.Llama.from_pretrained(live)), logits(model), 3e-5)
+    close(logits(vl.models.from_pretrained(live)), logits(model), 3e-5)
     checkpoint.save(saved := shared_path / "saved", model)
     if rank() == 0:
         assert main(["export", str(saved), str(shared_path / "offline"), f"--like={like}"]) == 0
@@ -119,7 +119,7 @@ def test_adapters_are_merged_and_an_adapted_embedding_is_untied(kind, shared_pat
 @pytest.mark.ranks(3)
 def test_a_failure_leaves_nothing_and_every_rank_hears_of_it(shared_path):
     like = publish(shared_path / "like", tensors(0))
-    model, out = llama.Llama.from_pretrained(like), shared_path / "out"
+    model, out = vl.models.from_pretrained(like), shared_path / "out"
     full = mock.patch.object(exporting, "_write_json", side_effect=OSError(28, "No space left"))
     with full, pytest.raises(CheckpointError, match=r"No space left\. Nothing was changed"):
         checkpoint.export(out, model, like)
@@ -137,7 +137,7 @@ def test_a_failure_leaves_nothing_and_every_rank_hears_of_it(shared_path):
 
 
 def small(**sizes):
-    return llama.Llama(llama.Config(**SIZES | sizes))
+    return tiny_llama.llama(**SIZES | sizes)
 
 
 def test_the_configuration_follows_the_vocabulary_and_the_layers(tmp_path):
@@ -150,7 +150,7 @@ def test_the_configuration_follows_the_vocabulary_and_the_layers(tmp_path):
     changed = {"vocab_size": 38, "num_hidden_layers": 1, "layer_types": ["a"], "dtype": "float32"}
     assert config_of(out) == config_of(like) | changed
     assert exported(out).keys() == (tensors(0) | head).keys()
-    close(logits(llama.Llama.from_pretrained(out)), logits(model), 1e-6)
+    close(logits(vl.models.from_pretrained(out)), logits(model), 1e-6)
     with pytest.raises(CheckpointError, match=r"no place for model\.layers\.2"):
         checkpoint.export(out, small(num_hidden_layers=3, tie_word_embeddings=False), like)
     with pytest.raises(CheckpointError, match=r"no tensor for lm_head\.weight"):

@@ -8,19 +8,19 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import llama
 import numpy as np
 import paddle
 import pytest
 from packing import visibility
 from paddle import nn
 from support import draw, reference, tensor, variables
+from tiny_llama import config, next_logits
 
 import vendor_layers as vl
-from vendor_layers import checkpoint, lora, mpu, ops
+from vendor_layers import checkpoint, lora, models, mpu, ops
 from vendor_layers.errors import FallbackError, FallbackWarning
 
-CONFIG = llama.Config(35, 32, 40, 2, 8, 2, initializer_range=0.3, qkv_bias=True)
+CONFIG = config(35, 32, 40, 2, 8, 2, initializer_range=0.3, qkv_bias=True)
 
 
 class Decoding:
@@ -28,23 +28,23 @@ class Decoding:
 
     def __init__(self, kind=None, prompt=5):
         paddle.seed(0)
-        self.model = llama.Llama(CONFIG)
+        self.model = models.CausalLM(CONFIG)
         if kind:
             vl.quantize(self.model, kind)
-        self.replay = vl.Replay(self.model.model.blocks, self.model.model)
+        self.replay = vl.Replay(self.model.model, self.model.model)
         self.start(prompt)
 
     def start(self, prompt):
         self.caches = [[ops.KeyValueCache() for _ in range(2)] for _ in range(2)]
         for caches in self.caches:
-            self.model.next_logits([n % 35 for n in range(prompt)], caches)
+            next_logits(self.model, [n % 35 for n in range(prompt)], caches)
 
     def steps(self, count):
         """How many were replayed."""
         before = self.replay.replays
         for token, replay in zip(range(count), itertools.repeat(self.replay)):
-            expected = self.model.next_logits([token], self.caches[0])
-            found = self.model.next_logits([token], self.caches[1], replay)
+            expected = next_logits(self.model, [token], self.caches[0])
+            found = next_logits(self.model, [token], self.caches[1], replay)
             np.testing.assert_array_equal(found, expected)
         return self.replay.replays - before
 
@@ -66,14 +66,14 @@ def test_one_record_serves_a_cache_that_moves_is_new_or_has_run_on():
     run = Decoding(prompt=100)
     assert run.steps(3) == 2
     for caches in run.caches:
-        run.model.next_logits([3] * (caches[0].room - 3), caches)
+        next_logits(run.model, [3] * (caches[0].room - 3), caches)
     assert run.steps(8) == 8
     run.start(3)
     assert run.steps(3) == 3
     for caches in run.caches:
         for cache in caches:
             cache.length = 0
-        run.model.next_logits([7] * 6, caches)
+        next_logits(run.model, [7] * 6, caches)
     assert run.steps(3) == 3
 
 
@@ -197,13 +197,13 @@ def test_a_record_does_not_outlive_its_mesh():
 
 def test_the_next_text_sees_a_new_setting_or_forward(monkeypatch):
     def text():
-        return list(itertools.islice(model.generate([1, 2, 3]), 12))
+        return model.generate([[1, 2, 3]], 12)
 
     paddle.seed(0)
-    model = llama.Llama(CONFIG)
+    model = models.CausalLM(CONFIG)
     for change in (
         lambda: setattr(model.model.layers[0].input_layernorm, "epsilon", 50.0),
-        lambda: monkeypatch.setattr(llama.MLP, "forward", lambda self, x: x),
+        lambda: monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x),
     ):
         text()
         change()
@@ -221,15 +221,19 @@ def test_a_weight_that_is_transposed_in_place_is_seen():
 
 
 def test_texts_in_turns_on_threads_or_from_a_copy_are_those_of_one_at_a_time():
-    model, prompts = llama.Llama(CONFIG), [[1, 2, 3], [9], [4] * 20]
+    model, prompts = models.CausalLM(CONFIG), [[1, 2, 3], [9], [4] * 20]
+    model.eval()
 
     def text(prompt, model=model):
-        return list(itertools.islice(model.generate(prompt), 30))
+        return model.generate([prompt], 30)
 
     expected = [text(prompt) for prompt in prompts]
-    assert model._replay.replays == 3 * 29 - 1
-    in_turns = itertools.islice(zip(*map(model.generate, prompts), strict=True), 30)
-    assert list(map(list, zip(*in_turns, strict=True))) == expected
+    assert model._replay.replays == 3 * 29  # one prompt is a single token, and one call records
+
+    def interrupt(row, token):
+        assert model.generate([prompts[2]], 2) == [expected[2][0][:2]]
+
+    assert model.generate(prompts[:1], 30, on_token=interrupt) == expected[0]
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(text, prompts)) == expected
     twin = copy.deepcopy(model)
@@ -252,7 +256,7 @@ def test_a_record_keeps_no_weight_alive():
 
 def test_every_change_of_a_weight_or_layer_is_seen():
     run = Decoding()
-    model, mlp, other = run.model, run.model.model.layers[0].mlp, llama.Llama(CONFIG)
+    model, mlp, other = run.model, run.model.model.layers[0].mlp, models.CausalLM(CONFIG)
     optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters())
 
     def train():

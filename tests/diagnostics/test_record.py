@@ -5,7 +5,6 @@ import threading
 import warnings
 import weakref
 
-import llama
 import numpy as np
 import paddle
 import pytest
@@ -13,6 +12,7 @@ import recorded_runs as runs
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from recorded_runs import Model, adamw, assert_agree, left_out, place, recorded, train
+from tiny_llama import llama
 
 import vendor_layers as vl
 from vendor_layers.diagnostics.alignment import fingerprints, folder, recorder
@@ -356,7 +356,7 @@ def small_llama():
     vl.mpu.destroy_model_parallel()
     vl.mpu.initialize_model_parallel(1)
     paddle.seed(0)
-    return llama.Llama(llama.Config(hidden_size=32, intermediate_size=48, vocab_size=48))
+    return llama(48, 32, 48)
 
 
 def test_our_layers_say_which_kernels_ran_and_the_fused_step_is_seen(tmp_path, monkeypatch):
@@ -369,16 +369,16 @@ def test_our_layers_say_which_kernels_ran_and_the_fused_step_is_seen(tmp_path, m
         reducer = None if clip else vl.mpu.GradientReducer(model)
         with vl.record(tmp_path / name):
             for rows in map(paddle.to_tensor, map(runs.batch, range(3))):
-                model(rows[:, :-1], rows[:, 1:]).backward()
+                model(rows, rows).backward()
                 reducer.step(optimizer, max_norm=0.01) if reducer else optimizer.step()
                 optimizer.clear_grad()
         return tmp_path / name
 
     assert_agree(run("plain"), run("fused"))
-    monkeypatch.setattr(vl.ops, "rotary_mul", lambda x, cos, sin: x)
+    monkeypatch.setattr(vl.ops, "rotary_mul", lambda x, *tables: x)
     result = vl.compare(tmp_path / "plain", run("wrong"))
     assert place(result) == ("output", "model.layers.0.self_attn")
-    assert all(ran.startswith("llama.Attention on cpu") for ran in result.first.ran)
+    assert all("SelfAttention on cpu" in ran for ran in result.first.ran)
     assert ["rotary_mul by" in ran for ran in result.first.ran] == [True, False]
 
 
@@ -386,7 +386,7 @@ def test_replay_and_to_static_run_as_they_do_unrecorded(tmp_path):
     def run():
         with warnings.catch_warnings():
             warnings.simplefilter("error", vl.errors.FallbackWarning)
-            tokens = list(zip(range(4), small_llama().generate([1, 2, 3]), strict=False))
+            tokens = small_llama().generate([[1, 2, 3]], 4)
         for is_whole in (True, False):
             model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.0), nn.Linear(3, 2))
             paddle.jit.to_static(model, full_graph=is_whole, backend=None)

@@ -1,6 +1,5 @@
 """Records of every mesh, and of the emulated NPU, against that of one rank on the CPU."""
 
-import llama
 import numpy as np
 import paddle
 import pytest
@@ -16,6 +15,7 @@ from recorded_runs import Model, adamw, assert_agree, left_out, place, recorded
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.comm import mailboxes
+from vendor_layers.models.layout import ActivationLayout
 from vendor_layers.paddle_internals.groups import all_ranks
 
 ONE = ranks.SHARED / "records_of_one_rank"
@@ -111,9 +111,9 @@ def test_experts_agree_with_one_rank(shared_path):
     assert not left_out(assert_agree(ONE / "experts", whole(example(shared_path, options))))
 
 
-def seeing_only_the_future(query, key, value, causal, group, attention=vl.ops.attention):
+def seeing_only_the_future(query, key, value, attention=vl.ops.attention, **options):
     flipped = (x.flip(1) for x in (query, key, value))
-    return attention(*flipped, causal=causal, group=group).flip(1)
+    return attention(*flipped, **options).flip(1)
 
 
 @TWO
@@ -122,17 +122,17 @@ def test_a_causal_mask_that_is_inverted_on_one_stage_is_named(precision, shared_
     if ME == 1:
         monkeypatch.setattr(vl.ops, "attention", seeing_only_the_future)
     wrong = example(shared_path, f"--pipeline 2 --micro-batches 2 --precision {precision}")
-    assert place(vl.compare(ONE / "llama", whole(wrong))) == ("output", "2.layer.self_attn")
+    assert place(vl.compare(ONE / "llama", whole(wrong))) == ("output", "model.layers.1.self_attn")
 
 
 @TWO
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_norms_gradient_that_is_never_summed_is_named(precision, shared_path, monkeypatch):
     step = mpu.GradientReducer.step
-    norms, own, new_norm = [], [], llama.new_norm
+    norms, own, new_norm = [], [], ActivationLayout.norm
 
-    def watched_norm(config):
-        norms.append(new_norm(config))
+    def watched_norm(layout):
+        norms.append(new_norm(layout))
         if len(norms) == 3:
             norms[2].weight.register_hook(lambda gradient: own.append(gradient.clone()))
         return norms[-1]
@@ -142,11 +142,11 @@ def test_a_norms_gradient_that_is_never_summed_is_named(precision, shared_path, 
         norms[2].weight.grad.copy_(own.pop(), False)
         return step(self, optimizer, **options)
 
-    monkeypatch.setattr(llama, "new_norm", watched_norm)
+    monkeypatch.setattr(ActivationLayout, "norm", watched_norm)
     monkeypatch.setattr(mpu.GradientReducer, "step", step_on_own_gradient)
     wrong = example(shared_path, f"--sequence-parallel --steps 1 --precision {precision}")
     result = vl.compare(ONE / "llama", whole(wrong))
-    assert place(result) == ("gradient", "2.layer.input_layernorm")
+    assert place(result) == ("gradient", "model.layers.1.input_layernorm")
     assert "ranks 0 and 1 hold different values" in str(result)
 
 

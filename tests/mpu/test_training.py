@@ -1,12 +1,12 @@
-"""The example Llama against one process."""
+"""A Llama against one process."""
 
 import itertools
 
 import numpy as np
 import paddle
 import ranks
-from llama import Config, Llama
 from support import from_all
+from tiny_llama import llama
 
 from vendor_layers import mpu
 from vendor_layers.mesh.axes import at_degree_one
@@ -19,14 +19,14 @@ STEPS = 20
 def losses(**options):
     """An odd vocabulary, two key-value heads, and a number of tokens that 3 and 4 do not divide."""
     mpu.model_parallel_manual_seed(0)
-    model = Llama(Config(61, 32, 50, **options))
+    model = llama(61, 32, 50, **options)
     optimizer = paddle.optimizer.AdamW(3e-3, parameters=model.parameters())
     reducer, found = mpu.GradientReducer(model), []
-    rows = np.random.default_rng(0).integers(0, 61, (2, 12))
+    rows = np.random.default_rng(0).integers(0, 61, (2, 11))
     for step in range(STEPS):
         mine = np.split(np.roll(rows, step, 1), mpu.get_data_parallel_world_size())
         ids = paddle.to_tensor(mine[mpu.get_data_parallel_rank()])
-        loss = model(ids[:, :-1], ids[:, 1:])
+        loss = model(ids, ids)
         loss.backward()
         reducer.step(optimizer, max_norm=0.5)
         assert reducer.grad_norm > 0.5

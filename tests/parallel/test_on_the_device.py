@@ -1,19 +1,16 @@
 """On the emulated Ascend no axis falls back to the CPU, and only experts' counts are awaited."""
 
-import dataclasses
-
-import llama
 import numpy as np
 import paddle
 import pytest
-import stages
 from meshes import FOUR_NPUS, named, use_mesh
+from tiny_llama import llama
 
 import vendor_layers as vl
 from vendor_layers import mpu
 from vendor_layers.testing import emulator
 
-CONFIG = llama.Config(14, 16, 12, 2, 4, 2, head_dim=16, shared_expert_intermediate_size=8)
+SETTINGS = {"head_dim": 16, "shared_expert_intermediate_size": 8, "router_aux_loss_coef": 0.01}
 MICRO_BATCHES = 2
 
 
@@ -35,10 +32,10 @@ def own_waits():
 )
 def test_forward_and_backward_stay_on_the_device(mesh, experts):
     use_mesh(**mesh)
-    model = stages.StagedLlama(dataclasses.replace(CONFIG, tp_2d="x" in mesh, num_experts=experts))
-    schedule, reducer = mpu.pipeline_schedule(model, MICRO_BATCHES), mpu.GradientReducer(model)
+    model = llama(14, 16, 12, 2, 4, 2, num_experts=experts, **SETTINGS)
+    reducer = mpu.GradientReducer(model)
     ids = paddle.to_tensor(np.random.default_rng(0).integers(0, 14, [MICRO_BATCHES, 7]))
-    missing = missing_kernels()
+    missing, batches = missing_kernels(), [(row, row) for row in ids.split(MICRO_BATCHES)]
     for level in ("O0", "O1", "O2"):
         optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
         if level == "O2":
@@ -46,7 +43,7 @@ def test_forward_and_backward_stay_on_the_device(mesh, experts):
         paddle.ones([1])  # a wait counts only if the device has work
         before = own_waits()
         with paddle.amp.auto_cast(level != "O0", level=level, dtype="bfloat16"):
-            loss = schedule.forward_backward_pipeline([ids, ids])
+            loss = model.forward_backward(batches)
         assert own_waits() - before == (experts and 2 * MICRO_BATCHES)
         assert reducer.step(optimizer, max_norm=1.0) and 2 < loss.item() < 3
         optimizer.clear_grad()

@@ -3,10 +3,10 @@
 import paddle
 import pytest
 import ranks
-from llama import Config, Llama
 from norm_model import Model
 from paddle import nn
 from support import degree, draw, tensor
+from tiny_llama import llama
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
@@ -25,7 +25,7 @@ def assert_finds(build, message, **options):
 def test_right_models_pass():
     ids = paddle.to_tensor([[1, 258, 7, 9, 100, 3, 2]]) // (1 + mpu.get_data_parallel_rank())
     for options in ({}, {"sequence_parallel": True, "recompute": True}):
-        assert_matches_dense(lambda o=options: Llama(Config(**o)), (ids, ids))
+        assert_matches_dense(lambda o=options: llama(**o), (ids, ids))
     assert_matches_dense(Model, {"x": draw(7, 2, 8).astype("float32")})
     assert_matches_dense(
         lambda: nn.Sequential(

@@ -2,20 +2,23 @@
 
 import dataclasses
 
-import llama
 import numpy as np
 import paddle
 import pytest
-import stages
+import tiny_llama
 from axes import draw
 from meshes import FOUR, FOUR_NPUS, THREE, named, use_mesh
 from paddle import nn
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
+from vendor_layers.models import inputs
+from vendor_layers.models.block import Block
+from vendor_layers.models.layout import ActivationLayout
 from vendor_layers.testing import assert_matches_dense
 
-CONFIG = llama.Config(13, 10, 7, 2, 6, 2, head_dim=4, initializer_range=0.2, qkv_bias=True)
+CONFIG = tiny_llama.config(13, 10, 7, 2, 6, 2, head_dim=4, initializer_range=0.2, qkv_bias=True)
 EXPERTS = {"num_experts": 3, "shared_expert_intermediate_size": 5, "router_aux_loss_coef": 1.0}
 
 
@@ -24,9 +27,36 @@ def batch():
     return ids[0], ids[1]
 
 
-def build(mesh, **options):
-    config = dataclasses.replace(CONFIG, tp_2d="x" in mesh or "y" in mesh, **options)
-    return lambda: (stages.StagedLlama if "pipeline" in mesh else llama.Llama)(config)
+def build(**options):
+    return lambda: vl.models.CausalLM(dataclasses.replace(CONFIG, **options))
+
+
+class Stage(nn.Layer):
+    def __init__(self, layout):
+        super().__init__()
+        self.layer = Block(layout)
+        (self.tables,) = inputs.rotary_tables(layout.config, np.arange(7)[None], np.array([7]))
+
+    def forward(self, x):
+        return self.layer(x, *self.tables)[0]
+
+
+def assert_stages_match(blocks, last, virtual_stages=None, sequence_parallel=False, **options):
+    """The same blocks as fleet's `PipelineLayer`."""
+
+    def staged():
+        config = dataclasses.replace(CONFIG, **options)
+        layout = ActivationLayout.on_this_mesh(config, sequence_parallel)
+        return PipelineLayer(
+            [layout.scatter, *[LayerDesc(Stage, layout)] * blocks, LayerDesc(last, 10)],
+            mpu.get_pipeline_model_parallel_world_size(),
+            loss_fn=lambda out, wanted: (layout.gather(out) * wanted).mean(),
+            seg_method="layer:Stage",
+            num_virtual_pipeline_stages=virtual_stages,
+        )
+
+    x, wanted = draw(2, 14, 10, seed=mpu.get_data_parallel_rank()).astype("float32")
+    assert_matches_dense(staged, (x, wanted))
 
 
 @FOUR
@@ -40,16 +70,15 @@ def build(mesh, **options):
     ],
     ids=named,
 )
-def test_the_example_matches(mesh):
+def test_the_decoder_matches(mesh):
     use_mesh(**mesh)
-    assert_matches_dense(build(mesh, **(EXPERTS if "expert" in mesh else {})), batch())
+    assert_matches_dense(build(**(EXPERTS if "expert" in mesh else {})), batch())
 
 
 @THREE
 def test_interleaved_stages_match():
     use_mesh(pipeline=3)
-    config = dataclasses.replace(CONFIG, num_hidden_layers=7, **EXPERTS)
-    assert_matches_dense(lambda: stages.StagedLlama(config, 2), batch())
+    assert_stages_match(7, ops.RMSNorm, virtual_stages=2, num_experts=3)
 
 
 @FOUR
@@ -74,22 +103,21 @@ def test_attention_without_its_group_is_named(monkeypatch):
     attention = ops.attention
     monkeypatch.setattr(ops, "attention", lambda *qkv, group, **rest: attention(*qkv, **rest))
     with pytest.raises(AssertionError, match=r"(?s)context size 2, .*layers\.0\.self_attn.*group"):
-        assert_matches_dense(build({}), batch())
+        assert_matches_dense(build(), batch())
 
 
 @FOUR
-def test_every_stage_names_a_wrong_gradient_of_the_last(monkeypatch):
+def test_every_stage_names_a_wrong_gradient_of_the_last():
     use_mesh(pipeline=2, tensor=2)
 
-    def doubled(self, config):
-        nn.Layer.__init__(self)
-        self.layer = ops.RMSNorm(config.hidden_size)
-        factor = mpu.get_tensor_model_parallel_world_size()
-        self.layer.weight.register_hook(lambda grad: grad * factor)
+    class Doubled(ops.RMSNorm):
+        def __init__(self, width):
+            super().__init__(width)
+            factor = mpu.get_tensor_model_parallel_world_size()
+            self.weight.register_hook(lambda grad: grad * factor)
 
-    monkeypatch.setattr(stages.Norm, "__init__", doubled)
-    with pytest.raises(AssertionError, match=r"(?s)parameter 3\.layer\.weight .*2 times too"):
-        assert_matches_dense(build({"pipeline"}, sequence_parallel=True), batch())
+    with pytest.raises(AssertionError, match=r"(?s)parameter 3\.weight .*2 times too"):
+        assert_stages_match(2, Doubled, sequence_parallel=True)
 
 
 @FOUR

@@ -2,7 +2,6 @@
 
 import os
 
-import llama
 import numpy as np
 import paddle
 import peft
@@ -14,7 +13,7 @@ from paddle import nn
 from transformers.pytorch_utils import Conv1D
 
 import vendor_layers as vl
-from vendor_layers import checkpoint, lora
+from vendor_layers import checkpoint, lora, models
 
 # Many weights are square, so that only the conventions can say how they lie.
 SIZES = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
@@ -134,8 +133,8 @@ def test_pefts_adapters_load_and_go_back(tmp_path, options):
     for parameter in filter(lambda p: p.requires_grad, theirs.parameters()):
         parameter.data += torch.randn_like(parameter) / 8
     theirs.save_pretrained(tmp_path / "theirs")
-    ours = lora.load(tmp_path / "theirs", llama.Llama.from_pretrained(folder))
-    np.testing.assert_allclose(ours.next_logits(IDS, None), logits(theirs, IDS)[-1], atol=1e-4)
+    ours = lora.load(tmp_path / "theirs", models.from_pretrained(folder))
+    np.testing.assert_allclose(ours([IDS])[0].numpy(), logits(theirs, IDS), atol=1e-4)
     lora.save(tmp_path / "ours", ours, base_model=str(folder), task_type="CAUSAL_LM")
     again = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours")
     np.testing.assert_allclose(logits(again, IDS), logits(theirs, IDS), atol=1e-5)

@@ -43,7 +43,8 @@ def test_the_installed_command_chats_as_transformers_does(tmp_path):
     for name in ("LICENSE", "README.md", "pyproject.toml", "setup.cfg", "setup.py"):
         shutil.copy(root / name, source)
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*pip, "--target", site, source], check=True, timeout=400)
+    quickly = os.environ | {"CC": "false"}  # tests/project compiles the kernels
+    subprocess.run([*pip, "--target", site, source], check=True, timeout=400, env=quickly)
     shutil.rmtree(source)
     command = [site / "bin/vendor-layers", "generate", SMOLLM2, "--chat", CHAT[0]["content"]]
     options = {"env": os.environ | {"PYTHONPATH": str(site)}, "cwd": tmp_path, "timeout": 400}

@@ -4,7 +4,8 @@ import numpy as np
 import peft
 import ranks
 from judges import loaded, logits
-from published import folder_of
+
+from vendor_layers.models import folder_of
 
 
 def test_gpt2_in_plain_layers(tmp_path):

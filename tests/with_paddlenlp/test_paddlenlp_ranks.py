@@ -8,9 +8,9 @@ import pytest
 import ranks
 import tiny_models as tiny
 from paddlenlp.transformers import LlamaForCausalLM
-from published import folder_of
 
 import vendor_layers
+from vendor_layers.models import folder_of
 
 HERE = Path(__file__).parent
 # The smallest model inside the limits of MC2 and of the NPU's rotary kernel.
