@@ -31,7 +31,7 @@ class Decoding:
         self.model = models.CausalLM(CONFIG)
         if kind:
             vl.quantize(self.model, kind)
-        self.replay = vl.Replay(self.model.model, self.model.model)
+        self.replay = vl.Replay(self.model.model.blocks, self.model.model)
         self.start(prompt)
 
     def start(self, prompt):

@@ -86,6 +86,17 @@ class MLP(nn.Layer):
         return self.down_proj(ops.gelu(gate, self.tanh_gelu) * up)
 
 
+class RouterTotals:
+    """Each expert's summed probability, and then how often it was chosen.
+
+    They are of this rank's tokens, so `record` must not take them for an output to compare.
+    """
+
+    def __init__(self, routes: Routes) -> None:
+        chosen = cast(routes.chosen, routes.probability.dtype)
+        self.values = paddle.concat([routes.probability, chosen])
+
+
 class _RoutedExperts(MixtureOfExperts):
     """Gives its router's totals in place of a loss, since transformers pools all the layers'."""
 
@@ -105,9 +116,7 @@ class _RoutedExperts(MixtureOfExperts):
         self.is_balanced = config.router_aux_loss_coef > 0
 
     def _balance(self, routes: Routes) -> Any:
-        if not self.is_balanced:
-            return None
-        return paddle.concat([routes.probability, cast(routes.chosen, routes.probability.dtype)])
+        return RouterTotals(routes) if self.is_balanced else None
 
 
 def balancing_loss(totals: Tensor, top_k: int) -> Tensor:
@@ -141,7 +150,7 @@ class Block(nn.Layer):
         sin: Tensor,
         cache: ops.KeyValueCache | None = None,
         **hidden: Tensor,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, RouterTotals | None]:
         """The activations, and the router's totals if they are to be balanced.
 
         `hidden` is what hides keys: attention's `segment_ids` or `mask`.

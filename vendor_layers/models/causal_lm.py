@@ -62,7 +62,7 @@ class Decoder(nn.Layer):
             x = x * (1 - is_pad) + x.detach() * is_pad
         return self.layout.scatter(x if config.embedding_scale == 1 else x * config.embedding_scale)
 
-    def forward(
+    def blocks(
         self,
         layers: range,
         passed: Passed,
@@ -77,12 +77,17 @@ class Decoder(nn.Layer):
             block = self.layers[index]
             arguments = x, *tables[block.self_attn.rope_index], caches[index] if caches else None
             if recompute:
-                x, own = mpu.checkpoint(block, *arguments, **hidden)
+                x, own = mpu.checkpoint(_through, block, *arguments, **hidden)
             else:
-                x, own = block(*arguments, **hidden)
+                x, own = _through(block, *arguments, **hidden)
             if own is not None:
                 totals = [totals[0] + own if totals else own]
         return x, *totals
+
+
+def _through(block: Block, *arguments: Any, **hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+    x, totals = block(*arguments, **hidden)
+    return x, None if totals is None else totals.values
 
 
 class CausalLM(nn.Layer):
@@ -230,7 +235,7 @@ class CausalLM(nn.Layer):
         def step(chunk: Chunk, passed: Passed) -> Passed:
             passed = (decoder.embed(given.ids),) if chunk.is_first else passed
             arguments = chunk.layers, passed, given.tables, given.caches, given.hidden, recompute
-            passed = (blocks or decoder)(*arguments)
+            passed = (blocks or decoder.blocks)(*arguments)
             if not chunk.is_last:
                 return passed
             return (head(self._layout.gather(decoder.norm(passed[0])), *passed[1:]),)
@@ -305,8 +310,8 @@ class CausalLM(nn.Layer):
             or any(map(adapters_of, self.model.layers.sublayers()))
         ):
             return None
-        if self._replay is None or self._replay.function is not self.model:
-            self._replay = Replay(self.model, self.model)  # its record serves later calls too
+        if self._replay is None or self._replay.function != self.model.blocks:
+            self._replay = Replay(self.model.blocks, self.model)  # it serves later calls too
         return self._replay
 
 

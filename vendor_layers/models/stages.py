@@ -186,7 +186,8 @@ class _ChunkCall(nn.Layer):
         self.chunk = chunk
         self.steps: Iterator[Step] = iter(())
 
-    def forward(self, passed: Any) -> Any:
+    def __call__(self, passed: Any) -> Any:
+        """Not `forward`, since hooks and recorders should see only the model's own layers."""
         passed = (passed,) if isinstance(passed, Tensor) else tuple(passed)
         passed = next(self.steps)(self.chunk, () if self.chunk.is_first else passed)
         return passed[0] if len(passed) == 1 else passed
