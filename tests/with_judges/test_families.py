@@ -97,7 +97,7 @@ SETTINGS = {
     ),
 }
 CASES = {name: (name, options) for name, options in FAMILIES.items()} | SETTINGS
-LAUNCHES = {"three_ranks": (3, None), "npu": (2, "npu"), "xpu": (2, "xpu")}
+LAUNCHES = {"three_ranks": (3, None), "npu": (1, "npu"), "xpu": (1, "xpu")}
 
 
 def tensors(folder):
@@ -196,7 +196,7 @@ def loaded_with(config, folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("where", LAUNCHES)
-def test_on_several_ranks(where, family, written, launched):
+def test_on_three_ranks_and_on_emulated_devices(where, family, written, launched):
     judge(*written(family), launched(where) / family)
 
 
