@@ -127,3 +127,12 @@ def test_ranks_that_cannot_start_again_leave_a_report(monkeypatch):
     done = run(monkeypatch, "crashes", "fine")
     kinds = [entry["kind"] for entry in work_list.to_dict(done)["causes"]]
     assert kinds == [causes.NOT_LOADED, causes.CRASHED]
+
+
+def test_a_kernel_that_is_seldom_wrong_is_suspected_from_three_subjects():
+    done, matmul = session.Session(session.Setup(1, 1, 60)), Kernel("matmul", "float16")
+    for n in range(10):
+        cause = Cause(causes.WRONG, str(n)) if n < 3 else None
+        verdict = CaseVerdict(FAILED if cause else PASSED, kernels={matmul}, cause=cause)
+        done.verdicts[Case(str(n), "plain", "float16")] = verdict
+    assert [entry["name"] for entry in work_list.to_dict(done)["causes"]] == ["matmul in float16"]

@@ -22,7 +22,7 @@ _HEADINGS = {
     causes.HUNG: "A rank hung in or after {name}{dtypes}",
     causes.UNSTABLE: "Earlier cases leave the device or its library in a bad state",
 }
-_NAMES_SHOWN = 6
+_NAMES_SHOWN, _SEVERAL = 6, 3
 
 
 def to_dict(session: Session) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def to_dict(session: Session) -> dict[str, Any]:
 
 
 def _suspects(session: Session, found: dict[Case, Cause]) -> dict[Case, Cause]:
-    """A wrong result is put down to a kernel that gave more wrong results than right ones."""
+    """A wrong result is put down to the kernel that is likeliest to have given it."""
 
     def used(case: Case) -> set[str]:
         verdict = session.verdicts[case]
@@ -59,14 +59,26 @@ def _suspects(session: Session, found: dict[Case, Cause]) -> dict[Case, Cause]:
     in_right = Counter(name for case in right for name in used(case))
     wrong = {case: used(case) for case, cause in found.items() if cause.kind == causes.WRONG}
     blamed: dict[Case, Cause] = {}
-    while excess := Counter(n for names in wrong.values() for n in sorted(names)) - in_right:
-        likeliest, most = excess.most_common(1)[0]
+    while scores := _scores(wrong, in_right):
+        likeliest = max(scores, key=scores.__getitem__)
         group = {case: wrong.pop(case) for case in list(wrong) if likeliest in wrong[case]}
-        names = sorted(name for name in set.intersection(*group.values()) if excess[name] == most)
+        shared = set.intersection(*group.values())
+        names = sorted(name for name in shared if scores.get(name) == scores[likeliest])
         name = names[0] if len(names) == 1 else f"one of {', '.join(names)}"
         message = f"It is suspected: all these cases ran it, and {in_right[likeliest]} that passed."
         blamed |= dict.fromkeys(group, Cause(causes.WRONG, name, "", message))
     return blamed
+
+
+def _scores(wrong: dict[Case, set[str]], in_right: Counter[str]) -> dict[str, tuple[int, float]]:
+    """Of the kernels that were wrong more often than right, or wrong in several subjects."""
+    scores = {}
+    for name in sorted(set[str]().union(*wrong.values())):
+        subjects = [case.subject for case, names in wrong.items() if name in names]
+        excess = len(subjects) - in_right[name]
+        if excess > 0 or len(set(subjects)) >= _SEVERAL:
+            scores[name] = max(excess, 0), len(subjects) / (len(subjects) + in_right[name])
+    return scores
 
 
 def _entry(session: Session, alike: list[Cause], cases: list[Case]) -> dict[str, Any]:
