@@ -20,7 +20,8 @@ def model(tmp_path_factory):
 
 
 def test_every_token_of_a_book_is_scored_once(model, tmp_path):
-    (tmp_path / "book.txt").write_text(book := prose(20_000), "utf-8")
+    book = prose(20_000) + "end\n"
+    (tmp_path / "book.txt").write_text(book + " \n\n", "utf-8", newline="\r\n")
     training, held_out = packed(model, tmp_path / "book.txt", tmp_path / "out", "--length 100")
     ids = [*models.Tokenizer(model).encode(book), END]
     pieces = [ids[start : start + 100] for start in range(0, len(ids) - 1, 99)]

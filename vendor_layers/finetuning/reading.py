@@ -93,7 +93,7 @@ def records(path: Path, encoding: str | None) -> Iterator[Text | Conversation]:
 
         start = next(blocks(), "")
         if path.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(start):
-            yield Text(str(path), blocks())
+            yield Text(str(path), _with_one_last_line_feed(blocks()))
         elif re.match(r"\s*\[\s*(\{(?!\s*\"(role|content)\")|\])", start):
             for number, row in enumerate(_parsed("".join(blocks()), path, 1), 1):
                 yield _record(f"Item {number} of {path}", row)
@@ -102,6 +102,17 @@ def records(path: Path, encoding: str | None) -> Iterator[Text | Conversation]:
             for number, line in enumerate(_checked(file, path, file.encoding), 1):
                 if line.strip():
                     yield _record(f"Line {number} of {path}", _parsed(line.strip(), path, number))
+
+
+def _with_one_last_line_feed(blocks: Iterable[str]) -> Iterator[str]:
+    """How a file ends depends on its editor, and is nothing to learn."""
+    blank = ""
+    for block in blocks:
+        if kept := block.rstrip():
+            yield blank + kept
+            blank = ""
+        blank += block[len(kept) :]
+    yield "\n"
 
 
 def _parsed(text: str, path: Path, line: int) -> Any:
