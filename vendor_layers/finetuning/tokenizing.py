@@ -28,7 +28,8 @@ class Encoder:
         self._tokenizer, self._vocabulary = Tokenizer(folder), vocabulary
         backend, named = self._tokenizer.backend, self._tokenizer.special_tokens
         stops = np.atleast_1d(stored_settings(folder)["eos_token_id"]).tolist()
-        given = [named.get("eos_token"), *(backend.id_to_token(i) for i in stops if i is not None)]
+        stops = [stop for stop in stops if isinstance(stop, int) and 0 <= stop < vocabulary]
+        given = [named.get("eos_token"), *map(backend.id_to_token, stops)]
         ends = [token for token in given if token and backend.token_to_id(token) is not None]
         special = [t.content for t in backend.get_added_tokens_decoder().values() if t.special]
         self._end_token = re.compile(_any_of(ends))

@@ -32,14 +32,14 @@ _SECONDS_BETWEEN_LINES = {True: 0.2, False: 10.0}  # on a terminal, and in a log
 
 
 def start_mesh(execution: Execution) -> None:
-    if execution.world > 1:
-        mpu.initialize_model_parallel(
-            execution.tensor,
-            execution.pipeline_parallel,
-            context_parallel_size=execution.context_parallel,
-            expert_parallel_size=execution.expert_parallel,
-            tp_y=execution.tp_y,
-        )
+    """On one rank too, since a vendor's layers may need fleet's groups."""
+    mpu.initialize_model_parallel(
+        execution.tensor,
+        execution.pipeline_parallel,
+        context_parallel_size=execution.context_parallel,
+        expert_parallel_size=execution.expert_parallel,
+        tp_y=execution.tp_y,
+    )
 
 
 class _Progress:
@@ -119,7 +119,9 @@ class Training:
             self._save_adapter()
         if not execution.no_merge:
             merged, like = self._output.result / MERGED, self._request.model
-            checkpoint.export(merged, self._model, like, progress=self._request.is_terminal)
+            # Stored tensors that the load has passed over are copied, and not refused now.
+            shows = self._request.is_terminal
+            checkpoint.export(merged, self._model, like, strict=False, progress=shows)
         return True
 
     def _on_first_rank(self, activity: str, action: Callable[[], object]) -> None:
