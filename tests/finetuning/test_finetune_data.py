@@ -100,6 +100,7 @@ def test_a_bad_row_is_named_by_its_line(refusal, tmp_path, row, cause):
         ("--ranks 3 --data-parallel 2", "--ranks 2"),
         ("--data-parallel 2 --accumulation 3", "--batch 6"),
         ("--expert-parallel 2", "no experts"),
+        ("--pipeline-parallel 3", "2 layers"),
         ("--held-out 1", "--held-out"),
         ("--held-out-data missing.txt", "does not exist"),
         ("--encoding rot13", "not an encoding"),

@@ -82,6 +82,11 @@ class Job:
                 f"--length is {recipe.length}, but the model has only "
                 f"{config.max_position_embeddings} positions."
             )
+        if self.execution.pipeline_parallel > config.num_hidden_layers:
+            raise UsageError(
+                f"The model has {config.num_hidden_layers} layers, so --pipeline-parallel can be "
+                "no more than that."
+            )
         if self.execution.expert_parallel > 1 and not config.num_experts:
             raise UsageError("The model has no experts. Leave out --expert-parallel.")
         self._encoder = Encoder(folder, config.vocab_size)
