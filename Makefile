@@ -21,7 +21,7 @@ EVERYDAY := tests/paddle_internals/test_one_process.py tests/project/test_public
 DOCS_EXTRA := import configparser as c; p = c.ConfigParser(); p.read("setup.cfg"); \
 	print(p["options.extras_require"]["docs"])
 
-.PHONY: demo test test-core $(OTHER_TESTS) quick lint docs site bench
+.PHONY: demo test test-core $(OTHER_TESTS) quick lint docs devices site bench
 ifndef INSTALLED
 .NOTPARALLEL:  # every editable install builds the C kernels in the same place
 endif
@@ -57,6 +57,10 @@ lint: .venv/installed
 docs: .venv/installed
 	.venv/bin/python docs/operations_table.py
 	$(MAKE) site
+
+# The table of what each device can do, from runs on the emulator.
+devices: .venv/installed
+	.venv/bin/python docs/devices_table.py
 
 # It fails on a broken link or an undocumented public name. ruff lays out the signatures.
 site: .venv-docs/installed
