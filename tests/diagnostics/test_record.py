@@ -138,6 +138,25 @@ def test_a_parameter_that_only_one_run_trains_is_a_difference(right, tmp_path):
     assert place(result) == ("gradient", "blocks.1.norm") and "B has none" in str(result)
 
 
+def test_a_long_evaluation_excuses_no_missing_gradient(right, tmp_path, monkeypatch):
+    monkeypatch.setitem(recorder.MOST_PASSES, "evaluation ", 0)
+    (model := Model()).blocks[1].norm.weight.stop_gradient = True
+    with vl.record(tmp_path):
+        with paddle.no_grad():
+            runs.loss_of(model, runs.batch(0))
+        train(model)
+    result = vl.compare(right, tmp_path)
+    assert place(result) == ("gradient", "blocks.1.norm") and "evaluation passes" in str(result)
+
+
+def test_a_step_without_any_gradient_is_a_difference(right, tmp_path):
+    model = Model()
+    with vl.record(tmp_path):
+        runs.loss_of(model, runs.batch(0))
+        paddle.optimizer.SGD(parameters=model.parameters()).step()
+    assert place(vl.compare(right, tmp_path)) == ("gradient", "head")
+
+
 def test_other_models_weights_and_data_are_reported_as_such(right, tmp_path):
     deeper = vl.compare(right, recorded(tmp_path, Model(blocks=3)))
     assert place(deeper)[0] == "models" and "Only B has blocks.2.norm.weight" in str(deeper)

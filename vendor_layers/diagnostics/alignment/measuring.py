@@ -299,7 +299,10 @@ class Measurer:
             assert present is not None
             if why := _not_finite(x or Fingerprint(""), y or Fingerprint(""), False):
                 return self._result(kind, name, math.inf, allowed, why)
-            if kind == WEIGHT or run.notes or not step.of(kind):
+            # Other notes, such as that on a long evaluation, excuse no missing gradient.
+            is_unread = any(word in note for note in run.notes for word in contents.OF_PARAMETERS)
+            has_stepped = step.of(kind) or step.ending == contents.UPDATED
+            if kind == WEIGHT or is_unread or not has_stepped:
                 return self._skipped(kind, name, f"{side} has not recorded it")
             return self._result(kind, name, float(present.norm > 0), allowed, f"{side} has none")
         if why := _not_finite(x, y, allows_infinity=kind == WEIGHT):
