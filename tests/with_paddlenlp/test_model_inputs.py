@@ -4,12 +4,14 @@ The reference is the unfused library without our patches, on the CPU, on input t
 """
 
 import contextlib
+import inspect
 
 import numpy as np
 import paddle
 import pytest
 import tiny_families as tiny
-from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.peft import LoRAConfig, LoRAModel, PrefixConfig, PrefixModelForCausalLM
+from paddlenlp.peft.prefix import llama_postprocess_past_key_value
 from paddlenlp.trainer import Trainer, TrainingArguments
 
 import vendor_layers as vl
@@ -20,6 +22,9 @@ ORDER = np.arange(tiny.LENGTH)
 CAUSAL = ORDER[:, None] >= ORDER
 IDS = np.random.default_rng(0).integers(6, tiny.VOCABULARY, [2, tiny.LENGTH])
 LEFT_PADDING = (ORDER >= [[3], [0]]).astype("int64")
+ROW_INDICES = "attn_mask_startend_row_indices"
+ENDS = np.array([[[3] * 3 + [8] * 5]] * 2, "int32")
+RESTARTED = np.array([[0, 1, 2, 0, 1, 2, 3, 4]] * 2)
 ROTARY = ["Llama", "Qwen2", "Qwen2Moe", "Mistral", "Mixtral", "Gemma", "DeepseekV2"]
 WITH_FLASH = [*ROTARY, "ChatGLMv2", "QWen", "Bloom", "Jamba", "GPT"]
 LLAMA_3 = {
@@ -70,15 +75,46 @@ def test_padding_is_not_seen(family, flash):
 @ON_THE_CPU
 @ON_THE_NPU
 @pytest.mark.parametrize("flash", [False, True])
-@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen2Moe", "DeepseekV2"])
+@pytest.mark.parametrize("family", [*ROTARY, "DeepseekV3", "ChatGLMv2", "QWen", "Bloom", "GPT"])
 def test_packed_documents_give_what_they_give_alone(family, flash):
-    ends = np.array([[[3] * 3 + [8] * 5]] * 2, "int32")
-    positions = np.array([[0, 1, 2, 0, 1, 2, 3, 4]] * 2)
+    inputs = {ROW_INDICES: ENDS} | ({} if family == "Bloom" else {"position_ids": RESTARTED})
+    fused = {"use_fused_rope": True, "use_fused_rms_norm": family in ("Gemma", "QWen")}
     with vl.retrofit():
-        model = tiny.build(family, use_flash_attention=flash, use_fused_rope=True)
-        found = logits(model, position_ids=positions, attn_mask_startend_row_indices=ends)
-        alone = [logits(tiny.build(family), IDS[:, part]) for part in (np.s_[:3], np.s_[3:])]
+        model = tiny.build(family, use_flash_attention=flash, **fused)
+        assert ROW_INDICES in inspect.signature(model.forward).parameters  # or Trainer drops it
+        found, model = logits(model, **inputs), tiny.build(family)
+        alone = [logits(model, IDS[:, part]) for part in (np.s_[:3], np.s_[3:])]
     assert_close(found, np.concatenate(alone, 1))
+
+
+def test_documents_that_no_mask_keeps_apart_are_refused():
+    with vl.retrofit():
+        for family in ("ChatGLM", "Jamba", "OPT", "Yuan"):
+            with pytest.raises(UnsupportedError, match="a row of its own"):
+                logits(tiny.build(family), **{ROW_INDICES: ENDS})
+
+
+@pytest.mark.parametrize("family", [*ROTARY[:-1], "ChatGLMv2", "QWen", "GPT"])
+def test_positions_go_on_after_a_cache(family):
+    short = {} if family == "GPT" else {"max_position_embeddings": 4, "max_sequence_length": 4}
+    wanted = plain(family)[:, 5:]
+    with vl.retrofit():
+        model = tiny.build(family, use_flash_attention=True, **short)
+        model.eval()
+        options = {"use_cache": True, "return_dict": True}
+        cache = model(paddle.to_tensor(IDS[:, :5]), **options).past_key_values
+        found = model(paddle.to_tensor(IDS[:, 5:]), past_key_values=cache, **options)
+    assert_close(found.logits.numpy(), wanted)
+
+
+def test_a_learnt_prefix_takes_up_no_positions():
+    sizes = {"num_attention_heads": 4, "num_hidden_layers": 1, "hidden_size": 16}
+    config = PrefixConfig(num_prefix_tokens=2, prefix_projection=False, dtype="float32", **sizes)
+    base = tiny.build("Llama", num_key_value_heads=4)
+    model = PrefixModelForCausalLM(base, config, llama_postprocess_past_key_value)
+    wanted = logits(model)
+    with vl.retrofit():
+        assert_close(logits(model), wanted)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2"])
@@ -108,7 +144,7 @@ def test_flash_attention_over_a_padded_cache(family, chunk):
         assert_close(call(slice(8 - chunk, 8), cache).logits.numpy(), wanted)
 
 
-@pytest.mark.parametrize("family", [*ROTARY, "ChatGLMv2"])
+@pytest.mark.parametrize("family", [*ROTARY, "ChatGLMv2", "QWen"])
 def test_positions_past_the_maximum(family):
     """Rotary attention depends only on distances, so a shift changes nothing."""
     short = {"max_position_embeddings": 4, "max_sequence_length": 4}

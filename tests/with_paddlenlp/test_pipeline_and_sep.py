@@ -3,8 +3,10 @@
 import numpy as np
 import paddle
 import pytest
+import tiny_families
 import tiny_models as tiny
 from paddle.distributed import fleet
+from paddlenlp import transformers
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.transformers import LlamaForCausalLMPipe
 
@@ -50,10 +52,10 @@ def staged(start, **options):
     return model
 
 
-def start_fleet(axis):
+def start_fleet(axis, **batches):
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "sep_degree" if axis == "sep" else "pp_degree": 2}
-    strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2}
+    strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2} | batches
     fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
 
 
@@ -82,6 +84,39 @@ def test_trainer(axis, shared_path):
     assert_weights(model, wanted)
     assert tiny.calls_since(before)["attention"] >= 2 * STEPS
     assert not vl.explain().to_dict()["fallbacks"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("family", ["Gemma", "QWen", "GPT", "ChatGLMv2"])
+def test_pipelines_that_take_only_a_mask_and_positions(family, is_packed, shared_path):
+    mpu.destroy_model_parallel()
+    batch = tiny_families.batch(family)
+    options = {"num_hidden_layers": 2, "max_sequence_length": 4, "recompute": family == "Gemma"}
+    batch["position_ids"] = paddle.to_tensor([[0, 1, 2, 0, 1, 5, 6, 7]] * 3)
+    if is_packed:
+        batch["attn_mask_startend_row_indices"] = paddle.to_tensor([[[3] * 3 + [8] * 5]] * 3)
+    plain = tiny_families.build(family, **options)
+    wanted, start = plain(**batch)[0].item(), weights(plain)
+    arguments = TrainingArguments(
+        str(shared_path),
+        device="cpu",
+        per_device_train_batch_size=3,
+        max_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        pipeline_parallel_degree=2,
+        recompute=options["recompute"],
+    )
+    start_fleet("pipeline", accumulate_steps=1, micro_batch_size=3)
+    config = tiny_families.configure(family, pipeline_parallel_degree=2, **options)
+    model = getattr(transformers, f"{family}ForCausalLMPipe")(config)
+    for name, tensor in model.state_dict().items():
+        tensor.set_value(start[name if name in start else f"{plain.base_model_prefix}.{name}"])
+    rows = [{name: column.numpy()[n] for name, column in batch.items()} for n in range(3)]
+    outcome = Trainer(model, args=arguments, train_dataset=rows).train()
+    assert outcome.training_loss == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"tie_word_embeddings": True}], ids=["plain", "tied"])

@@ -19,6 +19,7 @@ from vendor_layers.integrations.common import (
     fall_back,
     in_dynamic_mode,
     note_if_unfused,
+    overridden,
     remembered,
 )
 from vendor_layers.integrations.masks import is_causal
@@ -205,6 +206,13 @@ def layer_wrapper(original: Function) -> Function:
 
 
 @in_dynamic_mode
+def qwen_layer_wrapper(original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Qwen's layers look for `use_fused_rope` in the config."""
+    with overridden(layer.config, "use_fused_rope", False):
+        return original(layer, *args, **kwargs)
+
+
+@in_dynamic_mode
 def gpt_flash_wrapper(
     original: Function,
     layer: Any,
@@ -214,8 +222,9 @@ def gpt_flash_wrapper(
     attention_mask: Tensor | None = None,
     output_attentions: bool = False,
 ) -> Any:
-    """GPT's flash attention is causal, whatever the mask."""
-    if attention_mask is None or remembered(attention_mask, is_causal):
+    """GPT's flash attention is causal, whatever the mask, and from the first key of a cache."""
+    is_aligned = q.shape[1] in (1, k.shape[1])
+    if is_aligned and (attention_mask is None or remembered(attention_mask, is_causal)):
         return original(layer, q, k, v, attention_mask, output_attentions)
     fall_back("attention", Refusal("GPT's flash attention takes no mask, so its plain one runs"))
     return layer._core_attention(q, k, v, attention_mask, output_attentions)

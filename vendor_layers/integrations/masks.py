@@ -6,11 +6,13 @@ The library prepares them differently on each device, and loses some in pipeline
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.distributed.fleet.utils import recompute
 
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations.common import Function, in_dynamic_mode
@@ -121,3 +123,34 @@ def _kind_of(x: Tensor) -> str:
     if not x.is_integer() or int(x.max()) <= 1:
         return "attention_mask"
     return "position_ids" if x.dtype == paddle.int64 else "attn_mask_startend_row_indices"
+
+
+@in_dynamic_mode
+def qwen_first_stage_wrapper(original: Function, layer: Any, args: Any) -> Any:
+    """Given a mask, it calls a method that Qwen does not have."""
+    if not isinstance(args, tuple) or len(args) == 1 or args[1] is None:
+        return original(layer, args)
+    ids, mask, *rest = args
+    hidden, (batch, tokens) = original(layer, ids), ids.shape
+    visible = mask.astype("bool").reshape([batch, 1, -1, tokens])
+    visible = visible & causal_visibility(tokens, tokens)
+    additive = (~visible).astype("float32") * paddle.finfo(hidden.dtype).min
+    return hidden, additive.astype(hidden.dtype), *(x.clone() for x in rest if x is not None)
+
+
+@in_dynamic_mode
+def stage_positions_wrapper(original: Function, layer: Any, args: Any) -> Any:
+    """The stages of Gemma and Qwen hand the positions on, and never use them."""
+    if not isinstance(args, tuple) or len(args) != 3 or not args[2].is_integer():
+        return original(layer, args)
+    hidden, mask, positions = args
+    mask.stop_gradient = positions.stop_gradient = True
+    plain: Any = next(k for k in type(layer).__mro__ if k.__module__.endswith(".modeling"))
+    forward = functools.partial(plain.forward, layer, attention_mask=mask, position_ids=positions)
+    # Qwen leaves recompute to the pipeline.
+    recomputes = plain.__name__ == "GemmaDecoderLayer" and layer.enable_recompute
+    if recomputes and layer.config.recompute_granularity == "full" and not hidden.stop_gradient:
+        hidden = recompute(forward, hidden, use_reentrant=False)
+    else:
+        hidden = forward(hidden)
+    return hidden, mask.clone(), positions.clone()

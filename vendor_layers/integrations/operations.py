@@ -23,25 +23,32 @@ from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import cast
 
 
-def _rms_norm(layer: Any, x: Tensor, fused: bool) -> Tensor:
-    weight = layer.weight
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, fused: bool) -> Tensor:
     if fused:
         note_if_unfused("rms_norm")
     # The libraries' result has the weight's dtype, and ours has that of x.
     with without_autocast():
         if x.element_size() < weight.element_size():
             x = x.astype(weight.dtype)
-        return cast(ops.rms_norm(x, weight, layer.variance_epsilon), weight.dtype)
+        return cast(ops.rms_norm(x, weight, epsilon), weight.dtype)
 
 
 @in_dynamic_mode
 def rms_norm_wrapper(original: Function, layer: Any, hidden_states: Tensor) -> Tensor:
-    return _rms_norm(layer, hidden_states, layer.config.use_fused_rms_norm)
+    fused = layer.config.use_fused_rms_norm
+    return _rms_norm(hidden_states, layer.weight, layer.variance_epsilon, fused)
+
+
+@in_dynamic_mode
+def fused_norm_wrapper(original: Function, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Gemma's and Qwen's `use_fused_rms_norm` needs an extension that is built only for GPUs."""
+    return _rms_norm(x, weight, epsilon, fused=True)
 
 
 @in_dynamic_mode
 def paddleformers_rms_norm_wrapper(original: Function, layer: Any, hidden_states: Tensor) -> Tensor:
-    return _rms_norm(layer, hidden_states, layer.config.get("fuse_rms_norm", True))
+    fused = layer.config.get("fuse_rms_norm", True)
+    return _rms_norm(hidden_states, layer.weight, layer.variance_epsilon, fused)
 
 
 @in_dynamic_mode

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor
 
 from vendor_layers import ops
@@ -25,6 +26,7 @@ from vendor_layers.integrations.common import (
     remembered,
 )
 from vendor_layers.paddle_internals.amp import without_autocast
+from vendor_layers.patching.wrappers import around
 
 
 class PositionIds(NamedTuple):
@@ -36,6 +38,7 @@ class PositionIds(NamedTuple):
 
 
 _given: ContextVar[PositionIds | None] = ContextVar("given_positions", default=None)
+_cache_is_prefix: ContextVar[bool] = ContextVar("cache_is_prefix", default=False)
 
 
 def _read(ids: Tensor) -> tuple[bool, int]:
@@ -67,12 +70,14 @@ def at_positions(ids: Tensor | None) -> Iterator[None]:
 
 
 @in_dynamic_mode
-def table_wrapper(original: Function, embedding: Any, x: Tensor, seq_len: int) -> Any:
+def table_wrapper(
+    original: Function, embedding: Any, x: Tensor, seq_len: int, **options: Any
+) -> Any:
     """Wraps the `forward` of a rotary embedding."""
     given = _given.get()
     length = max(seq_len, given.table_length if given else 0)
     with without_autocast():  # bfloat16 cannot even count past 256
-        cos, sin = original(embedding, x, length)
+        cos, sin = original(embedding, x, length, **options)
     _require_rows(cos, length)
     return cos, sin
 
@@ -148,3 +153,40 @@ def glm_table_wrapper(original: Function, model: Any, *args: Any, **kwargs: Any)
     length = call["input_ids"].shape[1] if ids is None else _read(ids)[1]
     with overridden(model, "max_sequence_length", max(model.max_sequence_length, length)):
         return original(model, *args, **kwargs)
+
+
+@in_dynamic_mode
+def glm_stage_table_wrapper(original: Function, layer: Any, args: Any) -> Any:
+    """As `glm_table_wrapper`, for the first stage of a pipeline."""
+    ids, _, positions = (*args, None, None)[:3] if isinstance(args, tuple) else (args, None, None)
+    length = ids.shape[1] if positions is None else _read(positions)[1]
+    config = layer.config
+    with overridden(config, "max_sequence_length", max(config.max_sequence_length, length)):
+        return original(layer, args)
+
+
+@in_dynamic_mode
+def after_cache_wrapper(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the `forward` of the models that count from 0 after a cache, if given no positions."""
+    bound = inspect.signature(original).bind(model, *args, **kwargs)
+    call = bound.arguments
+    cache = call.get("past_key_values")
+    is_cached = cache and cache[0] is not None and not _cache_is_prefix.get()
+    if not is_cached or call.get("position_ids") is not None:
+        return original(model, *args, **kwargs)
+    assert cache is not None
+    first = cache[0][0].shape[0 if model.config.model_type == "chatglm_v2" else 1]
+    tokens = next(call[n] for n in ("input_ids", "inputs_embeds") if call.get(n) is not None)
+    batch, length = tokens.shape[:2]
+    call["position_ids"] = paddle.arange(first, first + length).expand([batch, length])
+    return original(*bound.args, **bound.kwargs)
+
+
+@around
+def prefix_wrapper(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Prefix tuning passes its learnt keys as a cache, and they take up no positions."""
+    token = _cache_is_prefix.set(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _cache_is_prefix.reset(token)

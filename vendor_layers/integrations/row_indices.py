@@ -79,7 +79,7 @@ def attend(
         return ops.attention(query, key, value, causal=causal, mask=mask, window=window, **given)
     operation.check(query, key, value, mask)
     operation.check_window(window, causal)
-    shape = _checked_shape(row_indices, query, key)
+    shape = _checked_shape(row_indices, *key.shape[:3], query.shape[2])
     (batch, queries, heads, _), packing = query.shape, None
     is_local = query.is_dense() and row_indices.is_dense()
     if is_local and queries == key.shape[1] and 0 not in (*query.shape, *value.shape):
@@ -110,7 +110,16 @@ def attend(
     return put_back(out, 0), put_back(lse.t(), -math.inf).transpose([0, 2, 1])
 
 
-def _checked_shape(row_indices: Any, query: Tensor, key: Tensor) -> list[int]:
+def causal_mask(row_indices: Tensor, batch: int, tokens: int) -> Tensor:
+    """Bools `[batch, 1, tokens, tokens]`, for a model that takes only a dense mask."""
+    shape = _checked_shape(row_indices, batch, tokens, 1, 1)
+    visible = _as_mask(row_indices.reshape(shape), True, tokens, 1)
+    return (visible & masks.causal_visibility(tokens, tokens)).expand([batch, 1, tokens, tokens])
+
+
+def _checked_shape(
+    row_indices: Any, batch: int, keys: int, key_heads: int, heads: int
+) -> list[int]:
     """Its shape with four axes."""
     is_tensor = isinstance(row_indices, Tensor)
     if not is_tensor or row_indices.dtype not in segments.INTEGERS:
@@ -118,7 +127,6 @@ def _checked_shape(row_indices: Any, query: Tensor, key: Tensor) -> list[int]:
         raise UsageError(f"startend_row_indices must be an integer tensor, not {found}.")
     given = list(row_indices.shape)
     shape = [given[0], 1, given[1], 1] if len(given) == 2 else [*given, 1][: max(len(given), 4)]
-    (batch, keys, key_heads, _), heads = key.shape, query.shape[2]
     allowed = (1, batch), (1, key_heads, heads), (keys,), (1, 2, 4)
     if len(shape) != 4 or any(n not in sizes for n, sizes in zip(shape, allowed, strict=True)):
         raise UsageError(
