@@ -133,8 +133,7 @@ def _answer(request: dict[str, Any], output: int) -> None:
     from vendor_layers.models.sampling import MAX_NEW_TOKENS, Sampling
 
     logging.disable(logging.INFO)  # fleet describes its groups
-    if (ranks := paddle.distributed.get_world_size()) > 1:
-        mpu.initialize_model_parallel(ranks)
+    mpu.initialize_model_parallel(paddle.distributed.get_world_size())
     model = models.from_pretrained(request["folder"], request["quantize"])
     if request["adapter"]:
         lora.load(request["adapter"], model)
