@@ -158,8 +158,9 @@ def glm_table_wrapper(original: Function, model: Any, *args: Any, **kwargs: Any)
 @in_dynamic_mode
 def glm_stage_table_wrapper(original: Function, layer: Any, args: Any) -> Any:
     """As `glm_table_wrapper`, for the first stage of a pipeline."""
-    ids, _, positions = (*args, None, None)[:3] if isinstance(args, tuple) else (args, None, None)
-    length = ids.shape[1] if positions is None else _read(positions)[1]
+    given = args if isinstance(args, tuple) else (args,)
+    positions = given[2] if len(given) > 2 else None
+    length = given[0].shape[1] if positions is None else _read(positions)[1]
     config = layer.config
     with overridden(config, "max_sequence_length", max(config.max_sequence_length, length)):
         return original(layer, args)

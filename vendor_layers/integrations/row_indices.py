@@ -79,8 +79,8 @@ def attend(
         return ops.attention(query, key, value, causal=causal, mask=mask, window=window, **given)
     operation.check(query, key, value, mask)
     operation.check_window(window, causal)
-    shape = _checked_shape(row_indices, *key.shape[:3], query.shape[2])
     (batch, queries, heads, _), packing = query.shape, None
+    shape = _checked_shape(row_indices, batch, key.shape[1], key.shape[2], heads)
     is_local = query.is_dense() and row_indices.is_dense()
     if is_local and queries == key.shape[1] and 0 not in (*query.shape, *value.shape):
         reading = remembered(row_indices, lambda x: _Reading(x.numpy().astype(np.int64)))
