@@ -1,4 +1,4 @@
-"""Connects the ranks of one host: a socket between each pair, and a segment that all map.
+"""Connects the ranks of one host: two sockets between each pair, and a segment that all map.
 
 Neither has a name in any file system. The sockets are in Linux's abstract namespace, and the
 segment is an anonymous file handed over them, so nothing is left behind however a rank ends, and
@@ -30,7 +30,7 @@ _SMALLEST_SLOT = 16 * 1024
 # Waking a sleeping process takes longer than a small collective, so a rank spins at first. Where
 # ranks outnumber cores, that would only keep the awaited rank from running.
 _HOSTS_RANKS = int(toolkit.env_lower("PADDLE_LOCAL_SIZE") or 1)
-_SPIN_SECONDS = 0.002 if (os.cpu_count() or 1) >= _HOSTS_RANKS else 0.0
+SPIN_SECONDS = 0.002 if (os.cpu_count() or 1) >= _HOSTS_RANKS else 0.0
 _SETUP = "the set-up of shared memory"
 _CREDENTIALS = struct.Struct("iII")
 
@@ -72,13 +72,19 @@ def _same_user(peer: socket.socket) -> bool:
 
 
 class Connections:
-    """One group's connections. `memory` holds two slots of `slot` bytes for each rank."""
+    """One group's connections.
+
+    Attributes:
+        memory: Two slots of `slot` bytes for each rank.
+        notices: A second socket to each rank, which never blocks, for an `Outbox`.
+    """
 
     def __init__(self, group: Group) -> None:
         self._ranks: list[int] = group.ranks
         self._rank: int = group.rank
         self._timeout = toolkit.timeout()
         self._peers: dict[int, socket.socket] = {}
+        self.notices: dict[int, socket.socket] = {}
         listener, descriptor = None, -1
         try:
             try:
@@ -100,6 +106,7 @@ class Connections:
                 raise NoSharedMemory("the ranks run as different users")
             assert listener is not None
             descriptor = self._connect(listener, [offer["name"] for offer in offers], descriptor)
+            self._connect_again()
             self.slot: int = offers[0]["slot"]
             self.memory = mmap.mmap(descriptor, 2 * group.nranks * self.slot)
         finally:
@@ -140,6 +147,22 @@ class Connections:
             absent = [r for r in range(len(names)) if r != self._rank and r not in self._peers]
             raise toolkit.rank_died([self._ranks[r] for r in absent or [0]], _SETUP) from error
 
+    def _connect_again(self) -> None:
+        """Hand each lower rank one end of a new socket, and take one from each higher rank."""
+        for rank, peer in sorted(self._peers.items()):
+            try:
+                if rank < self._rank:
+                    mine, theirs = socket.socketpair()
+                    with theirs:
+                        socket.send_fds(peer, [b"n"], [theirs.fileno()])
+                else:
+                    mine = socket.socket(fileno=socket.recv_fds(peer, 1, 1)[1][0])
+            except (OSError, IndexError) as error:
+                raise toolkit.rank_died([self._ranks[rank]], _SETUP) from error
+            mine.set_inheritable(False)
+            mine.setblocking(False)
+            self.notices[rank] = mine
+
     def exchange(self, message: bytes, call: bytes, peers: Sequence[int]) -> list[bytes]:
         """Wait for a message from each of `peers`. Returns theirs and ours, in rank order."""
         for rank in peers:
@@ -151,7 +174,7 @@ class Connections:
         for index, rank in enumerate(peers):
             ready, start = self._ready[rank].poll, time.monotonic()
             while not ready(0):
-                if time.monotonic() - start > _SPIN_SECONDS:
+                if time.monotonic() - start > SPIN_SECONDS:
                     self._sleep_until_ready(peers[index:], call, start)
                 os.sched_yield()
             try:
@@ -182,7 +205,7 @@ class Connections:
             return True
 
     def close(self) -> None:
-        for peer in self._peers.values():
+        for peer in [*self._peers.values(), *self.notices.values()]:
             with suppress(OSError):
                 peer.close()
 

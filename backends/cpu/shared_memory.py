@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import memmove
 from typing import Any
 
@@ -33,7 +34,8 @@ from vendor_layers.backends.cpu.memory import (
     is_on_host,
     memory_at,
 )
-from vendor_layers.comm import Communicator
+from vendor_layers.backends.cpu.outbox import NOTE, TENSOR, Outbox
+from vendor_layers.comm import Communicator, Transfer
 from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.tensors import contiguous, dtype_name
@@ -53,11 +55,13 @@ _SHARED_SUM_BYTES_OF_TWO = 2**20
 
 class SharedMemoryCommunicator(Communicator):
     on_host = True
+    buffers_sends = True
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self.transport = "shared memory"
         self._connections = Connections(group)
+        self._outbox = Outbox(self._connections, group.ranks)
         self._ranks = group.ranks
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._slot_bytes = self._connections.slot
@@ -176,9 +180,30 @@ class SharedMemoryCommunicator(Communicator):
                 memmove(start + done, slot, length)
             meet()
 
+    def run_started_transfers(self, batch: Sequence[Transfer]) -> Callable[[], None]:
+        for call, x, source, destination in batch:
+            if source == self.rank:
+                self._outbox.send(destination, TENSOR, call, _bytes_of(self._readable(x)))
+        return functools.partial(self._fetch, [t for t in batch if t.source != self.rank])
+
+    def _fetch(self, transfers: Sequence[Transfer]) -> None:
+        for transfer in transfers:
+            notice = self._outbox.next_notice(transfer.source, TENSOR, transfer.call)
+            self.check_transfer(transfer, notice.call)
+            self._outbox.fetch(transfer.source, notice, _bytes_of(self._readable(transfer.x)))
+
+    def run_post_note(self, call: bytes, note: Any, destination: int) -> None:
+        self._outbox.send(destination, NOTE, call, memoryview(json.dumps(note).encode()))
+
+    def run_read_note(self, call: bytes, source: int) -> Any:
+        notice = self._outbox.next_notice(source, NOTE, call)
+        self._outbox.fetch(source, notice, memoryview(text := bytearray(notice.size)))
+        return json.loads(text)
+
     def close(self) -> None:
         self.closed = True
         self._connections.close()
+        self._outbox.close()
 
     @staticmethod
     def _readable(x: Tensor) -> Tensor:
@@ -236,6 +261,11 @@ class SharedMemoryCommunicator(Communicator):
                 if self.size == 2:
                     terms[self.rank] = array_at(source + starts[self.rank] + done, length, item)
                 _combine(op, terms, array_at(out + done, length, item))
+
+
+def _bytes_of(x: Tensor) -> memoryview:
+    size = math.prod(x.shape) * x.element_size()
+    return memory_at(x.data_ptr(), size, WRITABLE) if size else memoryview(b"")
 
 
 @functools.lru_cache(maxsize=64)

@@ -27,6 +27,9 @@ with variables(
         os.kill(os.getpid(), signal.SIGKILL)
     try:
         if call == "receive":
+            # Of two survivors, one waits in each way.
+            if rank() == 0:
+                comm.start_transfers(receives=[([4], "float32", victim)])()
             comm.receive([4], "float32", victim)
         else:
             getattr(comm, call)(paddle.ones([12 if call == "all_to_all" else 4]))

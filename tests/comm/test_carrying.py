@@ -29,16 +29,17 @@ def terms(dtype):
 @pytest.mark.parametrize("device", TABLES)
 def test_every_collective_in_every_dtype(device, monkeypatch):
     seen = set()
-    for name in (*CALLS, "start_all_reduce", "start_reduce_scatter"):
+    for name in (*CALLS, *(f"start_{call}" for call in CALLS if call != "broadcast")):
         original = getattr(Library, name)
 
-        def watched(self, x, *rest, name=name, original=original):
+        def watched(self, x, *rest, name=name, original=original, **options):
             seen.add((name.removeprefix("start_"), dtype_name(x.dtype)))
-            return original(self, x, *rest)
+            return original(self, x, *rest, **options)
 
         monkeypatch.setattr(Library, name, watched)
     with mock.patch("paddle.get_device", return_value=f"{device}:{rank()}"):
         comm = Communicator(ParallelGroup().group)
+    ahead, behind = (rank() + 1) % 3, (rank() - 1) % 3
     # An MLU takes int16 as it is, which the NPU that plays it here does not.
     for dtype in ["bool", "int8", "int64", "bfloat16", "float64"] + ["int16"] * (device != "mlu"):
         each = terms(dtype)
@@ -56,6 +57,9 @@ def test_every_collective_in_every_dtype(device, monkeypatch):
             (comm.all_gather(x), np.concatenate(each)),
             (comm.broadcast(x, 1), each[1]),
             (comm.all_to_all(x), each[:, rank()]),
+            (comm.start_all_gather(x)(), np.concatenate(each)),
+            (comm.start_all_to_all(x)(), each[:, rank()]),
+            (comm.start_transfers([(x, ahead)], [(x.shape, dtype, behind)])()[0], each[behind]),
         ]
         if rank() == 0:
             comm.send(x, 2)

@@ -56,10 +56,79 @@ def test_transfers_all_to_alls_and_collectives_in_any_order(comm):
             ]
             runs = [np.split(r, np.cumsum(c)[:-1]) for r, c in zip(rows, counts, strict=True)]
             stated = counts[:, rank()] if (turn + rank()) % 2 else None
-            found = comm.all_to_all(paddle.to_tensor(rows[rank()]), counts[rank()], stated)
+            arguments = paddle.to_tensor(rows[rank()]), counts[rank()], stated
+            found = comm.start_all_to_all(*arguments)() if turn % 3 else comm.all_to_all(*arguments)
             np.testing.assert_array_equal(found.numpy(), np.concatenate([r[rank()] for r in runs]))
         if shared.random() < 0.5:
             assert comm.all_reduce(paddle.ones([3])).tolist() == [comm.size] * 3
+
+
+def start_any_transfers(comm, shared, turn):
+    """Returns a function that waits for them, and checks what came."""
+    sends, receives, wanted = [], [], []
+    for index in range(shared.randint(1, 5)):
+        source, destination = shared.sample(range(comm.size), 2)
+        shape = shared.choice([(), (0, 2), (3, 7), (3, 7), (100_001,)])
+        dtype = shared.choice(["float32", "float16", "int64", "bool"])
+        sent = values(*shape, seed=[turn, index], dtype=dtype)
+        if rank() == source:
+            sends.append((paddle.to_tensor(sent), destination))
+        elif rank() == destination:
+            receives.append((shape, dtype, source))
+            wanted.append(sent)
+    wait = comm.start_transfers(sends, receives)
+
+    def check():
+        for found, sent in zip(wait(), wanted, strict=True):
+            np.testing.assert_array_equal(found.numpy(), sent, strict=True)
+
+    return check
+
+
+def test_started_transfers_in_any_pattern_are_awaited_in_any_order(comm):
+    shared, checks = random.Random(1), []
+    for turn in range(25):
+        checks.append(start_any_transfers(comm, shared, turn))
+        if shared.random() < 0.3:
+            assert comm.all_reduce(paddle.ones([3])).tolist() == [comm.size] * 3
+        while checks and shared.random() < 0.4:
+            checks.pop(shared.randrange(len(checks)))()
+    for check in checks * 2:
+        check()
+
+
+def test_a_started_send_and_a_note_do_not_wait_for_their_receiver(comm):
+    x = paddle.full([300_000], 7.0)
+    comm.all_to_all(paddle.ones([comm.size]))  # which connects each pair
+    waits = [comm.start_transfers([(x + n, 1)]) for n in range(3) if rank() == 0]
+    for n in range(30 * (rank() == 0)):
+        comm.post_note({"n": n}, 1)
+    mailboxes.exchange(comm.group, "a test", None)
+    if rank() == 1:
+        assert [comm.read_note(0) for _ in range(30)] == [{"n": n} for n in range(30)]
+        found = comm.start_transfers(receives=[(x.shape, x.dtype, 0)] * 3)()
+        assert [float(part.mean()) for part in found] == pytest.approx([7, 8, 9], rel=1e-3)
+    assert [wait() for wait in waits] == [[]] * len(waits)
+
+
+@pytest.mark.ranks(2)
+def test_more_started_sends_than_a_socket_holds_may_cross(comm):
+    peer, count = 1 - rank(), 600 if comm.buffers_sends else 3
+    sends = [(paddle.full([1], 2 * n + rank()), peer) for n in range(count)]
+    found = comm.start_transfers(sends, [([1], "float32", peer)] * count)()
+    assert paddle.concat(found).tolist() == [2 * n + peer for n in range(count)]
+
+
+@pytest.mark.ranks(2)
+def test_a_started_transfer_that_does_not_match_is_refused(comm):
+    """In an empty tensor, so that no library is left waiting."""
+    if rank():
+        with pytest.raises(CollectiveError, match=r"(?s)rank 0: .*\[0, 2\].*rank 1: .*\[0, 3\]"):
+            comm.start_transfers(receives=[([0, 3], "float32", 0)])()
+    else:
+        with pytest.raises(CollectiveError, match=r"Lost rank 1|different collective calls"):
+            comm.start_transfers([(paddle.ones([0, 2]), 1)])()
+            comm.read_note(1)
 
 
 def test_mismatches_raise_on_both_sides_and_leave_the_ranks_in_step(comm):
@@ -88,6 +157,8 @@ def test_bad_arguments_are_refused_before_anything_is_sent(comm):
         (lambda: comm.send(x, rank()), "this rank itself"),
         (lambda: comm.receive([1], "float32", comm.size), "not a rank"),
         (lambda: comm.receive([-1], "float32", (rank() + 1) % comm.size), "whole number"),
+        (lambda: comm.start_transfers([(x, (rank() + 1) % comm.size), (x, rank())]), "itself"),
+        (lambda: comm.post_note(1, comm.size), "not a rank"),
         (lambda: comm.all_to_all(x, [2] * comm.size), "add up"),
         (lambda: comm.all_to_all(x, [-1, 2 + (comm.size == 2), 2][: comm.size]), "count of rows"),
         (lambda: comm.all_to_all(x, None, [1]), "count of rows"),
@@ -229,7 +300,21 @@ def test_an_own_transport_carries_started_sums_integers_and_all_to_all(own):
     assert own.start_reduce_scatter(mine)().tolist() == [sum(ranks)]
     assert own.gather_integers(rank()) == tuple(ranks)
     assert own.all_to_all(mine).tolist() == ranks
-    assert set(own.carried) == {"all_reduce", "reduce_scatter", "integers", "transfer"}
+    assert own.start_all_to_all(mine)().tolist() == ranks
+    assert own.start_all_gather(mine[:1])().tolist() == ranks
+    assert set(own.carried) == {
+        "all_reduce",
+        "reduce_scatter",
+        "integers",
+        "transfer",
+        "all_gather",
+    }
+
+
+def test_an_own_transport_carries_started_transfers(own):
+    ahead, behind = (rank() + 1) % own.size, (rank() - 1) % own.size
+    wait = own.start_transfers([(paddle.full([1], rank()), ahead)], [([1], "float32", behind)])
+    assert own.carried == ["transfer"] * 2 and wait()[0].item() == behind
 
 
 def test_overriding_a_public_call_is_refused():

@@ -38,6 +38,10 @@ def describe_transfer(dtype: Any, shape: Sequence[int], source: int, destination
     return describe(f"{_TRANSFER} from rank {source} to rank {destination}", dtype, (*shape,), ())
 
 
+def describe_note(source: int, destination: int) -> bytes:
+    return f"a {_TRANSFER} from rank {source} to rank {destination}".encode().ljust(CALL_BYTES)
+
+
 def _signature(thread: threading.Thread) -> bytes:
     is_main = thread is threading.main_thread()
     return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -108,12 +109,45 @@ class CarryingLibrary(Library):
         self.reduce_scatter(out, x)
         return lambda: None
 
+    def _start_move(self, start: Callable[..., Wait], out: Tensor, *sent: Tensor) -> Wait:
+        if self._takes(out):
+            return holding(start(out, *sent), out, *sent)
+        room, packed = _room_for(out), [_packed(x) for x in sent]
+        wait = holding(start(room, *packed), *packed)
+
+        def finish() -> None:
+            wait()
+            _unpack(room, out)
+
+        return finish
+
+    def start_all_gather(self, out: Tensor, x: Tensor) -> Wait:
+        return self._start_move(super().start_all_gather, out, x)
+
+    def start_all_to_all(
+        self, out: Tensor, x: Tensor, received: Sequence[int], sent: Sequence[int]
+    ) -> Wait:
+        start = functools.partial(super().start_all_to_all, received=received, sent=sent)
+        return self._start_move(start, out, x)
+
+    def start_send(self, x: Tensor, destination: int) -> Wait:
+        x = x if self._takes(x) else _packed(x)
+        return holding(super().start_send(x, destination), x)
+
+    def start_receive(self, out: Tensor, source: int) -> Wait:
+        return self._start_move(functools.partial(super().start_receive, source=source), out)
+
     def _reduced_on_the_host(self, x: Tensor, op: str) -> np.ndarray:
         mine = _packed(x)
         everyone = operators.empty([self._size * mine.shape[0], mine.shape[1]], mine.dtype)
         super().all_gather(everyone, mine)
         terms = everyone.numpy().view(dtype_name(x.dtype)).reshape(self._size, *x.shape)
         return _ON_THE_HOST[op].reduce(terms)
+
+
+def holding(wait: Wait, *tensors: object) -> Wait:
+    """`wait`, which keeps these tensors' memory from being reused while another stream has it."""
+    return lambda: (wait(), tensors)[0]
 
 
 def _bytes_shape(x: Tensor) -> list[int]:

@@ -58,6 +58,17 @@ def scatter_sizes(x: Tensor, sizes: Sequence[int] | None, size: int) -> tuple[in
     return shares
 
 
+def all_to_all_plan(
+    x: Tensor, send_sizes: Sequence[int] | None, receive_sizes: Sequence[int] | None, size: int
+) -> tuple[int, ...]:
+    """The rows for each rank, and then those expected from each."""
+    sent = None if send_sizes is None else counts("send_sizes", send_sizes, size)
+    plan = scatter_sizes(x, sent, size)
+    if receive_sizes is None:
+        return plan + (UNSTATED,) * size
+    return plan + counts("receive_sizes", receive_sizes, size)
+
+
 def matching_counts(ranks: Sequence[int], plans: Sequence[Sequence[int]]) -> list[Sequence[int]]:
     """The rows that each rank sends to each. A plan is those, and then the rows that it expects."""
     size = len(ranks)

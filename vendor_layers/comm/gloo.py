@@ -20,6 +20,7 @@ from paddle import Tensor
 
 from vendor_layers.comm import calls, mailboxes
 from vendor_layers.comm.base import Communicator, Sizes
+from vendor_layers.comm.carrying import Wait
 from vendor_layers.core import settings
 from vendor_layers.errors import CollectiveError
 from vendor_layers.paddle_internals.groups import Group
@@ -97,9 +98,12 @@ class GlooCommunicator(Communicator):
 
         calls.agree(self.group.ranks, call, exchange)
 
-    def _use_library(self, call: bytes, function: Callable[..., None], *arguments: Any) -> None:
+    def _start_library(self, call: bytes, function: Callable[..., None], *arguments: Any) -> Wait:
         done: Future = Future()
         self._jobs.put((lambda: function(*arguments), done))
+        return lambda: self._await(call, done)
+
+    def _await(self, call: bytes, done: Future) -> None:
         deadline = time.monotonic() + self._timeout
         while not wait([done], min(_POLL_SECONDS, self._timeout)).done:
             if time.monotonic() >= deadline or self._alarm_raised():

@@ -23,8 +23,8 @@ from vendor_layers.paddle_internals import stores
 from vendor_layers.paddle_internals.groups import FIRST_PAIR_ID, Group, Library
 
 _BUSY_SECONDS, _LONGEST_PAUSE = 0.002, 0.005
-_PROBE_SECONDS = 0.05  # between checks that a silent rank is still there
-_LAST_MESSAGE_SECONDS = 0.5  # for what a rank posted just before it ended
+PROBE_SECONDS = 0.05  # between checks that a silent rank is still there
+LAST_MESSAGE_SECONDS = 0.5  # for what a rank posted just before it ended
 _RECEIPT_SECONDS = 10
 _OTHER_FILES = 512
 _TURNS = 128  # that a stamp tells apart. With a digest of 7 bytes, it fills a store's int64
@@ -45,7 +45,7 @@ def allow_connections(ranks: int) -> None:
     import resource  # Windows has none, and runs no job of several ranks
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OTHER_FILES + 4 * ranks
+    wanted = _OTHER_FILES + 6 * ranks
     if 0 <= soft < wanted:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
@@ -149,8 +149,8 @@ class Board:
         for waited in polls(seconds):
             if not (silent := self.silent_ranks()) and not self._unposted:
                 break
-            if doing is not None and waited > probed + _PROBE_SECONDS:
-                probed, long_ago = waited, time.monotonic() - _LAST_MESSAGE_SECONDS
+            if doing is not None and waited > probed + PROBE_SECONDS:
+                probed, long_ago = waited, time.monotonic() - LAST_MESSAGE_SECONDS
                 for rank in set(silent).difference(self._unposted, self._gone_since):
                     self._send(rank, None)
                 if lost := [r for r in silent if self._gone_since.get(r, long_ago) < long_ago]:

@@ -28,6 +28,13 @@ from vendor_layers.patching.interception import intercepted
 
 _COLLECTIVES = {"all_gather", "reduce_scatter", "broadcast", "all_to_all", "send", "receive"}
 _COLLECTIVES |= {"start_all_reduce", "start_reduce_scatter", "gather_integers", "share_integers"}
+_COLLECTIVES |= {
+    "start_all_gather",
+    "start_all_to_all",
+    "start_transfers",
+    "post_note",
+    "read_note",
+}
 _CONVERSIONS = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist"}
 _READS = Refusal("the function reads a tensor's values, and may branch on them", MOVE_IT)
 _COMMUNICATES = Refusal("the function makes a collective other than an all-reduce", MOVE_IT)

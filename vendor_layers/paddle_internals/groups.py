@@ -117,3 +117,17 @@ class Library:
 
     def start_reduce_scatter(self, out: Tensor, x: Tensor) -> Callable[[], object]:
         return self._native.reduce_scatter_tensor(out, x, REDUCTIONS["sum"], False).wait
+
+    def start_all_gather(self, out: Tensor, x: Tensor) -> Callable[[], object]:
+        return self._native.all_gather_into_tensor(out, x, False).wait
+
+    def start_all_to_all(
+        self, out: Tensor, x: Tensor, received: Sequence[int], sent: Sequence[int]
+    ) -> Callable[[], object]:
+        return self._native.all_to_all_single(out, x, list(received), list(sent), False).wait
+
+    def start_send(self, x: Tensor, destination: int) -> Callable[[], object]:
+        return self._native.send(x, destination, False).wait
+
+    def start_receive(self, out: Tensor, source: int) -> Callable[[], object]:
+        return self._native.recv(out, source, False).wait

@@ -25,6 +25,7 @@ from vendor_layers.training.reducer import GradientReducer
 _COLLECTIVES = (
     *("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "send", "receive"),
     *("start_all_reduce", "start_reduce_scatter", "gather_integers", "share_integers"),
+    *("start_all_gather", "start_all_to_all", "post_note", "read_note"),
 )
 
 
@@ -59,6 +60,7 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
         for name in _COLLECTIVES:
             meeting = functools.partial(timeline.collective, name)
             stack.enter_context(intercepted(Communicator, name, meeting))
+        stack.enter_context(intercepted(Communicator, "start_transfers", timeline.transfers))
         timeline.begin()  # only now, since the first block takes time to patch
         yield result
     result.fill(_everyones(timeline.finish()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,7 @@ OUTSIDE, STEP = "(outside layers)", "(reducer.step)"
 MOST_EVENTS = 200_000
 _SEEN = "vendor_profiled"
 _PEERS = {"send": "destination", "receive": "source"}
+_PEERS |= {"post_note": "destination", "read_note": "source"}
 
 
 def _leaves(values: Any) -> list[Any]:
@@ -113,20 +115,45 @@ class Timeline:
     ) -> Any:
         if self._in_collective:
             return original(comm, *args, **kwargs)
-        ranks = list(comm.group.ranks)
-        if name in _PEERS:
-            peer = kwargs[_PEERS[name]] if _PEERS[name] in kwargs else args[-1]
-            ends = [ranks[comm.rank], ranks[peer] if peer in range(len(ranks)) else -1]
-            ranks = ends if name == "send" else ends[::-1]
-        self._turns[channel := f"{comm.group.id} {name in _PEERS} {ranks}"] += 1
+        if name not in _PEERS:
+            key = self._next_key(comm, "all", comm.group.ranks)
+        else:
+            ends = [comm.rank, kwargs[_PEERS[name]] if _PEERS[name] in kwargs else args[-1]]
+            kind = "note" if name.endswith("note") else "transfer"
+            key = self._next_key(comm, kind, ends[:: 1 if _PEERS[name] == "destination" else -1])
+        return self._meeting(name.removeprefix("start_"), key, original, comm, *args, **kwargs)
+
+    def transfers(
+        self, original: Any, comm: Communicator, /, sends: Any = (), receives: Any = ()
+    ) -> Any:
+        """Their start and their wait each count as a meeting with the last source's start."""
+        if self._in_collective or not (sends or receives):
+            return original(comm, sends, receives)
+        keys = [self._next_key(comm, "started", [comm.rank, send[-1]]) for send in sends]
+        if len(self.meetings) < MOST_EVENTS:
+            now = self.switch(self._owner)
+            for key in [*keys, *(f"{key} awaited" for key in keys)]:
+                self.meetings[key] = "send", self._owner, now, now
+        keys += [self._next_key(comm, "started", [item[-1], comm.rank]) for item in receives]
+        name = "receive" if receives else "send"
+        wait = self._meeting(name, keys[-1], original, comm, sends, receives)
+        awaited = f"{keys[-1]} awaited" if receives else f"{keys[-1]} awaited by its sender"
+        return functools.cache(
+            lambda: wait() if self.is_over else self._meeting(name, awaited, wait)
+        )
+
+    def _next_key(self, comm: Communicator, kind: str, ranks: Any) -> str:
+        self._turns[channel := f"{comm.group.id} {kind} {[str(rank) for rank in ranks]}"] += 1
+        return f"{channel} {self._turns[channel]}"
+
+    def _meeting(self, name: str, key: str, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         start, self._in_collective = self.switch(self._owner), True
         try:
-            return original(comm, *args, **kwargs)
+            return run(*args, **kwargs)
         finally:
             self._since, self._in_collective = self._now(), False
             if len(self.meetings) < MOST_EVENTS:
-                key = f"{channel} {self._turns[channel]}"
-                self.meetings[key] = name.removeprefix("start_"), self._owner, start, self._since
+                self.meetings[key] = name, self._owner, start, self._since
             else:
                 self.unmatched[self._owner] += self._since - start
 

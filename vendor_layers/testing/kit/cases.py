@@ -56,15 +56,19 @@ COLLECTIVES: Variants = {
         *(*_COLLECTIVE, "max", "min", "started", "scalar", "overwrite", "two_started"),
         *("extremes_max", "extremes_min", "negative_max", "positive_min"),
     ),
-    "all_gather": (*_COLLECTIVE, "uneven", "lopsided"),
+    "all_gather": (*_COLLECTIVE, "uneven", "lopsided", "lopsided_started", "two_started"),
     "reduce_scatter": (
         *(*_COLLECTIVE, "uneven", "started", "lopsided", "uneven_started", "two_started"),
     ),
     "broadcast": (*_COLLECTIVE, "scalar", "first_source"),
-    "all_to_all": (*_COLLECTIVE, "uneven", "lopsided", "uneven_stated"),
+    "all_to_all": (
+        *(*_COLLECTIVE, "uneven", "lopsided", "uneven_stated", "lopsided_started", "two_started"),
+    ),
     "send": (*_COLLECTIVE, "scalar", "backwards"),
+    "start_transfers": (*_COLLECTIVE, "scalar", "backwards", "both_ways", "two_started"),
 }
 INTEGERS: Variants = {"gather_integers": ("plain",)}
+NOTES: Variants = {"post_note": ("plain",)}
 # A backend's methods, called directly: the layers reach only some of what each must do.
 PRODUCTS: Variants = {
     "matmul": (
@@ -127,7 +131,7 @@ def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
         return ("float32", "bfloat16")
     if subject in AXES:  # several roundings in a row would exceed float16's tolerance
         return ("float32", "bfloat16")
-    if subject in INTEGERS:
+    if subject in INTEGERS | NOTES:
         return ("int64",)
     if subject in LOSS_TERMS:  # the core widens 16-bit logits
         return ("float64", "float32")
@@ -137,9 +141,8 @@ def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
 def all_cases() -> list[Case]:
     from vendor_layers import ops  # here, since it imports Paddle
 
-    subjects = (
-        COLLECTIVES | INTEGERS | MAPPINGS | PRODUCTS | LOSS_TERMS | UPDATES | LINEARS | VOCABULARY
-    )
+    subjects = COLLECTIVES | INTEGERS | NOTES | MAPPINGS | PRODUCTS | LOSS_TERMS | UPDATES
+    subjects |= LINEARS | VOCABULARY
     for name, declared in ops.declarations().items():
         subjects[name] = tuple(declared.variants)
         if declared.family:

@@ -85,6 +85,15 @@ class _Collective:
     def allowance(self, **arguments: Any) -> Any:
         return 0.0
 
+    def finished(self, start: Any, x: Tensor) -> Any:
+        """With another under way, which ends first, if the variant says so."""
+        if self.case_run.variant != "two_started":
+            return start(x)()
+        other = paddle.zeros(x.shape, x.dtype)
+        first, second = start(x), start(other)
+        second()
+        return first()
+
 
 class _Reduction(_Collective):
     def allowance(self, **arguments: Any) -> Any:
@@ -94,15 +103,6 @@ class _Reduction(_Collective):
         sizes = PerRank(np.abs(np.nan_to_num(term, posinf=0, neginf=0)) for term in arguments["x"])
         step = FORMATS[self.case_run.dtype].step
         return self.result(**arguments | {"x": sizes}) * step * (self.size - 1)
-
-    def finished(self, start: Any, x: Tensor) -> Tensor:
-        """With another under way, which ends first, if the variant says so."""
-        if self.case_run.variant != "two_started":
-            return start(x)()
-        other = paddle.zeros(x.shape, x.dtype)
-        first, second = start(x), start(other)
-        second()
-        return first()
 
 
 def _total(terms: PerRank) -> Array:
@@ -147,11 +147,14 @@ def _runs(values: Array, sizes: list[int] | None, count: int) -> list[Array]:
 
 class _AllGather(_Collective):
     def arguments(self, rows: int, choose: Choose) -> tuple[list[int], dict[str, Any]]:
-        sizes = self.shares(rows, choose)
-        return sizes or [rows] * self.size, {"sizes": sizes}
+        sizes, started = self.shares(rows, choose), choose("waited", "started") == "started"
+        return sizes or [rows] * self.size, {"sizes": sizes, "started": started}
 
     def call(self, x: Tensor, **options: Any) -> Any:
-        return self.comm.all_gather(x, options["sizes"])
+        sizes = options["sizes"]
+        if options["started"]:
+            return self.finished(lambda part: self.comm.start_all_gather(part, sizes), x)
+        return self.comm.all_gather(x, sizes)
 
     def result(self, x: PerRank, **options: Any) -> Any:
         return np.concatenate(x)
@@ -182,12 +185,16 @@ class _AllToAll(_Collective):
         }[form]
         stated = choose("unstated", "stated") == "stated" and counts is not None
         lengths = [rows * self.size] * self.size if counts is None else list(map(sum, counts))
-        return lengths, {"counts": counts, "stated": stated}
+        started = choose("waited", "started") == "started"
+        return lengths, {"counts": counts, "stated": stated, "started": started}
 
     def call(self, x: Tensor, **options: Any) -> Any:
         counts = options["counts"]
         received = [row[self.rank] for row in counts] if options["stated"] else None
-        return self.comm.all_to_all(x, counts and counts[self.rank], received)
+        sizes = counts and counts[self.rank], received
+        if options["started"]:
+            return self.finished(lambda rows: self.comm.start_all_to_all(rows, *sizes), x)
+        return self.comm.all_to_all(x, *sizes)
 
     def result(self, x: PerRank, **options: Any) -> Any:
         counts = options["counts"] or [None] * self.size
@@ -216,6 +223,22 @@ class _Send(_Collective):
         return x[(self.rank - options["step"]) % self.size]
 
 
+class _StartedTransfers(_Send):
+    """Round a ring, which all ranks start at once."""
+
+    def call(self, x: Tensor, **options: Any) -> Any:
+        ahead, behind = ((self.rank + sign * options["step"]) % self.size for sign in (1, -1))
+
+        def start(block: Tensor) -> Any:
+            sends, receives = [(block, ahead)], [(block.shape, block.dtype, behind)]
+            if self.case_run.variant == "both_ways":
+                sends.append((paddle.zeros([1], "float32"), behind))
+                receives.append(([1], "float32", ahead))
+            return self.comm.start_transfers(sends, receives)
+
+        return self.finished(start, x)[0]
+
+
 _FORMS: dict[str, type[_Collective]] = {
     "all_reduce": _AllReduce,
     "all_gather": _AllGather,
@@ -223,6 +246,7 @@ _FORMS: dict[str, type[_Collective]] = {
     "broadcast": _Broadcast,
     "all_to_all": _AllToAll,
     "send": _Send,
+    "start_transfers": _StartedTransfers,
 }
 
 
@@ -265,6 +289,19 @@ def _check_many(case_run: CaseRun, subject: Subject) -> None:
         calls[index % len(calls)].check_outputs(outputs)
     for call in calls:
         case_run.report(call.finding and Finding(call.finding.call, call.finding.problems[:1]))
+
+
+def check_notes(case_run: CaseRun) -> None:
+    """Round a ring. All post a run of them before any reads, so posting must not wait."""
+    comm, rank, size = case_run.communicator(), case_run.rank, case_run.degree
+    for count in (1, 20, 3):
+        case_run.running = call = f"{count} calls of post_note, and then of read_note"
+        for index in range(count):
+            comm.post_note({"from": rank, "rows": [index, None, "é" * index]}, (rank + 1) % size)
+        source = (rank - 1) % size
+        found = [comm.read_note(source) for _ in range(count)]
+        if found != [{"from": source, "rows": [i, None, "é" * i]} for i in range(count)]:
+            case_run.report(Finding(call, [f"the notes of rank {source} arrived as {found!r}"]))
 
 
 def check_integers(case_run: CaseRun) -> None:

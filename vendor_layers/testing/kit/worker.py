@@ -27,7 +27,11 @@ from vendor_layers.tensors.dtypes import lacks_dtype
 from vendor_layers.testing.kit import cases, check_axes, precision
 from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.causes import KERNEL_RAISED, MISSING, Cause
-from vendor_layers.testing.kit.check_collectives import check_collective, check_integers
+from vendor_layers.testing.kit.check_collectives import (
+    check_collective,
+    check_integers,
+    check_notes,
+)
 from vendor_layers.testing.kit.check_layers import check_linear
 from vendor_layers.testing.kit.check_loss_terms import check_loss_terms
 from vendor_layers.testing.kit.check_mappings import check_mapping
@@ -47,6 +51,7 @@ from vendor_layers.testing.ranks import mailbox
 _CHECKS: dict[str, Callable[[CaseRun], None]] = {
     **dict.fromkeys(cases.COLLECTIVES, check_collective),
     **dict.fromkeys(cases.INTEGERS, check_integers),
+    **dict.fromkeys(cases.NOTES, check_notes),
     **dict.fromkeys(cases.MAPPINGS, check_mapping),
     **dict.fromkeys(cases.PRODUCTS, check_product),
     **dict.fromkeys(cases.LOSS_TERMS, check_loss_terms),

@@ -118,6 +118,18 @@ def a_transfer_loses_its_last_row(right, state, call, x, source, destination):
     right(call, x[:-1] if x.ndim else x, source, destination)
 
 
+@fault("run_started_transfers", "start_transfers-two_started")
+def started_transfers_are_received_newest_first(right, state, batch):
+    waits = state.setdefault("waits", [])
+    waits.append(right(batch))
+    return lambda: waits.pop()()
+
+
+@fault("run_read_note", "post_note-plain-int64")
+def a_note_is_read_twice(right, state, call, source):
+    return state.setdefault("first", right(call, source))
+
+
 @fault("gather_integers", "gather_integers-plain-int64")
 def lengths_have_32_bits(right, state, value):
     return right(value % 2**32 if value > 0 else value)
