@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from vendor_layers.cli.run import add_launch_arguments, ranks_of
+from vendor_layers.cli.run import add_card_size, add_launch_arguments, ranks_of
 from vendor_layers.core import quant_formats
 from vendor_layers.errors import CollectiveError, UsageError, VendorLayersError
 from vendor_layers.finetuning.recipe import DECAYS, Execution, Recipe
@@ -75,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-every", type=int, metavar="STEPS", help="default: about once a minute")
 
     add_launch_arguments(parser, default_ranks=1)
+    add_card_size(parser)
     add = parser.add_argument_group("memory and mesh", "These do not change the loss.").add_argument
     add("--accumulation", type=int, metavar="N", help="take each step in N micro-batches")
     add("--recompute", action="store_true", help="keep only each block's input for backward")
@@ -112,7 +113,7 @@ def job_of(arguments: argparse.Namespace) -> Job:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    job, emulation = job_of(arguments), emulation_of(arguments.emulate)
+    job, emulation = job_of(arguments), emulation_of(arguments.emulate, arguments.card_size)
     job.check()
     with job.output.opened():
         if (request := job.prepare(arguments.restart)) is None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vendor_layers.cli.run import add_launch_arguments, ranks_of
+from vendor_layers.cli.run import add_card_size, add_launch_arguments, ranks_of
 from vendor_layers.core import quant_formats
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UnsupportedError, UsageError, VendorLayersError
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--adapter", type=Path, metavar="FOLDER", help="LoRA, in peft's format")
     parser.add_argument("--quantize", choices=quant_formats.KINDS, help="the form of the weights")
     add_launch_arguments(parser, default_ranks=1)
+    add_card_size(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = {name: getattr(arguments, name) for name in _SAMPLING}
     sampling.Sampling.of({}, **options)
     batch, ranks = whole_number("--batch", arguments.batch), ranks_of(arguments)
-    emulation, adapter = emulation_of(arguments.emulate), arguments.adapter
+    emulation, adapter = emulation_of(arguments.emulate, arguments.card_size), arguments.adapter
     if arguments.system is not None and not arguments.chat:
         raise UsageError("--system is a message of a conversation, so it needs --chat.")
     if adapter is not None and not (adapter / "adapter_config.json").is_file():

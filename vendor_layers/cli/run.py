@@ -40,6 +40,12 @@ def add_launch_arguments(parser: argparse.ArgumentParser, default_ranks: int) ->
     parser.set_defaults(default_ranks=default_ranks)
 
 
+def add_card_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--card-size", metavar="SIZE", help="the memory of each emulated device, such as 64GiB"
+    )
+
+
 def ranks_of(arguments: argparse.Namespace) -> int:
     if arguments.ranks is not None:
         return arguments.ranks
@@ -55,6 +61,7 @@ def _indices(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_launch_arguments(parser, default_ranks=1)
+    add_card_size(parser)
     parser.add_argument(
         "--retrofit", action="store_true", help="call vendor_layers.retrofit() before the script"
     )
@@ -150,6 +157,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.grace >= 0:
         raise UsageError(f"--grace must be a number of seconds from 0 up, not {arguments.grace}.")
     restarts = whole_number("--restarts", arguments.restarts, 0)
+    emulation = emulation_of(arguments.emulate, arguments.card_size)
     record, began = _record_of(arguments), time.time()
     with signals.handled(signals.WARNING, lambda number: None):  # also while no ranks run
         for attempt in range(restarts + 1):
@@ -160,7 +168,7 @@ def run(arguments: argparse.Namespace) -> int:
                 ranks_of(arguments),
                 signal_grace=arguments.grace,
                 devices=arguments.devices,
-                emulation=emulation_of(arguments.emulate),
+                emulation=emulation,
                 retrofit=arguments.retrofit,
                 profile=arguments.trace or (_TRACE if arguments.profile else None),
                 record=None if attempt else record,  # a restart may begin at a later step

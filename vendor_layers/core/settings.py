@@ -13,6 +13,7 @@ import re
 import warnings
 from pathlib import Path
 
+from vendor_layers.core.byte_sizes import parse_size
 from vendor_layers.errors import UsageError
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
@@ -23,6 +24,7 @@ VARIABLES = (
     "VENDOR_LAYERS_BACKEND",
     "VENDOR_LAYERS_DEVICE",
     "VENDOR_LAYERS_EMULATED_ATTENTION",
+    "VENDOR_LAYERS_EMULATED_CARD_SIZE",
     "VENDOR_LAYERS_EMULATED_CHIP",
     "VENDOR_LAYERS_EMULATED_PADDLE_XPU",
     "VENDOR_LAYERS_EMULATED_SPELLING",
@@ -123,6 +125,12 @@ def cache_folder() -> Path:
 def emulated() -> str | None:
     """The device that the emulator is standing in for. Only reports may depend on this."""
     return env_lower("VENDOR_LAYERS_EMULATED")
+
+
+def emulated_card_size() -> int | None:
+    """The bytes of memory on each emulated device, or None for as many as the host has."""
+    value = text(name := "VENDOR_LAYERS_EMULATED_CARD_SIZE")
+    return None if value is None else parse_size(name, value)
 
 
 def outside_backends() -> set[str]:

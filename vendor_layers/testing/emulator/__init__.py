@@ -4,7 +4,21 @@
 launcher builds the first and puts the last on the path.
 """
 
+from vendor_layers.testing.emulator.memory import (
+    max_memory_allocated,
+    memory_allocated,
+    reset_max_memory_allocated,
+    set_card_size,
+)
 from vendor_layers.testing.emulator.runtime import calls, host_waits
 from vendor_layers.testing.emulator.variables import environment
 
-__all__ = ["calls", "environment", "host_waits"]
+__all__ = [
+    "calls",
+    "environment",
+    "host_waits",
+    "max_memory_allocated",
+    "memory_allocated",
+    "reset_max_memory_allocated",
+    "set_card_size",
+]

@@ -10,7 +10,7 @@ from typing import Any
 
 from vendor_layers.core import settings
 from vendor_layers.errors import UsageError
-from vendor_layers.testing.emulator import chips, cpu_fallbacks, tables, unwritten
+from vendor_layers.testing.emulator import chips, cpu_fallbacks, memory, tables, unwritten
 from vendor_layers.testing.emulator.build import LIBRARY
 
 calls: Counter[str] = Counter()
@@ -60,6 +60,7 @@ def start() -> None:
     global _plugin
     _plugin = ctypes.CDLL(LIBRARY)
     _plugin.emulator_host_waits.restype = ctypes.c_uint64
+    memory.start()
     libpaddle.task.is_completed = _as_users_poll(libpaddle.task.is_completed)
     for kind in (libpaddle.CustomDeviceEvent, libpaddle.CustomDeviceStream):
         kind.query = _as_users_poll(kind.query)

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Mapping
 
 from vendor_layers.core import settings
+from vendor_layers.core.byte_sizes import parse_size
 from vendor_layers.errors import UsageError
 from vendor_layers.launch.variables import Emulation
 from vendor_layers.testing.emulator.build import EMULATOR, plugin_folder
@@ -51,6 +52,7 @@ def environment(device: str, device_count: int) -> dict[str, str]:
             f"Give a whole number from 1 to {_MAX_DEVICES}."
         )
     settings.timeout()  # The plug-in reads it too, but has no good way to refuse a bad value.
+    settings.emulated_card_size()  # likewise
     variables = {
         "VENDOR_LAYERS_EMULATED": device,
         "VENDOR_LAYERS_EMULATED_COUNT": str(device_count),
@@ -69,13 +71,21 @@ def environment(device: str, device_count: int) -> dict[str, str]:
     return variables
 
 
-def emulation_of(device: str | None) -> Emulation | None:
+def emulation_of(device: str | None, card_size: str | None = None) -> Emulation | None:
     """What `launch` takes in order to start a job on this device, or on a real one for None."""
-    return None if device is None else functools.partial(_for_a_job, device)
+    if card_size is not None:
+        parse_size("--card-size", card_size)
+        if device is None:
+            raise UsageError("--card-size limits an emulated device. Add --emulate, such as npu.")
+    return None if device is None else functools.partial(_for_a_job, device, card_size)
 
 
-def _for_a_job(device: str, given: Mapping[str, str], count: int) -> dict[str, str]:
+def _for_a_job(
+    device: str, card_size: str | None, given: Mapping[str, str], count: int
+) -> dict[str, str]:
     emulated = environment(device, count)
+    if card_size is not None:
+        emulated["VENDOR_LAYERS_EMULATED_CARD_SIZE"] = card_size
     requested = given.get("VENDOR_LAYERS_DEVICE", "").partition(":")[0].strip().lower()
     if requested == "cpu":
         raise UsageError(

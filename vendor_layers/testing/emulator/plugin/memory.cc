@@ -1,7 +1,6 @@
 #include "memory.h"
 
 #include <malloc.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -9,6 +8,7 @@
 #include <map>
 
 #include "redirect.h"
+#include "usage.h"
 
 namespace emulator {
 namespace {
@@ -62,15 +62,20 @@ void TouchFromHost(Use use, const void* data, size_t bytes) {
   }
 }
 
-C_Status Allocate(C_Device, void** memory, size_t size) {
-  if (posix_memalign(memory, kAlignment, size) != 0) return C_FAILED;
+C_Status Allocate(C_Device device, void** memory, size_t size) {
+  Claim(device->id, size);
+  if (posix_memalign(memory, kAlignment, size) != 0) {
+    Release(device->id, size);
+    return C_FAILED;
+  }
   Poison(*memory, size);
   const std::lock_guard lock(mutex);
   blocks[static_cast<char*>(*memory)].reset(new Block{static_cast<char*>(*memory), size});
   return C_SUCCESS;
 }
 
-C_Status Free(C_Device, void* memory, size_t) {
+C_Status Free(C_Device device, void* memory, size_t size) {
+  Release(device->id, size);
   const std::lock_guard lock(mutex);
   blocks.erase(static_cast<char*>(memory));
   return C_SUCCESS;
@@ -200,9 +205,8 @@ void AddMemory(C_DeviceInterface* table) {
     std::memset(memory, value, size);
     return C_SUCCESS;
   };
-  table->device_memory_stats = [](C_Device, size_t* total, size_t* available) {
-    *total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    *available = sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  table->device_memory_stats = [](C_Device device, size_t* total, size_t* available) {
+    MeasureCard(device->id, total, available);
     return C_SUCCESS;
   };
   table->device_min_chunk_size = [](C_Device, size_t* size) {
