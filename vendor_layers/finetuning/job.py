@@ -20,7 +20,7 @@ from vendor_layers.checkpoint.offline.exporting import require_template
 from vendor_layers.errors import UsageError
 from vendor_layers.finetuning import losses, packing, reading
 from vendor_layers.finetuning.output import ADAPTER, LOSSES, MERGED, PLOT, Output, remove
-from vendor_layers.finetuning.recipe import Execution, Recipe, option
+from vendor_layers.finetuning.recipe import Execution, Recipe, option, require_suited
 from vendor_layers.finetuning.tokenizing import Encoder
 
 _SAMPLED_BYTES = 4096
@@ -77,18 +77,7 @@ class Job:
         folder = models.folder_of(self.model, weights=False)
         self.output.require_apart(folder, *files)
         self._config = config = models.read_config(folder)
-        if (recipe.length or 0) > (config.max_position_embeddings or math.inf):
-            raise UsageError(
-                f"--length is {recipe.length}, but the model has only "
-                f"{config.max_position_embeddings} positions."
-            )
-        if self.execution.pipeline_parallel > config.num_hidden_layers:
-            raise UsageError(
-                f"The model has {config.num_hidden_layers} layers, so --pipeline-parallel can be "
-                "no more than that."
-            )
-        if self.execution.expert_parallel > 1 and not config.num_experts:
-            raise UsageError("The model has no experts. Leave out --expert-parallel.")
+        require_suited(config, recipe, self.execution)
         self._encoder = Encoder(folder, config.vocab_size)
 
     def prepare(self, restart: bool) -> Request | None:

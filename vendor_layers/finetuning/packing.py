@@ -16,13 +16,12 @@ from tqdm import tqdm
 
 from vendor_layers.errors import UsageError
 from vendor_layers.finetuning import reading
-from vendor_layers.finetuning.recipe import Recipe
+from vendor_layers.finetuning.recipe import USUAL_LENGTH, Recipe
 from vendor_layers.finetuning.tokenizing import Encoder
 
 TRAINING, HELD_OUT = "training", "held_out"
 IGNORED = -100
 _TOKENS, _TOKEN_BYTES = "tokens.int32", 4
-_USUAL_LENGTH = 512
 _HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS = 0.1, 16_000
 _WIDTH_STEP = 32  # few distinct shapes, since an accelerator may compile for each
 
@@ -93,7 +92,7 @@ def _row_length(asked: int | None, longest_chat: tuple[int, str], positions: int
             f"{place} has {needed} tokens, and is the longest conversation. Give --length "
             f"{needed} or more, or shorten it."
         )
-    return asked or int(min(max(_USUAL_LENGTH, needed), most))
+    return asked or int(min(max(USUAL_LENGTH, needed), most))
 
 
 def _held_out(

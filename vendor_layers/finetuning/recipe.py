@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UsageError
 
+if TYPE_CHECKING:
+    from vendor_layers.models import Config
+
 ALL_LINEAR = "all-linear"
+USUAL_LENGTH = 512
 DECAYS = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
@@ -151,3 +156,19 @@ class Execution:
             raise UsageError("With --full, the merged model is the result. Leave out --no-merge.")
         if self.tp_y > 1 and not recipe.full:
             raise UsageError("The 2-D layers take no adapters. Add --full, or leave out --tp-y.")
+
+
+def require_suited(config: Config, recipe: Recipe, execution: Execution) -> None:
+    """Refuse the options that this model cannot take."""
+    if (recipe.length or 0) > (config.max_position_embeddings or math.inf):
+        raise UsageError(
+            f"--length is {recipe.length}, but the model has only "
+            f"{config.max_position_embeddings} positions."
+        )
+    if execution.pipeline_parallel > config.num_hidden_layers:
+        raise UsageError(
+            f"The model has {config.num_hidden_layers} layers, so --pipeline-parallel can be "
+            "no more than that."
+        )
+    if execution.expert_parallel > 1 and not config.num_experts:
+        raise UsageError("The model has no experts. Leave out --expert-parallel.")

@@ -35,6 +35,15 @@ def folder_of(name_or_folder: str | os.PathLike[str], *, weights: bool = True) -
     Args:
         weights: If False, a download leaves the weights out.
     """
+    return _found(name_or_folder, _WANTED if weights else _WANTED[:-1])
+
+
+def folder_of_config(name_or_folder: str | os.PathLike[str]) -> Path:
+    """As `folder_of`, but a download takes only `config.json`."""
+    return _found(name_or_folder, [])
+
+
+def _found(name_or_folder: str | os.PathLike[str], patterns: list[str]) -> Path:
     name = os.fspath(name_or_folder)
     folder = Path(name).expanduser()
     if name and folder.is_dir():
@@ -43,7 +52,7 @@ def folder_of(name_or_folder: str | os.PathLike[str], *, weights: bool = True) -
         raise UsageError(f"{name} is a file. Give the folder that holds the model's config.json.")
     if not isinstance(name_or_folder, str) or name[:1] in "./~" or name.count("/") > 1:
         raise UsageError(f"There is no folder {name!r}. Give one, or a hub name like owner/model.")
-    return _download(name, _WANTED if weights else _WANTED[:-1])
+    return _download(name, patterns)
 
 
 def _download(name: str, patterns: list[str]) -> Path:
@@ -52,10 +61,12 @@ def _download(name: str, patterns: list[str]) -> Path:
         logging.getLogger(client).setLevel(logging.WARNING)
     try:
         # A mirror of the hub may list another commit than the one whose files it holds.
-        commit = Path(hub.hf_hub_download(name, "config.json")).parent.name
+        folder = Path(hub.hf_hub_download(name, "config.json")).parent
+        if not patterns:
+            return folder
         return Path(
             hub.snapshot_download(
-                name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"
+                name, revision=folder.name, allow_patterns=patterns, ignore_patterns="*/*"
             )
         )
     except Exception as error:  # the errors of its HTTP clients have no common base
