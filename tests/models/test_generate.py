@@ -89,14 +89,58 @@ def test_a_file_of_prompts_as_people_save_it(tmp_path, encoding, end):
     rows = [json.dumps(wanted[0], ensure_ascii=False), json.dumps({"prompt": wanted[1]})]
     for name, (first, second) in {"a.txt": wanted, "a.jsonl": rows}.items():
         (tmp_path / name).write_bytes(end.join([first, "", second, " ", ""]).encode(encoding))
-        assert [prompt.content for prompt in prompts.in_file(tmp_path / name)] == wanted
+        assert [prompt.text for prompt in prompts.in_file(tmp_path / name)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("misnamed.txt", '{"text": "灯塔"}\n"two"'),
+        ("list.json", '[\n "灯塔",\n {"prompt": "two"}\n]'),
+        ("plain.txt", "灯塔\ntwo"),
+    ],
+)
+def test_prompts_are_read_as_training_data_is(tmp_path, name, content):
+    (tmp_path / name).write_text(content, "gb18030")
+    assert [p.text for p in prompts.in_file(tmp_path / name, "gb18030")] == ["灯塔", "two"]
+
+
+def test_a_template_gets_text_and_tools_and_not_their_json(tmp_path):
+    parts, tools = [{"type": "text", "text": text} for text in "ab"], [{"name": "clock"}]
+    row = {"messages": [{"role": "user", "content": parts}], "tools": json.dumps(tools)}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    (chat,) = prompts.in_file(tmp_path / "a.jsonl")
+    assert (chat.messages, chat.tools) == ([{"role": "user", "content": "ab"}], tools)
+
+
+def test_characters_stay_whole_after_a_prompt_that_ends_in_byte_tokens(tmp_path):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = models.Tokenizer(tmp_path)
+    step = tokenizer.stream(tokenizer.encode("谁看守灯塔"))
+    assert "".join(map(step, [*tokenizer.encode("是她"), None])) == "是她"
+
+
+def test_a_folder_beside_the_model_is_told_apart(tmp_path):
+    for name in ("merged/config.json", "adapter/adapter_config.json"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("{}")
+    for folder, remedy in ((tmp_path, r"mean .*merged\?"), (tmp_path / "adapter", "--adapter")):
+        with pytest.raises(VendorLayersError, match=remedy):
+            models.read_config(folder)
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("--prompts absent.txt", "Cannot read absent.txt"),
-        ("--prompts latin.txt", "not UTF-8, at line 2"),
+        ("--prompts latin.txt", "Line 2 of latin.txt is not UTF-8"),
+        ("--prompts table.csv", "is a .csv file"),
+        ("--prompts empty.jsonl", 'message 1 must have a "content"'),
+        ("--prompts answered.jsonl", "ends with the assistant's message"),
+        ("--prompts tools.jsonl", '"tools" that are not a list'),
         ("--prompts rows.jsonl", "Line 2 of rows.jsonl must be"),
         ("--prompts rows.jsonl text", "not both"),
         ("--temperature -1 text", "temperature must be"),
@@ -111,6 +155,10 @@ def test_a_mistake_is_one_line(smollm2, tmp_path, monkeypatch, capsys, words, me
     monkeypatch.chdir(tmp_path)
     (tmp_path / "latin.txt").write_bytes("One\nCafé".encode("latin-1"))
     (tmp_path / "rows.jsonl").write_text('"One"\n{"question": "Two"}')
+    (tmp_path / "empty.jsonl").write_text('[{"role": "user", "text": "One"}]')
+    (tmp_path / "answered.jsonl").write_text('[{"role": "assistant", "content": "One"}]')
+    row = {"messages": [{"role": "user", "content": "One"}], "tools": "a clock"}
+    (tmp_path / "tools.jsonl").write_text(json.dumps(row))
     assert main(["generate", str(smollm2), *words.split(" ")]) == 2
     out, err = capsys.readouterr()
     assert not out and message in err and err.count("\n") == 1

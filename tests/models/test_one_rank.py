@@ -6,6 +6,8 @@ import json
 import numpy as np
 import paddle
 import pytest
+import tuning
+from safetensors.numpy import load_file, save_file
 from tiny_models import CONFIGS, GEMMA_LIKE, PLAIN, filled, rows
 
 from vendor_layers import VendorLayersError, lora, models
@@ -108,6 +110,9 @@ def test_a_wrong_call_is_named(call, message):
         ({"is_causal": False}, "is_causal=False is not implemented"),
         ({"attention_bias": "false"}, "true or false"),
         ({"hidden_size": "8"}, "hidden_size"),
+        ({"pad_token_id": [1]}, "pad_token_id must be"),
+        ({"pad_token_id": 10**6}, "pad_token_id must be"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": "30"}, "must be a number"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"head_dim": 3}, "rotates pairs"),
         ({"model_type": "mixtral", "hidden_act": "gelu"}, "for experts"),
@@ -136,6 +141,16 @@ def test_a_wrong_folder_is_named(tmp_path):
     ]:
         with pytest.raises(VendorLayersError, match=message):
             models.from_pretrained(name)
+
+
+def test_a_head_that_contradicts_the_tie_is_refused_with_a_remedy_that_works(tmp_path):
+    folder = tuning.write_model(tmp_path / "model")
+    head, weights = np.zeros([300, 24], "float32"), load_file(folder / "model.safetensors")
+    save_file(weights | {"lm_head.weight": head}, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(VendorLayersError, match="set tie_word_embeddings to false"):
+        models.from_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(tuning.CONFIG | {"tie_word_embeddings": False}))
+    assert not models.from_pretrained(folder)([[1, 2]]).numpy().any()
 
 
 def test_a_user_registers_a_family(tmp_path, monkeypatch):

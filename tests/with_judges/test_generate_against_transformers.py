@@ -10,6 +10,7 @@ import numpy as np
 import peft
 import pytest
 import ranks
+import tokenizers
 import torch
 import transformers
 from judges import SMOLLM2, loaded
@@ -102,19 +103,56 @@ def test_a_refusal_on_the_ranks_is_one_line(tiny, tmp_path, capsys):
 def test_a_template_renders_as_in_transformers(tiny, tmp_path, place):
     shutil.copy(tiny[0] / "tokenizer.json", tmp_path)
     config = json.loads((tiny[0] / "tokenizer_config.json").read_text())
-    named = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": TEMPLATE}]
+    named = [
+        {"name": "tool_use", "template": "{{ tools }}"},
+        {"name": "default", "template": TEMPLATE},
+    ]
     config["chat_template"] = {"file": "x", "config": TEMPLATE, "list": named}[place]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     if place == "file":
         (tmp_path / "chat_template.jinja").write_text(TEMPLATE, newline="\r\n")
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | tojson }}")
     ours, theirs = models.Tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     wanted = theirs.apply_chat_template(CHAT * 3, add_generation_prompt=True, tokenize=False)
     assert ours.render_chat(CHAT * 3, add_generation_prompt=True) == wanted
+    tools = [{"name": "clock"}]
+    wanted = theirs.apply_chat_template(CHAT, tools=tools, tokenize=False)
+    assert ours.render_chat(CHAT, tools=tools) == wanted
     with pytest.raises(VendorLayersError, match="No tools"):
         ours.render_chat([{"role": "tool"}])
     for ours.chat_template in ("{{ messages.append(1) }}", "{{ messages.__class__.__name__ }}"):
         with pytest.raises(VendorLayersError, match="unsafe"):
             ours.render_chat(CHAT)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"legacy": True}),
+        ("llama", {"add_prefix_space": False}),
+        ("phi3", {}),
+        ("mistral", {}),
+    ],
+    ids=str,
+)
+def test_a_tokenizer_of_llama_2s_kind_gives_the_same_ids(tmp_path, family, settings):
+    """With a token that only its configuration lists."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "<0x0A>"]
+    vocabulary, changes = {piece: n for n, piece in enumerate(pieces)}, tokenizers.normalizers
+    model = tokenizers.models.BPE(vocabulary, [("▁", "a")], unk_token="<unk>", byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = changes.Sequence([changes.Prepend("▁"), changes.Replace(" ", "▁")])
+    backend.add_special_tokens(pieces[:3])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    listed = {"7": {"content": "<call>", "normalized": False, "special": False}}
+    config = {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": listed} | settings
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    ours, theirs = models.Tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a a</s>\na<call>a", " a", "<s>a"):
+        assert ours.encode(text) == theirs.encode(text), text
 
 
 @pytest.mark.parametrize(

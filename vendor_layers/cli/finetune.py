@@ -6,15 +6,14 @@ import argparse
 import dataclasses
 import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vendor_layers.cli.run import add_card_size, add_launch_arguments, ranks_of
 from vendor_layers.core import quant_formats
-from vendor_layers.errors import CollectiveError, UsageError, VendorLayersError
+from vendor_layers.errors import UsageError
 from vendor_layers.finetuning.recipe import DECAYS, Execution, Recipe
-from vendor_layers.launch import launch
+from vendor_layers.launch import launch, refusals
 from vendor_layers.launch.output import show
 from vendor_layers.testing.emulator.variables import emulation_of
 
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from vendor_layers.finetuning.job import Job
 
 HELP = "Fine-tune a published model on text or conversations, for peft and transformers."
-_REQUEST, _REFUSAL, _SCRIPT = "request.json", "refusal.txt", "on_rank.py"
+_REQUEST, _SCRIPT = "request.json", "on_rank.py"
 _GRACE_SECONDS = 300.0  # to finish a step and save it, after SIGTERM or Ctrl-C
 
 
@@ -120,20 +119,18 @@ def run(arguments: argparse.Namespace) -> int:
             print("This run has finished already. Add --restart to repeat it.", file=sys.stderr)
         else:
             work = job.output.work.absolute()
-            (work / _REFUSAL).unlink(missing_ok=True)
             (work / _REQUEST).write_text(request.to_json())
             script = f"import {__name__}\n{__name__}.on_rank({str(work)!a})\n"
             (work / _SCRIPT).write_text(script)
-            outcome = launch(
-                [work / _SCRIPT],
-                job.execution.world,
-                signal_grace=_GRACE_SECONDS,
-                devices=arguments.devices,
-                emulation=emulation,
-                echo=True,
-            )
-            if (work / _REFUSAL).exists():
-                raise VendorLayersError((work / _REFUSAL).read_text("utf-8", "replace"))
+            with refusals.raised_from(work):
+                outcome = launch(
+                    [work / _SCRIPT],
+                    job.execution.world,
+                    signal_grace=_GRACE_SECONDS,
+                    devices=arguments.devices,
+                    emulation=emulation,
+                    echo=True,
+                )
             if outcome.status:
                 show(f"vendor-layers: {outcome.failure}\n", sys.stderr)
                 return outcome.status
@@ -144,7 +141,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def on_rank(work: str) -> None:
-    """A refusal goes to the command, which shows it once."""
     import logging
 
     from vendor_layers.finetuning import training
@@ -152,16 +148,10 @@ def on_rank(work: str) -> None:
 
     logging.disable(logging.INFO)  # fleet describes its groups
     request, signals = Request.from_json(Path(work, _REQUEST).read_text()), []
-    try:
+    with refusals.noted_in(work):
         training.start_mesh(request.execution)
         loop = training.Training(request)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, _: signals.append(number))
         if not loop.run(lambda: bool(signals)) and signals:
             sys.exit(128 + signals[0])  # the command may not know of it, and must not publish
-    except CollectiveError:  # a rank has died, and the launcher will say which
-        raise
-    except VendorLayersError as error:
-        with suppress(FileExistsError), Path(work, _REFUSAL).open("xb") as file:
-            file.write(str(error).encode(errors="replace"))
-        sys.exit(2)

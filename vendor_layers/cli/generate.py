@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import sys
 import tempfile
@@ -14,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from vendor_layers.cli.run import add_card_size, add_launch_arguments, ranks_of
 from vendor_layers.core import quant_formats
 from vendor_layers.core.layout import whole_number
-from vendor_layers.errors import UnsupportedError, UsageError, VendorLayersError
-from vendor_layers.launch import launch
+from vendor_layers.errors import UnsupportedError, UsageError
+from vendor_layers.launch import launch, refusals
 from vendor_layers.testing.emulator.variables import emulation_of
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 HELP = "Continue a prompt with a published model, and write the new text to standard output."
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "seed")
-_REQUEST, _REFUSAL = "request.json", "refusal.txt"
+_REQUEST = "request.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         type=Path,
         metavar="FILE",
-        help="one prompt on each line, or JSON lines if the name ends in .jsonl. Each answer is "
-        "written as a JSON string on one line",
+        help="one prompt on each line, as text or JSON. Each answer is written as a JSON string on "
+        "one line",
     )
+    parser.add_argument("--encoding", metavar="NAME", help="of FILE or of a pipe (default: UTF-8)")
     parser.add_argument(
         "--batch", type=int, default=16, metavar="N", help="prompts at a time (default: 16)"
     )
@@ -69,29 +71,39 @@ def run(arguments: argparse.Namespace) -> int:
     if adapter is not None and not (adapter / "adapter_config.json").is_file():
         raise UsageError(f"{adapter} has no adapter_config.json. Give --adapter a LoRA folder.")
     given = _given_prompts(arguments)
+    if arguments.chat:
+        given = [prompts.as_chat(prompt, arguments.system) for prompt in given]
     folder = models.folder_of(arguments.model, weights=False)
     config, tokenizer = models.read_config(folder), models.Tokenizer(folder)
     settled = sampling.Sampling.of(sampling.stored_settings(folder), **options)
-    rows = [
-        prompts.ids_of(prompt, tokenizer, config, arguments.chat, arguments.system)
-        for prompt in given
-    ]
-    settled.limit(max(map(len, rows)))
+    rows = [prompts.ids_of(prompt, tokenizer, config) for prompt in given]
+    longest = max(rows, key=len)
+    settled.limit(len(longest))
+    # Not a refusal, since a scaled rope may reach further than config.json says.
+    if len(longest) > (config.max_position_embeddings or math.inf):
+        print(
+            f"{given[rows.index(longest)].place} has {len(longest)} tokens, and the model was made "
+            f"for {config.max_position_embeddings}. Its answer may make no sense.",
+            file=sys.stderr,
+        )
     request = {
         "folder": str(models.folder_of(arguments.model).absolute()),
         "adapter": adapter and str(adapter.absolute()),
         "quantize": arguments.quantize,
         "options": options,
-        "batches": [rows[start : start + batch] for start in range(0, len(rows), batch)],
+        "rows": rows,
+        "are_texts": [isinstance(prompt, prompts.Prompt) for prompt in given],
+        "batch": batch,
         "streams": arguments.prompts is None,
     }
-    with tempfile.TemporaryDirectory(prefix="vendor-layers-") as name:
-        script, refusal = Path(name, "on_rank.py"), Path(name, _REFUSAL)
+    with (
+        tempfile.TemporaryDirectory(prefix="vendor-layers-") as name,
+        refusals.raised_from(Path(name)),
+    ):
+        script = Path(name, "on_rank.py")
         script.write_text(f"import {__name__}\n{__name__}.on_rank({name!r})\n", "utf-8")
         Path(name, _REQUEST).write_text(json.dumps(request))
         outcome = launch([script], ranks, devices=arguments.devices, emulation=emulation, echo=True)
-        if refusal.exists():
-            raise VendorLayersError(refusal.read_text("utf-8", "replace"))
     if outcome.status:
         print(f"vendor-layers: {outcome.failure}", file=sys.stderr)
     return outcome.status
@@ -103,26 +115,21 @@ def _given_prompts(arguments: argparse.Namespace) -> list[Any]:
     if arguments.prompts is not None:
         if arguments.prompt is not None:
             raise UsageError("Give a PROMPT or --prompts FILE, and not both.")
-        return prompts.in_file(arguments.prompts)
+        return prompts.in_file(arguments.prompts, arguments.encoding)
     if (text := arguments.prompt) is None:
         if sys.stdin is None or sys.stdin.isatty():
             raise UsageError("Give a PROMPT, or --prompts FILE, or pipe a prompt in.")
-        text = prompts.decoded(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
-    elif os.path.isfile(text):
+        return [prompts.piped(sys.stdin.buffer.read(), arguments.encoding)]
+    if os.path.isfile(text):
         print(f"The prompt is the name {text}. To read that file, use --prompts.", file=sys.stderr)
     return [prompts.Prompt("The prompt", text)]
 
 
 def on_rank(job: str) -> None:
-    """A refusal goes to the command, which shows it once."""
     output = os.dup(1)
     os.dup2(2, 1)  # vendors' packages print as they load
-    try:
+    with refusals.noted_in(job):
         _answer(json.loads(Path(job, _REQUEST).read_text()), output)
-    except VendorLayersError as error:
-        with suppress(FileExistsError), Path(job, _REFUSAL).open("xb") as file:
-            file.write(str(error).encode(errors="replace"))
-        sys.exit(2)
 
 
 def _answer(request: dict[str, Any], output: int) -> None:
@@ -144,8 +151,14 @@ def _answer(request: dict[str, Any], output: int) -> None:
     settled = Sampling.of(model.generation_config, **request["options"])
     is_first, tokenizer = paddle.distributed.get_rank() == 0, models.Tokenizer(request["folder"])
     unfinished = 0
-    for rows in request["batches"]:
-        answers = _Answers(tokenizer, rows, settled.stop_tokens, output, request["streams"])
+    for start in range(0, len(request["rows"]), request["batch"]):
+        batch = slice(start, start + request["batch"])
+        rows, are_texts = request["rows"][batch], request["are_texts"][batch]
+        # An answer in a chat is a text of its own, so it begins with no space.
+        continued: list[list[int]] = [
+            ids if is_text else [] for ids, is_text in zip(rows, are_texts, strict=True)
+        ]
+        answers = _Answers(tokenizer, continued, settled.stop_tokens, output, request["streams"])
         found = model.generate(
             rows, **request["options"], on_token=answers.add if is_first else None
         )

@@ -18,6 +18,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.finetuning import reading
 from vendor_layers.finetuning.recipe import USUAL_LENGTH, Recipe
 from vendor_layers.finetuning.tokenizing import Encoder
+from vendor_layers.models.conversations import Conversation
 
 TRAINING, HELD_OUT = "training", "held_out"
 IGNORED = -100
@@ -58,7 +59,7 @@ def _tokenized(path: Path, recipe: Recipe, encoder: Encoder, tokens: BinaryIO) -
     found, blank, first_blank = _Documents(array("q", [tokens.tell() // _TOKEN_BYTES])), 0, ""
     with tqdm(desc=f"Reading {path}", unit=" tokens", delay=2, leave=False, disable=None) as bar:
         for record in reading.records(path, recipe.encoding):
-            if isinstance(record, reading.Conversation):
+            if isinstance(record, Conversation):
                 parts = iter([ids := encoder.conversation(record)])
                 if len(ids) > found.longest_chat[0]:
                     found.longest_chat = len(ids), record.place
@@ -207,9 +208,8 @@ class Rows:
                     file.seek(start * _TOKEN_BYTES)
                     stored = np.frombuffer(file.read(size * _TOKEN_BYTES), np.int32)
                     batch.ids[line, at : at + size] = np.maximum(stored, ~stored)
-                    batch.labels[line, at + 1 : at + size] = np.where(stored < 0, IGNORED, stored)[
-                        1:
-                    ]
+                    labels = np.where(stored < 0, IGNORED, stored)
+                    batch.labels[line, at + 1 : at + size] = labels[1:]
                     batch.segment_ids[line, at : at + size] = segment
                     at += size
         return batch

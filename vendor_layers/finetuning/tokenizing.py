@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from vendor_layers.errors import UsageError
-from vendor_layers.finetuning.reading import Conversation, Text
+from vendor_layers.finetuning.reading import Text
 from vendor_layers.models import Tokenizer
+from vendor_layers.models.conversations import Conversation
 from vendor_layers.models.sampling import stored_settings
 
 _CONTEXT = 1024  # characters on each side of a cut, so that its tokens are those of the whole text

@@ -93,6 +93,12 @@ class Config:
                 whole_number(name, getattr(self, name))
         for name in _AMOUNTS:
             _require_number(name, getattr(self, name), math.inf)
+        for name in ("attention_scale", "final_logit_softcapping"):
+            _require_number(name, getattr(self, name) or 0, math.inf)
+        if (pad := self.pad_token_id) is not None and not (
+            isinstance(pad, numbers.Integral) and -self.vocab_size <= pad < self.vocab_size
+        ):
+            raise UsageError(f"pad_token_id must be one of {self.vocab_size} ids, not {pad!r}.")
         for name in ("attention_dropout", "residual_dropout"):
             _require_number(name, getattr(self, name), 1)
         for name, kind in self.__annotations__.items():

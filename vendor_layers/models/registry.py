@@ -58,9 +58,7 @@ def read_config(folder: str | os.PathLike[str]) -> Config:
     """The architecture that the folder's `config.json` means to transformers."""
     path = Path(folder) / "config.json"
     if not os.path.lexists(path):
-        is_adapter = (Path(folder) / "adapter_config.json").exists()
-        remedy = "It holds an adapter: load its base model first." * is_adapter
-        raise CheckpointError(f"{folder} has no config.json. {remedy or 'Give a model folder.'}")
+        raise CheckpointError(f"{folder} has no config.json. {_where_the_model_is(Path(folder))}")
     try:
         return _config_of(read_json(path))
     except UnsupportedError as error:
@@ -71,6 +69,16 @@ def read_config(folder: str | os.PathLike[str]) -> Config:
         raise CheckpointError(f"{path} lacks the key {error}.") from error
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} has a value of the wrong kind: {error}.") from error
+
+
+def _where_the_model_is(folder: Path) -> str:
+    if (folder / "adapter_config.json").exists():
+        return (
+            "It holds an adapter. Give its base model, and apply it with generate's --adapter or "
+            "with lora.load. `vendor-layers export` merges the two."
+        )
+    within = sorted(str(path.parent) for path in folder.glob("*/config.json"))
+    return f"Did you mean {' or '.join(within[:3])}?" if within else "Give a model's folder."
 
 
 def _config_of(written: Stored) -> Config:

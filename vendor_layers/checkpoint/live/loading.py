@@ -44,6 +44,12 @@ from vendor_layers.paddle_internals.lazy import is_lazy
 from vendor_layers.paddle_internals.optimizer_state import refresh_master_weights
 from vendor_layers.training import stage_copies
 
+# `models.from_pretrained` and the commands raise this too, and have neither option.
+_SAME_MODEL = (
+    "Build the model that was saved, or correct the config.json that describes it. checkpoint.load "
+    "also takes rename= and strict=False."
+)
+
 
 @dataclass(frozen=True)
 class LoadRequest:
@@ -148,8 +154,8 @@ class _CheckpointLoad:
         found = [local for local in tensors if sources[local.name]]
         if missing and (request.strict or (not found and self._coordinator.axes[PIPELINE] == 1)):
             raise CheckpointError(
-                f"{path} has no tensor for {some([local.name for local in missing])}. Build the "
-                "model that was saved, or pass rename= or strict=False."
+                f"{path} has no tensor for {some([local.name for local in missing])}. "
+                + _SAME_MODEL
                 + (f" Unmatched in the checkpoint: {some(unused)}." if unused else "")
             )
         self._last_steps += [local.tensor.initialize for local in missing if is_lazy(local.tensor)]
@@ -315,10 +321,12 @@ class _CheckpointLoad:
             unused = {name for name in unused if name.rpartition(".")[0] in layers}
         if unused:
             where = self._path / (self._contents.entry or "")
+            untie = "If that head was trained apart, set tie_word_embeddings to false. "
             raise CheckpointError(
                 f"The model has no place for {some(sorted(unused))} of {where}, and would "
-                "compute something else without them. Build the model that was saved, or pass "
-                "rename=, or strict=False to leave them out."
+                "compute something else without them. "
+                + untie * (unused == {"lm_head.weight"})
+                + _SAME_MODEL
             )
         if self._has_adapter:
             raise CheckpointError(
