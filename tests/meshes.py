@@ -42,6 +42,22 @@ def use_mesh(tensor=None, pipeline=1, context=1, expert=1, x=None, y=None, seed=
     mpu.model_parallel_manual_seed(seed)
 
 
+def start_fleet(stages, micro_batches, tensor=1, p2p_cache_shape=True, **options):
+    """A pipeline of the user's own. `options` are fleet's `pp_configs`."""
+    mpu.destroy_model_parallel()
+    strategy = fleet.DistributedStrategy()
+    degrees = {"dp_degree": WORLD // stages // tensor, "pp_degree": stages, "mp_degree": tensor}
+    strategy.hybrid_configs = degrees | {"pp_configs": options}
+    strategy.pipeline_configs = {
+        "accumulate_steps": micro_batches,
+        "micro_batch_size": 1,
+        "p2p_cache_shape": p2p_cache_shape,
+    }
+    fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+    mpu.initialize_model_parallel()
+    mpu.model_parallel_manual_seed(4, per_data_rank=True)
+
+
 def named(mesh):
     return "-".join(f"{axis}{size}" for axis, size in mesh.items())
 

@@ -196,6 +196,13 @@ class Connections:
                 silent = [self._ranks[other] for other in unread if not self._ready[other].poll(0)]
                 raise toolkit.rank_stalled(silent, toolkit.readable(call), self._timeout)
 
+    def waiting_call(self, rank: int) -> bytes:
+        """The call in which `rank` waits for this one, or nothing if it does not."""
+        with suppress(ConnectionError):
+            if self._ready[rank].poll(0):
+                return self._peers[rank].recv(toolkit.CALL_BYTES, socket.MSG_PEEK)
+        return b""
+
     def _has_left(self, rank: int) -> bool:
         try:
             return bool(self._ready[rank].poll(0)) and not self._peers[rank].recv(

@@ -24,6 +24,7 @@ from vendor_layers.errors import CollectiveError
 TENSOR, NOTE, _RECEIPT = range(3)  # each kind has a queue of its own
 _FORMAT = struct.Struct(f"{toolkit.CALL_BYTES}sqqq")
 _ALIGNMENT = 64
+_POLL_SECONDS = 0.2
 
 
 class Notice(NamedTuple):
@@ -38,6 +39,7 @@ class Outbox:
 
     def __init__(self, connections: Connections, ranks: list[int]) -> None:
         self._sockets, self._ranks, self._timeout = connections.notices, ranks, toolkit.timeout()
+        self._waiting_call = connections.waiting_call
         self._file: int | None = None
         self._has_my_file: set[int] = set()
         self._their_files: dict[int, int] = {}
@@ -70,9 +72,16 @@ class Outbox:
         unread = self._unread[peer, kind]
         for _ in self._attempts(peer, call, select.POLLIN):
             if not unread:
+                theirs = self._waiting_call(peer)  # first, so that all it sent before is heard
                 self._listen(peer)
             if unread:
                 break
+            if theirs:
+                raise CollectiveError(
+                    f"This rank waits for {toolkit.readable(call)}, but rank {self._ranks[peer]} "
+                    f"has gone on to {toolkit.readable(theirs)} without it. All the stages of a "
+                    "pipeline must run the same schedule, with as many micro-batches."
+                )
         return unread.popleft()
 
     def fetch(self, peer: int, notice: Notice, out: memoryview) -> None:
@@ -134,7 +143,10 @@ class Outbox:
                 self._unread[peer, notice.kind].append(notice)
 
     def _attempts(self, peer: int, call: bytes, events: int) -> Iterator[None]:
-        """One at once, and then one whenever the socket is ready. It ends only by raising."""
+        """One at once, and then one whenever the socket is ready or a while has passed.
+
+        It ends only by raising.
+        """
         yield
         start, poll = time.monotonic(), select.poll()
         poll.register(self._sockets[peer], events)
@@ -143,7 +155,8 @@ class Outbox:
                 raise toolkit.rank_stalled(
                     [self._ranks[peer]], toolkit.readable(call), self._timeout
                 )
-            if poll.poll(0 if waited < SPIN_SECONDS else 1000 * min(1, self._timeout)):
+            spins = waited < SPIN_SECONDS
+            if poll.poll(0 if spins else 1000 * min(_POLL_SECONDS, self._timeout)) or not spins:
                 yield
             else:
                 os.sched_yield()

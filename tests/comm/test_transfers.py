@@ -131,6 +131,13 @@ def test_a_started_transfer_that_does_not_match_is_refused(comm):
             comm.read_note(1)
 
 
+@pytest.mark.ranks(2)
+def test_a_rank_that_skips_a_started_send_is_named_at_once_on_shared_memory():
+    comm = ParallelGroup(paddle.distributed.new_group([0, 1])).comm
+    with pytest.raises(CollectiveError, match="gone on to all_reduce" if rank() else "Lost rank 1"):
+        comm.read_note(0) if rank() else comm.all_reduce(paddle.ones([1]))
+
+
 def test_mismatches_raise_on_both_sides_and_leave_the_ranks_in_step(comm):
     x, peer = paddle.ones([comm.size, 2]), 1 - rank()
     if rank() < 2:

@@ -70,7 +70,7 @@ def test_logits_a_step_and_answers(mesh, kind):
     # The balancing loss is taken over a micro-batch, and the other needs none of one size.
     reducer, parts = mpu.GradientReducer(model), 1 if kind == "experts" else 2
     mine = np.array_split(np.arange(4), mpu.get_data_parallel_world_size())
-    cuts = [1] if mesh == {"pipeline": 4} else parts  # fleet takes no ragged micro-batches
+    cuts = [1] if mesh == {"pipeline": 4} else parts  # of one row and of three
     mine = np.split(mine[mpu.get_data_parallel_rank()], cuts if parts > 1 else 1)
     loss = model.forward_backward([(ids[own], labels[own], segments[own]) for own in mine])
     reducer.finish()

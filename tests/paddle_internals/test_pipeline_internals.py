@@ -2,14 +2,13 @@
 
 import inspect
 import pkgutil
+import re
 
 import paddle
 import pytest
 from paddle.distributed.fleet.meta_parallel import LayerDesc, SharedLayerDesc
 
-from vendor_layers.paddle_internals import optimizers, pipeline
-
-TRANSFER = ["tensor_send_prev", "tensor_recv_prev", "tensor_send_next", "tensor_recv_next", "hcg"]
+from vendor_layers.paddle_internals import dualpipe, optimizers, p2p, pipeline
 
 
 def original(target):
@@ -19,11 +18,12 @@ def original(target):
 @pytest.mark.parametrize(
     ("target", "parameters"),
     [
-        (pipeline.SEND_SHAPES, ["self", "tensor", "group", "reverse", "broadcast"]),
-        (pipeline.RECEIVE_SHAPES, ["self", "group", "reverse", "broadcast"]),
+        (pipeline.BACKWARD, ["self", "input_tensor", "output_tensor", "output_tensor_grad"]),
+        (pipeline.FORWARD, ["self", "input", "chunk_id"]),
+        (pipeline.BUILD_CHUNK, ["self", "start", "end"]),
         (pipeline.CONSTRUCT, ["self", "layers", "num_stages", "topology", "loss_fn", "seg_method"]),
         (pipeline.RECOMPUTE, ["ctx", "function", "args"]),
-        (pipeline.SHARE_LOSS, ["self", "return_micro_batch_loss"]),
+        (pipeline.SHARE_LOSS[0], ["self", "return_micro_batch_loss"]),
         (optimizers.FLEET_CLIP, ["self", "clip", "hcg", "split_norm_comm"]),
     ],
 )
@@ -31,26 +31,30 @@ def test_pipeline_functions_that_we_patch_take_these_arguments(target, parameter
     assert list(inspect.signature(original(target)).parameters)[: len(parameters)] == parameters
 
 
-def test_every_transfer_goes_through_two_functions_with_one_order_of_arguments():
-    source = " ".join(inspect.getsource(pipeline.p2p).split())
-    assert "p2p_func = _batched_p2p_ops if batch_p2p_comm else _p2p_ops" in source
-    assert f"p2p_func( {', '.join(TRANSFER[:4])}, _hcg," in source
+@pytest.mark.parametrize(
+    ("module", "helper"),
+    [(pipeline.schedules, p2p.Neighbours), (dualpipe.dualpipev, dualpipe.Batches)],
+)
+def test_our_helpers_have_every_method_that_the_schedules_call(module, helper):
+    called = set(re.findall(r"_p2p_helper\.([a-z]\w+)\(", inspect.getsource(module)))
+    assert called and called <= set(vars(helper))
+
+
+def test_dualpipev_leaves_all_its_transfers_to_one_method():
+    users = [
+        name
+        for name, method in vars(dualpipe.DualPipeV).items()
+        if inspect.isfunction(method)
+        and re.search(r"batch_isend_irecv|distributed\.", inspect.getsource(method))
+        and method.__module__ == dualpipe.dualpipev.__name__
+    ]
+    assert set(users) <= {"_commit_and_wait_comm", "_broadcast_final_loss"}
 
 
 def test_the_step_reads_the_optimizer_and_the_scaler_from_the_schedule():
     for target in pipeline.STEP:
         source = inspect.getsource(original(target))
         assert "if self.scaler:" in source and "self.optimizer.step()" in source
-
-
-def test_a_stage_expects_the_shapes_that_fleet_would_have_sent():
-    meta, sent = pipeline.p2p.SendRecvMeta(), (paddle.ones([2, 3]), paddle.ones([], "int64"))
-    known = set(vars(meta))
-    sent[0].stop_gradient = False
-    pipeline.expect_shapes(meta, pipeline.shapes_of(sent))
-    assert set(vars(meta)) == known
-    assert meta.recv_shape_message == ([2, 3], []) and meta.recv_stop_gradient == (False, True)
-    assert list(map(pipeline.p2p.number_2_dtype, meta.recv_dtype_message)) == ["float32", "int64"]
 
 
 def test_each_entry_is_built_under_a_seed_of_its_place(monkeypatch):

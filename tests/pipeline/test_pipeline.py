@@ -6,14 +6,14 @@ import numpy as np
 import paddle
 import pytest
 from axes import assert_close
-from meshes import FOUR, FOUR_NPUS, ME, THREE, WORLD, use_mesh
+from meshes import FOUR, FOUR_NPUS, ME, NPU, THREE, WORLD, start_fleet, use_mesh
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
-from vendor_layers.errors import CollectiveError, UsageError
+from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import at_degree_one
 from vendor_layers.mesh.records import shard_of
 from vendor_layers.paddle_internals.layers import named_tensors
@@ -55,17 +55,6 @@ def build(blocks, tied_midway=False, **options):
     if tied_midway:
         layers.insert(blocks // 2 + 1, words(Words.again))
     return PipelineLayer(layers, loss_fn=loss_of, seg_method="layer:Block", **options)
-
-
-def start_fleet(stages, micro_batches, tensor=1, **options):
-    mpu.destroy_model_parallel()
-    strategy = fleet.DistributedStrategy()
-    degrees = {"dp_degree": WORLD // stages // tensor, "pp_degree": stages, "mp_degree": tensor}
-    strategy.hybrid_configs = degrees | {"pp_configs": options}
-    strategy.pipeline_configs = {"accumulate_steps": micro_batches, "micro_batch_size": 1}
-    fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
-    mpu.initialize_model_parallel()
-    mpu.model_parallel_manual_seed(4, per_data_rank=True)
 
 
 def optimizer_of(model):
@@ -171,6 +160,24 @@ def test_interleaved(rounds, options, kind):
 
 
 @THREE
+@NPU
+def test_dualpipev_with_a_weight_on_two_ranks_and_recompute():
+    start_fleet(
+        WORLD, 2 * WORLD, use_dualpipev=True, overlap_p2p_comm=True, use_batch_p2p_comm=False
+    )
+    recompute = {"recompute_interval": 1, "recompute_ctx": {"mp_group": None}}
+    options = {"use_dualpipev": True, "tied_midway": True} | recompute
+    schedule, *_ = train_and_compare(2 * WORLD, 2 * WORLD + 1, **options)
+    assert type(schedule).__name__ == "DualPipeVParallel"
+
+
+@FOUR
+def test_dualpipev_with_sequence_parallel_and_a_scaler():
+    start_fleet(2, 5, tensor=2, use_dualpipev=True, delay_scale_loss=True)
+    train_and_compare(5, 4, loss_scaler(), use_dualpipev=True)
+
+
+@THREE
 @pytest.mark.parametrize(("has_reducer", "virtual"), [(False, 1), (True, 1), (True, 2)])
 def test_tied_gradients_accumulate_over_batches_of_different_lengths(has_reducer, virtual):
     use_mesh(pipeline=3)
@@ -225,6 +232,6 @@ def test_refusals():
 def test_stages_that_disagree_about_the_micro_batches_are_named():
     use_mesh(pipeline=2)
     count = 2 + mpu.is_pipeline_last_stage()
-    schedule, first = mpu.pipeline_schedule(build(2), count), ME % 2
-    with pytest.raises(CollectiveError, match=rf"rank {first}|rank {first + 2}"):
+    schedule = mpu.pipeline_schedule(build(2), count)
+    with pytest.raises(UsageError, match=r"have \[2, 3\] micro-batches"):
         schedule.forward_backward_pipeline(batch(0, count))

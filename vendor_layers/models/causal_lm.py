@@ -166,7 +166,7 @@ class CausalLM(nn.Layer):
 
         Args:
             batches: This data rank's micro-batches, each `(ids, labels)` or
-                `(ids, labels, segment_ids)`. If their shapes differ, the stages take turns.
+                `(ids, labels, segment_ids)`. Their shapes may differ.
             scaler: A `GradScaler`, by which to scale the loss for backward.
         """
         batches = list(batches)
@@ -182,8 +182,7 @@ class CausalLM(nn.Layer):
         count = _over_data_ranks(paddle.stack([part.count for part in parts]).sum())
         shares = _reciprocal(count) * ranks, 1 / len(parts)  # the step averages over the ranks
         steps = [self._step(part, partial(self._loss, part, *shares)) for part in parts]
-        is_ragged = len({(len(ids), len(ids[0])) for ids, *_ in batches}) > 1
-        loss = self._stages.train(self, steps, self._wide_dtype, scaler, is_ragged)
+        loss = self._stages.train(self, steps, self._wide_dtype, scaler)
         return _over_data_ranks(loss) * (1 / ranks)
 
     def generate(

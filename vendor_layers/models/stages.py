@@ -19,12 +19,12 @@ from vendor_layers.comm import Communicator
 from vendor_layers.core.layout import even_sizes
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh import records
-from vendor_layers.mesh.axes import BATCH_AXES, PIPELINE, current_mesh
+from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.lazy import is_lazy
 from vendor_layers.paddle_internals.pipeline import PipelineLayer
-from vendor_layers.pipeline.transfers import pass_note
+from vendor_layers.pipeline.schedules import why_unscheduled
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import dtype_name
 from vendor_layers.tensors.function import Function, Saved
@@ -32,10 +32,7 @@ from vendor_layers.tensors.placement import OPAQUE
 from vendor_layers.training.automatic_sync import sync_of
 
 Passed = tuple[Tensor, ...]
-_RAGGED = Refusal(
-    "fleet's schedule needs micro-batches of one shape, so the pipeline's stages take turns",
-    "Pad or pack a step's rows to one length, with as many in each micro-batch.",
-)
+_TURNS = "fleet has no schedule for so many micro-batches, so the pipeline's stages take turns"
 
 
 class Chunk(NamedTuple):
@@ -83,9 +80,7 @@ class Stages:
         """The result, of this shape and dtype, on every stage. Backward works from it."""
         return step(self.chunks[0], ())[0]
 
-    def train(
-        self, model: nn.Layer, steps: Sequence[Step], dtype: Any, scaler: Any, is_ragged: bool
-    ) -> Tensor:
+    def train(self, model: nn.Layer, steps: Sequence[Step], dtype: Any, scaler: Any) -> Tensor:
         """Forward and backward of each micro-batch. Returns the sum of their losses."""
         losses = []
         for index, step in enumerate(steps, 1):
@@ -150,15 +145,11 @@ class _PipelineStages(Stages):
             result + link.astype(dtype) if link is not None and not link.stop_gradient else result
         )
 
-    def train(
-        self, model: nn.Layer, steps: Sequence[Step], dtype: Any, scaler: Any, is_ragged: bool
-    ) -> Tensor:
+    def train(self, model: nn.Layer, steps: Sequence[Step], dtype: Any, scaler: Any) -> Tensor:
         """On fleet's schedule, which keeps all the stages busy."""
-        if (peers := ParallelGroup.along(*BATCH_AXES)).degree > 1:  # they may work in step
-            is_ragged = peers.on_any_rank(is_ragged, "forward_backward")
-        if is_ragged:
-            resolve().fallbacks.record("forward_backward", _RAGGED)
-            return super().train(model, steps, dtype, scaler, is_ragged)
+        if reason := why_unscheduled(self._peers.degree, self._virtual, len(steps)):
+            resolve().fallbacks.record("forward_backward", Refusal(_TURNS, reason))
+            return super().train(model, steps, dtype, scaler)
         self._prepare(model)
         if (count := len(steps)) not in self._schedules:
             calls = [_ChunkCall(chunk) for chunk in self._all]
@@ -205,7 +196,7 @@ class _StageOutput(Function):
         tensors = inputs[1:]
         described = zip(tensors, self.needs[1:], strict=True)
         self.note = [(list(x.shape), dtype_name(x.dtype), needs) for x, needs in described]
-        pass_note(self.comm, self.comm.rank, self.peer, self.note)
+        self.comm.post_note(self.note, self.peer)
         for x in tensors:
             self.comm.send(x.detach(), self.peer)
         return paddle.zeros([]), ()
@@ -238,7 +229,7 @@ def _arrival(comm: Communicator, peer: int, shape: Sequence[int], dtype: str) ->
 
 
 def _receive(comm: Communicator, peer: int, link: Tensor | None) -> Passed:
-    note = pass_note(comm, peer, comm.rank)
+    note = comm.read_note(peer)
     tensors = [_arrival(comm, peer, shape, dtype) for shape, dtype, _ in note]
     if places := [place for place, (_, _, needs) in enumerate(note) if needs]:
         linked = _StageInput(comm, peer, [tensors[place] for place in places])(link)

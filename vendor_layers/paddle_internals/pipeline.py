@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +13,8 @@ from paddle import Tensor, nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import pipeline_parallel as schedules
 from paddle.distributed.fleet.meta_parallel.parallel_layers import pp_layers
-from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication as p2p
-from paddle.distributed.fleet.meta_parallel.pp_utils.utils import paddle_2_number
+
+from vendor_layers.paddle_internals import dualpipe, p2p
 
 PipelineLayer = pp_layers.PipelineLayer
 _MODEL, _SCHEDULE = f"{pp_layers.__name__}.PipelineLayer", f"{schedules.__name__}.PipelineParallel"
@@ -27,14 +28,17 @@ SEGMENT = f"{pp_layers.__name__}.SegmentLayers.do_segment"
 RECOMPUTE = f"{pp_layers.__name__}.recompute_hybrid"
 COPY_SHARED = f"{_MODEL}._synchronize_shared_weights"
 SUM_SHARED = f"{_MODEL}.allreduce_shared_weight_gradients"
-TRANSFERS = f"{p2p.__name__}._batched_p2p_ops", f"{p2p.__name__}._p2p_ops"
-SEND_SHAPES = f"{p2p.__name__}.SendRecvMeta.send_meta"
-RECEIVE_SHAPES = f"{p2p.__name__}.SendRecvMeta.recv_meta"
-SHARE_LOSS, BACKWARD = f"{_SCHEDULE}._broadcast_final_loss", f"{_SCHEDULE}._backward_step"
-START, FORWARD_STEP = f"{_SCHEDULE}.__init__", f"{_SCHEDULE}._forward_step"
+BUILD_CHUNK, FIND_STAGE = f"{_MODEL}._build_layer_impl", f"{_MODEL}.get_stage_from_index"
+FORWARD_STEP, BACKWARD = f"{_SCHEDULE}._forward_step", f"{_SCHEDULE}._backward_step"
+START, START_DUAL = f"{_SCHEDULE}.__init__", f"{dualpipe.CLASS}.__init__"
+SHARE_LOSS = [f"{name}._broadcast_final_loss" for name in (_SCHEDULE, dualpipe.CLASS)]
 _TRAINERS = [_SCHEDULE, f"{_SCHEDULE}WithInterleave"]
+_FORWARD_FIRST = [f"{_TRAINERS[1]}FthenB", f"{schedules.__name__}.VPPFhenBInBalancedMemory"]
+RUN = [
+    f"{name}.forward_backward_pipeline" for name in (*_TRAINERS, *_FORWARD_FIRST, dualpipe.CLASS)
+]
 EVALUATE = [f"{name}.eval_batch" for name in _TRAINERS]
-TRAIN = [f"{name}.train_batch" for name in (*_TRAINERS, *_SINGLE)]
+TRAIN = [f"{name}.train_batch" for name in (*_TRAINERS, *_SINGLE, dualpipe.CLASS)]
 STEP = [f"{name}._optimizer_step" for name in (_SCHEDULE, *_SINGLE)]
 
 
@@ -56,6 +60,30 @@ def one_stage_topology() -> Any:
 
 def stage_count(model: Any) -> int:
     return model._num_stages
+
+
+def is_v_shaped(model: Any) -> bool:
+    """Whether it is cut for DualPipeV, which goes through the stages and then back."""
+    return model._use_dualpipev
+
+
+def find_stage(find: Callable[..., int], model: Any, index: int) -> int:
+    """Fleet finds no stage for a layer on DualPipeV's way back."""
+    if not is_v_shaped(model):
+        return find(model, index)
+    chunk = bisect.bisect(model.segment_parts, index) - 1
+    return min(chunk, 2 * stage_count(model) - 1 - chunk)
+
+
+def build_chunk(build: Callable[..., Any], model: Any, start: int, end: int) -> Any:
+    """Fleet builds a `SharedLayerDesc` for virtual stages, whose chunks are like DualPipeV's."""
+    if not (is_v_shaped(model) and any(map(_key, model._layers_desc[start:end]))):
+        return build(model, start, end)
+    model._use_dualpipev, model._num_virtual_pipeline_stages = False, 2
+    try:
+        return build(model, start, end)
+    finally:
+        model._use_dualpipev, model._num_virtual_pipeline_stages = True, 1
 
 
 def copy_shared_weights(model: Any) -> None:
@@ -118,28 +146,37 @@ def layers_to_share_out(segmenter: Any) -> tuple[list[int], int]:
     return segmenter._gen_layer_weight(segmenter.method.split(":")[1]), parts
 
 
-def shapes_of(tensors: Any) -> dict[str, Any]:
-    """What the next stage must know in order to receive these, as JSON data."""
-    is_one = isinstance(tensors, Tensor)
-    rows = [
-        [list(x.shape), paddle_2_number(x.dtype), x.stop_gradient, getattr(x, "key", None)]
-        for x in ([tensors] if is_one else tensors)
-    ]
-    return {"is_one": is_one, "rows": rows}
+def connect(schedule: Any, links: p2p.Links) -> None:
+    """Have it use `links`, which need none of its options for shapes."""
+    schedule._using_cache, schedule._dynamic_shape = True, False
+    if isinstance(schedule, dualpipe.DualPipeV):
+        schedule._p2p_helper = dualpipe.Batches(links)
+        schedule._overlap_p2p_comm = False  # which would ask for CUDA's streams
+    else:
+        schedule._p2p_helper = p2p.Neighbours(links, schedule.stage_id, schedule.num_stages)
 
 
-def expect_shapes(meta: Any, shapes: dict[str, Any]) -> None:
-    fields = shapes["rows"][0] if shapes["is_one"] else zip(*shapes["rows"], strict=True)
-    names = "recv_shape_message", "recv_dtype_message", "recv_stop_gradient", "recv_key_message"
-    vars(meta).update(zip(names, fields, strict=True))
+def finish_sends(schedule: Any) -> None:
+    schedule._p2p_helper.links.finish_sends()
 
 
-@contextmanager
-def forgetting_shapes(schedule: Any) -> Iterator[None]:
-    """Under `clear_every_step_cache`, which fleet's evaluation overlooks."""
-    yield
-    if schedule._clear_every_step_cache:
-        schedule._p2p_helper.clear_meta_cache()
+def backward_step(
+    step: Callable[..., Any], self: Any, inputs: Any, outputs: Any, gradients: Any, **options: Any
+) -> Any:
+    """Fleet's, from the outputs that have a gradient. It returns a tuple even for one input, so
+    that the schedule sends it although that gradient may be None."""
+    if options.get("overlap_schedule_mode"):  # the model's own nodes take the gradients
+        return step(self, inputs, outputs, gradients, **options)
+    if not self.is_pipeline_last_stage():
+        outputs, gradients = p2p.with_gradients(outputs, gradients)
+        if not outputs:  # Paddle's backward wants one, and the schedule's hooks should still run
+            outputs, gradients = (paddle.zeros([1]),), (paddle.zeros([1]),)
+            outputs[0].stop_gradient = False
+    if inputs is None:
+        return step(self, None, outputs, gradients, **options)
+    tensors = tuple(x for x in inputs if x is not None) if isinstance(inputs, tuple) else inputs
+    step(self, tensors, outputs, gradients, **options)
+    return tuple(x.grad for x in p2p.needing_gradients(inputs))
 
 
 @contextmanager
@@ -170,8 +207,13 @@ def loss_function(model: Any) -> Callable[..., Tensor] | None:
     return model._loss_fn[0]
 
 
-def loss_count(schedule: Any) -> int:
-    return len(schedule._layers._loss_fn)
+def losses_of(schedule: Any) -> tuple[int, int, list[Tensor]]:
+    """The stage that has the losses, the number of loss functions, and on that stage each one's
+    loss for each micro-batch."""
+    if isinstance(schedule, dualpipe.DualPipeV):
+        return 0, 1, schedule.loss_tensors
+    losses = [loss for row in schedule.total_loss or () for loss in row]
+    return schedule.num_stages - 1, len(schedule._layers._loss_fn), losses
 
 
 def scales_loss_late(schedule: Any) -> bool:
@@ -194,13 +236,14 @@ class _OneStage(schedules.PipelineParallel):
 def build_schedule(model: Any, hybrid: Any, micro_batches: int, micro_batch_size: int) -> Any:
     """The class that `fleet.distributed_model` would choose."""
     strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs["pp_configs"].clear_every_step_cache = True
     strategy.pipeline_configs = {
         "accumulate_steps": micro_batches,
         "micro_batch_size": micro_batch_size,
     }
     if stage_count(model) == 1:
         return _OneStage(model, hybrid, strategy)
+    if is_v_shaped(model):
+        return dualpipe.DualPipeV(model, hybrid, strategy)
     if model.get_num_virtual_stages() == 1:
         return schedules.PipelineParallel(model, hybrid, strategy)
     if micro_batches >= 2 * stage_count(model):

@@ -94,9 +94,12 @@ def forward_wrapper(forward: Function) -> Function:
         return keep_node(view(x)) if isinstance(x, Tensor) else x
 
     @functools.wraps(forward)
-    def with_views(self: Any, *args: Any, **kwargs: Any) -> Any:
-        out = forward(self, *args, **kwargs)
-        if pipeline.stage_count(self) == 1:
+    def with_views(self: Any, input: Any, chunk_id: int | None = None) -> Any:
+        is_whole = pipeline.stage_count(self) == 1
+        if is_whole and chunk_id is None and pipeline.is_v_shaped(self):  # it has two chunks still
+            return forward(self, forward(self, input, 0), 1)
+        out = forward(self, input, chunk_id)
+        if is_whole:
             return out
         if type(out) is dict:
             return {key: shielded(x) for key, x in out.items()}
@@ -145,12 +148,11 @@ def sum_shared_wrapper(reduce: Function, self: Any) -> None:
         return reduce(self)
     for parameter in self.parameters():  # now, since adapters may have been added
         records.mark_staged(parameter)
-    for _, _, parameter in pipeline.shared_weights(self):
-        if parameter is None or parameter.stop_gradient or records.has_reducer(parameter):
+    ties = [(tie, p) for p in self.parameters() if (tie := records.record_of(p).tie)]
+    for tie, parameter in sorted(ties, key=lambda pair: pair[0].name):
+        if parameter.stop_gradient or records.has_reducer(parameter):
             continue
-        tie, hooks = records.record_of(parameter).tie, hooks_of(parameter)
-        assert tie is not None
-        hooks.apply_fixups()
+        (hooks := hooks_of(parameter)).apply_fixups()
         for _, total in FusedReduction([parameter], ParallelGroup(tie.group).comm, False).wait():
             set_gradient(parameter, total)
         hooks.add_fixups([drop_tied_copy] if tie.group.rank else [])

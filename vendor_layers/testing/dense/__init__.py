@@ -250,6 +250,7 @@ class _Pair:
             raise UsageError("For a pipeline, pass (inputs, labels) as the batch, and no `run`.")
         own = paddle.utils.map_structure(lambda x: _fresh(x, trained=False), tuple(batch))
         count = self.stages.degree if self.parallel.get_num_virtual_stages() > 1 else 1
+        count = 2 * self.stages.degree if pipeline.is_v_shaped(self.parallel) else count
         schedule = pipeline_schedule(self.parallel, count)
         loss = schedule.forward_backward_pipeline(iter([own] * count), None)
         _finish(self.parallel)

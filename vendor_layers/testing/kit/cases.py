@@ -105,6 +105,7 @@ MAPPINGS: Variants = {
 AXES: Variants = dict.fromkeys(
     ("context_parallel", "expert_parallel", "pipeline_parallel", "tp_2d"), ("plain", "uneven")
 )
+AXES["pipeline_parallel"] += ("ragged", "frozen", "dualpipev")
 
 
 class Case(NamedTuple):

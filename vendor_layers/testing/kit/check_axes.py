@@ -17,6 +17,7 @@ from vendor_layers.layers.linear import Linear
 from vendor_layers.mesh.axes import current_mesh
 from vendor_layers.mesh.degrees import Degrees
 from vendor_layers.mesh.records import splits_of
+from vendor_layers.paddle_internals.layers import named_layers
 from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 
 _WIDTH = 256  # each rank's features: the least that Ascend's fused kernels take
@@ -145,22 +146,31 @@ def _check_grid(case_run: CaseRun) -> None:
 
 def _check_pipeline(case_run: CaseRun) -> None:
     case_run.dispatcher.require_training()  # or only the last stage would learn of it
-    count = _size(case_run, 1)
-    x, grad = (case_run.values(2 * _MICRO_BATCHES, 16) for _ in range(2))
+    is_v, variant = case_run.variant == "dualpipev", case_run.variant
+    count = _size(case_run, 1 + is_v)
+    parts = count + 1 if is_v else _MICRO_BATCHES
+    rows = [2 if variant in ("plain", "uneven") else 1 + n % 3 for n in range(parts)]
+    x, grad = (case_run.values(sum(rows), 16) for _ in range(2))
     weights = {f"{n}.weight": case_run.values(16, 16, scale=0.25) for n in range(count)}
     model = PipelineLayer(
         [LayerDesc(Linear, 16, 16, bias_attr=False) for _ in range(count)],
-        loss_fn=lambda out, factors: (out.astype("float32") * factors).sum() * _MICRO_BATCHES,
+        loss_fn=lambda out, factors: (out.astype("float32") * factors).sum() * parts,
+        use_dualpipev=is_v,
     )
-    _give(case_run, model, weights)
-    batch = [case_run.tensor(x), paddle.to_tensor(grad.astype("float32"))]
-    mpu.pipeline_schedule(model, _MICRO_BATCHES, 2).forward_backward_pipeline(batch)
-    inputs, gradients = [x], {}
+    own = nn.LayerDict({name: layer for name, layer in named_layers(model) if name.isdigit()})
+    _give(case_run, own, weights)
+    if variant == "frozen" and "0" in own:
+        own.pop("0").weight.stop_gradient = True
+    cuts = np.cumsum(rows)[:-1]
+    inputs = [case_run.tensor(part) for part in np.split(x, cuts)]
+    factors = [paddle.to_tensor(part.astype("float32")) for part in np.split(grad, cuts)]
+    mpu.pipeline_schedule(model, parts).forward_backward_pipeline([inputs, factors], None)
+    seen, gradients = [x], {}
     for weight in weights.values():
-        inputs.append(inputs[-1] @ weight)
-    for (name, weight), rows in reversed([*zip(weights.items(), inputs, strict=False)]):
-        gradients[name], grad = rows.T @ grad, grad @ weight.T
-    _compare_gradients(case_run, model, gradients)
+        seen.append(seen[-1] @ weight)
+    for (name, weight), before in reversed([*zip(weights.items(), seen, strict=False)]):
+        gradients[name], grad = before.T @ grad, grad @ weight.T
+    _compare_gradients(case_run, own, gradients)
 
 
 CHECKS: dict[str, Callable[[CaseRun], None]] = {
