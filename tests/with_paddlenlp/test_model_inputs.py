@@ -43,7 +43,7 @@ def logits(model, ids=IDS, **inputs):
     model.eval()
     tensors = {name: paddle.to_tensor(x) for name, x in inputs.items()}
     out = model(paddle.to_tensor(ids), **tensors)
-    return (out[0] if isinstance(out, tuple | list) else out).astype("float32").numpy()
+    return (out if isinstance(out, paddle.Tensor) else out[0]).astype("float32").numpy()
 
 
 def plain(family, ids=IDS, options=None, **inputs):

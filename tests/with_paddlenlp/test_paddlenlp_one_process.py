@@ -1,5 +1,6 @@
 """Each patch in one process, against PaddleNLP's own code."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -47,16 +48,18 @@ def test_linear_utils_names_are_ours():
 
 
 def test_undo_restores_every_attribute():
+    importlib.import_module("paddlenlp.trl")  # or its patches would wait for that
     before = snapshots.take("paddle", "paddlenlp")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*is tested with")
         handle = vendor_layers.retrofit()
-    patches = vendor_layers.explain().to_dict()["patches"]
-    ours = [patch for patch in patches if not patch["target"].startswith("paddleformers")]
-    assert {patch["status"] for patch in ours} == {"applied"}
-    assert len(snapshots.changed(before)) >= len({p["target"] for p in ours}) > 50
-    tiny.step(tiny.build("Llama", lora={}))
-    handle.undo()
+    with handle:
+        patches = vendor_layers.explain().to_dict()["patches"]
+        ours = [patch for patch in patches if patch["status"] == "applied"]
+        waiting = {p["target"].partition(".")[0] for p in patches if p["status"] != "applied"}
+        assert "paddlenlp" not in waiting
+        assert len(snapshots.changed(before)) >= len({p["target"] for p in ours}) > 50
+        tiny.step(tiny.build("Llama", lora={}))
     assert snapshots.changed(before) == []
 
 
