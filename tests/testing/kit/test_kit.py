@@ -120,7 +120,7 @@ def test_mc2_declines_at_three_ranks():
 @pytest.mark.parametrize(
     ("device", "own"),
     [
-        ("xpu", {"ColumnParallelLinear", "parallel_matmul", "rms_norm"}),
+        ("xpu", {"ColumnParallelLinear", "parallel_matmul", "parallel_cross_entropy", "rms_norm"}),
         ("mlu", {"rms_norm", "rotary_mul"}),
         ("sdaa", {"rms_norm", "rotary_mul", "swiglu"}),
         ("gcu", {"rms_norm", "add_rms_norm", "rotary_mul", "attention"}),

@@ -45,6 +45,10 @@ VOCABULARY: Variants = {
         *("plain", "uneven", "smoothed", "large", "strided", "shifted", "masked", "ignored_nan"),
         *("nan", "infinite", "other_ignore_index", "wide", "long"),
     ),
+    "parallel_cross_entropy": (
+        *("plain", "large", "strided", "shifted", "masked", "ignored_nan", "nan", "infinite"),
+        *("wide", "long"),
+    ),
     "parallel_matmul": (
         *("plain", "uneven", "gathered", "sequence_parallel", "strided", "sliced", "two_axes"),
         *("bias", "gathered_bias", "upright", "upright_gathered_bias", "frozen_input"),
@@ -134,7 +138,7 @@ def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
         return ("float32", "bfloat16")
     if subject in INTEGERS | NOTES:
         return ("int64",)
-    if subject in LOSS_TERMS:  # the core widens 16-bit logits
+    if subject in (*LOSS_TERMS, "parallel_cross_entropy"):  # the core widens 16-bit logits
         return ("float64", "float32")
     return DTYPES if subject in COLLECTIVES else FLOATS
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ _WIDTH = 256
 _WIDE_SHARE = 70_001  # ids past 16 bits, even within a rank's share
 _JUNK = {"nan": np.nan, "infinite": np.inf}
 _LONG = 1400  # times three tokens
+_KERNEL = "parallel_cross_entropy"
 
 
 def _vocabulary(case_run: CaseRun, share: int = 8) -> int:
@@ -50,7 +52,21 @@ def check_embedding(case_run: CaseRun) -> None:
     check_intact(case_run, parameters)
 
 
+def _backends_loss(case_run: CaseRun, ignored: int) -> Callable[[Tensor, Tensor], Tensor | None]:
+    """Its `parallel_cross_entropy`, with the layer's shapes. None means that it declined."""
+    case_run.require_claimed()
+    comm = case_run.communicator()
+
+    def loss(logits: Tensor, target: Tensor) -> Tensor | None:
+        rows = logits.flatten(0, -2), target.flatten()
+        found = case_run.dispatcher.attempt(_KERNEL, *rows, ignored, comm)
+        return None if found is None else found.reshape([*target.shape, 1])
+
+    return loss
+
+
 def check_loss(case_run: CaseRun) -> None:
+    """Through the layer, or of the backend's method alone."""
     variant = case_run.variant
     size = _WIDE_SHARE * case_run.degree if variant == "wide" else 5 * _vocabulary(case_run)
     smoothing = 0.1 * (variant == "smoothed")
@@ -71,9 +87,20 @@ def check_loss(case_run: CaseRun) -> None:
     y, gradients = reference.cross_entropy(logits, target, smoothing, ignored)
     given = case_run.tensor(case_run.share(logits, -1), trained=True)
     options: dict[str, Any] = {"label_smoothing": smoothing, "ignore_index": ignored}
-    layer = build(case_run, "ParallelCrossEntropy", case_run.dtype, **options)
+    layer: Callable[[Tensor, Tensor], Tensor | None]
+    if case_run.subject == _KERNEL:
+        layer = _backends_loss(case_run, ignored)
+    else:
+        layer = build(case_run, "ParallelCrossEntropy", case_run.dtype, **options)
     case_run.running = f"{case_run.running} on {case_run.dtype}{list(given.shape)}"
+    before = case_run.dispatcher.calls[_KERNEL]
     out = layer(given, case_run.tensor(target, dtype="int64"))
+    if case_run.degree > 1:
+        case_run.expect(_KERNEL)
+    if out is None:
+        return
+    if case_run.dispatcher.calls[_KERNEL] == before:
+        case_run.expect("cross_entropy_terms")
     dtype = at_least_float32(case_run.dtype)
     case_run.compare("loss", out, y[..., None], replicated=True, dtype=dtype)
     out.backward(case_run.tensor(grad[..., None], dtype=dtype))
@@ -81,7 +108,6 @@ def check_loss(case_run: CaseRun) -> None:
         case_run.compare("logit gradient", given.grad, case_run.share(gradients(grad)[0], -1))
     elif case_run.rank == case_run.degree - 1 and np.isfinite(to_array(given.grad)).all():
         case_run.report(Finding(str(case_run.running), ["the gradient of a NaN loss is finite"]))
-    case_run.expect("cross_entropy_terms")
 
 
 def check_parallel_matmul(case_run: CaseRun) -> None:

@@ -59,6 +59,7 @@ _CHECKS: dict[str, Callable[[CaseRun], None]] = {
     "VocabParallelEmbedding": check_embedding,
     **dict.fromkeys(cases.UPDATES, check_update),
     "ParallelCrossEntropy": check_loss,
+    "parallel_cross_entropy": check_loss,
     "parallel_matmul": check_parallel_matmul,
     **check_axes.CHECKS,
 }
