@@ -13,8 +13,10 @@ from paddle.distributed.sharding import group_sharded_parallel
 from recorded_runs import Model, adamw, assert_agree, left_out, place, recorded
 
 import vendor_layers as vl
-from vendor_layers import mpu
+from vendor_layers import models, mpu
 from vendor_layers.comm import mailboxes
+from vendor_layers.diagnostics.alignment.folder import read
+from vendor_layers.diagnostics.alignment.measuring import Measurer
 from vendor_layers.models.layout import ActivationLayout
 from vendor_layers.paddle_internals.groups import all_ranks
 
@@ -60,6 +62,8 @@ def assert_agrees_with_one_rank(options, shared_path):
     result = assert_agree(reference, whole(example(shared_path, options)))
     assert all("norm" in name and "--tp-x" in options for name in left_out(result)), result
     assert result.tolerances.dtype == ("bfloat16" if "bfloat16" in options else "float32")
+    # Or any fault on this mesh would be blamed on the data.
+    assert not Measurer(read(reference), read(shared_path), result.tolerances).differing_data
     of_parameters = [x for x in result.measurements if x.kind != "output"]
     assert all(x.has_positions for x in of_parameters)
     if "--tp-x" not in options:  # which splits the features between layers, and fuses no norm
@@ -125,10 +129,27 @@ def test_a_causal_mask_that_is_inverted_on_one_stage_is_named(precision, shared_
     assert place(vl.compare(ONE / "llama", whole(wrong))) == ("output", "model.layers.1.self_attn")
 
 
+@THREE
+@pytest.mark.parametrize("is_called", [False, True])
+def test_the_first_fault_is_named_when_both_runs_have_stages(is_called, shared_path):
+    """The third chunk is on rank 2, and the fourth, which it spoils, on rank 0."""
+    mpu.destroy_model_parallel()
+    mpu.initialize_model_parallel(1, 3, virtual_pipeline_model_parallel_size=2)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 48}
+    model = models.CausalLM(models.Config(num_hidden_layers=6, **sizes))
+    ids = runs.batch(0)
+    for name in ("right", "wrong"):
+        with vl.record(shared_path / name):
+            model(ids, ids) if is_called else model.forward_backward([(ids, ids)] * 3)
+        if ME == 2:
+            model.model.layers[2].mlp.register_forward_post_hook(lambda layer, x, y: y * 1000)
+    result = vl.compare(whole(shared_path) / "right", shared_path / "wrong")
+    assert place(result) == ("output", "model.layers.2.mlp")
+
+
 @TWO
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_norms_gradient_that_is_never_summed_is_named(precision, shared_path, monkeypatch):
-    step = mpu.GradientReducer.step
     norms, own, new_norm = [], [], ActivationLayout.norm
 
     def watched_norm(layout):
@@ -143,9 +164,11 @@ def test_a_norms_gradient_that_is_never_summed_is_named(precision, shared_path, 
         return step(self, optimizer, **options)
 
     monkeypatch.setattr(ActivationLayout, "norm", watched_norm)
-    monkeypatch.setattr(mpu.GradientReducer, "step", step_on_own_gradient)
-    wrong = example(shared_path, f"--sequence-parallel --steps 1 --precision {precision}")
-    result = vl.compare(ONE / "llama", whole(wrong))
+    with vl.record(shared_path):  # first, or undoing the next line would undo its patch too
+        step = mpu.GradientReducer.step
+        monkeypatch.setattr(mpu.GradientReducer, "step", step_on_own_gradient)
+        run_example(f"--sequence-parallel --steps 1 --precision {precision}")
+    result = vl.compare(ONE / "llama", whole(shared_path))
     assert place(result) == ("gradient", "model.layers.1.input_layernorm")
     assert "ranks 0 and 1 hold different values" in str(result)
 

@@ -223,6 +223,18 @@ class CausalLM(nn.Layer):
             for layer, was_training in modes:
                 layer.training = was_training
 
+    def _pipeline_places(self) -> dict[nn.Layer, int]:
+        """For `record`: the number of each layer's chunk. The model itself ends after them all."""
+        if mpu.get_pipeline_model_parallel_world_size() == 1:
+            return {}
+        decoder, places = self.model, {self: self.config.num_hidden_layers + 2}
+        for chunk in self._stages.chunks:
+            layers = [decoder.layers[index] for index in chunk.layers]
+            layers += [decoder.embed_tokens] * chunk.is_first
+            layers += [decoder.norm, self.lm_head] * chunk.is_last
+            places |= {layer: chunk.number for layer in layers if layer is not None}
+        return places
+
     def _labelled(self, ids: Any, labels: Any, segment_ids: Any = None) -> Inputs:
         if labels is None:
             raise UsageError("A loss needs labels. To learn every token, pass the ids again.")

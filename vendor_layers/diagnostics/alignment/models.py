@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paddle import Tensor, nn
 
 from vendor_layers.checkpoint.live.model import undeclared_fused_parameters
-from vendor_layers.diagnostics.alignment.positions import ParameterPlace, place_of
+from vendor_layers.diagnostics.alignment.merging import PIPELINE
+from vendor_layers.diagnostics.alignment.positions import ParameterPlace, coordinates, place_of
 from vendor_layers.paddle_internals import recorded
 from vendor_layers.paddle_internals.pipeline import PipelineLayer
 
@@ -96,9 +97,10 @@ class ModelIndex:
             return
         model = next((model for model in self.models if model.top() is top), None)
         if model is None:
-            self.models.append(model := FoundModel(weakref.ref(top)))
+            is_first_stage = not coordinates().get(PIPELINE)
+            self.models.append(model := FoundModel(weakref.ref(top), takes_data=is_first_stage))
         fused = set(map(id, undeclared_fused_parameters(top)))
-        for layer, found in _walk(top, FoundLayer(LayerKey(model, ""))):
+        for layer, found in _walk(top, FoundLayer(LayerKey(model, "")), {}):
             if isinstance(layer, PipelineLayer):
                 model.takes_data = recorded.is_first_stage(layer)
             owner = self._layers.setdefault(layer, found)
@@ -139,8 +141,14 @@ def _joined(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
-def _walk(layer: nn.Layer, found: FoundLayer) -> Iterator[tuple[nn.Layer, FoundLayer]]:
+def _walk(
+    layer: nn.Layer, found: FoundLayer, places: Mapping[nn.Layer, int]
+) -> Iterator[tuple[nn.Layer, FoundLayer]]:
+    """A model that has stages and no `PipelineLayer` gives its layers' `places` itself."""
     layer = recorded.without_wrappers(layer)
+    if own_places := getattr(layer, "_pipeline_places", None):
+        places = own_places()
+    found.place = places.get(layer, found.place)
     yield layer, found
     model, path = found.key
     children = dict(layer.named_children())
@@ -149,8 +157,10 @@ def _walk(layer: nn.Layer, found: FoundLayer) -> Iterator[tuple[nn.Layer, FoundL
         for place, name, entry in entries:
             is_glue = not name or any(other.startswith(f"{name}.") for other in names)
             yield from _walk(
-                entry, FoundLayer(LayerKey(model, _joined(path, name)), place, is_glue)
+                entry, FoundLayer(LayerKey(model, _joined(path, name)), place, is_glue), places
             )
         children = {n: c for n, c in children.items() if not recorded.holds_entries(n)}
     for name, child in children.items():
-        yield from _walk(child, FoundLayer(LayerKey(model, _joined(path, name)), found.place))
+        yield from _walk(
+            child, FoundLayer(LayerKey(model, _joined(path, name)), found.place), places
+        )

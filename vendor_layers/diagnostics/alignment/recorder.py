@@ -114,6 +114,8 @@ class Recorder:
             self._begin_pass(layer, found, args, kwargs)
         self._credit_kernels(caller)
         self._stack.append(running)
+        if self._is_following and (caller is None or caller.found.place is not None):
+            self._move_to(found)
         if not self._is_following or found.is_glue:
             return
         if found.key not in self._layers:
@@ -134,6 +136,8 @@ class Recorder:
     def leave(self, layer: nn.Layer, result: Any) -> None:
         running = self._stack.pop()
         self._credit_kernels(running)
+        if self._is_following and not self._stack:
+            self._move_to(running.found)
         if not self._is_following or running.found.is_glue:
             return
         key, outputs = running.found.key, []
@@ -174,9 +178,6 @@ class Recorder:
             return
         self._passes += 1
         model = found.key.model
-        if found.place is not None:
-            self._pipelines += [model] * (model not in self._pipelines)
-            self._stage_order = self._pipelines.index(model), found.place
         self._parameters.read_initial_weights()
         self._step.has_padding |= is_training and _has_padding(args, kwargs)
         if model is not None:
@@ -184,6 +185,13 @@ class Recorder:
             model.entry = model.entry or found.key
             if model.takes_data and model.entry == found.key:
                 self._read_data(layer, model, _arguments(args, kwargs))
+
+    def _move_to(self, found: FoundLayer) -> None:
+        """The order of the stages' layers, which no one rank sees, follows from their places."""
+        if found.place is not None:
+            model = found.key.model
+            self._pipelines += [model] * (model not in self._pipelines)
+            self._stage_order = self._pipelines.index(model), found.place
 
     def _read_data(self, layer: nn.Layer, model: FoundModel, tensors: list[Tensor]) -> None:
         """The first argument, and any further integers. A later model may be fed by an earlier."""
