@@ -1,6 +1,7 @@
 """What `paddle_internals` relies on. On a new Paddle, a failing test names what has changed."""
 
 import gc
+import pkgutil
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -27,6 +28,7 @@ from vendor_layers.paddle_internals import (
     owners,
     parameters,
     random,
+    recorded,
     storage,
     tracing,
 )
@@ -46,6 +48,33 @@ def test_every_module_is_imported_by_a_contract():
     sources = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
     for path in Path(paddle_internals.__file__).parent.glob("[a-z]*.py"):
         assert f"def test_{path.stem}_" in sources, f"{path.name} has no contract"
+
+
+def test_recorded_calls_and_updates_pass_through_these():
+    layer, seen = linear(), []
+    optimizer = paddle.optimizer.SGD(1.0, layer.parameters())
+    update = pkgutil.resolve_name(recorded.APPLY_GRADIENTS)
+
+    def watched(self, params_grads, **options):
+        seen.extend(recorded.pairs_of(params_grads))
+        assert not recorded.has_overflowed(self)
+        return update(self, params_grads, **options)
+
+    backward(layer)
+    with mock.patch(recorded.APPLY_GRADIENTS, watched):
+        optimizer.step()
+    assert [p.name for p, _ in seen] == [p.name for p in layer.parameters()]
+    assert recorded.host_gradient(seen[0][1], [2, 2]).tolist() == [[1, 1], [1, 1]]
+    assert not recorded.host_values(recorded.updated_copy(optimizer, layer.weight)).any()
+    assert type(layer).__call__ is pkgutil.resolve_name(recorded.CALL)
+    assert paddle.amp.GradScaler.step is pkgutil.resolve_name(recorded.SCALER_STEP)
+
+
+def test_recorded_models_are_found_from_their_parts():
+    model = nn.Sequential(nn.Sequential(layer := linear()), nn.Conv2D(1, 1, 1))
+    assert recorded.outermost_holder(layer) is model and not recorded.is_wrapper(model)
+    assert recorded.layer_of(layer.weight) is layer
+    assert recorded.is_channels_first(model[1]) and not recorded.is_channels_first(layer)
 
 
 def test_operators_take_these_arguments():
