@@ -2,12 +2,15 @@
 PYTHON ?= python3
 # `make test UV=uv` installs with uv, which is several times quicker than pip.
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install) --quiet --editable
+# The kernels are built in the checkout, once, for .venv. With no compiler an install leaves them be.
+INSTALL_BESIDE = CC=false $(INSTALL)
 BARE_VENV = $(PYTHON) -m venv $(if $(UV),--without-pip) $(@D)
 INPUTS := setup.cfg setup.py $(wildcard backends/cpu/kernels/*)
-PYTEST := -m pytest --numprocesses 3
+PYTEST = -m pytest $(PYTEST_OPTIONS)
+ON_THREE_WORKERS = $(PYTEST) --numprocesses 3
 # Or each of some hundred ranks would compile Paddle's Python files again.
 unexport PYTHONDONTWRITEBYTECODE
-OTHER_TESTS := test-paddlenlp test-oldest test-judges test-paddleformers
+OTHER_TESTS := test-paddlenlp test-paddleformers test-judges test-oldest
 OLDEST_PADDLE := 3.2.2
 ON_OLDEST := tests/paddle_internals tests/project/test_public_api.py tests/layers tests/integrations \
 	tests/training/test_life_of_a_step.py tests/checkpoint/test_checkpoint_load.py \
@@ -21,32 +24,37 @@ EVERYDAY := tests/paddle_internals/test_one_process.py tests/project/test_public
 DOCS_EXTRA := import configparser as c; p = c.ConfigParser(); p.read("setup.cfg"); \
 	print(p["options.extras_require"]["docs"])
 
-.PHONY: demo test test-core $(OTHER_TESTS) quick lint docs devices site bench
+.PHONY: demo environments test test-all test-core $(OTHER_TESTS) quick lint docs devices site bench
 ifndef INSTALLED
-.NOTPARALLEL:  # every editable install builds the C kernels in the same place
+.NOTPARALLEL:  # every editable install writes its metadata in the same place
 endif
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
 
-# PaddleNLP and PaddleFormers need pins that exclude each other's. The smaller environments run one
-# after another beside the main one, so that no core idles while ranks start or wait.
-test: .venv/installed .venv-oldest/installed .venv-paddlenlp/installed .venv-paddleformers/installed \
-		.venv-judges/installed
+# PaddleNLP and PaddleFormers need pins that exclude each other's.
+environments: .venv/installed .venv-oldest/installed .venv-paddlenlp/installed \
+	.venv-paddleformers/installed .venv-judges/installed
+
+# The smaller environments run two at a time beside the main one, so that no core idles at the end.
+test: environments
 	.venv/bin/vendor-layers explain --emulate npu > /dev/null  # or each worker would compile it
-	$(MAKE) INSTALLED=yes --jobs 2 --keep-going --output-sync test-core $(OTHER_TESTS)
+	$(MAKE) INSTALLED=yes --jobs 3 --keep-going --output-sync test-core $(OTHER_TESTS)
+
+test-all:
+	$(MAKE) test PYTEST_OPTIONS=--exhaustive
 
 test-core: .venv/installed
-	.venv/bin/python $(PYTEST)
+	.venv/bin/python $(ON_THREE_WORKERS)
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest $(ON_OLDEST)
+	.venv-oldest/bin/python $(PYTEST) $(ON_OLDEST)
 
 test-paddlenlp test-paddleformers test-judges: test-%: .venv-%/installed
-	.venv-$*/bin/python -m pytest tests/with_$*
+	.venv-$*/bin/python $(PYTEST) tests/with_$*
 
 quick: .venv/installed
-	.venv/bin/python $(PYTEST) $(EVERYDAY)
+	.venv/bin/python $(ON_THREE_WORKERS) $(EVERYDAY)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -84,9 +92,9 @@ bench: .venv/peers .venv-paddlenlp/installed
 	CXXFLAGS="-fno-tree-dse -fno-dse" .venv/bin/pip install --quiet --editable ".[bench,llama-cpp]"
 	touch $@
 
-.venv-oldest/installed: $(INPUTS)
+.venv-oldest/installed: .venv/installed
 	$(BARE_VENV)
-	$(INSTALL) ".[cpu,test]" paddlepaddle==$(OLDEST_PADDLE)
+	$(INSTALL_BESIDE) ".[cpu,test]" paddlepaddle==$(OLDEST_PADDLE)
 	touch $@
 
 # The extra alone, without the package: the site only reads its source.
@@ -97,13 +105,13 @@ bench: .venv/peers .venv-paddlenlp/installed
 	touch $@
 
 # PyTorch comes through pip, whose configuration may point to the much smaller CPU build.
-.venv-judges/installed: $(INPUTS)
+.venv-judges/installed: .venv/installed
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(shell grep -m1 -o 'torch==.*' setup.cfg)
-	$(INSTALL) ".[cpu,models,judges,test]"
+	$(INSTALL_BESIDE) ".[cpu,models,judges,test]"
 	touch $@
 
-.venv-%/installed: $(INPUTS)
+.venv-%/installed: .venv/installed
 	$(BARE_VENV)
-	$(INSTALL) ".[$*,test]"
+	$(INSTALL_BESIDE) ".[$*,test]"
 	touch $@

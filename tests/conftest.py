@@ -53,15 +53,30 @@ def older_objects_out_of_sight():
         yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run the long sweeps too")
+
+
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "exhaustive(where=''): run only with --exhaustive. With a regular expression, that holds "
+        "only for the cases whose ids, such as ranks4-npu-3, it is found in",
+    )
     config.addinivalue_line("markers", "needs(folder): a `ranks.once` to fill before the ranks run")
 
 
-def pytest_collection_modifyitems():
-    """The processes that tests start keep freed memory, since new pages cost half of a kit's run.
+def is_exhaustive(item):
+    case = item.name.partition("[")[2].removesuffix("]")
+    return any(re.search(m.kwargs.get("where", ""), case) for m in item.iter_markers("exhaustive"))
 
-    This one does not, for the tests that watch its size.
-    """
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=list(filter(is_exhaustive, items)))
+        items[:] = [item for item in items if not is_exhaustive(item)]
+    # The processes that tests start keep freed memory, since new pages cost half of a kit's run.
+    # This one does not, for the tests that watch its size.
     os.environ.setdefault("MALLOC_MMAP_MAX_", "0")
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**32))
 

@@ -60,6 +60,7 @@ MESHES = [
     pytest.mark.ranks(2, 3, 4),
     pytest.mark.ranks(4, tensor=2),
     pytest.mark.ranks(2, emulate="npu"),
+    pytest.mark.exhaustive(where="^ranks4(?!-tensor2)"),  # three ranks split less evenly
 ]
 # An XPU rounds the factors of float32 products, unless these are set.
 EXACT_ON_XPU = {"XPU_PADDLE_FC_FLOAT": "1", "XPU_PADDLE_FA_TGEMM_FLOAT": "1"}

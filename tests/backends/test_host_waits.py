@@ -145,7 +145,7 @@ def test_whole_logits_are_refused_before_the_update_and_shards_that_are_alike_ar
         optimizer.step()
 
 
-@pytest.mark.ranks(4, tensor=2, emulate="npu")
+@pytest.mark.ranks(4, tensor=2, emulate="npu", env={"FLAGS_NPU_MC2": "1"})
 @pytest.mark.parametrize("update", ["step", "finish"])
 def test_a_gradient_that_one_rank_edits_after_its_bucket_began_is_reduced_as_edited(update):
     layer, rank = vl.ops.RMSNorm(4, 0.0, sequence_parallel=True), paddle.distributed.get_rank()

@@ -57,23 +57,27 @@ def train_and_resume(model, mesh, other, folder):
 
 @THREE
 @each_with_the_next(OF_THREE)
+@pytest.mark.exhaustive(where="tp-x")
 def test_each_axis_alone(model, mesh, other, shared_path):
     train_and_resume(model, mesh, other, shared_path)
 
 
 @FOUR
 @each_with_the_next(PAIRS)
+@pytest.mark.exhaustive(where="(pipeline|context|parallel)-2-tp-|context-2$|parallel-4")
 def test_each_pair_of_axes(model, mesh, other, shared_path):
     train_and_resume(model, mesh, other, shared_path)
 
 
 @FOUR_NPUS
 @each_with_the_next(EMULATED)
+@pytest.mark.exhaustive(where="tp-x|context")
 def test_each_axis_on_the_emulated_npu(model, mesh, other, shared_path):
     train_and_resume(model, mesh, other, shared_path)
 
 
 @EIGHT
+@pytest.mark.exhaustive
 def test_three_axes(shared_path):
     mesh = "--pipeline 2 --context 2 --expert-parallel 2"
     train_and_resume(EXPERTS, mesh, "--tp-x 2 --tp-y 2 --expert-parallel 2", shared_path)

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import paddle
+import pytest
 import ranks
 from support import from_all
 from tiny_llama import llama
@@ -37,6 +38,7 @@ def losses(**options):
     return np.mean(from_all(found, mpu.get_data_parallel_group()), 0).tolist()
 
 
+@pytest.mark.exhaustive(where="ranks2")
 def test_twenty_clipped_adamw_steps_match_one_process():
     with at_degree_one():
         expected = losses()

@@ -117,6 +117,7 @@ def test_rms_norm():
     try_every_placement(ops.rms_norm, arrays, reference.rms_norm(*arrays, 1e-6), legal)
 
 
+@pytest.mark.exhaustive(where="ranks4")
 def test_layer_norm():
     arrays = draw(4, 5, 8), draw(8), draw(8, seed=1)
     legal = [((Shard(axis), Replicate(), Replicate()), [1, 2]) for axis in (0, 1)]
@@ -130,6 +131,7 @@ def test_gelu(approximate):
     try_every_placement(lambda x: ops.gelu(x, approximate), [x], expected, legal)
 
 
+@pytest.mark.exhaustive(where="ranks4")
 def test_add_rms_norm():
     x1, x2, weight = arrays = draw(4, 5, 8), draw(4, 5, 8, seed=1), draw(8)
     y, through = reference.rms_norm(x1 + x2, weight, 1e-6)
@@ -144,6 +146,7 @@ def test_add_rms_norm():
     try_every_placement(normalised, arrays, (y, lambda g: (through(g)[0], *through(g))), legal)
 
 
+@pytest.mark.exhaustive(where="ranks4")
 def test_rotary_mul():
     arrays = draw(4, 5, 4, 8), draw(1, 5, 1, 8), draw(1, 5, 1, 8, seed=1)
     legal = [((Shard(axis), Replicate(), Replicate()), [1, 2]) for axis in (0, 2)]
@@ -160,6 +163,7 @@ def test_swiglu():
     try_every_placement(ops.swiglu, [np.concatenate([gate, up], 1)], joined, [((Shard(0),), [])])
 
 
+@pytest.mark.exhaustive(where="ranks4")
 def test_attention():
     arrays = draw(4, 3, 8, 4), draw(4, 5, 4, 4), draw(4, 5, 4, 4, seed=1)
     expected = reference.attention(*arrays, True, None, None)
@@ -199,6 +203,7 @@ def test_moe_token_permute():
     try_every_placement(permute, (draw(4, 6), IDS), expected, [((Shard(1), Replicate()), [])])
 
 
+@pytest.mark.exhaustive(where="ranks4")
 def test_moe_token_unpermute():
     arrays = draw(8, 6), np.argsort(ORDER), draw(4, 2)
     legal = [((Shard(1), Replicate(), Replicate()), [2])]

@@ -302,6 +302,7 @@ def run(kind, seed, folder, is_marked):
 @meshes.FOUR
 @meshes.NPU
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.exhaustive(where=r"(ranks4|npu)-([5-9]|1\d)$")
 def test_any_loop_trains_as_one_dense_process_does(seed, shared_path):
     run(Loop, seed, shared_path, is_marked=seed % 3 > 0)
 
@@ -310,5 +311,6 @@ def test_any_loop_trains_as_one_dense_process_does(seed, shared_path):
 @meshes.FOUR
 @meshes.NPU
 @pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.exhaustive(where=r"(ranks4|npu)-(10[3-9]|11\d)$")
 def test_so_does_any_loop_with_no_reducer_and_no_marks(seed, shared_path):
     run(PlainLoop, seed, shared_path, is_marked=False)

@@ -174,7 +174,7 @@ def test_data_parallel_does_not_reduce_twice():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.ranks(4, tensor=2, emulate="npu")
+@pytest.mark.ranks(4, tensor=2, emulate="npu", env={"FLAGS_NPU_MC2": "1"})
 def test_buckets_are_fused_and_begin_during_backward_on_an_accelerator():
     model = Model()
     reducer = mpu.GradientReducer(model, bucket_indices=[4])

@@ -67,6 +67,7 @@ def assert_saved_whole(recipe, trainer, folder):
 
 @on_ranks(2)
 @pytest.mark.parametrize("label", RECIPES, ids=lambda x: re.sub(r"\W+", "_", x).strip("_"))
+@pytest.mark.exhaustive(where="xpu-(?!bfloat16|LoRA_unfused|Pipeline$|Packing_flashmask)")
 def test_recipe(label, shared_path):
     recipe = RECIPES[label]
     if words := recipe.refused.get(paddle.get_device().partition(":")[0]):
@@ -82,6 +83,7 @@ def test_recipe(label, shared_path):
 
 @on_ranks(4, "CPU")
 @pytest.mark.parametrize("label", ON_FOUR_RANKS)
+@pytest.mark.exhaustive
 def test_two_axes_at_once(label, shared_path):
     assert_like_one_plain_rank(ON_FOUR_RANKS[label], *train(ON_FOUR_RANKS[label], shared_path))
 

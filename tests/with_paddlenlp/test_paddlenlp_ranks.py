@@ -24,6 +24,7 @@ WIDE = {
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.exhaustive(where="after")
 def test_sequence_parallel_reaches_mc2_on_the_emulated_npu(order, tmp_path):
     models = [(family, WIDE | extra) for family in tiny.FAMILIES for extra in ({}, {"lora": {}})]
     cases = [(name, options, tiny.step(tiny.build(name, **options))) for name, options in models]
@@ -57,6 +58,7 @@ def test_smollm2_in_one_process(smollm2):
         nlp_smollm2.assert_reference_tokens(smollm2[0])
 
 
+@pytest.mark.exhaustive
 def test_smollm2_at_degree_three(smollm2):
     outcome = ranks.run(HERE / "nlp_smollm2.py", 3, smollm2[1])
     assert all("matched" in text for text in outcome.stdout)

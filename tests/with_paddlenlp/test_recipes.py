@@ -84,6 +84,9 @@ def assert_as_plain(recipe, device, losses, folder):
         assert np.linalg.norm(found[name] - values) <= allowed, name
 
 
+# Every run has each option's first recipe on the CPU and the NPU, and the others on the CPU.
+@pytest.mark.exhaustive(where=r"^ranks2-npu-.*-[1-9]$")
+@pytest.mark.exhaustive(where=r"^ranks2-xpu-(?!(bfloat16|LoRA|Pipeline|`flash_mask`).*-0$)")
 @CPU
 @NPU
 @XPU

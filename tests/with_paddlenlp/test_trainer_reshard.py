@@ -12,7 +12,10 @@ from vendor_layers import cli
 SCRIPT = Path(__file__).with_name("trainer_reshard_ranks.py")
 MODELS = ("llama-fused", "llama", "qwen2-fused", "qwen2-tied")
 
-pytestmark = [pytest.mark.parametrize("degree", [1, 4]), pytest.mark.parametrize("name", MODELS)]
+pytestmark = [
+    pytest.mark.parametrize("degree", [1, pytest.param(4, marks=pytest.mark.exhaustive)]),
+    pytest.mark.parametrize("name", MODELS),
+]
 
 
 @pytest.fixture(scope="module")

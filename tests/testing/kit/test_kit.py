@@ -24,12 +24,14 @@ from vendor_layers.testing.kit.verdicts import FAILED, PASSED, SKIPPED, CaseVerd
 MC2 = {"FLAGS_NPU_MC2": "1", "VENDOR_LAYERS_NPU_CHIP": "a2"}
 FUSED = {"all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"}
 SPLIT_LINEARS = "ParallelLinear|parallel_matmul"
+EXHAUSTIVE = pytest.mark.exhaustive
+PLAIN = "-(plain|uneven)-"  # every subject has the first
 
 
 def conform(arguments, **variables):
     command = [sys.executable, "-m", "vendor_layers", "conform", "--json", *shlex.split(arguments)]
     done = subprocess.run(
-        command, env=os.environ | variables, capture_output=True, text=True, timeout=500
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=900
     )
     assert done.stdout, done.stderr
     assert "conform: starting" in done.stderr and " cases, " in done.stderr
@@ -52,8 +54,15 @@ def ran(report, dtype="float32"):
     return {name for case in report["cases"] if case["dtype"] == dtype for name in case["ran"]}
 
 
-def test_cpu(tmp_path):
-    report = passing(f"--junit-xml {tmp_path}/kit.xml")
+def sample_and_whole(sample, whole=""):
+    """A test's `only`: the cases for every run, and those that `--exhaustive` adds."""
+    cases = pytest.param(sample, id="sample"), pytest.param(whole, id="whole", marks=EXHAUSTIVE)
+    return pytest.mark.parametrize("only", cases)
+
+
+@sample_and_whole(f"'--only={PLAIN}float32|^matmul-sizes.*float32'")
+def test_cpu(only, tmp_path):
+    report = passing(f"{only} --junit-xml {tmp_path}/kit.xml")
     assert report["backend"] == "cpu"
     assert ran(report) >= {"matmul", "attention", "cross_entropy_terms", "moe_token_unpermute"}
     covered = report["coverage"]["covered"]
@@ -82,28 +91,31 @@ def test_every_method_of_the_contract_is_a_subject():
     assert all(operation.family for operation in ops.declarations().values())
 
 
-def test_native():
-    assert ran(passing("--backend native --quick --only=-float32$")) == {"swiglu"}
+@sample_and_whole("--only=-plain-float32", "--only=-float32$")
+def test_native(only):
+    assert ran(passing(f"--backend native --quick {only}")) == {"swiglu"}
 
 
 @pytest.mark.parametrize(
     "arguments",
     [
-        "--devices 2,3",
+        f"--devices 2,3 '--only={PLAIN}'",
+        pytest.param("--devices 2,3", marks=EXHAUSTIVE),
         "--ranks 4 --only '(Linear|all_|scatter).*-(plain|uneven).*float16'",
-        f"--ranks 4 --tensor 2 --only '({SPLIT_LINEARS})-plain'",
+        pytest.param(f"--ranks 4 --tensor 2 --only '({SPLIT_LINEARS})-plain'", marks=EXHAUSTIVE),
     ],
 )
 def test_emulated_npu_with_mc2(arguments):
     report = passing(f"--emulate npu --quick {arguments}", **MC2)
     assert ran(report, "float16") & ran(report, "bfloat16") >= FUSED
     assert not FUSED & ran(report)
-    if "--only" not in arguments:
+    if "--ranks" not in arguments:
         assert ran(report, "float16") >= {"rms_norm", "rotary_mul", "attention"}
 
 
-def test_emulated_npu_without_mc2():
-    report = passing(f"--emulate npu --quick --only '({SPLIT_LINEARS}).*-float16'")
+@sample_and_whole(PLAIN, ".*-")
+def test_emulated_npu_without_mc2(only):
+    report = passing(f"--emulate npu --quick --only '({SPLIT_LINEARS}){only}float16'")
     assert not FUSED & ran(report, "float16")
 
 
@@ -126,8 +138,10 @@ def test_mc2_declines_at_three_ranks():
         ("gcu", {"rms_norm", "add_rms_norm", "rotary_mul", "attention"}),
     ],
 )
-def test_an_emulated_vendor(device, own):
-    report = passing(f"--emulate {device} --quick --only=-float(32|16)$")
+@pytest.mark.exhaustive(where="sample-xpu|whole-(?!xpu)")
+@pytest.mark.parametrize("only", ["-plain-", "-"], ids=["sample", "whole"])
+def test_an_emulated_vendor(only, device, own):
+    report = passing(f"--emulate {device} --quick --only={only}float(32|16)$")
     assert report["backend"] == device
     assert report["coverage"]["covered"].keys() >= own
 
@@ -137,12 +151,14 @@ def test_views_are_copies_without_stride_kernels():
     assert any(gap.startswith("views") for gap in report["coverage"]["not_covered"])
 
 
-def test_the_example_backend_installs_and_conforms(tmp_path):
+@sample_and_whole("matmul.*-plain-float32|Linear-plain-float32", "matmul.*float32|Linear-plain")
+def test_the_example_backend_installs_and_conforms(only, tmp_path):
     source = shutil.copytree(ranks.EXAMPLES / "numpy_backend", tmp_path / "source")
     install = ["install", "--quiet", "--no-deps", "--target", tmp_path / "site", source]
+    install.append("--no-build-isolation")
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, timeout=300)
     report = passing(
-        "--backend numpy --only matmul.*float32|Linear-plain",
+        f"--backend numpy --only {only}",
         PYTHONPATH=path_with(tmp_path / "site"),
     )
     assert ran(report) == {"matmul", "matmul_all_reduce"}

@@ -72,9 +72,12 @@ def test_a_failure_gives_the_smallest_call(name, call, monkeypatch):
     assert re.search(call, verdict.call)
 
 
-def test_honest_rounding_is_no_fault(monkeypatch):
+@pytest.mark.parametrize(
+    "variants", ["plain", pytest.param("(?!huge).*", id="all", marks=pytest.mark.exhaustive)]
+)
+def test_honest_rounding_is_no_fault(variants, monkeypatch):
     with installed(Honest, monkeypatch):
-        found = list(failures("^(rms_norm|attention)-(?!huge).*-(float32|bfloat16)$"))
+        found = list(failures(f"^(rms_norm|attention)-{variants}-(float32|bfloat16)$"))
     assert not [(str(case), verdict.reasons, verdict.call) for case, verdict in found]
 
 
