@@ -52,7 +52,7 @@ def test_the_patches_command_shows_our_tables(capsys):
     assert cli.main(["patches", "--json"]) == 0
     patches = json.loads(capsys.readouterr().out)["patches"]
     libraries = {patch["target"].partition(".")[0] for patch in patches}
-    assert libraries == {"paddle", "paddlenlp", "paddleformers"}
+    assert libraries == {"paddle", "paddlenlp", "paddleformers", "safetensors"}
     assert {patch["status"] for patch in patches} == {"active"}
 
 
