@@ -78,6 +78,7 @@ bench: .venv/peers .venv-paddlenlp/installed
 	.venv/bin/python benchmarks/run.py
 	.venv/bin/python benchmarks/whole_model.py
 	.venv/bin/python benchmarks/meshes.py
+	.venv/bin/python benchmarks/sharding.py
 	.venv/bin/python benchmarks/finetuning.py
 	.venv/bin/python benchmarks/reshard.py
 	.venv-paddlenlp/bin/python benchmarks/paddlenlp_step.py

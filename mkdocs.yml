@@ -56,6 +56,7 @@ nav:
       - guides/paddlenlp.md
       - guides/checkpoints.md
       - guides/long-runs.md
+      - guides/memory.md
       - guides/speed.md
       - guides/ascend.md
       - guides/new-chip.md
@@ -67,6 +68,7 @@ nav:
       - reference/layers.md
       - reference/gradients.md
       - reference/meshes.md
+      - reference/sharding.md
       - reference/operations.md
       - reference/fine-tuning.md
       - reference/paddlenlp.md

@@ -27,11 +27,17 @@ class Contestant:
 
     def run(self, task: str) -> tuple[float, Any]:
         """The seconds that its slowest rank took, and the result of one."""
+        return max(self._answers(task), key=lambda answer: answer[0])
+
+    def largest(self, task: str) -> Any:
+        return max(result for _, result in self._answers(task))
+
+    def _answers(self, task: str) -> list[tuple[float, Any]]:
         for rank in self._ranks:
             rank.send(task)
         if not all(rank.poll(SECONDS) for rank in self._ranks):
             sys.exit(f"{self._name} gave no answer to {task} in {SECONDS} s.")
-        return max((rank.recv() for rank in self._ranks), key=lambda answer: answer[0])
+        return [rank.recv() for rank in self._ranks]
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def use(**degrees):
     return fleet.get_hybrid_communicate_group()
 
 
-def use_mesh(tensor=None, pipeline=1, context=1, expert=1, x=None, y=None, seed=0):
+def use_mesh(tensor=None, pipeline=1, context=1, expert=1, x=None, y=None, seed=0, sharding=1):
     """One that `mpu` makes."""
     mpu.destroy_model_parallel()
     mpu.initialize_model_parallel(
@@ -36,6 +36,7 @@ def use_mesh(tensor=None, pipeline=1, context=1, expert=1, x=None, y=None, seed=
         pipeline,
         context_parallel_size=context,
         expert_parallel_size=expert,
+        sharding_parallel_size=sharding,
         tp_x=x,
         tp_y=y,
     )

@@ -23,6 +23,11 @@ from vendor_layers.finetuning.job import Request
 RECIPE = "--length 48 --batch 5 --learning-rate 0.01 --held-out 0.2"
 
 
+@pytest.fixture(autouse=True)
+def small_parameters_are_cut_too(monkeypatch):
+    monkeypatch.setattr("vendor_layers.sharding.wrappers.SEGMENT_SIZE", 30)
+
+
 def sources(folder, **changes):
     rows = [{"text": prose(2 + seed * 7 % 23, seed)} for seed in range(14)]
     return tuning.write_model(folder / "model", **changes), tuning.write_rows(
@@ -146,10 +151,11 @@ def assert_same_as_tensor_parallel(shared_path, kind, others):
             "--lora-targets q_proj,down_proj,gate_proj",
             [
                 "--data-parallel 2 --accumulation 2 --sequence-parallel --recompute",
+                "--data-parallel 2 --sequence-parallel --recompute --sharding p_g_os",
                 "--pipeline-parallel 2 --context-parallel 2 --accumulation 3",
             ],
         ),
-        ("--full", ["--pipeline-parallel 2 --data-parallel 2", "--tp-y 2"]),
+        ("--full", ["--pipeline-parallel 2 --sharding os", "--tp-y 2", "--sharding p_g_os"]),
     ],
     ids=["lora", "full"],
 )
@@ -159,5 +165,5 @@ def test_neither_the_mesh_nor_the_accumulation_changes_the_run(shared_path, kind
 
 @meshes.NPU
 def test_a_quantised_model_on_the_npu(shared_path):
-    others = ["--data-parallel 2 --accumulation 2"]
+    others = ["--sharding os_g --accumulation 2", "--sharding p_g_os"]
     assert_same_as_tensor_parallel(shared_path, "--quantize int8", others)

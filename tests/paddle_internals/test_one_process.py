@@ -3,6 +3,7 @@
 import gc
 import pkgutil
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -336,7 +337,7 @@ OPTIMIZERS = [name for name in paddle.optimizer.__all__ if name not in ("Optimiz
 def test_optimizers_update_through_one_method_and_only_the_listed_take_norms(name):
     """An elementwise one moves an element alike whatever its neighbours' gradients are."""
     seen, moved = [], []
-    wrapper = optimizers.update_wrapper_for(lambda *call: seen.append(call[1]))
+    wrapper = optimizers.update_wrapper_for(lambda *call: nullcontext(seen.append(call[1])))
     for neighbour in (1.0, 1e-9):
         layer = nn.Linear(1, 2, nn.initializer.Assign(np.array([[1, neighbour]], "f")), False)
         optimizer = getattr(paddle.optimizer, name)(0.1, parameters=layer.parameters())

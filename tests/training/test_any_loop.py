@@ -1,4 +1,4 @@
-"""A seeded draw of a model, a mesh and a training loop, against one dense process in float64."""
+"""A seeded draw of a model, a mesh, a level of sharding and a loop, against float64 on one rank."""
 
 import contextlib
 import functools
@@ -11,13 +11,16 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils import mix_precision_utils
+from paddle.distributed.sharding import group_sharded_parallel
 from support import degree, draw, fill, rank, tensor
 
 import vendor_layers as vl
 from vendor_layers import checkpoint, mpu, ops
-from vendor_layers.mesh.records import shard_of
+from vendor_layers.core.sharding_levels import LEVELS
+from vendor_layers.mesh.records import portion_of, shard_of
 from vendor_layers.training import bucket_group
 from vendor_layers.training.gradients import gradient_of
+from vendor_layers.training.portions import held_values
 
 WIDTH, HEAD, TOKENS, RATE, MOMENTUM = 6, 2, 9, 0.02, 0.5
 MESHES = {
@@ -151,13 +154,19 @@ class Loop:
         self.dense = Dense(whole, self.replicas)
         if self.main_grad:
             mix_precision_utils.MixPrecisionLayer(self.model, "float16")
-        self.reducer = self._reducer()
-        self.scaler = choose([None, None, meshes.scaler(incr_every_n_steps=2)])
-        if self.main_grad and not self.reducer:
-            self.scaler = None  # Paddle's own unscales only `grad`
+        self.level = choose([None, None, *LEVELS]) if self.replicas > 1 else None
+        self.keeps_whole_gradients = self.level in (None, "os")
         names, count = self.random.sample(list(whole), len(whole)), choose([1, 2, 3])
         self.shares = [names[n::count] for n in range(count)]
         self.optimizers = [self._optimizer(share) for share in self.shares]
+        if self.level:
+            print(self.level)
+            sizes = {"segment_size": choose([0, 12]), "buffer_max_size": choose([0, 50, 10**6])}
+            self.sharded, self.optimizers[0], _ = group_sharded_parallel(
+                self.model, self.optimizers[0], self.level, **sizes
+            )
+        self.reducer = self._reducer()
+        self.scaler = choose([None, None, meshes.scaler(incr_every_n_steps=2)])
 
     def _reducer(self):
         return mpu.GradientReducer(self.model, bucket_size=self.random.choice([1, 200, None]))
@@ -171,7 +180,9 @@ class Loop:
     def backward(self):
         choose = self.random.choice
         seeds = [(self.random.randrange(10**6), choose([0, 1])) for _ in range(choose([1, 1, 2]))]
-        idle = choose([None, None, *range(self.replicas)])
+        # From the second level, the next event must be one that waits for the busy ranks.
+        may_idle = self.keeps_whole_gradients or self.next_event == "step"
+        idle = choose([None, None, *range(self.replicas * may_idle)])
         call = choose([mpu.checkpoint, lambda block, *inputs: block(*inputs)])
         context = choose(
             [contextlib.nullcontext, getattr(self.reducer, "no_sync", contextlib.nullcontext)]
@@ -200,14 +211,15 @@ class Loop:
                 self.optimizers[index].clear_grad(to_zero)
 
     def drop_one_ranks_batch(self):
-        self.clear(replicas=[self.random.randrange(self.replicas)])
+        if self.keeps_whole_gradients:
+            self.clear(replicas=[self.random.randrange(self.replicas)])
 
     def finish(self):
         self.reducer.finish()
         self.dense.finish()
         scale = self.scaler.scale(paddle.ones([1])).item() if self.scaler else 1
         for name, grad in self.dense.complete().items():
-            self.compare(name, gradient_of(self.parameters[name]) / scale, grad)
+            self.compare_gradient(name, scale, grad)
 
     def clip(self):
         if not self.scaler:
@@ -227,8 +239,7 @@ class Loop:
                 self.clear([index])
         if cleared == "after all" or self.scaler:
             self.clear()
-        for name, parameter in self.parameters.items():
-            self.compare(name, parameter, self.dense.weights[name])
+        self.compare_weights()
 
     def freeze_or_thaw(self):
         self.clear()
@@ -246,10 +257,27 @@ class Loop:
             checkpoint.load(self.folder, self.model)
             self.dense.weights = dict(self.saved)
 
-    def compare(self, name, found, whole):
+    def compare_weights(self):
+        for name, parameter in self.parameters.items():
+            portion = portion_of(parameter)
+            window = portion.window if portion and portion.is_run else None
+            self.compare(name, held_values(parameter), self.dense.weights[name], window)
+
+    def compare_gradient(self, name, scale, whole):
+        found, portion = gradient_of(self.parameters[name]), portion_of(self.parameters[name])
+        window = portion.window if portion and portion.splits_gradient else None
+        if window and not portion.is_held:
+            assert found is None
+        elif 0 not in self.parameters[name].shape:
+            self.compare(name, found / scale, whole, window)
+
+    def compare(self, name, found, whole, window):
         mine = shard_of(self.parameters[name]).layout.take(whole, degree(), rank())
-        error = 1e-4 * max(np.abs(whole).max(), 1)
-        np.testing.assert_allclose(found.numpy(), mine, rtol=0, atol=error, err_msg=name)
+        found, error = found.numpy(), 1e-4 * max(np.abs(whole).max(), 1)
+        if window:
+            mine = mine.ravel()[slice(*window)]
+            found = found.ravel()[: mine.size]
+        np.testing.assert_allclose(found, mine, rtol=0, atol=error, err_msg=name)
 
 
 class PlainLoop(Loop):
@@ -276,8 +304,7 @@ class PlainLoop(Loop):
             self.scaler.update()
         if self.scaler or self.random.choice([True, True, False]):
             self.clear()
-        for name, parameter in self.parameters.items():
-            self.compare(name, parameter, self.dense.weights[name])
+        self.compare_weights()
 
 
 @pytest.fixture(autouse=True)
@@ -293,7 +320,7 @@ def run(kind, seed, folder, is_marked):
     options = MESHES[meshes.WORLD]
     loop = kind(seed, meshes.use(**options[seed % len(options)]), folder, is_marked)
     events = loop.random.choices(list(EVENTS), EVENTS.values(), k=20)
-    for event in [*events, "backward", "finish", "step"]:
+    for event, loop.next_event in itertools.pairwise([*events, "backward", "finish", "step", None]):
         print(event)
         getattr(loop, event)()
 

@@ -39,7 +39,6 @@ class Recipe:
     dense: bool = False
     lora: bool = False
     resumed: dict | None = None
-    refused: dict = field(default_factory=dict)  # by device, the words of the error
 
     @property
     def problem(self):
@@ -51,6 +50,7 @@ SEQUENCE = TENSOR | {"sequence_parallel": True}
 PIPELINE = {"pipeline_model_parallel_size": 2}
 STAGE_1 = {"sharding": "stage1", "sharding_parallel_size": 2}
 STAGE_2 = STAGE_1 | {"sharding": "stage2"}
+STAGE_3 = STAGE_1 | {"sharding": "stage3"}
 BF16 = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
 FP16 = {"fp16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "scale_loss": 256}
 SPLIT = STAGE_1 | BF16 | {"split_param": True, "stage1_overlap": True}
@@ -64,7 +64,6 @@ SDPA, FLASHMASK = ({"_attn_implementation": name} for name in ("sdpa", "flashmas
 FUSED_LOSS = {"use_fused_head_and_loss_fn": True, "use_filtered_label_loss": True}
 FUSED_LOSS |= {"loss_subbatch_sequence_length": 8}
 FUSED_ROTARY = FLASHMASK | {"apply_rope_fusion": True, "fuse_swiglu": True}
-ON_THE_CPU = {"cpu": "group_sharded_parallel only support"}
 
 RECIPES = {
     "Data parallel": Recipe({}),
@@ -72,7 +71,8 @@ RECIPES = {
     "bfloat16 O2, master gradients": Recipe(SEQUENCE | BF16, FLASHMASK, data="packed"),
     "float16 O2": Recipe(TENSOR | FP16),
     "Sharding stage 1": Recipe(STAGE_1),
-    "Sharding stage 2": Recipe(STAGE_2 | BF16, FLASHMASK, data="packed", refused=ON_THE_CPU),
+    "Sharding stage 2": Recipe(STAGE_2 | BF16, FLASHMASK, data="packed"),
+    "Sharding stage 3, with flex resume": Recipe(STAGE_3 | BF16 | FLEX, resumed={}),
     "`split_param`, stage 1 overlap": Recipe(SPLIT),
     "Pipeline": Recipe(PIPELINE),
     "Pipeline with padding": Recipe(PIPELINE, SDPA, data="padded"),
@@ -96,9 +96,7 @@ RECIPES = {
     "Resume, unified, with `split_param`": Recipe(SPLIT | UNIFIED, resumed={}),
     "Resume, flex": Recipe(TENSOR | FLEX, family="GptOss", resumed={}),
     "Resume, flex, with `split_param`": Recipe(SPLIT | FLEX, resumed={}),
-    "Resume, flex, with sharding stage 2": Recipe(
-        STAGE_2 | BF16 | FLEX, resumed={}, refused=ON_THE_CPU
-    ),
+    "Resume, flex, with sharding stage 2": Recipe(STAGE_2 | BF16 | FLEX, resumed={}),
     "Resume, flex, at another tensor degree": Recipe(
         TENSOR | FLEX, family="Phi3", resumed=STAGE_1 | {"tensor_model_parallel_size": 1}
     ),

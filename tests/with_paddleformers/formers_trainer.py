@@ -142,9 +142,10 @@ def assert_like_one_plain_rank(recipe, trainer, logs):
     assert [entry["loss"] for entry in logs] == pytest.approx(
         losses, rel=0.02 if is_narrow else 1e-4
     )
-    if trainer.args.use_hybrid_parallel and recipe.arguments.get("sharding") != "stage2":
+    if trainer.args.use_hybrid_parallel and recipe.arguments.get("sharding", "") <= "stage1":
         found = [entry["global_norm"] for entry in logs]
         assert found == pytest.approx(norms, rel=0.05 if is_narrow else 1e-3)
+    getattr(trainer.model_wrapped, "get_all_parameters", lambda: None)()
     found = {name: tiny.values(tensor) for name, tensor in tiny.named(trainer.model).items()}
     degree = max(trainer.args.tensor_model_parallel_size, 1)
     assert_updates(recipe, found, degree, *((0.05, 2**-8) if is_narrow else (1e-3,)))

@@ -68,12 +68,9 @@ def assert_saved_whole(recipe, trainer, folder):
 @on_ranks(2)
 @pytest.mark.parametrize("label", RECIPES, ids=lambda x: re.sub(r"\W+", "_", x).strip("_"))
 @pytest.mark.exhaustive(where="xpu-(?!bfloat16|LoRA_unfused|Pipeline$|Packing_flashmask)")
-def test_recipe(label, shared_path):
+def test_recipe(label, shared_path, monkeypatch):
     recipe = RECIPES[label]
-    if words := recipe.refused.get(paddle.get_device().partition(":")[0]):
-        with pytest.raises(Exception, match=words):
-            train(recipe, shared_path)
-        return
+    monkeypatch.setattr("vendor_layers.sharding.wrappers.SEGMENT_SIZE", 50)  # for tiny models
     with variables(**strictness(recipe)):
         trainer, logs = train(recipe, shared_path)
     assert_like_one_plain_rank(recipe, trainer, logs)
@@ -101,13 +98,9 @@ def test_a_split_of_the_sequence_that_nothing_joins_is_refused(shared_path):
 
 
 def test_the_manual_shows_these_results():
-    def cell(recipe, launch):
-        return "Refused" if launch.get("emulate", "cpu") in recipe.refused else "Right"
-
     lines = [f"| Recipe | Family | {' | '.join(DEVICES)} |", "|---" * (2 + len(DEVICES)) + "|"]
     for label, recipe in RECIPES.items():
-        cells = (cell(recipe, launch) for launch in DEVICES.values())
-        lines.append(f"| {label} | {recipe.family} | {' | '.join(cells)} |")
+        lines.append(f"| {label} | {recipe.family} |" + " Right |" * len(DEVICES))
     table = "\n".join(lines)
     assert f"\n{table}\n\n" in PAGE.read_text(), table
 

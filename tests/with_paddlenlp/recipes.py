@@ -71,6 +71,7 @@ TENSOR, PIPELINE = {"tensor_parallel_degree": 2}, {"pipeline_parallel_degree": 2
 SEQUENCE = TENSOR | {"sequence_parallel": True}
 STAGE_1 = {"sharding": "stage1", "sharding_parallel_degree": 2}
 STAGE_2 = STAGE_1 | {"sharding": "stage2"}
+STAGE_3 = STAGE_1 | {"sharding": "stage3"}
 BF16 = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
 FP16 = {"fp16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "scale_loss": 256.0}
 UNIFIED = {"unified_checkpoint": True}
@@ -89,7 +90,14 @@ RECIPES = {
     "bfloat16 O2, master gradients": [Recipe(Task(), SEQUENCE | BF16, FAST)],
     "float16 O2": [Recipe(Task(), TENSOR | FP16, FLASH)],
     "Sharding stage 1": [Recipe(Task(), STAGE_1)],
-    "Sharding stage 2": [Recipe(Task(), STAGE_2)],
+    "Sharding stage 2": [
+        Recipe(Task(), STAGE_2),
+        Recipe(Task(), STAGE_2 | BF16 | UNIFIED, resumes=True),
+    ],
+    "Sharding stage 3": [
+        Recipe(Task(), STAGE_3 | BF16 | {"recompute": True}, resumes=True),
+        Recipe(LORA, STAGE_3),
+    ],
     "`split_param`, stage 1 overlap": [
         Recipe(Task(), STAGE_1 | OVERLAP | BF16 | UNIFIED, resumes=True),
         Recipe(Task(), STAGE_1 | {"sharding_parallel_config": "enable_stage1_tensor_fusion"}),

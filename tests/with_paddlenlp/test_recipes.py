@@ -29,7 +29,6 @@ TOO_SMALL = "all_gather_matmul,matmul_reduce_scatter,matmul_all_reduce"
 CPU = pytest.mark.ranks(2, initialize=False, retrofit=True)
 NPU = pytest.mark.ranks(2, initialize=False, retrofit=True, emulate="npu", env=ASCEND)
 XPU = pytest.mark.ranks(2, initialize=False, retrofit=True, emulate="xpu", env=ranks.EXACT_ON_XPU)
-REFUSED = {("Sharding stage 2", "cpu")}
 # Of a loss, and of the norm of the whole update to a weight.
 TOLERANCES = {"float32": (1e-4, 2e-3), "float16": (5e-3, 0.03), "bfloat16": (0.02, 0.15)}
 
@@ -91,7 +90,8 @@ def assert_as_plain(recipe, device, losses, folder):
 @NPU
 @XPU
 @pytest.mark.parametrize(("option", "recipe"), [*cases()])
-def test_a_recipe_trains_as_one_plain_rank(option, recipe, shared_path):
+def test_a_recipe_trains_as_one_plain_rank(option, recipe, shared_path, monkeypatch):
+    monkeypatch.setattr("vendor_layers.sharding.wrappers.SEGMENT_SIZE", 50)  # for tiny models
     device = vl.get_env_device()
 
     allowed = f"{TOO_SMALL},attention,packed_attention" if recipe.dtype == "float32" else TOO_SMALL
@@ -106,10 +106,6 @@ def test_a_recipe_trains_as_one_plain_rank(option, recipe, shared_path):
     def train(name, resume=None):
         return recipes.train(recipe, start(), shared_path / name, device, resume, starting_fleet)
 
-    if (option, device) in REFUSED:
-        with pytest.raises(AssertionError, match="only support gpu"):
-            train("whole")
-        return
     losses = train("whole")
     assert len(losses) == STEPS
     assert_as_plain(recipe, device, losses, shared_path / "whole")
@@ -122,11 +118,4 @@ def test_a_recipe_trains_as_one_plain_rank(option, recipe, shared_path):
 def test_the_manual_shows_these_results():
     page = (ranks.TESTS.parent / "docs" / "reference" / "paddlenlp.md").read_text()
     table = page.partition("| Option | CPU | NPU | XPU |\n")[2].partition("\n\n")[0]
-    rows = [
-        [
-            option,
-            *("refused" if (option, on) in REFUSED else "right" for on in ("cpu", "npu", "xpu")),
-        ]
-        for option in RECIPES
-    ]
-    assert table.splitlines()[1:] == [f"| {' | '.join(row)} |" for row in rows]
+    assert table.splitlines()[1:] == [f"| {option} | right | right | right |" for option in RECIPES]

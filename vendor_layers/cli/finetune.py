@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from vendor_layers.cli.run import add_card_size, add_launch_arguments, ranks_of
 from vendor_layers.core import quant_formats
+from vendor_layers.core.sharding_levels import LEVELS
 from vendor_layers.errors import UsageError
 from vendor_layers.finetuning.recipe import DECAYS, Execution, Recipe
 from vendor_layers.launch import launch, refusals
@@ -78,6 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("memory and mesh", "These do not change the loss.").add_argument
     add("--accumulation", type=int, metavar="N", help="take each step in N micro-batches")
     add("--recompute", action="store_true", help="keep only each block's input for backward")
+    add(
+        "--sharding", choices=LEVELS, help="share state, gradients and weights among the data ranks"
+    )
     add("--tensor-parallel", type=int, metavar="N", help="default: the ranks that are left over")
     add("--data-parallel", type=int, metavar="N", help="ranks that share a step's rows")
     add("--pipeline-parallel", type=int, metavar="N", help="ranks that share the layers")

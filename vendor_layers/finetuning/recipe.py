@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vendor_layers.core.layout import whole_number
+from vendor_layers.core.sharding_levels import STATE
 from vendor_layers.errors import UsageError
 
 if TYPE_CHECKING:
@@ -111,12 +112,13 @@ class Execution:
     sequence_parallel: bool = False
     accumulation: int = 1
     recompute: bool = False
+    sharding: str | None = None
     save_every: int | None = None
     evaluate_every: int | None = None
     no_merge: bool = False
 
     def __post_init__(self) -> None:
-        _require_whole(self, 1, *(f for f, kind in self.__annotations__.items() if kind != "bool"))
+        _require_whole(self, 1, *(f for f, kind in self.__annotations__.items() if "int" in kind))
         tensor, data = self.tensor, self.data
         if self.ranks not in (None, self.world):
             raise UsageError(
@@ -127,6 +129,13 @@ class Execution:
         for field, axis, size in (("expert_parallel", "data", data), ("tp_y", "tensor", tensor)):
             if size % getattr(self, field):
                 raise UsageError(f"{option(field)} must divide the {axis} degree, which is {size}.")
+        if self.sharding and data == 1:
+            raise UsageError(
+                "--sharding shares the model among the data ranks, and there is only one. Give "
+                "more --ranks, or leave it out."
+            )
+        if self.sharding not in (None, STATE) and self.pipeline_parallel > 1:
+            raise UsageError(f"A pipeline takes only --sharding {STATE}.")
 
     def _left_by(self, degree: int) -> int:
         return (self.ranks or 0) // (degree * self.pipeline_parallel * self.context_parallel)
@@ -135,6 +144,7 @@ class Execution:
     def tensor(self) -> int:
         """It takes the ranks that no option has claimed, since that saves the most memory."""
         left = self._left_by(self.data_parallel or self.expert_parallel)
+        left *= not self.sharding or self.data_parallel is not None  # or the data axis takes them
         return self.tensor_parallel or left or self.tp_y
 
     @property

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+from paddle.distributed import sharding
 from tqdm import tqdm
 
 from vendor_layers import checkpoint, lora, mpu
@@ -92,6 +93,11 @@ class Training:
             weight_decay=float(self._recipe.weight_decay),
             apply_decay_param_fun=matrices.__contains__,
         )
+        if level := self._execution.sharding:
+            # The loop calls the model's own methods, so it has no use for the wrapper.
+            _, self._optimizer, _ = sharding.group_sharded_parallel(
+                self._model, self._optimizer, level
+            )
         self._reducer = mpu.GradientReducer(self._model)
         self._next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
 

@@ -15,6 +15,7 @@ from vendor_layers.mesh.axes import separate_gloo_stores
 from vendor_layers.patching.table import Source
 from vendor_layers.pipeline import schedules
 from vendor_layers.resolver import get_env_device
+from vendor_layers.sharding import wrappers as sharding
 from vendor_layers.training import optimizer_patches
 
 __all__ = ["retrofit"]
@@ -35,6 +36,7 @@ def retrofit() -> patching.Handle:
     tables: list[Source] = [*sorted(Path(__file__).parent.glob("*.json"))]
     if paddle.distributed.get_world_size() > 1:
         separate_gloo_stores()
+        sharding.await_first_use()
         optimizer_patches.install()
         tables.insert(0, schedules.patch_table())
     return patching.apply(tables)

@@ -18,6 +18,7 @@ from vendor_layers.mesh.records import shard_of
 from vendor_layers.paddle_internals import layers, parameters
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.lazy import lazily
+from vendor_layers.training.portions import require_unsharded
 
 LINEARS = (
     nn.Linear,
@@ -37,6 +38,7 @@ def named_layers(model: nn.Layer) -> Iterator[tuple[str, nn.Layer]]:
 
 def require_changeable(model: nn.Layer, taker: str) -> None:
     """These wrappers would go on with what they had seen of the model."""
+    require_unsharded(model, taker)
     if isinstance(model, paddle.DataParallel):
         raise UsageError(f"Call {taker} before wrapping the model in DataParallel.")
     for name, layer in named_layers(model):

@@ -21,7 +21,7 @@ from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import TENSOR_X, TENSOR_Y
 from vendor_layers.mesh.initialization import create_split_parameter, split_over
 from vendor_layers.mesh.parallel_group import ParallelGroup
-from vendor_layers.mesh.records import Split, has_reducer, record_of
+from vendor_layers.mesh.records import Split, leaves_heads_to_reducer, record_of
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.grid.functional import grid_linear, grid_normalised
@@ -71,7 +71,7 @@ class _Linear2D(MeshLayer):
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
-        if parameter is None or not self._has_replicas or has_reducer(parameter):
+        if parameter is None or not self._has_replicas or leaves_heads_to_reducer(parameter):
             return parameter
         shard = record_of(parameter).splits[-1].shard
         return collectives.copy_to_replicas(parameter, self._gather.comm, shard)

@@ -13,7 +13,7 @@ from vendor_layers.layers.base import ParallelLayer, takes_paddles_operator
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.initialization import weight_attributes
 from vendor_layers.mesh.random import weight_stream
-from vendor_layers.mesh.records import has_reducer, shard_of
+from vendor_layers.mesh.records import leaves_heads_to_reducer, shard_of
 from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.fleet import tensor_option
 from vendor_layers.paddle_internals.groups import Group
@@ -151,7 +151,7 @@ class ColumnLayer(_SplitLinear):
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
-        if parameter is None or parameter.stop_gradient or has_reducer(parameter):
+        if parameter is None or parameter.stop_gradient or leaves_heads_to_reducer(parameter):
             return parameter
         return collectives.copy_to_replicas(parameter, self._peers.comm, shard_of(parameter))
 

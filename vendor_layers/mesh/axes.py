@@ -91,7 +91,9 @@ class Mesh:
 
     @property
     def degrees(self) -> Degrees:
-        return Degrees(*map(self._real_size, (TENSOR, PIPELINE, CONTEXT, EXPERT, TENSOR_Y)))
+        return Degrees(
+            *map(self._real_size, (TENSOR, PIPELINE, CONTEXT, EXPERT, TENSOR_Y, SHARDING))
+        )
 
     def dimensions(self) -> dict[str, int]:
         """The real size of each axis, or of its parts. Ranks count fastest along the last."""
@@ -236,7 +238,9 @@ def start_fleet(degrees: Degrees) -> None:
     if world > 1:
         separate_gloo_stores()
     seed, random_state = random.initial_seed(), paddle.get_rng_state()
-    fleet.initialize(degrees.data(world), degrees.tensor, degrees.pipeline, degrees.context)
+    fleet.initialize(
+        degrees.data(world), degrees.tensor, degrees.pipeline, degrees.context, degrees.sharding
+    )
     if degrees.tensor * degrees.expert > 1:
         # fleet.init reseeds each rank at random. Shards must be slices of one weight, so keep
         # the user's seed, or else share the first rank's.

@@ -20,6 +20,7 @@ class Degrees:
     context: int = 1
     expert: int = 1
     tp_y: int = 1
+    sharding: int = 1
 
     def __str__(self) -> str:
         sizes = {name: size for name, size in asdict(self).items() if size > 1}
@@ -30,10 +31,10 @@ class Degrees:
 
     @property
     def least_ranks(self) -> int:
-        return self.tensor * self.pipeline * self.context * self.expert
+        return self.tensor * self.pipeline * self.context * self.expert * self.sharding
 
     def data(self, world: int) -> int:
-        return world // (self.tensor * self.pipeline * self.context)
+        return world // (self.tensor * self.pipeline * self.context * self.sharding)
 
     def require_fit(self, world: int) -> None:
         if world % self.least_ranks:
@@ -46,7 +47,7 @@ class Degrees:
 
     def nearest(self, world: int) -> list[Degrees]:
         """Meshes of the same axes that fit `world` ranks, the most like this one first."""
-        asked = self.tensor, self.pipeline, self.context, self.expert
+        asked = self.tensor, self.pipeline, self.context, self.expert, self.sharding
         divisors = [n for n in range(1, world + 1) if world % n == 0]
         options = itertools.product(*[divisors if size > 1 else [1] for size in asked])
 
@@ -55,6 +56,5 @@ class Degrees:
             return len(ratios), sum(ratios)
 
         fitting = sorted((s for s in options if world % math.prod(s) == 0), key=distance)
-        return [Degrees(t, p, c, e, math.gcd(t, self.tp_y)) for t, p, c, e in fitting][
-            :_SUGGESTIONS
-        ]
+        meshes = [Degrees(t, p, c, e, math.gcd(t, self.tp_y), s) for t, p, c, e, s in fitting]
+        return meshes[:_SUGGESTIONS]

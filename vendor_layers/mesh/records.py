@@ -17,6 +17,7 @@ from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, EXPERT, PARTS, TENSOR
 from vendor_layers.mesh.parallel_group import Membership
+from vendor_layers.mesh.portion import Portion
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.parameters import Parameter, pickled_group, reduced
 
@@ -74,6 +75,7 @@ class Record:
         is_known_whole: Whether it is certain to be no undeclared shard, as in a model built dense.
         foreign_rule: What another library has marked it with, if we cannot follow that.
         has_reducer: Whether a `GradientReducer` completes its gradient.
+        portion: What this rank keeps of it, under `group_sharded_parallel`.
     """
 
     splits: tuple[Split, ...] = ()
@@ -89,6 +91,7 @@ class Record:
     is_known_whole: bool = False
     foreign_rule: str = ""
     has_reducer: bool = False
+    portion: Portion | None = None
 
     @property
     def real_splits(self) -> list[Split]:
@@ -203,14 +206,37 @@ def has_reducer(parameter: Tensor) -> bool:
     return _stored(parameter).has_reducer
 
 
+def portion_of(parameter: Tensor) -> Portion | None:
+    return _stored(parameter).portion
+
+
+def splits_gradient(parameter: Tensor) -> bool:
+    """Whether, outside backward, this rank has only a portion of its gradient."""
+    return (portion := _stored(parameter).portion) is not None and portion.splits_gradient
+
+
+def leaves_heads_to_reducer(parameter: Tensor) -> bool:
+    """Otherwise its layer sums the gradients of replicated heads, while they are still whole."""
+    return has_reducer(parameter) and not splits_gradient(parameter)
+
+
 class _CopyWithMarks:
     """A parameter's own `__deepcopy__`. Paddle's drops the marks that its gradient depends on."""
 
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = weakref.ref(parameter)
 
-    def __call__(self, memo: dict[int, Any]) -> Tensor:
+    def _original(self) -> Any:
         original: Any = self._parameter()
+        if (portion := portion_of(original)) is not None and portion.is_run:
+            raise UsageError(
+                f"This rank keeps only a part of {original.name}. Copy the model before "
+                "group_sharded_parallel, or write it with checkpoint.save."
+            )
+        return original
+
+    def __call__(self, memo: dict[int, Any]) -> Tensor:
+        original = self._original()
         twin = type(original).__deepcopy__(original, memo)
         copy_marks(twin, original)
         for name in _WEIGHT_MARKS & set(vars(original)):
@@ -225,7 +251,7 @@ class _PickleWithMarks(_CopyWithMarks):
     """A parameter's own `__reduce_ex__`. Paddle's gives a bare tensor, or the codes alone."""
 
     def __call__(self, protocol: Any) -> Any:
-        original: Any = self._parameter()
+        original = self._original()
         marks = _marks_to_copy(original)
         record = marks[_RECORD]
         marks[_RECORD] = replace(
@@ -308,6 +334,10 @@ def mark_tied(parameter: Tensor, is_first_copy: bool, tie: Tie | None = None) ->
     parameter.is_firstly_shared = is_first_copy
 
 
+def declare_portion(parameter: Tensor, portion: Portion) -> None:
+    _store(parameter, replace(_stored(parameter), portion=portion))
+
+
 def mark_whole(parameter: Tensor) -> None:
     _store(parameter, replace(_stored(parameter), is_known_whole=True))
 
@@ -343,7 +373,7 @@ def _marks_to_copy(source: Tensor) -> dict[str, Any]:
     marks = {name: getattr(source, name) for name in names if hasattr(source, name)}
     if has_partial_gradient(source):
         marks["sequence_parallel"] = True
-    return marks | {_RECORD: _without_reducer(_stored(source))}
+    return marks | {_RECORD: replace(_without_reducer(_stored(source)), portion=None)}
 
 
 def _set_marks(tensor: Tensor, marks: dict[str, Any]) -> None:

@@ -22,6 +22,7 @@ from vendor_layers.models.inputs import IGNORED, Inputs
 from vendor_layers.models.layout import ActivationLayout
 from vendor_layers.models.sampling import Sampling
 from vendor_layers.models.stages import Chunk, Passed, Stages, Step
+from vendor_layers.paddle_internals.runs import run_of
 from vendor_layers.parallel.tensor.adapters import adapters_of
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import widened
@@ -317,6 +318,7 @@ class CausalLM(nn.Layer):
             or ACTIVATIONS[config.hidden_act] is not None
             or any(rope.fraction != 1 for rope in config.ropes)
             or len(self._stages.chunks) > 1
+            or any(run_of(p) is not None for p in self.parameters())
             or any(p.dtype != paddle.float32 for p in self.parameters() if p.ndim == 1)
             or any(map(adapters_of, self.model.layers.sublayers()))
         ):

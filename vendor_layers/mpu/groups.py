@@ -28,6 +28,7 @@ from vendor_layers.mesh.degrees import Degrees
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.groups import Group, group_of_one
 from vendor_layers.pipeline import schedules
+from vendor_layers.sharding import wrappers as sharding
 from vendor_layers.training import optimizer_patches
 
 
@@ -45,6 +46,7 @@ def initialize_model_parallel(
     *,
     context_parallel_size: int | None = None,
     expert_parallel_size: int | None = None,
+    sharding_parallel_size: int | None = None,
     tp_x: int | None = None,
     tp_y: int | None = None,
 ) -> None:
@@ -55,6 +57,8 @@ def initialize_model_parallel(
     Args:
         context_parallel_size: How many ranks share each sequence. It is fleet's `sep_degree`.
         expert_parallel_size: How many of the data-parallel ranks share out the experts.
+        sharding_parallel_size: How many of the data-parallel ranks `group_sharded_parallel` shares
+            the model among. By default it takes them all. It is fleet's `sharding_degree`.
         tp_x, tp_y: The tensor group as a grid, for the 2-D layers. Their product is its size.
     """
     given = {
@@ -62,6 +66,7 @@ def initialize_model_parallel(
         "pipeline_model_parallel_size": pipeline_model_parallel_size,
         "context_parallel_size": context_parallel_size,
         "expert_parallel_size": expert_parallel_size,
+        "sharding_parallel_size": sharding_parallel_size,
         "tp_x": tp_x,
         "tp_y": tp_y,
     }
@@ -87,6 +92,7 @@ def initialize_model_parallel(
     mesh.virtual_stages, mesh.virtual_stage = virtual, None if virtual is None else 0
     optimizer_patches.install()
     schedules.await_first_pipeline()
+    sharding.await_first_use()
 
 
 def _requested(sizes: dict[str, int], mesh: Mesh) -> Degrees:
@@ -106,6 +112,7 @@ def _requested(sizes: dict[str, int], mesh: Mesh) -> Degrees:
         sizes.get("context_parallel_size", have.context),
         sizes.get("expert_parallel_size", have.expert),
         y,
+        sizes.get("sharding_parallel_size", have.sharding),
     )
     settled = asked if mesh.is_adopted else replace(asked, expert=1, tp_y=1)
     if mesh.hybrid is not None and settled != have:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import paddle
+from paddle import Tensor, _C_ops
 from paddle.amp.grad_scaler import OptimizerState
 from paddle.base import core
 
 from vendor_layers.paddle_internals.operators import sent_to_device
 
 UNSCALE = "paddle.amp.grad_scaler.AmpScaler._unscale"
+UPDATE = "paddle.amp.grad_scaler.AmpScaler._update"
 _OFF = core.AmpLevel.O0
 _scales: WeakKeyDictionary[Any, list[tuple[Any, float]]] = WeakKeyDictionary()
 
@@ -58,6 +60,29 @@ def _on_host(scaler: Any, scale: Any) -> float:
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     state = scaler._optimizer_states.get(id(optimizer))
     return bool(state) and state["state"] is OptimizerState.UNSCALED
+
+
+def unscale_main_gradients(scaler: Any, parameters: Sequence[Tensor]) -> None:
+    """After `UNSCALE`, which knows only `grad`."""
+    grads = [grad for p in parameters if (grad := getattr(p, "main_grad", None)) is not None]
+    if grads := [grad for grad in grads if 0 not in grad.shape]:
+        _, found = _C_ops.check_finite_and_unscale_(grads, scaler._scale)
+        revise_overflow(scaler, lambda has_overflowed: has_overflowed or bool(found))
+
+
+def update_wrapper(update: Callable[[Any], None]) -> Callable[[Any], None]:
+    """For `UPDATE`, which after an overflow asks NumPy 2.4 for a conversion that it has dropped."""
+
+    def _update(scaler: Any) -> None:
+        if not scaler.is_enable():
+            return
+        scaler._scale = scaler._scale.reshape([])
+        try:
+            update(scaler)
+        finally:
+            scaler._scale = scaler._scale.reshape([1])
+
+    return _update
 
 
 def revise_overflow(scaler: Any, revise: Callable[[bool], bool]) -> None:

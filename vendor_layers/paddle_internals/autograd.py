@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -47,6 +48,18 @@ def around_accumulation(
     leaf._register_backward_hook(after)
     leaf.stop_gradient = frozen
     return earlier
+
+
+def watch_gradient(x: Tensor, notice: Callable[[], None]) -> Callable[[], object]:
+    """Call `notice` when backward reaches `x`. Returns how to stop that."""
+    number, weak = x._register_grad_hook(lambda _: notice()), weakref.ref(x)
+    return lambda: (alive := weak()) is not None and alive._remove_grad_hook(number)
+
+
+def attach_gradient(leaf: Tensor, grad: Tensor) -> None:
+    """Make this its `grad`, with no copy, and whatever its shape."""
+    leaf._copy_gradient_from(grad)
+    keep_gradient(leaf)
 
 
 def watched_grad(hook: Callable[[Tensor, Tensor], None]) -> property:

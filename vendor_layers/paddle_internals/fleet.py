@@ -29,7 +29,7 @@ _KNOWN_DEGREES = ("dp_degree", "sharding_degree", "pp_degree", "sep_degree", "mp
 hybrid_groups = functools.partial(getattr, topology, "_HYBRID_PARALLEL_GROUP")
 
 
-def initialize(data: int, tensor: int, pipeline: int, context: int = 1) -> None:
+def initialize(data: int, tensor: int, pipeline: int, context: int = 1, sharding: int = 1) -> None:
     fleet.set_log_level("WARNING")
     strategy = fleet.DistributedStrategy()
     if not hasattr(strategy, "hybrid_configs"):
@@ -37,7 +37,7 @@ def initialize(data: int, tensor: int, pipeline: int, context: int = 1) -> None:
             f"The fleet of Paddle {paddle.__version__} does not work with the installed protobuf. "
             "Run `pip install 'protobuf<7'`."
         )
-    degrees = {"dp": data, "mp": tensor, "pp": pipeline, "sep": context}
+    degrees = {"dp": data, "mp": tensor, "pp": pipeline, "sep": context, "sharding": sharding}
     strategy.hybrid_configs = {f"{axis}_degree": size for axis, size in degrees.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Currently not a parallel execution environment")

@@ -11,6 +11,8 @@ from paddle.distributed.fleet.layers.mpu import mp_layers
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.jit.dy2static.program_translator import StaticFunction
 
+from vendor_layers.paddle_internals.group_sharded import Stage2, Stage3
+
 _T = TypeVar("_T")
 ColumnParallelLinear = mp_layers.ColumnParallelLinear
 RowParallelLinear = mp_layers.RowParallelLinear
@@ -40,9 +42,10 @@ def describe_shard(
 
 
 def unwrapped(model: nn.Layer) -> nn.Layer:
-    while isinstance(model, paddle.DataParallel | MetaParallelBase):
-        model = model._layers
-    return model
+    if isinstance(model, Stage2 | Stage3):
+        return unwrapped(model._layer)
+    is_wrapper = isinstance(model, paddle.DataParallel | MetaParallelBase)
+    return unwrapped(model._layers) if is_wrapper else model
 
 
 def _as_in_plain_stages(model: nn.Layer, named: Iterable[tuple[str, _T]]) -> list[tuple[str, _T]]:

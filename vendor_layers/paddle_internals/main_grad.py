@@ -31,3 +31,7 @@ def before_next_addition(parameter: Tensor, hook: Callable[[], None]) -> None:
 def awaits_addition(parameter: Tensor) -> bool:
     """Whether `main_grad` is still the tensor that `before_next_addition` saw, and untouched."""
     return "add_" in getattr(parameter.main_grad, "__dict__", ())
+
+
+def forget_next_addition(parameter: Tensor) -> None:
+    vars(parameter.main_grad).pop("add_", None)

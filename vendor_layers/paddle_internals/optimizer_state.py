@@ -17,6 +17,7 @@ from vendor_layers.core import settings
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.paddle_internals.autograd import all_objects
 from vendor_layers.paddle_internals.optimizers import parameter_groups
+from vendor_layers.paddle_internals.runs import as_updated
 
 _SLOT_FIELDS = ("_accumulators", "_master_weights", "_already_create_accumulator")
 
@@ -30,14 +31,15 @@ class OptimizerState:
             kind, fields = type(optimizer).__name__, getattr(optimizer, "__dict__", {})
             if "_slice_params" in fields:
                 self._splitter = optimizer
-            elif fields.get("tensor_fusion") or kind.startswith("GroupSharded"):
+            elif fields.get("tensor_fusion"):
                 raise UnsupportedError(
                     f"{kind} joins the state of many parameters in buffers that cannot be saved or "
                     "loaded. Use fleet's sharding_degree, without tensor_fusion."
                 )
-            if "_inner_opt" not in fields:
+            inside = fields.get("_inner_opt", fields.get("_optim", optimizer))
+            if inside is optimizer or inside is None:
                 break
-            optimizer = optimizer._inner_opt
+            optimizer = inside
         if not isinstance(optimizer, Optimizer):
             raise UsageError(f"Expected a paddle.optimizer.Optimizer or None, not {kind}.")
         if "inner_optimizer" in fields or isinstance(optimizer, paddle.optimizer.LBFGS):
@@ -54,7 +56,8 @@ class OptimizerState:
         listed = list(optimizer._param_groups or optimizer._parameter_list or [])
         grouped = bool(listed) and isinstance(listed[0], dict)
         self._groups: list[Any] = listed if grouped else [listed]
-        self.parameters = [p for g in self._groups for p in (g["params"] if grouped else g)]
+        listed = [p for g in self._groups for p in (g["params"] if grouped else g)]
+        self.parameters = list(map(as_updated, listed))
 
     def flattened_runs(self) -> dict[str, tuple[Tensor, int, int]] | None:
         """Under `split_param` the optimizer updates runs of flattened, padded parameters.
@@ -108,7 +111,7 @@ class OptimizerState:
         with paddle.no_grad():
             for group in self._groups:
                 members = group["params"] if isinstance(group, dict) else group
-                if members := [parameter for parameter in members if id(parameter) in chosen]:
+                if members := [p for p in map(as_updated, members) if id(p) in chosen]:
                     request = {**group, "params": members} if isinstance(group, dict) else members
                     self.inner._create_accumulators(block, request)
 
@@ -149,4 +152,6 @@ def refresh_master_weights(parameters: Sequence[Tensor]) -> None:
         masters = vars(item).get("_master_weights", {}) if issubclass(type(item), Optimizer) else {}
         for parameter in (p for group in parameter_groups(item) for p in group) if masters else ():
             if id(parameter) in narrow and parameter.name in masters:
-                masters[parameter.name].copy_(parameter.detach().astype("float32"), False)
+                masters[parameter.name].copy_(
+                    as_updated(parameter).detach().astype("float32"), False
+                )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import paddle
 from paddle import Tensor, nn
@@ -37,6 +38,7 @@ _STATISTICAL = {
     *("Lamb", "DistributedFusedLamb", "LarsMomentumOptimizer", "DGCMomentumOptimizer", "LBFGS"),
     *("Muon", "ClipGradForMOEByGlobalNorm"),
 }
+_next_groups: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def nesting(optimizer: Any) -> list[Any]:
@@ -124,11 +126,24 @@ def _present_gradient(parameter: Tensor) -> Tensor | None:
     return parameter._grad_ivar() if main is None else main
 
 
+def _group_in_turn(
+    optimizer: Any, groups: list[list[Tensor]], pairs: Pairs, stated: int
+) -> list[Tensor]:
+    """AdamW does not say which group it is updating, and this rank may have no gradient in it."""
+    given = {id(parameter) for parameter, _ in pairs}
+    holding = (n for n, group in enumerate(groups) if not given.isdisjoint(map(id, group)))
+    index = next(holding, None) if given else stated or _next_groups.get(optimizer, 0)
+    if index is None:
+        return [parameter for group in groups for parameter in group]
+    _next_groups[optimizer] = (index + 1) % len(groups)
+    return groups[index]
+
+
 def update_wrapper_for(
-    prepare: Callable[[Any, list[Tensor], Any], Any],
+    prepare: Callable[[Any, list[Tensor], Any], AbstractContextManager[Any]],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes a wrapper for `UPDATE`. `prepare(optimizer, parameters, clip)` sees each update in
-    dynamic mode, with all the parameters of its group, and returns the clip to use. A parameter
+    """Makes a wrapper for `UPDATE`. `prepare(optimizer, parameters, clip)` surrounds each update in
+    dynamic mode, with all the parameters of its group, and yields the clip to use. A parameter
     that it gives a gradient is updated too."""
 
     def wrapper(update: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,17 +155,15 @@ def update_wrapper_for(
             is_group, groups = not isinstance(params_grads, list), parameter_groups(self)
             members = [parameter for group in groups for parameter in group]
             pairs = params_grads["params"] if is_group else params_grads
-            if is_group and (given := {id(pair[0]) for pair in pairs}):
-                members = next((g for g in groups if not given.isdisjoint(map(id, g))), members)
-            elif is_group:
-                members = groups[param_group_idx]
+            if is_group:
+                members = _group_in_turn(self, groups, pairs, param_group_idx)
             lacking = [p for p in members if not p.stop_gradient and _present_gradient(p) is None]
             owner, key = (params_grads, "grad_clip") if is_group else (vars(self), "_grad_clip")
             clip = owner[key]
-            owner[key] = prepare(self, members, clip)
-            pairs += [(p, grad) for p in lacking if (grad := _present_gradient(p)) is not None]
             try:
-                return update(self, loss, startup_program, params_grads, param_group_idx)
+                with prepare(self, members, clip) as owner[key]:
+                    pairs += [(p, g) for p in lacking if (g := _present_gradient(p)) is not None]
+                    return update(self, loss, startup_program, params_grads, param_group_idx)
             finally:
                 owner[key] = clip
 

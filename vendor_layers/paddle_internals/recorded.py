@@ -21,7 +21,6 @@ CALL = "paddle.nn.layer.layers.Layer.__call__"
 # It gets each group's gradients once they are reduced, unscaled and clipped.
 APPLY_GRADIENTS = "paddle.optimizer.optimizer.Optimizer._create_optimization_pass"
 SCALER_STEP = "paddle.amp.grad_scaler.GradScaler.step"
-_SLICE = "slice@"  # before a parameter's name, under sharding's stage 3
 
 
 def host_values(tensor: Tensor) -> np.ndarray | None:
@@ -84,7 +83,7 @@ def sharded_runs() -> dict[str, tuple[int, int]]:
         if "GroupShardedStage3" in kinds:
             for name, runs in item._param2buffer.items():
                 start, stop = runs[item._rank]
-                found[_SLICE + name] = int(start), int(stop)
+                found[name] = int(start), int(stop)
         elif "DygraphShardingOptimizerV2" in kinds:
             for buffer in item._comm_buffer_list:
                 for name, view in buffer._sharding_param_grad_view.items():
@@ -95,10 +94,6 @@ def sharded_runs() -> dict[str, tuple[int, int]]:
 
 def _is_sharder(item: Any) -> bool:
     return "Shard" in type(item).__name__
-
-
-def whole_name(run: Tensor) -> str:
-    return run.name.removeprefix(_SLICE)
 
 
 def place_in(buffer: Tensor, parameter: Tensor) -> slice | None:
@@ -117,11 +112,6 @@ def holds_gradient(gradient: Tensor) -> bool:
 
 def layer_of(parameter: Tensor) -> nn.Layer | None:
     return Owners().layer_of(parameter)
-
-
-def stored_run(parameter: Tensor) -> Tensor | None:
-    """What stage 3 keeps of a parameter between its uses."""
-    return getattr(parameter, "fw_storage", None)
 
 
 def is_wrapper(layer: nn.Layer) -> bool:

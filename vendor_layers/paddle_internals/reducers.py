@@ -22,7 +22,7 @@ from vendor_layers.paddle_internals.fleet import hybrid_groups
 from vendor_layers.paddle_internals.optimizers import nesting
 
 _SEQUENCE_MODULE = "paddle.distributed.fleet.utils.sequence_parallel_utils"
-_SHARDING_WRAPPERS = ("DygraphSharding", "GroupSharded", "_ShardOptimizer")
+_SHARDING_WRAPPERS = ("DygraphSharding", "_ShardOptimizer")
 _CAPTURED = ("param", "accumulation_steps")
 
 

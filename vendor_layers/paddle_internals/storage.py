@@ -75,6 +75,12 @@ def take_over_memory(x: Tensor, source: Tensor) -> None:
     x.get_tensor()._share_data_with(source.get_tensor())
 
 
+def alias(x: Tensor) -> Tensor:
+    """Another tensor on its memory. Unlike `x.detach()`, it keeps that if `x` gives it up."""
+    take_over_memory(other := Tensor(), x)
+    return other
+
+
 def from_dlpack_address(address: int) -> Tensor:
     """The tensor that a `DLManagedTensor` describes. Paddle calls its deleter when it is done."""
     dense = core.from_dlpack(_capsule(address, b"dltensor", None))

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from vendor_layers.mesh.axes import CONTEXT, PARTS, TENSOR
 from vendor_layers.mesh.parallel_group import ParallelGroup
-from vendor_layers.mesh.records import Record
+from vendor_layers.mesh.records import Record, splits_gradient
 from vendor_layers.training import partial_gradients, replica_check
 from vendor_layers.training.gradient_hooks import existing_hooks, hooks_of
 from vendor_layers.training.observation import GraphFacts, Observation
@@ -125,6 +125,7 @@ class Audit:
         by_peers: dict[ParallelGroup, list[Tensor]] = {}
         for parameter, plan in trained:
             is_compared = plan.record.tie is None and not plan.record.distinct
+            is_compared &= not splits_gradient(parameter)
             for peers in (*plan.averaged, *plan.summed) if is_compared else ():
                 by_peers.setdefault(peers, []).append(parameter)
         for peers, parameters in by_peers.items():

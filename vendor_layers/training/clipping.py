@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
@@ -13,7 +14,7 @@ from paddle import Tensor
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
-from vendor_layers.mesh.records import UNKNOWN, Record, record_of
+from vendor_layers.mesh.records import UNKNOWN, Record, local_shape, record_of
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.paddle_internals.optimizers import Pairs
@@ -28,9 +29,13 @@ Member = tuple[Tensor, ReductionPlan]
 def _counted_part(grad: Tensor | None, record: Record) -> Tensor | None:
     if grad is None or 0 in grad.shape:
         return None
-    for split in record.real_splits:
-        grad = owned_part(grad, split.shard) if split.shard.has_replicas else grad
-    return grad
+    shared = [split.shard for split in record.real_splits if split.shard.has_replicas]
+    if shared and record.portion and record.portion.is_run:
+        counts = paddle.ones(local_shape([split.shard for split in record.splits]), grad.dtype)
+        counts = functools.reduce(owned_part, shared, counts).reshape([-1])
+        start, stop = record.portion.window
+        return grad[: stop - start] * counts[start:stop] if start < stop else None
+    return functools.reduce(owned_part, shared, grad)
 
 
 def _shard_squares(grad: Tensor | None, record: Record) -> Tensor:
@@ -69,7 +74,12 @@ def spread_of(record: Record, has_experts: bool) -> tuple[Group | None, ...]:
     mesh = current_mesh()
     axes = sorted(record.distinct) if has_experts else []
     among = [mesh.groups[axis] for axis in axes if mesh.is_running(axis)]
-    return (*(split.group for split in record.real_splits), *among)
+    return (*(split.group for split in record.real_splits), *among, *sharers_of(record))
+
+
+def sharers_of(record: Record) -> list[Group]:
+    """The group in which other ranks hold other portions of its gradient, if there is one."""
+    return [record.portion.group] if record.portion and record.portion.splits_gradient else []
 
 
 def other_stages(parameters: Sequence[Tensor]) -> list[Group]:
@@ -97,7 +107,7 @@ def _shard_groups(parameter: Tensor, record: Record) -> tuple[Group | None, ...]
             f"ClipGradByNorm cannot tell if {parameter.name}, marked is_distributed, is a shard or "
             "a whole expert. Give a shard its split_axis, and mark an expert no_sync."
         )
-    return tuple(split.group for split in known)
+    return (*(split.group for split in known), *sharers_of(record))
 
 
 class Spread:

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backend import AdamWStep
-from vendor_layers.paddle_internals import optimizers
+from vendor_layers.paddle_internals import group_sharded, optimizers
 from vendor_layers.paddle_internals.interception import AdamWCall, can_reroute_adamw, rerouted_adamw
 from vendor_layers.paddle_internals.main_grad import uses_main_grad
 from vendor_layers.paddle_internals.storage import note_change
@@ -22,16 +22,17 @@ from vendor_layers.training.gradients import scale_gradient
 
 def scale_and_step(optimizer: Any, factors: list[tuple[Tensor, float]]) -> None:
     """Multiply these parameters' gradients, and step. Its global clips must be off."""
+    optimizer = group_sharded.updater_of(optimizer)
     is_plain = type(optimizer) is paddle.optimizer.AdamW and "step" not in vars(optimizer)
     is_plain &= not optimizers.clips(optimizer)
     is_plain = is_plain and can_reroute_adamw(optimizer)
     fuses = is_plain and resolve().implementations["adamw"] is not None
-    pending: dict[int, tuple[Tensor, float]] = {}
+    pending: dict[str, tuple[Tensor, float]] = {}
     for parameter, factor in factors:
         # These two read the gradient before the kernel does.
         is_read = getattr(parameter, "regularizer", None) is not None or uses_main_grad(parameter)
         if fuses and not is_read:
-            pending[id(parameter)] = parameter, factor
+            pending[parameter.name] = parameter, factor
         else:
             scale_gradient(parameter, factor)
     if not fuses:
@@ -39,11 +40,12 @@ def scale_and_step(optimizer: Any, factors: list[tuple[Tensor, float]]) -> None:
         return
 
     def update(call: AdamWCall) -> bool:
-        _, factor = pending.pop(id(call.parameter), (None, 1.0))
+        # By name, since under sharding the kernel may get a run of the parameter.
+        parameter, factor = pending.pop(call.parameter.name, (None, 1.0))
         if _is_usual(call) and _update(call, factor):
             return True
         if factor != 1:
-            scale_gradient(call.parameter, factor)
+            scale_gradient(parameter, factor)
         return False
 
     try:

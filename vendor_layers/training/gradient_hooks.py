@@ -32,6 +32,10 @@ class Listener(Protocol):
     def after_addition(self, parameter: Tensor) -> None: ...
 
 
+class Scatterer(Listener, Protocol):
+    def refuse_assignment(self, parameter: Tensor) -> None: ...
+
+
 class GradientHooks:
     """It holds its parameter and its listener weakly, or neither would ever be freed.
 
@@ -40,6 +44,7 @@ class GradientHooks:
         used_at: The `tick` of the latest update from the gradient.
         unattended: Called after each addition while no `GradientReducer` is at work.
         is_attended: Whether its gradient has ever been completed.
+        scatterer: What takes each addition away, to the rank that keeps that gradient.
         observation: What backward has shown of the gradient.
     """
 
@@ -51,6 +56,7 @@ class GradientHooks:
         self.added_at = self.used_at = 0
         self.is_attended = False
         self.unattended: Callable[[Tensor], None] | None = None
+        self.scatterer: weakref.ref[Scatterer] | None = None
         earlier = around_accumulation(parameter, self._before, self._after)
         self.observation = Observation(has_hooks=earlier > main_grad.uses_main_grad(parameter))
         install("gradient hooks", lambda: _PATCHES)
@@ -79,6 +85,14 @@ class GradientHooks:
     def drop_fixup(self, fixup: GradientFixup) -> None:
         self._fixups = [other for other in self._fixups if other is not fixup]
 
+    def take_fixups(self) -> list[GradientFixup]:
+        """For a gradient that is about to be set aside."""
+        if self._fixups and getattr(parameter := self._parameter(), "main_grad", None) is not None:
+            self._drop_outdated_fixups(parameter)
+            main_grad.forget_next_addition(parameter)
+        fixups, self._fixups = self._fixups, []
+        return fixups
+
     def apply_fixups(self, but: GradientFixup | None = None) -> None:
         """Apply the fix-ups now, for a reduction of a gradient that nothing was added to."""
         if self._fixups and (parameter := self._parameter()) is not None:
@@ -103,6 +117,8 @@ class GradientHooks:
         """In place of a gradient that is cleared or used, it is a new one. Else it is an edit."""
         is_used = self.used_at > self.added_at
         if is_used or (_is_blank(gradient_of(parameter)) and not _is_blank(value)):
+            if self.scatterer is not None and (scatterer := self.scatterer()) is not None:
+                scatterer.refuse_assignment(parameter)
             self.added_at, self._fixups = tick(), []
 
     def raise_kept_error(self) -> None:
@@ -128,6 +144,9 @@ class GradientHooks:
                 listener.after_addition(parameter)
             if self.unattended is not None and not has_reducer(parameter):
                 self.unattended(parameter)
+            if self.scatterer is not None and (scatterer := self.scatterer()) is not None:
+                self._fixups.clear()  # they are for the gradient that it takes
+                scatterer.after_addition(parameter)
         except Exception as error:  # Paddle loses what this kind of hook raises
             self._error = error
 

@@ -22,7 +22,7 @@ from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.paddle_internals.reducers import OtherReducers, SequenceHook, find_other_reducers
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.deferred import pending_checks
-from vendor_layers.training import gradients
+from vendor_layers.training import gradients, portions
 from vendor_layers.training.audit import Audit
 from vendor_layers.training.bucket_group import BucketGroup
 from vendor_layers.training.gradient_hooks import (
@@ -77,6 +77,7 @@ class GradientSync:
             self.plan[id(parameter)].summed += ends * (found[id(parameter)].tie is None)
             self.plan[id(parameter)].copies += ends
         self._ties = self._take_ties()
+        self._shared_out = [p for p in parameters.values() if records.splits_gradient(p)]
         self.bucket_groups: list[BucketGroup] = []
         self._early: BucketGroup | None = None
         self._paused: list[SequenceHook] = []
@@ -136,6 +137,7 @@ class GradientSync:
         self._begin(buckets, self._names.__getitem__, None)
         # DataParallel rewrites gradients at the end of backward, after a bucket has copied them.
         # On the host a collective takes the very cores that it would overlap with.
+        overlap &= not self._shared_out
         if overlap and not (wrapped or self.planner.has_own_groups or resolve().device == "cpu"):
             self._prepare_overlap()
 
@@ -245,7 +247,14 @@ class GradientSync:
         for parameter, plan in self.members():
             # `copy_` would leave an empty parameter frozen, and without its memory.
             for peers in plan.copies if 0 not in parameter.shape else ():
-                parameter.copy_(peers.comm.broadcast(parameter.detach()), False)
+                portions.put_away(parameter)
+                held = portions.held_values(parameter)
+                held.copy_(peers.comm.broadcast(held.detach()), False)
+
+    def meet(self) -> None:
+        """Under sharding, a rank that is still in backward needs the others before all else."""
+        for sharder in portions.sharders_of(self._shared_out):
+            sharder.meet()
 
     def after_addition(self, parameter: Tensor) -> None:
         if self._early is not None and not self._is_deferring:
@@ -256,6 +265,7 @@ class GradientSync:
         """Finish, unless the gradients of these parameters are complete and not used yet."""
         if self._is_stepping:
             return
+        self.meet()
         used = (hooks_of(p).used_at for p in parameters if not p.stop_gradient)
         is_due = not self.finished_at or max(used, default=0) > self.finished_at
         is_due |= any(hooks.added_at > self.finished_at for hooks in self._hooks)
@@ -264,11 +274,15 @@ class GradientSync:
 
     def has_additions_since(self, moment: int) -> bool:
         """On any rank: one of them may have had no batch."""
+        self.meet()
         return self.planner.anywhere(any(hooks.added_at > moment for hooks in self._hooks))
 
     def require_open(self) -> None:
         if self.is_closed:
-            raise UsageError("This reducer is closed, or a newer one has taken over its model.")
+            raise UsageError(
+                "This reducer is closed, or a newer one has taken over its model. Build a reducer "
+                "last, after group_sharded_parallel too."
+            )
 
     def finish(self) -> None:
         self.reduce()
@@ -305,6 +319,7 @@ class GradientSync:
     def reduce(self) -> None:
         """`finish`, without its wait for an accelerator. `resolve_pending_flags` must follow."""
         self.require_open()
+        self.meet()
         if not self.is_automatic and (change := self.change_since_built()):
             raise UsageError(f"{change} after this reducer was built. Build the reducer last.")
         for hooks in self._hooks:
@@ -328,6 +343,7 @@ class GradientSync:
         for parameter, own in fixups.values():
             hooks_of(parameter).add_fixups(own)
         self.finished_at, current_mesh().has_new_parameters = tick(), False
+        portions.note_gradients(self._shared_out)
 
     def change_since_built(self) -> str | None:
         """What makes its plan wrong now, if anything."""
@@ -338,6 +354,8 @@ class GradientSync:
             then, now = plan.record, records.record_of(parameter)
             if now.is_clipped != then.is_clipped:
                 plan.record = replace(then, is_clipped=now.is_clipped)
+            if now.portion != then.portion:
+                return "group_sharded_parallel was called"
             if self.planner.axes and (
                 now.distinct != then.distinct
                 or len(now.real_splits) > len(then.real_splits)

@@ -8,14 +8,15 @@ accelerator they also read the verdicts of deferred checks.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
 import paddle
 from paddle import Tensor, nn
 
-from vendor_layers.errors import UnsupportedError
+from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh.axes import (
     BATCH_AXES,
     EXPERT,
@@ -26,7 +27,7 @@ from vendor_layers.mesh.axes import (
     current_mesh,
 )
 from vendor_layers.mesh.parallel_group import ParallelGroup
-from vendor_layers.mesh.records import has_reducer, record_of
+from vendor_layers.mesh.records import has_reducer, portion_of, record_of, splits_gradient
 from vendor_layers.paddle_internals import (
     COPY_PATCHES,
     amp,
@@ -41,7 +42,7 @@ from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.patching import engine
 from vendor_layers.patching.wrappers import around, wrapping
 from vendor_layers.tensors.deferred import pending_checks
-from vendor_layers.training import clipping, dropout_patches
+from vendor_layers.training import clipping, dropout_patches, portions
 from vendor_layers.training.automatic_sync import complete, sync_of
 from vendor_layers.training.backward_patch import (
     BackwardObserver,
@@ -70,6 +71,7 @@ def _patch_table() -> dict[str, Any]:
             optimizers.UPDATE: update_wrapper,
             **dict.fromkeys(optimizers.LBFGS_STEPS, step_wrapper),
             amp.UNSCALE: unscale_wrapper,
+            amp.UPDATE: amp.update_wrapper,
         }
     )
     if paddle.get_device() != "cpu":
@@ -119,7 +121,15 @@ def _note_use(parameters: Iterable[Tensor]) -> None:
         hooks.used_at = tick()
 
 
+@contextmanager
+def _updating(optimizer: Any, parameters: list[Tensor], clip: Any) -> Iterator[Any]:
+    with portions.updating(parameters, _prepare(optimizer, parameters, clip)) as own_clip:
+        yield own_clip
+
+
 def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
+    if any(map(splits_gradient, parameters)):
+        portions.require_known_clip(clip)
     for taker in (optimizer, clip):
         refuse_statistics(taker, parameters)
     everything = _all_parameters(optimizer)
@@ -145,7 +155,8 @@ def _for_whole_tensors(clip: Any, parameters: list[Tensor], stages: list[Group])
         return functools.partial(
             clipping.clip_by_global_norm, clip.clip_norm, parameters, stages, report=report
         )
-    if optimizers.is_plain(clip, nn.ClipGradByNorm) and _first_split(parameters) is not None:
+    is_split = _first_split(parameters) is not None or any(map(splits_gradient, parameters))
+    if optimizers.is_plain(clip, nn.ClipGradByNorm) and is_split:
         return functools.partial(clipping.clip_by_norm, clip.clip_norm, parameters)
     return clip
 
@@ -154,7 +165,7 @@ def _is_fleets_to_clip(mesh: Mesh) -> bool:
     return mesh.hybrid is None or mesh.size(SHARDING) > 1 or bool(fleet.other_degrees(mesh.hybrid))
 
 
-update_wrapper = optimizers.update_wrapper_for(_prepare)
+update_wrapper = optimizers.update_wrapper_for(_updating)
 
 
 @around
@@ -187,6 +198,8 @@ def unscale_wrapper(unscale: Function, self: Any, optimizer: Any) -> None:
     complete(own, optimizer)
     pending_checks.settle()  # or a wrong id's NaN would pass for an overflow
     unscale(self, optimizer)
+    amp.unscale_main_gradients(self, own)
+    portions.note_gradients(own)
     for group in Spread(own, other_stages(own)).groups:
         amp.revise_overflow(
             self, functools.partial(ParallelGroup(group).on_any_rank, doing=_OVERFLOW)
@@ -217,9 +230,10 @@ def clip_function_wrapper(clip: Function, parameters: Any, *args: Any, **kwargs:
 
 
 @around
-def value_clip_wrapper(clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+def value_clip_wrapper(clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> None:
     complete(parameters := _listed(parameters))
-    return clip(parameters, *args, **kwargs)
+    clip(parameters, *args, **kwargs)
+    portions.note_gradients(parameters)
 
 
 def fleet_reduction_wrapper(reduce: Function) -> Function:
@@ -240,6 +254,11 @@ def fleet_reduction_wrapper(reduce: Function) -> Function:
 
 
 def _refuse_for_fleets_sharding(optimizer: Any, parameters: Sequence[Tensor]) -> None:
+    if any(map(portion_of, parameters)):
+        raise UsageError(
+            "group_sharded_parallel has shared out this optimizer's state already. Leave "
+            "fleet.distributed_optimizer out."
+        )
     is_clipped = any(isinstance(c, nn.ClipGradByGlobalNorm) for c, _ in optimizers.clips(optimizer))
     for parameter in (p for p in parameters if not (p.stop_gradient or has_reducer(p))):
         splits = record_of(parameter).real_splits

@@ -23,7 +23,7 @@ from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.owners import Owners
 from vendor_layers.tensors.placement import FEATURES, TOKENS, UNKNOWN, WHOLE
 from vendor_layers.training.gradient_hooks import hooks_of
-from vendor_layers.training.gradients import gradient_of, squares_of
+from vendor_layers.training.gradients import gradient_of, gradient_or_zeros, squares_of
 from vendor_layers.training.reduction_plan import ReductionPlanner
 
 SUM, AVERAGE, LEAVE = "sum", "average", "leave"
@@ -68,7 +68,7 @@ def gather_evidence(
         grad, own = grads[index], seen[index]
         differs, uses = unequal[index], own.facts.uses.get(ranks, frozenset())
         if differs and measures:
-            grad = paddle.zeros_like(parameters[index]) if grad is None else grad
+            grad = gradient_or_zeros(parameters[index]) if grad is None else grad
             differs = differ_beyond_rounding(grad, peers)
         found.append(
             Evidence(

@@ -104,9 +104,10 @@ class ReductionPlanner:
         plan = ReductionPlan(
             record, _nominal_bytes(parameter, record), is_counted=record.is_first_copy
         )
-        remaining = self._across_a_stage(record)
+        remaining, portion = self._across_a_stage(record), record.portion
+        sharers = set(portion.group.ranks) if portion and portion.splits_gradient else set()
         for split in record.real_splits:
-            if split.shard.has_replicas:
+            if split.shard.has_replicas and not sharers:
                 plan.heads = split.shard, ParallelGroup(split.group)
             if self._is_axis(split.group, split.axis):
                 remaining.pop(split.axis, None)
@@ -116,7 +117,9 @@ class ReductionPlanner:
             else:
                 remaining = {}
         for axis, peers in remaining.values():
-            if axis not in record.distinct:
+            if portion and sharers.issuperset(peers.ranks):  # whose average it is already
+                plan.copies += [peers] * (not portion.is_run)
+            elif axis not in record.distinct:
                 is_summed = axis in record.summed and axis != TENSOR
                 bucket_group = (
                     plan.averaged if axis in record.averaged else plan.summed if is_summed else []

@@ -11,6 +11,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.mesh.checksums import checksum, differ_beyond_rounding, differing
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.storage import has_value
+from vendor_layers.training.portions import held_values
 from vendor_layers.training.reduction_plan import ReductionPlan, ReductionPlanner
 
 INTERVAL = 100
@@ -52,14 +53,15 @@ def check_replicas(
     for parameter, plan in shared:
         for peers in plan.copies:
             by_peers.setdefault(peers, []).append(parameter)
-    sums = {id(p): checksum(p if has_value(p) else None) for p, _ in shared}
+    held = {id(parameter): held_values(parameter) for parameter, _ in shared}
+    sums = {key: checksum(values if has_value(values) else None) for key, values in held.items()}
     drifted: dict[int, list[int]] = {}
     for peers, parameters in ties.items():
         by_peers[peers] = [parameter for parameter in parameters if id(parameter) in sums]
     for peers, parameters in by_peers.items():
         flags = differing([sums[id(parameter)] for parameter in parameters], peers)
         for parameter, differs in zip(parameters, flags, strict=True):
-            if differs and _has_drifted(parameter, peers):
+            if differs and _has_drifted(held[id(parameter)], peers):
                 drifted.setdefault(id(parameter), peers.ranks)
     flags = planner.each_on_the_stage([id(parameter) in drifted for parameter, _ in shared])
     if True in flags:

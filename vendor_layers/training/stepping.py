@@ -34,7 +34,13 @@ from vendor_layers.training.gradient_hooks import (
     tick,
 )
 from vendor_layers.training.gradient_sync import GradientSync
-from vendor_layers.training.gradients import gradient_of, scale_gradient, set_gradient, squares
+from vendor_layers.training.gradients import (
+    gradient_of,
+    gradient_shape,
+    scale_gradient,
+    set_gradient,
+    squares,
+)
 from vendor_layers.training.reduction_plan import ReductionPlan
 
 
@@ -119,6 +125,7 @@ class Stepper:
         scaler = scaler if scaler is not None and scaler.is_enable() else None
         own = [p for group in optimizers.parameter_groups(optimizer) for p in group]
         _check(optimizer, own, max_norm, scaler)
+        sync.meet()
         members = [*sync.members(), *self._outsiders(optimizer, own)]
         current = self._continued_round(optimizer)
         is_first = current is None
@@ -236,13 +243,13 @@ class Stepper:
 def _has_overflowed(parameter: Tensor, plan: ReductionPlan) -> bool:
     grad = gradient_of(parameter)
     found = grad is not None and 0 not in grad.shape and not math.isfinite(squares(grad).item())
-    for split in plan.record.real_splits:
-        found = ParallelGroup(split.group).on_any_rank(found, "a skipped step")
+    for group in clipping.spread_of(plan.record, has_experts=False):
+        found = ParallelGroup(group).on_any_rank(found, "a skipped step")
     return found
 
 
 def _discard(parameter: Tensor) -> None:
-    set_gradient(parameter, paddle.zeros(parameter.shape))
+    set_gradient(parameter, paddle.zeros(gradient_shape(parameter)))
 
 
 def _rescale(scaler: Any, old_scale: float, parameter: Tensor) -> None:

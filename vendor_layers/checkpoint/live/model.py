@@ -19,7 +19,7 @@ from vendor_layers.checkpoint.formats.naming import TensorRequest
 from vendor_layers.core.layout import Range, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh.axes import TENSOR_Y
-from vendor_layers.mesh.records import Split, record_of, shard_of, splits_of
+from vendor_layers.mesh.records import Split, portion_of, record_of, shard_of, splits_of
 from vendor_layers.paddle_internals import layers
 from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy
 from vendor_layers.paddle_internals.storage import has_value, host_array
@@ -27,7 +27,7 @@ from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of
 from vendor_layers.parallel.tensor.quantized_weight import Encoding, encoding_of
 from vendor_layers.tensors.dtypes import dtype_name
 from vendor_layers.tensors.views import contiguous
-from vendor_layers.training import stage_copies
+from vendor_layers.training import portions, stage_copies
 
 # With the axis that each splits, which some of Paddle's own leave unsaid.
 _LINEAR_LAYERS = {
@@ -53,7 +53,7 @@ class LocalTensor:
     """A tensor on this rank. Tied weights are one tensor with several names.
 
     Attributes:
-        window: If `tensor` is only a run of the flattened shard, and then padding: that run.
+        window: If this rank has only a run of the flattened shard, and then padding: that run.
         has_unknown_parts: It is a library's fused layer, and fits only the saved degree.
         encoding: If it holds int8 or NF4 codes, how. `shard` is that of their values.
         adapter: The adapter whose first factor it is.
@@ -100,22 +100,31 @@ class LocalTensor:
         """The values, perhaps in the tensor's own memory."""
         if 0 in self.shape:
             return np.empty(self.shape, STORAGE[self.dtype])
-        if not has_value(self.tensor):
+        if not has_value(held := portions.held_values(self.tensor)):
             raise UsageError(f"{self.name} has no value yet. Initialise the model before saving.")
-        array = host_array(contiguous(self.tensor), STORAGE[self.dtype])
+        array = host_array(contiguous(held), STORAGE[self.dtype])
         return array if self.window is None else array[: self.shape[0]]
 
     def copy(self) -> np.ndarray:
-        return self.peek().copy() if self.tensor.place.is_cpu_place() else self.peek()
+        return (
+            self.peek().copy()
+            if portions.held_values(self.tensor).place.is_cpu_place()
+            else self.peek()
+        )
 
     def cut(self, shard: np.ndarray) -> np.ndarray:
         """What `set` takes, from all of this rank's shard."""
         if self.window is None:
             return shard
         run = shard.reshape(-1)[slice(*self.window)]
-        return np.pad(run, (0, self.tensor.shape[0] - run.size))
+        return np.pad(run, (0, portions.held_values(self.tensor).shape[0] - run.size))
 
     def set(self, array: np.ndarray) -> None:
+        if (held := portions.held_values(self.tensor)) is not self.tensor:
+            for sharder in portions.sharders_of([self.tensor]):
+                sharder.drop_copies()
+            LocalTensor(self.names, held, self.shard).set(array)
+            return
         if is_lazy(self.tensor):  # and so a later `initialize` leaves these values alone
             initialize_later(self.tensor, lambda *_: None)
         if not array.size:
@@ -136,10 +145,6 @@ def tensors_of(model: nn.Layer) -> list[LocalTensor]:
             "dict does not say how its tensors are split."
         )
     model = layers.unwrapped(model)
-    if type(model).__name__.startswith("GroupSharded"):
-        raise UnsupportedError(
-            "group_sharded_parallel models cannot be saved or loaded. Use fleet's sharding_degree."
-        )
     owners: dict[int, nn.Layer] = {}
     for layer in model.sublayers(include_self=True):
         for parameter in layer.parameters(include_sublayers=False):
@@ -218,6 +223,8 @@ def describe(name: str, tensor: Tensor, layer: nn.Layer | None) -> LocalTensor:
     is_head = type(layer).__name__.endswith("LMHead") and not getattr(layer, "transpose_y", False)
     is_head &= not type(layer).__module__.startswith("paddleformers.")
     local = LocalTensor([name], tensor, shard, tensor.ndim == 2 and (is_weight or is_head))
+    if (portion := portion_of(tensor)) is not None and portion.is_run:
+        local.window = portion.window
     if (encoding := encoding_of(tensor)) is not None and encoding.scales is not None:
         local.encoding = encoding
     local.adapter = next((a for a in adapters_of(layer) if getattr(layer, a.down) is tensor), None)

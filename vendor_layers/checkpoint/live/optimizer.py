@@ -19,15 +19,24 @@ from vendor_layers.checkpoint.formats.stored import COUNTERS, MASTER
 from vendor_layers.checkpoint.live.model import LocalTensor
 from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import CheckpointError, UnsupportedError, UsageError
+from vendor_layers.mesh.records import portion_of
 from vendor_layers.paddle_internals.optimizer_state import OptimizerState
+from vendor_layers.paddle_internals.runs import as_updated
+
+
+def _as_updated(local: LocalTensor) -> tuple[int, LocalTensor | None]:
+    portion, updated = portion_of(local.tensor), as_updated(local.tensor)
+    if portion is None or not portion.is_run:
+        return id(updated), local if portion is None or portion.is_held else None
+    return id(updated), LocalTensor(local.names, updated, local.shard, window=portion.window)
 
 
 def _parameters_by_id(
     state: OptimizerState, model: Sequence[LocalTensor]
 ) -> dict[int, LocalTensor | None]:
-    """Under `split_param` they are runs, and None where this rank has none of that parameter."""
+    """Under sharding they may be runs, and None where this rank has none of that parameter."""
     if (runs := state.flattened_runs()) is None:
-        return {id(local.tensor): local for local in model}
+        return dict(map(_as_updated, model))
     found: dict[int, LocalTensor | None] = {}
     for local in model:
         if local.tensor.name in runs:
@@ -150,7 +159,7 @@ def _describe(parameter: LocalTensor, slot: str, tensor: Tensor) -> LocalTensor:
     if parameter.window is None or slot in COUNTERS:
         return LocalTensor(names, tensor, _shard(parameter, slot, tensor))
     if tensor.shape != parameter.tensor.shape:
-        raise UnsupportedError(f"The layout of {names[0]} under split_param is unknown.")
+        raise UnsupportedError(f"The layout of {names[0]} under sharding is unknown.")
     return LocalTensor(names, tensor, parameter.shard, window=parameter.window)
 
 

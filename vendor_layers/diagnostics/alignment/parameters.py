@@ -28,6 +28,7 @@ from vendor_layers.diagnostics.alignment.models import (
 )
 from vendor_layers.paddle_internals import recorded
 from vendor_layers.paddle_internals.parameters import Parameter
+from vendor_layers.paddle_internals.runs import run_of
 from vendor_layers.tensors.dtypes import dtype_name
 
 _UNKNOWN = "The optimizer updates tensors that could not be traced to any parameter."
@@ -126,7 +127,7 @@ class ParameterReader:
             return
         for found, tensor in self._index.living():
             if found not in self._has_weight:
-                run = recorded.stored_run(tensor)
+                run = run_of(tensor)
                 region = None if run is None else self._region(found, run.name)
                 self._read(WEIGHT, found, region or found.place.region, run if region else tensor)
         self._has_weight = set(self._index.parameters.values())
@@ -152,7 +153,7 @@ class ParameterReader:
         """It is a parameter, a run of one, or a buffer that holds several."""
         if found := self._index.parameter(tensor):
             return [_Member(found, found.place.region)]
-        if found := by_name.get(recorded.whole_name(tensor)):
+        if found := by_name.get(tensor.name):
             region = self._region(found, tensor.name)
             return [] if region is None else [_Member(found, region)]
         places = ((found, recorded.place_in(tensor, p)) for found, p in self._index.living())

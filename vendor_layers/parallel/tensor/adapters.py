@@ -20,7 +20,7 @@ from vendor_layers.core.layout import Shard
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.random import get_rng_tracker
-from vendor_layers.mesh.records import has_reducer, shard_of
+from vendor_layers.mesh.records import leaves_heads_to_reducer, shard_of
 from vendor_layers.paddle_internals import layers
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import functional
@@ -94,7 +94,11 @@ def factors(layer: nn.Layer, shard: Shard) -> tuple[Tensor, Tensor]:
     for adapter in adapters_of(layer):
         downs.append(getattr(layer, adapter.down))
         up = getattr(layer, adapter.up)
-        if shard.has_replicas and not has_reducer(up) and (own := shard_of(up)).has_replicas:
+        if (
+            shard.has_replicas
+            and not leaves_heads_to_reducer(up)
+            and (own := shard_of(up)).has_replicas
+        ):
             up = collectives.copy_to_replicas(
                 up, ParallelGroup(layer.model_parallel_group).comm, own
             )
