@@ -53,7 +53,10 @@ def test_the_patches_command_shows_our_tables(capsys):
     patches = json.loads(capsys.readouterr().out)["patches"]
     libraries = {patch["target"].partition(".")[0] for patch in patches}
     assert libraries == {"paddle", "paddlenlp", "paddleformers", "safetensors"}
-    assert {patch["status"] for patch in patches} == {"active"}
+    # The command neither looks for a device nor calls a table's functions.
+    for patch in patches:
+        must_wait = (patch.get("reason") or "").startswith(("needs device: ", "needs a call to "))
+        assert patch["status"] == ("undecided" if must_wait else "active"), patch
 
 
 def test_a_tested_version_does_not_warn():

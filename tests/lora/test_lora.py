@@ -63,6 +63,7 @@ def test_gradients_are_complete_with_no_marks(targets, sequence_parallel, has_re
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("kind", ["bfloat16", "int8", "nf4"])
 @on_both_cpu_backends
+@pytest.mark.exhaustive(where="ranks3-(bfloat16|int8)")
 def test_on_a_quantised_base_and_merged_into_it(kind):
     model = adapted(vl.quantize(plain.split(True, tied=False), kind))
     assert_step(model, rounded_model(kind, tied=False))

@@ -153,6 +153,7 @@ def test_fewer_micro_batches_than_stages_and_a_weight_on_every_stage():
     ],
     ids=["interleaved", "overlapped", "forward-first", "balanced"],
 )
+@pytest.mark.exhaustive(where="npu-(?!overlapped)")
 def test_interleaved(rounds, options, kind):
     start_fleet(WORLD, rounds * WORLD, **options)
     schedule, *_ = train_and_compare(rounds * WORLD, 2 * WORLD + 1, num_virtual_pipeline_stages=2)
