@@ -137,6 +137,8 @@ def test_a_folder_beside_the_model_is_told_apart(tmp_path):
     [
         ("--prompts absent.txt", "Cannot read absent.txt"),
         ("--prompts latin.txt", "Line 2 of latin.txt is not UTF-8"),
+        ("--prompts zero.txt", "Line 1 of zero.txt has a zero byte"),
+        ("--prompts blank.jsonl", "Line 1 of blank.jsonl is empty"),
         ("--prompts table.csv", "is a .csv file"),
         ("--prompts empty.jsonl", 'message 1 must have a "content"'),
         ("--prompts answered.jsonl", "ends with the assistant's message"),
@@ -155,6 +157,8 @@ def test_a_mistake_is_one_line(smollm2, tmp_path, monkeypatch, capsys, words, me
     monkeypatch.chdir(tmp_path)
     (tmp_path / "latin.txt").write_bytes("One\nCafé".encode("latin-1"))
     (tmp_path / "rows.jsonl").write_text('"One"\n{"question": "Two"}')
+    (tmp_path / "zero.txt").write_text("One\0")
+    (tmp_path / "blank.jsonl").write_text('{"messages": null, "prompt": ""}')
     (tmp_path / "empty.jsonl").write_text('[{"role": "user", "text": "One"}]')
     (tmp_path / "answered.jsonl").write_text('[{"role": "assistant", "content": "One"}]')
     row = {"messages": [{"role": "user", "content": "One"}], "tools": "a clock"}

@@ -39,7 +39,8 @@ def _prompt(place: str, row: Any) -> Prompt | Conversation:
     tools = None
     if isinstance(row, dict):
         tools = row.get("tools")
-        row = next((row[key] for key in ("messages", "prompt", "text") if row.get(key)), None)
+        values = [row[key] for key in ("messages", "prompt", "text") if row.get(key) is not None]
+        row = max(values, key=bool, default=None)  # the first that is not empty, if any
     if isinstance(row, str):
         return Prompt(place, row)
     if not (row and isinstance(row, list)):

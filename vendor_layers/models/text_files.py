@@ -74,7 +74,8 @@ class TextFile:
             for part in parts:
                 if found := _NOT_TEXT.search(part):
                     line += part.count("\n", 0, found.start())
-                    raise UsageError(f"Line {line} of {self._name} is not {wanted}. {remedy}")
+                    fault = "has a zero byte, so it is not" if found[0] == "\0" else "is not"
+                    raise UsageError(f"Line {line} of {self._name} {fault} {wanted}. {remedy}")
                 line += part.count("\n")
                 yield part.replace("\ufeff", "")  # files that were joined have a mark each
         except UnicodeError as error:
