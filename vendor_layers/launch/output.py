@@ -19,6 +19,8 @@ _PADDLE_BANNERS = re.compile(
     r"|=+ Modified FLAGS detected =+\n"
     r"(FLAGS\(name='FLAGS_(enable_pir_in_executor|free_idle_chunk)'.*\n)+=+\n"
 )
+# The first is written in several pieces, and a read may come between them.
+_BANNER_BEGUN = re.compile(r"WARNING: OMP_NUM_THREADS set to .*\n?.*\Z")
 
 
 def show(text: str, stream: TextIO, must_go_on: bool = True) -> None:
@@ -40,15 +42,17 @@ class _Stream:
         self._echo = echo
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._position = 0
-        self._unfinished = ""
+        self._unfinished = self._held = ""
         self.kept: deque[str] = deque(maxlen=_KEPT_READS)
         path.touch()
 
     def read(self, last: bool, is_ending: bool) -> None:
         with self._path.open("rb") as file:
             file.seek(self._position)
-            text = _PADDLE_BANNERS.sub("", self._decoder.decode(file.read()))
+            text = _PADDLE_BANNERS.sub("", self._held + self._decoder.decode(file.read()))
             self._position = file.tell()
+        begun = None if last else _BANNER_BEGUN.search(text)
+        text, self._held = (text[: begun.start()], begun[0]) if begun else (text, "")
         if text:
             self.kept.append(text)
         if self._echo is None:
