@@ -1,7 +1,9 @@
 """What `paddle_internals` relies on. On a new Paddle, a failing test names what has changed."""
 
 import gc
+import inspect
 import pkgutil
+import re
 import weakref
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,6 +22,7 @@ from vendor_layers.paddle_internals import (
     amp,
     autograd,
     devices,
+    dualpipe,
     fleet,
     layer_state,
     layers,
@@ -27,6 +30,7 @@ from vendor_layers.paddle_internals import (
     operators,
     optimizers,
     owners,
+    p2p,
     parameters,
     random,
     recorded,
@@ -43,6 +47,27 @@ def linear():
 
 def backward(layer):
     layer(paddle.ones([1, 2])).sum().backward()
+
+
+def helper_methods_called_in(module):
+    return set(re.findall(r"_p2p_helper\.([a-z]\w+)\(", inspect.getsource(module)))
+
+
+def test_p2p_has_every_method_that_the_schedules_call():
+    assert (
+        {"recv_forward"} < helper_methods_called_in(dualpipe.schedules) <= {*vars(p2p.Neighbours)}
+    )
+
+
+def test_dualpipe_has_its_helpers_methods_and_all_that_communicates():
+    fleets = dualpipe.dualpipev
+    assert {"append_isend"} < helper_methods_called_in(fleets) <= {*vars(dualpipe.Batches)}
+    methods = re.split(r"\n    def ", inspect.getsource(fleets))[1:]
+    talking = [m for m in methods if re.search(r"batch_isend_irecv|distributed\.", m)]
+    assert [m.partition("(")[0] for m in talking] == [
+        "_commit_and_wait_comm",
+        "_broadcast_final_loss",
+    ]
 
 
 def test_every_module_is_imported_by_a_contract():

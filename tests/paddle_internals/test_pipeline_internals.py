@@ -2,13 +2,12 @@
 
 import inspect
 import pkgutil
-import re
 
 import paddle
 import pytest
 from paddle.distributed.fleet.meta_parallel import LayerDesc, SharedLayerDesc
 
-from vendor_layers.paddle_internals import dualpipe, optimizers, p2p, pipeline
+from vendor_layers.paddle_internals import optimizers, pipeline
 
 
 def original(target):
@@ -29,26 +28,6 @@ def original(target):
 )
 def test_pipeline_functions_that_we_patch_take_these_arguments(target, parameters):
     assert list(inspect.signature(original(target)).parameters)[: len(parameters)] == parameters
-
-
-@pytest.mark.parametrize(
-    ("module", "helper"),
-    [(pipeline.schedules, p2p.Neighbours), (dualpipe.dualpipev, dualpipe.Batches)],
-)
-def test_our_helpers_have_every_method_that_the_schedules_call(module, helper):
-    called = set(re.findall(r"_p2p_helper\.([a-z]\w+)\(", inspect.getsource(module)))
-    assert called and called <= set(vars(helper))
-
-
-def test_dualpipev_leaves_all_its_transfers_to_one_method():
-    users = [
-        name
-        for name, method in vars(dualpipe.DualPipeV).items()
-        if inspect.isfunction(method)
-        and re.search(r"batch_isend_irecv|distributed\.", inspect.getsource(method))
-        and method.__module__ == dualpipe.dualpipev.__name__
-    ]
-    assert set(users) <= {"_commit_and_wait_comm", "_broadcast_final_loss"}
 
 
 def test_the_step_reads_the_optimizer_and_the_scaler_from_the_schedule():

@@ -17,7 +17,7 @@ from paddle.distributed.fleet.meta_parallel.pp_utils.forward_backward_overlap_ut
 from support import variables
 
 import vendor_layers as vl
-from vendor_layers import mpu
+from vendor_layers import checkpoint, mpu
 from vendor_layers.backends.cpu.shared_memory import SharedMemoryCommunicator
 from vendor_layers.comm import Communicator, mailboxes
 from vendor_layers.errors import UsageError
@@ -148,6 +148,7 @@ class Blocking(SharedMemoryCommunicator):
 
 
 @THREE
+@pytest.mark.exhaustive(where="gloo")
 @pytest.mark.parametrize("transport", ["gloo", "blocking"])
 def test_other_transports(transport, monkeypatch):
     use_mesh(pipeline=3)
@@ -183,8 +184,9 @@ def test_a_stage_goes_on_before_the_next_has_received():
 
 @TWO
 @NPU
+@pytest.mark.exhaustive(where="npu-(groups|train_batch)")
 @pytest.mark.parametrize("loop", ["plain", "groups", "reducer", "train_batch"])
-def test_a_frozen_stage_steps_with_an_optimizer_of_no_parameters(loop):
+def test_a_frozen_stage_steps_with_an_optimizer_of_no_parameters(loop, shared_path):
     start_fleet(2, 2) if loop == "train_batch" else use_mesh(pipeline=2)
     model, batches = build(2), micro_batches([2, 3])
     for parameter in model.parameters():
@@ -206,6 +208,23 @@ def test_a_frozen_stage_steps_with_an_optimizer_of_no_parameters(loop):
     step = 10 * grad * LIMIT / np.linalg.norm(grad)
     for name, parameter in named_tensors(model).items():
         assert_close(parameter, before[name] - step * ME)
+    if loop == "reducer":
+        checkpoint.save(shared_path / "step", model, optimizer)
+        checkpoint.load(shared_path / "step", model, optimizer)
+
+
+@TWO
+def test_a_profile_pairs_each_receive_with_its_send():
+    use_mesh(pipeline=2)
+    model, data = build(2), as_data(micro_batches([2, 3]))
+    schedule = mpu.pipeline_schedule(model, 2)
+    with vl.profile() as result:
+        schedule.forward_backward_pipeline(data, None)
+    mine, theirs = (result.ranks[rank]["meetings"] for rank in (ME, 1 - ME))
+    # A wait can be put down to a rank only if both have the meeting under one key.
+    for kind in ("read_note", "receive"):
+        keys = {key for key, (name, *_) in mine.items() if name == kind}
+        assert keys and keys <= set(theirs)
 
 
 @TWO
@@ -279,6 +298,7 @@ class Routed(nn.Layer):
 
 @FOUR
 @FOUR_NPUS
+@pytest.mark.exhaustive(where="npu")
 def test_dualpipev_with_split_experts():
     use_mesh(pipeline=2, expert=2)
 

@@ -162,6 +162,7 @@ def test_interleaved(rounds, options, kind):
 
 @THREE
 @NPU
+@pytest.mark.exhaustive(where="npu")
 def test_dualpipev_with_a_weight_on_two_ranks_and_recompute():
     start_fleet(
         WORLD, 2 * WORLD, use_dualpipev=True, overlap_p2p_comm=True, use_batch_p2p_comm=False
@@ -173,6 +174,7 @@ def test_dualpipev_with_a_weight_on_two_ranks_and_recompute():
 
 
 @FOUR
+@pytest.mark.exhaustive
 def test_dualpipev_with_sequence_parallel_and_a_scaler():
     start_fleet(2, 5, tensor=2, use_dualpipev=True, delay_scale_loss=True)
     train_and_compare(5, 4, loss_scaler(), use_dualpipev=True)

@@ -9,6 +9,7 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -18,9 +19,8 @@ from vendor_layers.checkpoint.formats.naming import is_head
 from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import PORTABLE, conversion, direct_use, layer_class
-from vendor_layers.lora import trained
+from vendor_layers.lora import stages, trained
 from vendor_layers.mesh import records
-from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.initialization import create_sharded_parameter
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.paddle_internals.lazy import lazily
@@ -126,9 +126,31 @@ def attach(
     rank = whole_number("rank", rank)
     if not (isinstance(alpha, numbers.Real) and math.isfinite(alpha) and 0 <= dropout < 1):
         raise UsageError(f"alpha must be a number and dropout in [0, 1), not {alpha!r}, {dropout}.")
-    chosen = _chosen(model, targets if isinstance(targets, str) else list(targets))
-    add(model, [(site, site.adapter(rank, float(alpha) / rank, dropout)) for site in chosen])
+    wanted, scale = targets if isinstance(targets, str) else list(targets), float(alpha) / rank
+    adapters: list[tuple[Site, Adapter]] = []
+
+    def choose() -> dict[str, Any]:
+        for site in _chosen(model, wanted):
+            adapters.append((site, site.adapter(rank, scale, dropout)))
+            require_room(*adapters[-1])
+        names = [found.name for site in sites_of(model) for found in (site, *site.parts)]
+        return {"count": len(adapters), "names": names}
+
+    reports = stages.on_every_stage("lora.attach", choose)
+    names = [name for report in reports for name in report["names"]]
+    _check_targets(wanted, names, any(report["count"] for report in reports))
+    add(model, adapters)
     return model
+
+
+def _check_targets(targets: str | list[str], names: list[str], has_match: bool) -> None:
+    """Against the layers of all the pipeline's stages. One stage need not have any target."""
+    listed = [targets] if isinstance(targets, str) else targets
+    if not has_match:
+        raise conversion.no_match("targets", str(listed[0]) if listed else "", names)
+    for target in () if isinstance(targets, str) else listed:
+        if not any(_matches(target, name, False) for name in names):  # peft allows it
+            warnings.warn(str(conversion.no_match("targets", target, names)), stacklevel=3)
 
 
 def _matches(target: str, name: str, is_pattern: bool) -> bool:
@@ -162,17 +184,6 @@ def _chosen(model: nn.Layer, targets: str | list[str]) -> list[Site]:
                 )
         places = (p for s in sites for p in ([s] if is_target(s.name) else s.parts))
         chosen = [place for place in places if is_target(place.name)]
-    names = [found.name for site in sites for found in (site, *site.parts)]
-    if not chosen and current_mesh().size(PIPELINE) > 1:
-        raise UsageError(
-            f"The targets {targets!r} match no layer of this pipeline stage, and fleet cannot run "
-            "a stage that trains nothing. Choose targets on every stage."
-        )
-    if not chosen:
-        raise conversion.no_match("targets", str(listed[0]) if listed else "", names)
-    for target in () if is_pattern else listed:
-        if not any(_matches(target, name, False) for name in names):  # peft allows it
-            warnings.warn(str(conversion.no_match("targets", target, names)), stacklevel=3)
     return list({(id(site.layer), site.part): site for site in chosen}.values())
 
 
@@ -191,11 +202,10 @@ def require_room(site: Site, new: Adapter) -> None:
             f"{site.name} has a forward or a weight of its own making, so an adapter would not "
             "equal a change of that weight. Put that code in a layer around it, or leave it out."
         )
-    if records.record_of(layer.weight).tie is not None:
-        raise UnsupportedError(f"{site.name} is shared between pipeline stages. Leave it out.")
 
 
 def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
+    """Every rank calls it, even with no adapters of its own."""
     for site, adapter in adapters:
         require_room(site, adapter)
     named = list(conversion.named_layers(model))
@@ -221,6 +231,14 @@ def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
     for site in sites_of(model):
         if site.is_embedding or adapters_of(site.layer):
             direct_use.watch([(site.name, site.layer)], [site.layer.weight])
+    stages.tie(
+        {
+            f"{site.name} {leaf}": getattr(site.layer, leaf)
+            for site, adapter in adapters
+            if stages.is_shared(site.layer)
+            for leaf in (adapter.down, adapter.up)
+        }
+    )
 
 
 def factors_in(model: nn.Layer) -> list[Tensor]:

@@ -28,7 +28,7 @@ from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.checkpoint.live.model import LocalTensor, tensors_of
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layers import conversion
-from vendor_layers.lora import attaching, trained
+from vendor_layers.lora import attaching, stages, trained
 from vendor_layers.lora.attaching import Site, within
 from vendor_layers.mesh import records
 from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of, set_adapters
@@ -209,7 +209,8 @@ class _AdapterLoad:
             self._trainable.append(live)
 
     def carry_out(self) -> None:
-        if self._new or not self._present:
+        counts = stages.on_every_stage("lora.load", lambda: [len(self._new), len(self._present)])
+        if any(new for new, _ in counts) or not any(present for _, present in counts):
             attaching.add(self._model, self._new)
         trained.note_changes(self._model, [live.tensor for live in self._others])
         parameters = {id(p) for p in self._model.parameters() if encoding_of(p) is None}

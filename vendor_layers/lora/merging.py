@@ -10,9 +10,8 @@ from paddle import Tensor, nn
 
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import conversion
-from vendor_layers.lora import attaching, trained
+from vendor_layers.lora import attaching, stages, trained
 from vendor_layers.mesh import records
-from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.paddle_internals import lazy
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.parameters import Parameter, parameter_table
@@ -45,23 +44,31 @@ def merge(model: nn.Layer) -> nn.Layer:
     conversion.require_changeable(model, "lora.merge")
     layers = {layer: name for name, layer in conversion.named_layers(model)}
     adapted = [layer for layer in layers if adapters_of(layer)]
-    if not adapted and current_mesh().size(PIPELINE) == 1:
-        raise UsageError("The model has no adapter to merge. Call lora.attach or lora.load first.")
     holders = Counter(id(p) for layer in layers for p in parameter_table(layer).values())
-    for layer in adapted:
-        if lazy.is_lazy(layer.weight):
-            raise UsageError(f"{layers[layer]} has no weight yet. Load the model before merging.")
-        is_untied = holders[id(layer.weight)] > 1 and not attaching.is_read(model, layer)
-        if attaching.is_also_the_head(model, layer) and not is_untied:
-            raise UnsupportedError(
-                f"The table of {layers[layer]} is also the output head, which merging its adapter "
-                "would change. Keep the adapter, or use checkpoint.export, which unties the two."
-            )
+
+    def check() -> dict[str, Tensor]:
+        for layer in adapted:
+            _require_mergeable(model, layer, layers[layer], holders[id(layer.weight)] > 1)
+        return {layers[layer]: layer.weight for layer in adapted}
+
+    if not stages.agree_to_merge(check):
+        raise UsageError("The model has no adapter to merge. Call lora.attach or lora.load first.")
     for layer in adapted:
         holders[id(layer.weight)] -= 1
         _merge(layer, is_shared=holders[id(layer.weight)] > 0)
     trained.note_changes(model, [layer.weight for layer in adapted])  # for a later adapter's folder
     return model
+
+
+def _require_mergeable(model: nn.Layer, layer: Any, name: str, is_shared: bool) -> None:
+    if lazy.is_lazy(layer.weight):
+        raise UsageError(f"{name} has no weight yet. Load the model before merging.")
+    is_untied = is_shared and not attaching.is_read(model, layer)
+    if attaching.is_also_the_head(model, layer) and not is_untied:
+        raise UnsupportedError(
+            f"The table of {name} is also the output head, which merging its adapter "
+            "would change. Keep the adapter, or use checkpoint.export, which unties the two."
+        )
 
 
 @paddle.no_grad()

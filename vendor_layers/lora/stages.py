@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from vendor_layers.comm import mailboxes
-from vendor_layers.errors import UsageError, VendorLayersError
+from vendor_layers.errors import UnsupportedError, UsageError, VendorLayersError
 from vendor_layers.mesh import records
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
@@ -34,9 +34,30 @@ def on_every_stage(doing: str, step: Callable[[], Any]) -> list[Any]:
     return [reply["result"] for reply in replies]
 
 
-def is_shared(weight: Tensor) -> bool:
-    """Whether other stages may hold a copy of its layer."""
-    return records.record_of(weight).tie is not None or bool(stage_copies.uses_of(weight))
+def is_shared(layer: nn.Layer) -> bool:
+    """Whether other stages may hold a copy of it."""
+    own = layer.parameters(include_sublayers=False)
+    return any(records.record_of(p).tie or stage_copies.uses_of(p) for p in own)
+
+
+def agree_to_merge(check: Callable[[], Mapping[str, Tensor]]) -> bool:
+    """Whether any stage has an adapter. `check` gives this stage's adapted weights, by layer.
+
+    Copies of a tied weight must all get the same change, or they would no longer be one weight.
+    """
+
+    def describe() -> list[Any]:
+        ties = {layer: records.record_of(weight).tie for layer, weight in check().items()}
+        return [tie and [layer, tie.name, tie.group.nranks] for layer, tie in ties.items()]
+
+    adapted = [entry for entries in on_every_stage("lora.merge", describe) for entry in entries]
+    for layer, name, holders in filter(None, adapted):
+        if adapted.count([layer, name, holders]) < holders:
+            raise UnsupportedError(
+                f"The weight of {layer} is tied to another stage's {name}, which has no such "
+                "adapter and would change too. Keep the adapter unmerged."
+            )
+    return bool(adapted)
 
 
 @paddle.no_grad()

@@ -17,8 +17,13 @@ from paddle import Tensor
 from vendor_layers.mesh import records
 from vendor_layers.mesh.axes import PIPELINE, current_mesh
 from vendor_layers.paddle_internals.parameters import Parameter
+from vendor_layers.patching.wrappers import wrapping
 
-CONSTRUCTORS = "paddle.optimizer.Optimizer.__init__", "paddle.optimizer.AdamW.__init__"
+_CONSTRUCTORS = "paddle.optimizer.Optimizer.__init__", "paddle.optimizer.AdamW.__init__"
+
+
+def patch_table() -> dict[str, Any]:
+    return wrapping(dict.fromkeys(_CONSTRUCTORS, construct_wrapper))
 
 
 def construct_wrapper(construct: Callable[..., None]) -> Callable[..., None]:

@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.mesh.axes import SHARDING, current_mesh
+from vendor_layers.mesh.axes import PIPELINE, SHARDING, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import dualpipe, fleet, pipeline
@@ -48,7 +48,6 @@ def _table_after_construction() -> dict[str, Any]:
         pipeline.BACKWARD: around(pipeline.backward_step),
         pipeline.START_DUAL: start_dual_wrapper,
         **{name: around(step) for name, step in dualpipe.WRAPPERS.items()},
-        **dict.fromkeys(empty_optimizers.CONSTRUCTORS, empty_optimizers.construct_wrapper),
         **dict.fromkeys(pipeline.RUN, run_wrapper),
         **dict.fromkeys(pipeline.EVALUATE, evaluate_wrapper),
         **dict.fromkeys(pipeline.TRAIN, train_wrapper),
@@ -60,12 +59,15 @@ def _table_after_construction() -> dict[str, Any]:
 
 
 def patch_table() -> dict[str, Any]:
-    return wrapping({pipeline.CONSTRUCT: stages.construct_wrapper}) | _table_after_construction()
+    table = wrapping({pipeline.CONSTRUCT: stages.construct_wrapper})
+    return table | _table_after_construction() | empty_optimizers.patch_table()
 
 
 def await_first_pipeline() -> None:
     """Patch only the constructor of `PipelineLayer`, which patches the rest when it is called."""
     install("pipeline layer", lambda: wrapping({pipeline.CONSTRUCT: _first_use_wrapper}))
+    if current_mesh().is_running(PIPELINE):  # now, since the optimizer may be built first
+        install("pipeline optimizers", empty_optimizers.patch_table)
 
 
 def _first_use_wrapper(construct: Function) -> Function:

@@ -58,6 +58,8 @@ class LiveOptimizer:
         self.parameters: list[LocalTensor] = []
         for parameter in self._state.parameters:
             if id(parameter) not in known:
+                if parameter.stop_gradient and not self._state.slots(parameter):
+                    continue  # such as the stand-in of a pipeline stage that trains nothing
                 raise UsageError(
                     f"The optimizer updates {parameter.name}, which is not in the model. Pass "
                     "a layer that holds all of the optimizer's parameters."
