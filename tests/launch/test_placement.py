@@ -30,6 +30,7 @@ print(paddle.get_device(), x.item())
         (3, {"NPU_VISIBLE_DEVICES": "4,5", "VENDOR_LAYERS_DEVICE": "cpu"}, "cpu 3.0"),
     ],
 )
+@pytest.mark.exhaustive(where="^2-")
 def test_beside_a_plugin_and_a_list_of_visible_devices(tmp_path, count, environment, expected):
     (tmp_path / "job.py").write_text(JOB)
     given = ranks.variables() | emulator.environment("npu", 2) | environment

@@ -2,12 +2,14 @@
 
 import numpy as np
 import peft
+import pytest
 import ranks
 from judges import loaded, logits
 
 from vendor_layers.models import folder_of
 
 
+@pytest.mark.exhaustive
 def test_gpt2_in_plain_layers(tmp_path):
     folder, ids = folder_of("distilbert/distilgpt2"), [464, 46371, 28107, 373, 257]
     ranks.run(ranks.TESTS / "with_judges" / "gpt2_on_ranks.py", 3, folder, tmp_path, *ids)

@@ -3,6 +3,7 @@
 import subprocess
 
 import paddle
+import pytest
 import ranks
 
 JOB = """
@@ -32,6 +33,7 @@ print("done")
 """
 
 
+@pytest.mark.exhaustive  # it compiles the plug-in again
 def test_training_leaves_the_heap_sound(tmp_path, monkeypatch):
     def library(name):
         return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
