@@ -1,6 +1,8 @@
 """`generate`, as a method and as a command. tests/with_judges compares it with transformers."""
 
 import json
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -8,6 +10,7 @@ import paddle
 import pytest
 import ranks
 import tokenizers
+import tuning
 from tiny_models import CONFIGS, PLAIN, filled
 
 from vendor_layers import VendorLayersError, models
@@ -166,6 +169,16 @@ def test_a_mistake_is_one_line(smollm2, tmp_path, monkeypatch, capsys, words, me
     assert main(["generate", str(smollm2), *words.split(" ")]) == 2
     out, err = capsys.readouterr()
     assert not out and message in err and err.count("\n") == 1
+
+
+def test_a_reader_that_has_enough_ends_the_command_in_silence(tmp_path):
+    endless = tuning.write_model(tmp_path / "model", eos_token_id=None)
+    command = [sys.executable, "-m", "vendor_layers", "generate", endless, "the"]
+    command += ["--max-new-tokens", "100000", "--temperature", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(1)
+        process.stdout.close()
+        assert (process.communicate(timeout=300)[1], process.returncode) == (b"", 141)
 
 
 def test_the_command_gives_the_reference_texts_on_three_ranks(

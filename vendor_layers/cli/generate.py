@@ -6,6 +6,7 @@ import argparse
 import json
 import math
 import os
+import signal
 import sys
 import tempfile
 from contextlib import suppress
@@ -140,6 +141,9 @@ def _answer(request: dict[str, Any], output: int) -> None:
     from vendor_layers import lora, models, mpu
     from vendor_layers.models.sampling import MAX_NEW_TOKENS, Sampling
 
+    # There is nothing to save after Ctrl-C or `| head`, and Paddle's handler would print a crash.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     logging.disable(logging.INFO)  # fleet describes its groups
     mpu.initialize_model_parallel(paddle.distributed.get_world_size())
     model = models.from_pretrained(request["folder"], request["quantize"])
