@@ -53,7 +53,6 @@ def smollm2(tmp_path_factory):
         weights.unlink()
 
 
-@pytest.mark.exhaustive
 def test_smollm2_in_one_process(smollm2):
     with vendor_layers.retrofit():
         nlp_smollm2.assert_reference_tokens(smollm2[0])
