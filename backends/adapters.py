@@ -8,6 +8,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
+from vendor_layers.backend import AttentionResult
 from vendor_layers.tensors import cast
 from vendor_layers.toolkit import causal_visibility
 
@@ -59,5 +60,16 @@ def visible_keys(queries: int, keys: int, causal: bool, mask: Tensor | None) -> 
 
 def zero_where_blind(out: Tensor, sees_any: Tensor) -> Tensor:
     """No vendor says what a blind query gives. `sees_any` is `[batch, heads, queries, 1]`."""
-    keep = sees_any.astype("float32").transpose([0, 2, 1, 3]) > 0  # Ascend cannot transpose bools
-    return paddle.where(keep.expand(out.shape), out, paddle.zeros_like(out))
+    return paddle.where(by_token(sees_any).expand(out.shape), out, paddle.zeros_like(out))
+
+
+def by_token(flags: Tensor) -> Tensor:
+    """From `[batch, heads, queries, 1]` to `[batch, queries, heads, 1]`."""
+    return flags.astype("float32").transpose([0, 2, 1, 3]) > 0  # Ascend cannot transpose bools
+
+
+def nothing_where_blind(found: AttentionResult, sees_any: Tensor) -> AttentionResult:
+    """As `zero_where_blind`, for a block."""
+    out, total = (zero_where_blind(x, sees_any) for x in (found.out, found.total))
+    keep, peak = by_token(sees_any).expand(total.shape), found.peak
+    return AttentionResult(out, paddle.where(keep, peak, paddle.full_like(peak, -math.inf)), total)

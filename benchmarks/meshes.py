@@ -43,7 +43,19 @@ def context() -> None:
     for kind in alone:
         figures = {"one rank": alone[kind], "the larger of two context ranks": shared[kind]}
         show(f"Activations at {LONG} tokens, {kind}", _scaled(figures, 1e-6), "MB")
-        verdict("two ranks / one", shared[kind] / alone[kind], most=0.6)
+        verdict("two ranks / one", shared[kind] / alone[kind], most=0.58)
+
+
+def ring() -> None:
+    for heads in 8, 1:
+        times = on_ranks("mesh_axes.py", 2, "attention", LONG, heads)
+        times |= on_ranks("mesh_axes.py", 1, "attention", LONG, heads)
+        title = f"Causal attention at {LONG} tokens and {heads} head(s), forward and backward"
+        show(title, _scaled(times, 1e3), "ms")
+        if heads > 1:
+            verdict("ring / Ulysses", times["ring"] / times["ulysses"], most=1.25)
+        else:
+            verdict("one rank / ring", times["one rank"] / times["ring"], least=1.6)
 
 
 def _scaled(figures: dict[str, float], factor: float) -> dict[str, float]:
@@ -51,7 +63,7 @@ def _scaled(figures: dict[str, float], factor: float) -> dict[str, float]:
 
 
 def main() -> None:
-    known = {part.__name__: part for part in (experts, all_to_all, pipeline, context)}
+    known = {part.__name__: part for part in (experts, all_to_all, pipeline, context, ring)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}")
     parts = parser.parse_args().parts

@@ -9,7 +9,14 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import AdamWStep, AttentionOptions, Device, Recording, Refusal
+from vendor_layers.backend import (
+    AdamWStep,
+    AttentionOptions,
+    AttentionResult,
+    Device,
+    Recording,
+    Refusal,
+)
 from vendor_layers.backends.cpu import functions, libraries, memory, quantized, update
 from vendor_layers.backends.cpu.attention import Attention
 from vendor_layers.backends.cpu.connections import NoSharedMemory
@@ -179,6 +186,31 @@ class CpuBackend(MatmulBackend):
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor | Refusal:
         return self._attend(query, key, value, options)
+
+    def attention_block(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> AttentionResult | Refusal:
+        inputs = [widened(x) for x in (query, key, value)]
+        if refusal := refuse_unless_float32(*inputs):
+            return refusal
+        found = Attention(self._kernels, options).block(*inputs, options.mask)
+        return found._replace(out=cast(found.out, query.dtype))
+
+    def attention_block_gradients(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: AttentionOptions,
+        whole: AttentionResult,
+        grad: Tensor,
+    ) -> Sequence[Tensor] | Refusal:
+        inputs = [widened(x) for x in (query, key, value)]
+        if refusal := refuse_unless_float32(*inputs):
+            return refusal
+        kernel = Attention(self._kernels, options)
+        found = kernel.block_gradients([*inputs, options.mask], whole, grad)
+        return [cast(x, query.dtype) for x in found]
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import AttentionOptions
+from vendor_layers.backend import AttentionOptions, AttentionResult
 from vendor_layers.backends.cpu.functions import (
     Kernel,
     address,
@@ -19,7 +19,7 @@ from vendor_layers.backends.cpu.functions import (
 )
 from vendor_layers.backends.cpu.libraries import Kernels
 from vendor_layers.backends.cpu.memory import FLOAT32, empty
-from vendor_layers.tensors import Saved
+from vendor_layers.tensors import Saved, widened
 
 
 class Attention(Kernel):
@@ -31,8 +31,22 @@ class Attention(Kernel):
         # Not the mask, which is an input, so that it is saved and freed like one.
         self.causal, self.scale = options.causal, options.scale
         self.documents, self.window = options.documents, options.window
+        self.dropout = min(round(options.dropout * 2**32), 2**32 - 1), options.seed
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        return self._attend(self._prepared(inputs), any(self.needs))
+
+    def block(self, *inputs: Any) -> AttentionResult:
+        out, saved = self._attend(self._prepared(inputs), with_statistics=True)
+        return AttentionResult(out, *paddle.split(saved[-1], 2, -1))
+
+    def block_gradients(self, inputs: Any, whole: AttentionResult, grad: Tensor) -> Sequence[Any]:
+        statistics = paddle.concat([whole.peak, whole.total], -1)
+        saved = *self._prepared(inputs), dense(widened(whole.out)), statistics
+        return self.backward(saved, widened(grad))[:3]
+
+    def _prepared(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """The query, key, value and mask as the kernels read them. It sets their geometry."""
         query, key, value = map(with_dense_rows, inputs[:3])
         mask = inputs[3]
         is_boolean = mask is not None and mask.dtype == paddle.bool
@@ -49,10 +63,14 @@ class Attention(Kernel):
         offsets = [] if self.documents is None else self.documents.offsets.tolist()
         geometry += [self.window or 0, len(offsets[1:]), *offsets]
         self.geometry = integers(geometry)
-        out = empty([batch, queries, heads, value_width])
-        statistics = empty([batch, heads, queries, 2]) if any(self.needs) else None
+        return query, key, value, mask
+
+    def _attend(self, inputs: Sequence[Any], with_statistics: bool) -> tuple[Tensor, Any]:
+        query, key, value, mask = inputs
+        out = empty([*query.shape[:3], value.shape[3]])
+        statistics = empty([*query.shape[:3], 2]) if with_statistics else None
         pointers = map(address, (query, key, value, mask, out, statistics))
-        self.kernels.attend_forward(*pointers, self.geometry, self.scale)
+        self.kernels.attend_forward(*pointers, self.geometry, *self.dropout, self.scale)
         if statistics is None:
             return out, ()
         return out, (query, key, value, mask, out.detach(), statistics)
@@ -61,5 +79,5 @@ class Attention(Kernel):
         grad = dense(grads[0])
         results = [empty(tensor.shape) for tensor in saved[:3]]
         pointers = map(address, (*saved, grad, *results))
-        self.kernels.attend_backward(*pointers, self.geometry, self.scale)
+        self.kernels.attend_backward(*pointers, self.geometry, *self.dropout, self.scale)
         return *results, None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import Backend, Device, Refusal
+from vendor_layers.backend import AttentionOptions, AttentionResult, Backend, Device, Refusal
+from vendor_layers.backends import flash
 from vendor_layers.backends.adapters import NO_OVERFLOW, all_or_none_trained, can_rescale, rescaled
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import without_autocast
@@ -16,13 +17,14 @@ from vendor_layers.tensors import cast, dtype_name
 
 __all__ = ["NativeBackend"]
 
+_ON_FLASH = ("attention", "attention_block", "attention_block_gradients")
 _KERNELS = {
     "fused_matmul_bias": ("fused_gemm_epilogue",),
     "accumulate_weight_gradient": ("fused_linear_param_grad_add",),
     "rms_norm": ("fused_rms_norm_ext", "fused_rms_norm_ext_grad"),
     "rotary_mul": ("fused_rotary_position_embedding", "fused_rotary_position_embedding_grad"),
     "swiglu": ("swiglu", "swiglu_grad"),
-    "attention": ("flash_attn", "flash_attn_grad"),
+    **dict.fromkeys(_ON_FLASH, ("flash_attn", "flash_attn_grad")),
 }
 _FLASH_WIDTHS = range(8, 257, 8)
 # The plug-ins' kernels of that name have other layouts, or ignore `causal` or grouped heads.
@@ -49,7 +51,7 @@ class NativeBackend(Backend):
         }
         self._dtypes["rms_norm"] &= _NORM_DTYPES | ({"float16"} if device.type == "xpu" else set())
         if device.type not in _WITH_PADDLES_FLASH:
-            self._dtypes["attention"] = set()
+            self._dtypes |= {operation: set() for operation in _ON_FLASH}
         return None
 
     def implementation(self, operation: str) -> str | Refusal | None:
@@ -60,7 +62,7 @@ class NativeBackend(Backend):
     def _paddles(self, operation: str) -> str | Refusal | None:
         if not self._dtypes.get(operation):
             return None
-        if operation == "attention" and self.device.type == "gpu":
+        if operation in _ON_FLASH and self.device.type == "gpu":
             major, minor = paddle.device.cuda.get_device_capability(self.device.index)
             if (major, minor) < _OLDEST_FOR_FLASH:
                 return Refusal(f"flash attention needs SM 8.0, and this GPU has {major}.{minor}")
@@ -134,18 +136,45 @@ class NativeBackend(Backend):
         mask: Tensor | None,
         scale: float,
     ) -> Tensor | Refusal:
+        if refusal := self._refuse_flash(query, key, value, AttentionOptions(causal, mask, scale)):
+            return refusal
+        if self.device.type == "xpu":
+            query, key, value = all_or_none_trained(query, key, value)
+        with without_autocast():
+            return operators.flash_attention(rescaled(query, scale), key, value, causal)
+
+    def attention_block(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> AttentionResult | Refusal:
+        refusal = self._refuse_flash(query, key, value, options)
+        return refusal or flash.block(query, key, value, options)
+
+    def attention_block_gradients(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: AttentionOptions,
+        whole: AttentionResult,
+        grad: Tensor,
+    ) -> Sequence[Tensor] | Refusal:
+        refusal = self._refuse_flash(query, key, value, options)
+        return refusal or flash.block_gradients(query, key, value, options, whole, grad)
+
+    def _refuse_flash(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Refusal | None:
         if refusal := self._refuse_dtype("attention", query, key, value):
             return refusal
+        if options.is_packed:
+            return Refusal("Paddle's flash attention takes documents and windows in pieces")
         width = query.shape[3]
-        plain = mask is None and (not causal or query.shape[1] == key.shape[1])
+        plain = options.mask is None and (not options.causal or query.shape[1] == key.shape[1])
         if not plain or width not in _FLASH_WIDTHS or value.shape[3] != width:
             return Refusal(
                 "Paddle's flash attention is used without a mask, for square causal attention, "
                 "and for head widths that are multiples of 8 up to 256"
             )
-        if not can_rescale(query, scale):
+        if not can_rescale(query, options.scale):
             return Refusal(f"Paddle's flash attention needs {NO_OVERFLOW}")
-        if self.device.type == "xpu":
-            query, key, value = all_or_none_trained(query, key, value)
-        with without_autocast():
-            return operators.flash_attention(rescaled(query, scale), key, value, causal)
+        return None

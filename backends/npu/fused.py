@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from vendor_layers import ops, toolkit
-from vendor_layers.backend import AttentionOptions, Refusal, Unsupported
+from vendor_layers.backend import AttentionOptions, AttentionResult, Refusal, Unsupported
 from vendor_layers.backends import adapters
 from vendor_layers.backends.table import Operator, needs_gradient
-from vendor_layers.tensors import Mapping, cast, view
+from vendor_layers.tensors import Mapping, cast, contiguous, view
 
 Vendors = Callable[..., Any]
 _HALVES = ("float16", "bfloat16")
 _FLOATS = (*_HALVES, "float32")
 _ARGUMENTS_UNTIL_2024, _ARGUMENTS_SINCE_2025 = 10, 13
 _CANN_WITH_PACKED_GRADIENT = 8
+_COPIES = 8  # of each of the softmax's statistics
+_ABOVE_ANY_SCORE = 1e38
 _WINDOW = 65536  # the plug-in fixes it, and with any mask the kernel hides the keys beyond it
 
 
@@ -50,7 +52,7 @@ def refuse_signature(flash: Vendors) -> Refusal | None:
     )
 
 
-def _attention(
+def _flash(
     flash: Vendors,
     query: Tensor,
     key: Tensor,
@@ -58,7 +60,8 @@ def _attention(
     causal: bool,
     mask: Tensor | None,
     scale: float,
-) -> Tensor:
+) -> tuple[Sequence[Tensor], Tensor | None]:
+    """The operator's outputs, and which queries see a key. It lets the others see all."""
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
     # The kernel's own causal mode discards the mask, and is square.
     own_causal = causal and mask is None and queries == keys
@@ -73,10 +76,51 @@ def _attention(
     # dropout, causal, return_softmax, is_test, is_triangle_upper_mask
     flags = 0.0, own_causal, False, False, False
     if _argument_count(flash) == _ARGUMENTS_SINCE_2025:
-        out = flash(*inputs, None, None, *flags, False)[0]
-    else:
-        out = flash(*inputs, *flags)[0]
+        return flash(*inputs, None, None, *flags, False), sees_any
+    return flash(*inputs, *flags), sees_any
+
+
+def _attention(flash: Vendors, *arguments: Any) -> Tensor:
+    (out, *_), sees_any = _flash(flash, *arguments)
     return out if sees_any is None else adapters.zero_where_blind(out, sees_any)
+
+
+def _block(
+    flash: Vendors, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> AttentionResult:
+    given = options.causal, options.mask, options.scale
+    (out, peak, total, *_), sees_any = _flash(flash, query, key, value, *given)
+    found = AttentionResult(out, *(x[..., :1].transpose([0, 2, 1, 3]) for x in (peak, total)))
+    return found if sees_any is None else adapters.nothing_where_blind(found, sees_any)
+
+
+def _block_gradients(
+    flash: Vendors,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: AttentionOptions,
+    whole: AttentionResult,
+    grad: Tensor,
+) -> Sequence[Tensor]:
+    """Paddle lets only autograd call a plug-in's gradient, which reads the forward's own outputs.
+    So forward runs again, and the whole sequence's values are written over those."""
+    leaves = [contiguous(x).detach() for x in (query, key, value)]
+    for x in leaves:
+        x.stop_gradient = False
+    with paddle.enable_grad():
+        given = options.causal, options.mask, options.scale
+        outputs, sees_any = _flash(flash, leaves[0], leaves[1], leaves[2], *given)
+    peak, total = (x.transpose([0, 2, 1, 3]) for x in (whole.peak, whole.total))
+    if sees_any is not None:  # so that the keys which a blind query was shown get no weight
+        peak = paddle.where(
+            sees_any.expand(peak.shape), peak, paddle.full_like(peak, _ABOVE_ANY_SCORE)
+        )
+    statistics = (x.tile([1, 1, 1, _COPIES]) for x in (peak, total))
+    for output, values in zip(outputs, (whole.out, *statistics), strict=False):
+        output.detach().copy_(contiguous(values), False)
+    paddle.autograd.backward([outputs[0]], [contiguous(grad)])
+    return [x.grad for x in leaves]
 
 
 def refuse_packing(flash: Vendors, chip: str, cann: str) -> Refusal | None:
@@ -172,10 +216,27 @@ _PACKED_LIMITS: dict[str, Callable[..., bool]] = {
     ),
     adapters.NO_OVERFLOW: lambda query, k, v, options: adapters.can_rescale(query, options.scale),
 }
+
+
+def _for_a_block(holds: Callable[..., bool]) -> Callable[..., bool]:
+    return lambda q, k, v, options, *_: holds(q, k, v, options.causal, options.mask, options.scale)
+
+
+_BLOCK_LIMITS: dict[str, Callable[..., bool]] = {
+    "documents and windows in pieces": lambda q, k, v, options, *_: not options.is_packed,
+    "a dropout of 0, since the plug-in would apply it in backward only": (
+        lambda q, k, v, options, *_: not options.dropout
+    ),
+    **{need: _for_a_block(holds) for need, holds in _ATTENTION_LIMITS.items()},
+}
 OPERATORS = {
     "rms_norm": Operator("rms_norm_npu", _rms_norm, _FLOATS, 2),
     "rotary_mul": Operator("fused_rope", _rotary, _FLOATS, 1, _ROTARY_LIMITS),
     "attention": Operator("flash_attention_npu", _attention, _HALVES, 3, _ATTENTION_LIMITS),
+    "attention_block": Operator("flash_attention_npu", _block, _HALVES, 3, _BLOCK_LIMITS),
+    "attention_block_gradients": Operator(
+        "flash_attention_npu", _block_gradients, _HALVES, 3, _BLOCK_LIMITS
+    ),
     "packed_attention": Operator(
         "flash_attention_npu", _packed_attention, _HALVES, 3, _PACKED_LIMITS
     ),

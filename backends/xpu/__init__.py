@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import paddle
 from paddle import Tensor
 
 from vendor_layers import ops
-from vendor_layers.backend import AttentionOptions, Device, Refusal
+from vendor_layers.backend import AttentionOptions, AttentionResult, Device, Refusal
 from vendor_layers.backends import adapters
 from vendor_layers.backends.native import NativeBackend
 from vendor_layers.backends.xpu import attention, experts, extension
@@ -141,6 +141,26 @@ class XpuBackend(NativeBackend):
         with without_autocast():
             run = attention.window if has_window else attention.documents
             return run(query, key, value, options)
+
+    def attention_block(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> AttentionResult | Refusal:
+        refusal = self._refuse_dtype("attention", query)
+        refusal = refusal or attention.block_refusal(query, value, options)
+        return refusal or attention.block(query, key, value, options)
+
+    def attention_block_gradients(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: AttentionOptions,
+        whole: AttentionResult,
+        grad: Tensor,
+    ) -> Sequence[Tensor] | Refusal:
+        refusal = self._refuse_dtype("attention", query)
+        refusal = refusal or attention.block_refusal(query, value, options)
+        return refusal or attention.block_gradients(query, key, value, options, whole, grad)
 
     def moe_token_unpermute(
         self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import AttentionOptions, Refusal
-from vendor_layers.backends import adapters
+from vendor_layers.backend import AttentionOptions, AttentionResult, Refusal
+from vendor_layers.backends import adapters, flash
 from vendor_layers.paddle_internals import operators
 from vendor_layers.tensors import cast
 
@@ -59,6 +61,56 @@ def _flash(
 ) -> Tensor:
     inputs = adapters.all_or_none_trained(adapters.rescaled(query, scale), key, value)
     return operators.flash_attention(*inputs, causal, bias)  # type: ignore[call-arg]
+
+
+def block_refusal(query: Tensor, value: Tensor, options: AttentionOptions) -> Refusal | None:
+    if options.is_packed:
+        return Refusal("an XPU's flash attention takes a block's documents and window in pieces")
+    if options.mask is not None and options.mask.dtype != paddle.bool:
+        return Refusal(
+            "an XPU's log-sum-exp is one number, which a large bias would make inexact",
+            "Pass a mask of bools.",
+        )
+    return refusal(query, value, None)
+
+
+def _for_a_block(query: Tensor, key: Tensor, options: AttentionOptions) -> tuple[Any, Any, Any]:
+    """The dtype to compute in, the kernel's bias or None, and which queries then see a key."""
+    is_narrow = query.dtype == paddle.float16 and options.mask is not None
+    work = (
+        paddle.float32
+        if is_narrow or not adapters.can_rescale(query, options.scale)
+        else query.dtype
+    )
+    if options.mask is None:
+        return work, None, None
+    (batch, queries, heads, _), keys = query.shape, key.shape[1]
+    visible = adapters.visible_keys(queries, keys, options.causal, options.mask)
+    shape = [batch, heads if visible.shape[1] > 1 else 1, queries, keys]
+    visible = visible.expand(shape)
+    bias = paddle.where(visible, paddle.zeros(shape, work), paddle.full(shape, _HIDDEN, work))
+    return work, bias, visible.any(3, keepdim=True)
+
+
+def block(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> AttentionResult:
+    work, bias, sees_any = _for_a_block(query, key, options)
+    found = flash.block(cast(query, work), cast(key, work), cast(value, work), options, bias)
+    found = found._replace(out=cast(found.out, query.dtype))
+    return found if sees_any is None else adapters.nothing_where_blind(found, sees_any)
+
+
+def block_gradients(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: AttentionOptions,
+    whole: AttentionResult,
+    grad: Tensor,
+) -> Sequence[Tensor]:
+    work, bias, _ = _for_a_block(query, key, options)
+    q, k, v, out, grad = (cast(x, work) for x in (query, key, value, whole.out, grad))
+    found = flash.block_gradients(q, k, v, options, whole._replace(out=out), grad, bias)
+    return [cast(x, query.dtype) for x in found]
 
 
 def documents(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

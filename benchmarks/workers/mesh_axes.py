@@ -6,6 +6,7 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -16,7 +17,7 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 from timing import HIDDEN, TOKENS, best_seconds, forget_peak, peak_bytes, resident_bytes
 
 import vendor_layers as vl
-from vendor_layers import mpu
+from vendor_layers import mpu, ops
 from vendor_layers.backends.cpu.libraries import load_onednn
 from vendor_layers.mesh.parallel_group import ParallelGroup
 
@@ -112,6 +113,15 @@ def pipeline(count: int) -> dict[str, float]:
     return best_seconds({"ours": step, "a stage's work alone": alone}, 5, together=barrier)
 
 
+def outbox_bytes() -> int:
+    """What a rank has sent waits in a file in memory, which is not in its resident set. A rank
+    has its peer's open too, so this is the larger."""
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    files = [link.stat() for link in links if "memfd:vendor_layers" in str(link.readlink())]
+    mapped = Path("/proc/self/maps").read_text()
+    return max((x.st_blocks * 512 for x in files if f" {x.st_ino} " not in mapped), default=0)
+
+
 def context(tokens: int) -> dict[str, int]:
     mpu.initialize_model_parallel(context_parallel_size=RANKS)
     model = vl.models.CausalLM(vl.models.Config(256, 512, 1408, 2, 8, tie_word_embeddings=True))
@@ -122,13 +132,30 @@ def context(tokens: int) -> dict[str, int]:
     loss = model(ids, ids)
     grown = {"kept for backward": resident_bytes() - before}
     loss.backward()
-    grown["at the peak"] = peak_bytes() - before
+    grown["at the peak"] = peak_bytes() - before + outbox_bytes()
     peers = ParallelGroup(mpu.get_context_parallel_group())
     return {
         kind: max(peers.tell(size, kind)) if RANKS > 1 else size for kind, size in grown.items()
     }
 
 
+def attention(tokens: int, heads: int) -> dict[str, float]:
+    mpu.initialize_model_parallel(context_parallel_size=RANKS)
+    group = mpu.get_context_parallel_group()
+    *values, grad = (paddle.randn([1, tokens // RANKS, heads, 64]) for _ in range(4))
+
+    def step(method: str | None) -> None:
+        inputs = [x.detach() for x in values]
+        for x in inputs:
+            x.stop_gradient = False
+        ops.attention(*inputs, causal=True, group=group, method=method).backward(grad)
+
+    if RANKS == 1:
+        return best_seconds({"one rank": functools.partial(step, None)}, 5)
+    functions = {method: functools.partial(step, method) for method in ("ring", "ulysses")}
+    return best_seconds(functions, 5, together=barrier_of(group))
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (experts, all_to_all, pipeline, context)}
+    parts = {part.__name__: part for part in (experts, all_to_all, pipeline, context, attention)}
     print(json.dumps(parts[sys.argv[1]](*map(int, sys.argv[2:]))))

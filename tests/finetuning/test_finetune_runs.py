@@ -11,6 +11,7 @@ import meshes
 import numpy as np
 import pytest
 import tuning
+from axes import calls
 from safetensors.numpy import load_file
 from tuning import files_in, job_of, prose, trained
 
@@ -161,6 +162,20 @@ def assert_same_as_tensor_parallel(shared_path, kind, others):
 )
 def test_neither_the_mesh_nor_the_accumulation_changes_the_run(shared_path, kind, others):
     assert_same_as_tensor_parallel(shared_path, kind, others)
+
+
+@meshes.FOUR
+def test_more_context_ranks_than_heads(shared_path):
+    meshes.use_mesh()
+    heads = {"num_attention_heads": 3, "num_key_value_heads": 1}
+    Coordinator().on_first_rank("write", lambda: bool(sources(shared_path, **heads)))
+    given, before = (shared_path / "model", shared_path / "rows.jsonl"), calls("attention_block")
+    expected, weights = on_these_ranks(given, shared_path / "data", "--data-parallel 4")
+    log, found = on_these_ranks(given, shared_path / "ring", "--context-parallel 4 --recompute")
+    assert calls("attention_block") > before
+    assert log == [pytest.approx(entry, rel=1e-4) for entry in expected]
+    for name, values in weights.items():
+        np.testing.assert_allclose(found[name], values, atol=1e-3, err_msg=name)
 
 
 @meshes.NPU

@@ -1,10 +1,12 @@
 """The decoder on each mesh, against itself on one rank. tests/with_judges compares that one."""
 
+import dataclasses
 import functools
 
 import numpy as np
 import paddle
 import pytest
+from axes import calls
 from meshes import FOUR, named, use_mesh
 from tiny_models import CONFIGS, PLAIN, filled, rows
 
@@ -95,6 +97,22 @@ def test_a_plain_loop_is_right_on_a_pipeline(mesh, kind):
     shards = whole(filled(model.config, stepped))
     for name, found in whole(model).items():
         np.testing.assert_allclose(found, shards[name], rtol=0, atol=2e-5, err_msg=name)
+
+
+def test_more_context_ranks_than_heads():
+    mpu.destroy_model_parallel()
+    config = dataclasses.replace(CONFIGS["gemma_like"], num_attention_heads=2)
+    alone, (ids, labels, segments) = filled(config), rows()
+    (wanted := alone(ids, labels, segment_ids=segments)).backward()
+    weights, gradients = whole(alone), whole(alone, gradient)
+    use_mesh(context=4)
+    model, before = filled(config, weights), calls("attention_block")
+    reducer = mpu.GradientReducer(model)
+    loss = model.forward_backward([(ids, labels, segments)])
+    reducer.finish()
+    assert loss.item() == pytest.approx(wanted.item(), abs=1e-5)
+    assert_gradients(model, gradients)
+    assert calls("attention_block") > before
 
 
 def test_ranks_draw_the_same_tokens_without_a_seed():

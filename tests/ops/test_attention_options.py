@@ -1,13 +1,17 @@
 """Attention's dropout and log-sum-exp, and the norm as a layer."""
 
+from dataclasses import replace
+
 import numpy as np
 import paddle
+import plugins
 import pytest
-from support import close, draw, tensor
+from support import close, draw, tensor, variables
 
 import vendor_layers as vl
 from vendor_layers import mpu, ops
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import BackendError, FallbackWarning, UsageError
+from vendor_layers.ops.attention import portable_blocks
 
 QUERY, KEY, VALUE = draw(2, 5, 4, 8), draw(2, 7, 2, 8), draw(2, 7, 2, 8, seed=1)
 
@@ -28,7 +32,45 @@ def test_the_log_sum_exp_and_its_gradient():
     dscores = weights * incoming[..., None] / 8**0.5
     close(query.grad, np.einsum("bhqk,bkhd->bqhd", dscores, KEY.repeat(2, 2)))
     close(key.grad, np.einsum("bhqk,bqhd->bkhd", dscores, QUERY).reshape(2, 7, 2, 2, 8).sum(3))
-    assert any("log-sum-exp" in found["reason"] for found in vl.explain().to_dict()["fallbacks"])
+    assert vl.explain().to_dict()["operations"]["attention_block_gradients"]["calls"]
+
+
+class FromTheManual(vl.Backend):
+    """Written before there were blocks."""
+
+    def implementation(self, operation):
+        assert "block" not in operation
+        return super().implementation(operation)
+
+    def attention(self, query, key, value, causal, mask, scale):
+        return ops.declarations()["attention"].portable(query, key, value, causal, mask, scale)
+
+
+@pytest.mark.ranks(2, initialize=False)
+def test_a_backend_without_blocks_keeps_its_kernel_over_a_group(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(plugins.register(tmp_path, old=f"{__name__}:FromTheManual"))
+    with variables(VENDOR_LAYERS_BACKEND="old"):
+        mpu.initialize_model_parallel(context_parallel_size=2)
+        x, group = tensor(KEY[:, :, :1]), mpu.get_context_parallel_group()
+        chosen = ops.attention(x, x, x, causal=True, group=group)
+        report = vl.explain().to_dict()
+        assert "no log-sum-exp" in report["methods"][0]["reason"] and not report["fallbacks"]
+        with pytest.warns(FallbackWarning, match="has no attention_block"):
+            close(ops.attention(x, x, x, causal=True, group=group, method="ring"), chosen.numpy())
+
+
+class DropsOnlyInForward(vl.Backend):
+    def attention_block(self, query, key, value, options):
+        return portable_blocks.forward(query, key, value, replace(options, seed=1))
+
+
+@pytest.mark.filterwarnings("ignore:.*falls back")
+def test_no_other_kernel_guesses_the_mask_of_a_backends_dropout(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(plugins.register(tmp_path, half=f"{__name__}:DropsOnlyInForward"))
+    with variables(VENDOR_LAYERS_BACKEND="half"), paddle.enable_grad():
+        out = ops.attention(*map(tensor, (QUERY, KEY, VALUE)), dropout=0.5)
+        with pytest.raises((BackendError, OSError), match="must take it too"):
+            out.sum().backward()
 
 
 def test_a_query_with_no_key_has_minus_infinity_and_spoils_no_gradient():

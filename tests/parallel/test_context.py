@@ -29,7 +29,7 @@ def compare(queries, heads, key_heads, keys=None, causal=True, mask=None, value_
         None if mask is None else paddle.to_tensor(mask) if mask.dtype == bool else leaf(mask)
     )
     group = mpu.get_context_parallel_group()
-    out = ops.attention(*inputs, causal=causal, mask=given_mask, group=group)
+    out = ops.attention(*inputs, causal=causal, mask=given_mask, group=group, method="ulysses")
     out.backward(paddle.to_tensor(own(grad), "float32"))
     assert_close(out, own(wanted))
     for x, whole in zip(inputs, gradients(grad), strict=False):
@@ -75,7 +75,8 @@ def test_documents_and_windows_cross_the_ranks():
         visible = visibility(tokens, tokens, causal, ids[:, :tokens], window)
         wanted, gradients = reference.attention(*wholes, False, visible, None)
         grad, inputs = draw(*wanted.shape, seed=5), [leaf(own(whole)) for whole in wholes]
-        out = ops.attention(*inputs, causal=causal, segment_ids=mine, window=window, group=group)
+        hidden = {"causal": causal, "segment_ids": mine, "window": window}
+        out = ops.attention(*inputs, **hidden, group=group, method="ulysses")
         out.backward(paddle.to_tensor(own(grad), "float32"))
         assert_close(out, own(wanted))
         if window != 1 and out.size:
@@ -99,7 +100,8 @@ def test_the_log_sum_exp_comes_back_with_its_tokens():
     keys = dense[1].repeat_interleave(2, axis=2).transpose([0, 2, 3, 1])
     wanted = paddle.logsumexp(dense[0].transpose([0, 2, 1, 3]) @ keys / 2, -1)
     wanted.backward(paddle.to_tensor(grad))
-    _, lse = ops.attention(*inputs, return_lse=True, group=mpu.get_context_parallel_group())
+    group = mpu.get_context_parallel_group()
+    _, lse = ops.attention(*inputs, return_lse=True, group=group, method="ulysses")
     lse.backward(paddle.to_tensor(own(grad, 2), "float32"))
     assert_close(lse, own(wanted.numpy(), 2))
     assert_close(inputs[1].grad, own(dense[1].grad.numpy()))

@@ -195,11 +195,9 @@ def test_a_sequence_is_not_cut_for_a_model_that_would_not_join_it(tmp_path):
             trainer.train()
 
 
-def test_ring_attention_is_refused_off_the_gpu():
-    with vl.retrofit(), pytest.raises(UnsupportedError, match="Use sep_parallel_degree"):
-        model = tiny.build("Qwen2", use_flash_attention=True)
-        model.config.context_parallel_degree = 2
-        logits(model)
+def test_a_family_that_ignores_context_parallel_is_refused():
+    with vl.retrofit(), pytest.raises(UnsupportedError, match="ignores context_parallel_degree"):
+        tiny.build("Qwen2", context_parallel_degree=2)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2"])

@@ -54,12 +54,15 @@ def staged(start, **options):
 
 def start_fleet(axis, **batches):
     strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {"dp_degree": 1, "sep_degree" if axis == "sep" else "pp_degree": 2}
+    strategy.hybrid_configs = {
+        "dp_degree": 1,
+        "pp_degree" if axis == "pipeline" else "sep_degree": 2,
+    }
     strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2} | batches
     fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
 
 
-@pytest.mark.parametrize("axis", ["pipeline", "sep"])
+@pytest.mark.parametrize("axis", ["pipeline", "sep", "context"])
 def test_trainer(axis, shared_path):
     start, wanted, losses = trained_alone()
     arguments = TrainingArguments(
@@ -76,13 +79,15 @@ def test_trainer(axis, shared_path):
     if not mpu.model_parallel_is_initialized():  # the arguments start only a process's first fleet
         start_fleet(axis)
     rows = [{name: column[n] for name, column in tiny.batch(4).items()} for n in range(4)]
-    model = staged(start) if axis == "pipeline" else tiny.build("Llama", sep_parallel_degree=2)
+    degree = {f"{axis}_parallel_degree": 2}
+    model = staged(start) if axis == "pipeline" else tiny.build("Llama", **degree)
     before, constant = tiny.calls(), paddle.optimizer.lr.LambdaDecay(RATE, lambda _: 1)
     optimizers = optimizer_of(model), constant
     outcome = Trainer(model, args=arguments, train_dataset=rows, optimizers=optimizers).train()
     assert outcome.training_loss == pytest.approx(np.mean(losses), rel=1e-5)
     assert_weights(model, wanted)
-    assert tiny.calls_since(before)["attention"] >= 2 * STEPS
+    kernel = "attention_block" if axis == "context" else "attention"
+    assert tiny.calls_since(before)[kernel] >= 2 * STEPS
     assert not vl.explain().to_dict()["fallbacks"]
 
 

@@ -4,7 +4,7 @@ A backend overrides only what its device does better. The core owns parameters, 
 and gradients, and runs whatever a backend lacks or declines on the portable path.
 """
 
-from vendor_layers.backend.attention_options import AttentionOptions, Documents
+from vendor_layers.backend.attention_options import AttentionOptions, AttentionResult, Documents
 from vendor_layers.backend.contract import FUSED_COLLECTIVES, OPERATIONS, AdamWStep, Backend, Device
 from vendor_layers.backend.recording import Recording
 from vendor_layers.backend.refusal import Refusal, Unsupported
@@ -14,6 +14,7 @@ __all__ = [
     "OPERATIONS",
     "AdamWStep",
     "AttentionOptions",
+    "AttentionResult",
     "Backend",
     "Device",
     "Documents",

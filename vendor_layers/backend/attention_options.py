@@ -1,9 +1,9 @@
-"""What `Backend.packed_attention` is told about a call."""
+"""What a backend's kernels of attention are told about a call, and what a block gives."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -43,6 +43,9 @@ class AttentionOptions:
         scale: What the products of queries and keys are multiplied by.
         documents: A token sees only its own document. There are then as many queries as keys.
         window: How many keys a query sees, its own included. `causal` is then true.
+        dropout: The chance that a weight is dropped. Only `Backend.attention_block` and its
+            gradient get one above 0.
+        seed: Below 2^62. It alone, with the shapes, decides which weights are dropped.
     """
 
     causal: bool
@@ -50,8 +53,28 @@ class AttentionOptions:
     scale: float
     documents: Documents | None = None
     window: int | None = None
+    dropout: float = 0.0
+    seed: int = 0
 
     @property
     def is_packed(self) -> bool:
         """Whether there are documents or a window, which `Backend.attention` is never given."""
         return self.documents is not None or self.window is not None
+
+
+class AttentionResult(NamedTuple):
+    """Attention to some keys. Each query's log-sum-exp, before dropout, is `peak + log(total)`.
+
+    The two are kept apart because a peak from a bias of -1e9 would swallow the other. A kernel
+    that gives only the log-sum-exp returns it as `peak` with a `total` of ones, and refuses a
+    mask of floats.
+
+    Attributes:
+        out: `[batch, queries, heads, value width]`, in the dtype of the queries.
+        peak: `[batch, queries, heads, 1]`, at least float32: the largest score, or one near it.
+        total: Likewise: the sum of `exp(score - peak)`.
+    """
+
+    out: Tensor
+    peak: Tensor
+    total: Tensor

@@ -12,13 +12,14 @@ from vendor_layers.backend.refusal import Refusal
 if TYPE_CHECKING:
     from paddle import Tensor
 
-    from vendor_layers.backend.attention_options import AttentionOptions
+    from vendor_layers.backend.attention_options import AttentionOptions, AttentionResult
     from vendor_layers.comm import Communicator
     from vendor_layers.paddle_internals.groups import Group
 
 
 FUSED_COLLECTIVES = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
 """The names of the products that are fused with a collective."""
+ATTENTION_BLOCKS = ("attention_block", "attention_block_gradients")
 OPERATIONS = [
     "matmul",
     *FUSED_COLLECTIVES,
@@ -31,6 +32,7 @@ OPERATIONS = [
     "embedding_gradient",
     "sum_of_squares",
     "adamw",
+    *ATTENTION_BLOCKS,
 ]
 """The operations' names, to read only: the core's own, then each that `ops` has declared."""
 
@@ -193,6 +195,38 @@ class Backend:
         self, parameter: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep
     ) -> Tensor | Refusal:
         """Update all four in place, as Paddle's AdamW does, and return `parameter`."""
+        raise NotImplementedError
+
+    # These two serve ring attention, `dropout` and `return_lse`. They take non-empty tensors,
+    # possibly strided, and need no gradient.
+
+    def attention_block(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> AttentionResult | Refusal:
+        """Attention to a block of the keys, with the statistics that let the core join blocks.
+
+        A causal block has as many queries as keys. A query that sees none has an `out` of zeros,
+        a `peak` of -inf and a `total` of 0. Refuse any option that the kernel lacks: the core
+        cuts documents and windows into plain blocks, and asks again.
+        """
+        raise NotImplementedError
+
+    def attention_block_gradients(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: AttentionOptions,
+        whole: AttentionResult,
+        grad: Tensor,
+    ) -> Sequence[Tensor] | Refusal:
+        """This block's part of the gradients of the query, the key and the value.
+
+        `whole` is the result over all the blocks, and `grad` is the gradient of its `out`. A
+        weight is `exp(score - whole.peak) / whole.total`; `peak` is never -inf, nor `total` 0.
+        If `attention_block` has taken a call with dropout, this must take it too, and drop the
+        same weights.
+        """
         raise NotImplementedError
 
     # The operations below are differentiable: they record their own gradients.

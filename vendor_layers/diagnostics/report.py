@@ -47,6 +47,7 @@ class Report:
             _table("Patches", _patch_rows(data["patches"])),  # long, so above what readers seek
             _table("Layers", [_row(*item) for item in data["layers"].items()]),
             _table("Operations", [_row(*item) for item in data["operations"].items()]),
+            _table("Methods", list(map(_method_row, data["methods"]))),
             _table("Collectives", [(c["ranks"], c["transport"]) for c in data["collectives"]]),
             _table("Fallbacks", [row for f in data["fallbacks"] for row in _fallback_rows(f)]),
             _table("Notes", [(note,) for note in data["notes"]]),
@@ -86,6 +87,10 @@ def _why(entry: dict[str, Any]) -> str:
 def _row(name: str, entry: dict[str, Any]) -> tuple[str, ...]:
     calls = f"{count} call{'s' * (count > 1)}" if (count := entry.get("calls")) else ""
     return name, entry["implementation"], calls or _why(entry)
+
+
+def _method_row(entry: dict[str, Any]) -> tuple[str, ...]:
+    return entry["subject"], entry["method"], f"{entry['count']}x", f"because {entry['reason']}."
 
 
 def _fallback_rows(entry: dict[str, Any]) -> list[tuple[str, ...]]:
@@ -163,6 +168,10 @@ def explain() -> Report:
             ],
             "layers": {name: _layer(dispatcher, name) for name in PORTABLE},
             "operations": {name: _operation(dispatcher, name) for name in OPERATIONS},
+            "methods": [
+                {"subject": subject, "method": method, "count": count, "reason": reason}
+                for (subject, method, reason), count in dispatcher.choices.items()
+            ],
             "collectives": [
                 {"ranks": list(group.ranks), "transport": comm.transport}
                 for group, comm in dispatcher.communicators.items()

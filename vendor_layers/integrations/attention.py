@@ -12,7 +12,7 @@ from paddle import Tensor
 from vendor_layers import ops
 from vendor_layers.backend import Refusal
 from vendor_layers.errors import UnsupportedError
-from vendor_layers.integrations import rotary, row_indices
+from vendor_layers.integrations import context, rotary, row_indices
 from vendor_layers.integrations.common import (
     Function,
     attention_layer,
@@ -143,15 +143,6 @@ def _attend_with_weights(
     return out[..., :width], out[..., width:].transpose([0, 2, 1, 3])
 
 
-def _ring_attention(original: Function, bound: inspect.BoundArguments) -> Any:
-    if resolve().device != "gpu":
-        raise UnsupportedError(
-            "PaddleNLP's context_parallel_degree runs only on GPUs. Use sep_parallel_degree."
-        )
-    fall_back("attention", Refusal("context_parallel_degree is PaddleNLP's own ring attention"))
-    return original(*bound.args, **bound.kwargs)
-
-
 def attention_wrapper(original: Function) -> Function:
     """Wraps `scaled_dot_product_attention`, whose arguments differ between the families."""
     signature = inspect.signature(original)
@@ -163,15 +154,15 @@ def attention_wrapper(original: Function) -> Function:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         call = bound.arguments
-        if call["config"].context_parallel_degree > 1:
-            return _ring_attention(original, bound)
         if call["config"].use_flash_attention:
             note_if_unfused("attention")
         # Under auto_cast PaddleNLP's products are narrow, even if a bias has widened their inputs.
         dtype = autocast_dtype() or call["value_states"].dtype
         inputs = [cast(call[f"{name}_states"], dtype) for name in ("query", "key", "value")]
         with without_autocast(dtype == paddle.float16):  # scores can overflow it
-            if call["output_attentions"]:
+            if context.is_on(call["config"]):
+                out, weights = context.attend(call, *inputs), None
+            elif call["output_attentions"]:
                 out, weights = _attend_with_weights(call, *inputs)
             else:
                 out, weights = _attend(call, *inputs), None
@@ -197,7 +188,7 @@ def layer_wrapper(original: Function) -> Function:
         positions = signature.bind(layer, *args, **kwargs).arguments.get("position_ids")
         token = attention_layer.set(layer)
         try:
-            with rotary.at_positions(positions):
+            with rotary.at_positions(positions), context.with_own_length(layer):
                 return original(layer, *args, **kwargs)
         finally:
             attention_layer.reset(token)

@@ -85,6 +85,12 @@ def _finish(model: Any) -> None:
             f"PaddleNLP's {model.config.model_type} ignores sep_parallel_degree, so each rank's "
             "tokens would see only each other. Use sequence_parallel with a tensor degree."
         )
+    if getattr(model.config, "context_parallel_degree", 1) > 1 and family and not family.has_ring:
+        raise UnsupportedError(
+            f"PaddleNLP's {model.config.model_type} ignores context_parallel_degree in its "
+            "positions and its loss. Use sequence_parallel with a tensor degree, or "
+            "vendor_layers.models with context_parallel_size."
+        )
     if family:
         _require_splittable(model.config, family)  # a pipeline's stage has no base model
         _declare(model, family)

@@ -41,6 +41,7 @@ class ModelFamily:
         partial: Whole layers that, under sequence parallel, see only this rank's tokens.
         sequence: What sequences it takes under `sequence_parallel`, if it heeds that.
         reshards: Whether its attention sees the other ranks' tokens under `sep_parallel_degree`.
+        has_ring: Likewise under `context_parallel_degree`.
         zeroes_padding: Whether its embedding gives zeros for `pad_token_id` when it is not split.
     """
 
@@ -50,6 +51,7 @@ class ModelFamily:
     partial: tuple[str, ...] = ()
     sequence: str = FIXED_LENGTH
     reshards: bool = False
+    has_ring: bool = False
     zeroes_padding: bool = False
     flaws: tuple[Flaw, ...] = ()
 
@@ -104,7 +106,7 @@ FAMILIES = {
     "gemma": ModelFamily(reshards=True, flaws=(_GEMMA_BIAS,)),
     "gpt": ModelFamily({"qkv_proj": _BLOCK}, _QUERY_HEADS),
     "jamba": ModelFamily(sequence=IGNORED, zeroes_padding=True),
-    "llama": replace(_LIKE_LLAMA, reshards=True),
+    "llama": replace(_LIKE_LLAMA, reshards=True, has_ring=True),
     "mistral": ModelFamily(sequence=IGNORED, zeroes_padding=True),
     "mixtral": ModelFamily(),
     "opt": ModelFamily(heads=_QUERY_HEADS, sequence=IGNORED),

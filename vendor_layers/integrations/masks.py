@@ -15,6 +15,7 @@ from paddle import Tensor
 from paddle.distributed.fleet.utils import recompute
 
 from vendor_layers.errors import UsageError
+from vendor_layers.integrations import context
 from vendor_layers.integrations.common import Function, in_dynamic_mode
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import CONTEXT, current_mesh
@@ -84,13 +85,16 @@ def _whole(tokens: int, inputs: dict[str, Tensor | None]) -> dict[str, Tensor | 
 @in_dynamic_mode
 def model_inputs_wrapper(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the `forward` of the families that can reshard their attention."""
-    if model.config.sep_parallel_degree <= 1:
+    if model.config.sep_parallel_degree <= 1 and not context.is_on(model.config):
         return original(model, *args, **kwargs)
     bound = inspect.signature(original).bind(model, *args, **kwargs)
     call = bound.arguments
     tokens = next(call[n] for n in ("input_ids", "inputs_embeds") if call.get(n) is not None)
     given = {name: call[name] for name in _INPUTS if name in call}
-    call.update(_whole(tokens.shape[1], given))
+    if context.is_on(model.config):
+        call.update(context.whole_inputs(model.config, tokens.shape, given))
+    else:
+        call.update(_whole(tokens.shape[1], given))
     return original(*bound.args, **bound.kwargs)
 
 
@@ -100,16 +104,19 @@ def first_stage_wrapper(original: Function, layer: Any, args: Any) -> Any:
 
     So the mask must not be of integers, the row indices must be int32, and the positions int64.
     """
-    if not isinstance(args, tuple) or getattr(layer.config, "alibi", False):
+    on_a_ring = context.is_on(layer.config)
+    if not on_a_ring and (not isinstance(args, tuple) or getattr(layer.config, "alibi", False)):
         return original(layer, args)
-    ids, *rest = args
+    ids, *rest = args if isinstance(args, tuple) else (args,)
     if len(rest) < len(_INPUTS):
         inputs = dict.fromkeys(_INPUTS) | {_kind_of(x): x for x in rest if x is not None}
     else:
         inputs = dict(zip(_INPUTS, rest, strict=False))
     if inputs["attn_mask_startend_row_indices"] is not None:
         inputs["attention_mask"] = None  # as without a pipeline
-    if layer.config.sep_parallel_degree > 1:
+    if on_a_ring:
+        inputs = context.whole_inputs(layer.config, ids.shape, inputs)
+    elif layer.config.sep_parallel_degree > 1:
         inputs = _whole(ids.shape[1], inputs)
     typed = [
         None if x is None else x.astype(dtype)

@@ -18,6 +18,7 @@ from paddle import Tensor
 
 from vendor_layers import ops
 from vendor_layers.errors import UsageError
+from vendor_layers.integrations import context
 from vendor_layers.integrations.common import (
     Function,
     attention_layer,
@@ -115,9 +116,11 @@ def growing_table_wrapper(original: Function, embedding: Any, x: Tensor, seq_len
 
 
 def _were_discarded(positions: PositionIds, q: Tensor) -> bool:
-    """Under `sep_parallel_degree` a layer counts from 0, whatever positions it was given."""
-    is_resharded = getattr(attention_layer.get(), "reshard_layer", None) is not None
-    return is_resharded and positions.ids.shape[-1] == q.shape[1]
+    """On a share of the sequence a layer counts from 0, whatever positions it was given."""
+    layer = attention_layer.get()
+    is_resharded = getattr(layer, "reshard_layer", None) is not None
+    is_shared = is_resharded or context.is_on(getattr(layer, "config", None))
+    return is_shared and positions.ids.shape[-1] == q.shape[1]
 
 
 @in_dynamic_mode

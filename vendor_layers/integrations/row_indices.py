@@ -22,6 +22,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers import ops
+from vendor_layers.backend import Documents
 from vendor_layers.errors import UsageError
 from vendor_layers.integrations.common import remembered
 from vendor_layers.ops.attention import masks, operation, pieces, segments
@@ -115,6 +116,24 @@ def causal_mask(row_indices: Tensor, batch: int, tokens: int) -> Tensor:
     shape = _checked_shape(row_indices, batch, tokens, 1, 1)
     visible = _as_mask(row_indices.reshape(shape), True, tokens, 1)
     return (visible & masks.causal_visibility(tokens, tokens)).expand([batch, 1, tokens, tokens])
+
+
+def in_place(row_indices: Tensor) -> tuple[Documents | None, int | None, Tensor | None]:
+    """Causal indices `[batch, 1, tokens]` as documents, a window and a mask, with no token moved.
+
+    Padding becomes a mask of the keys, so only a shared prompt needs one of tokens by tokens.
+    """
+    ends = row_indices.numpy().astype(np.int64)[:, 0]
+    (batch, tokens), own = ends.shape, np.arange(ends.shape[1])
+    is_seen = ends > own
+    # What a hidden key's index says does not matter, so it may as well continue its document.
+    filled = np.where(is_seen, ends, np.maximum(np.maximum.accumulate(ends, 1), own + 1))
+    packing = _as_packing(filled[:, None, :, None], True, None)
+    if packing is None or packing.sources is not None:
+        return None, None, causal_mask(row_indices, batch, tokens)
+    documents = segments.documents_of(packing.segment_ids.numpy())
+    mask = None if is_seen.all() else paddle.to_tensor(is_seen[:, None, None])
+    return documents if len(documents.lengths) > batch else None, packing.window, mask
 
 
 def _checked_shape(

@@ -47,6 +47,13 @@ def masking(x: Tensor) -> Iterator[None]:
     know nothing of it. That stream moves on alike on every rank, whatever the size of `x`.
     """
     seed = None if is_masking() or building_graph() or not x.is_dense() else _seed_for(x)
+    with seeded(seed):
+        yield
+
+
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Draw masks from `seed` and leave the present stream as it is, or with None from that."""
     token = _is_masking.set(True)
     if seed is not None:
         state = (generator := random.device_generator()).get_state()

@@ -40,6 +40,13 @@ def write_steps(block: Tensor, x: Tensor, start: int, stop: int) -> None:
     _C_ops.set_value_with_tensor_(block, x, [start], [stop], [1], [1], [], [])
 
 
+def write_part(x: Tensor, part: Tensor, place: Sequence[range]) -> None:
+    """`x[place] = part`, with a range for each of the leading axes."""
+    starts, stops = [span.start for span in place], [span.stop for span in place]
+    axes = list(range(len(place)))
+    _C_ops.set_value_with_tensor_(x, part, starts, stops, [1] * len(axes), axes, [], [])
+
+
 def first_steps(block: Tensor, count: int) -> Tensor:
     """`block[:, :count]`."""
     return _C_ops.slice(block, [1], [0], [count], [1], [])
@@ -60,6 +67,33 @@ def flash_attention(
 ) -> Tensor:
     """The kernel itself. Paddle's function of that name may choose another, or drop `causal`."""
     return _C_ops.flash_attn(query, key, value, None, bias, 0.0, causal, False, False, "")[0]
+
+
+def _seed_and_offset(seed: int) -> Tensor:
+    return paddle.to_tensor([seed, 0], "int64", paddle.CPUPlace())
+
+
+def flash_block(
+    inputs: Sequence[Tensor], causal: bool, bias: Tensor | None, dropout: float, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Of a query, a key and a value: the result, and the log-sum-exp `[batch, heads, queries]`."""
+    given = _seed_and_offset(seed), bias, dropout, causal, False, False, ""
+    out, _, lse, _ = _C_ops.flash_attn(*inputs, *given)
+    return out, lse
+
+
+def flash_block_gradients(
+    inputs: Sequence[Tensor],
+    causal: bool,
+    bias: Tensor | None,
+    dropout: float,
+    seed: int,
+    results: Sequence[Tensor],
+    grad: Tensor,
+) -> Sequence[Tensor]:
+    """`results` are like those of `flash_block`."""
+    given = _seed_and_offset(seed), bias, grad, dropout, causal
+    return _C_ops.flash_attn_grad(*inputs, *results, *given)
 
 
 def packed_flash_attention(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vendor_layers.backend import FUSED_COLLECTIVES, OPERATIONS, Backend, Device, Refusal
+from vendor_layers.backend.contract import ATTENTION_BLOCKS
 from vendor_layers.comm import Communicator, mailboxes
 from vendor_layers.errors import BackendError, UnsupportedError, UsageError
 from vendor_layers.paddle_internals.groups import Group
@@ -28,6 +29,8 @@ class _Implementations(dict[str, str | Refusal | None]):
     def __missing__(self, name: str) -> str | Refusal | None:
         # A backend is not asked about an operation that it has never heard of.
         kernel = getattr(self._backend, name, None)
+        if name in ATTENTION_BLOCKS and getattr(kernel, "__func__", None) is getattr(Backend, name):
+            kernel = None
         self[name] = answer = None if kernel is None else self._backend.implementation(name)
         if kernel is not None and isinstance(answer, str):
             self.kernels[name] = kernel
@@ -41,6 +44,7 @@ class Dispatcher:
         implementations: For each operation, what `Backend.implementation` answered.
         has_matmuls: Whether the backend has a matmul, plain or fused with a collective.
         calls: How often the backend's own implementation of each operation has run.
+        choices: How often the core has chosen a method, by subject, method and reason.
         kernels: The backend's method for each operation that it implements.
         closings: How often the communicators have been closed.
     """
@@ -57,6 +61,7 @@ class Dispatcher:
         self.has_matmuls = any(self.implementations[n] for n in ("matmul", *FUSED_COLLECTIVES))
         self.training_refusal = backend.training_refusal()
         self.calls: Counter[str] = Counter()
+        self.choices: Counter[tuple[str, str, str]] = Counter()
         self.communicators: dict[Group, Communicator] = {}
         self.closings = 0
         self.kernels = self.implementations.kernels

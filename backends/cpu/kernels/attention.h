@@ -1,7 +1,7 @@
 // Attention in blocks of BLOCK queries by BLOCK keys, with a running softmax.
 //
 // A block of scores is held as [key, query], so that the softmax of a query runs down one vector
-// lane. The statistics keep each query's peak and reciprocal sum apart: added together, a peak
+// lane. The statistics keep each query's peak and sum apart: added together, a peak
 // from a mask of -1e38 would swallow the sum.
 //
 // Each document of a packed row is a sequence of its own, so no block spans two of them.
@@ -26,9 +26,18 @@ struct attention {
   float *dquery, *dkey, *dvalue;
   struct geometry g;
   float scale;
+  i64 dropped;  // a weight is dropped if its 32 random bits are below this
+  uint64_t seed;
   const i64 *offsets;
   i64 mask_start;
 };
+
+// SplitMix64's finaliser.
+INLINE uint64_t mixed(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+  return x ^ x >> 31;
+}
 
 INLINE i64 count_sequences(const struct geometry *g) {
   return g->documents ? g->documents : g->batch;
@@ -53,6 +62,7 @@ static struct attention find_sequence(const struct attention *all, i64 number) {
     a.dkey += keys_before * g->width;
     a.dvalue += keys_before * g->value_width;
   }
+  a.seed = mixed(mixed(a.seed) + number);
   if (g->documents) g->queries = g->keys = a.offsets[number + 1] - token;
   return a;
 }
@@ -61,6 +71,7 @@ static struct attention find_sequence(const struct attention *all, i64 number) {
 struct head {
   const float *query, *key, *value;
   i64 mask, out, statistics;  // offsets
+  uint64_t seed;
 };
 
 INLINE struct head find_head(const struct attention *a, i64 head) {
@@ -71,7 +82,8 @@ INLINE struct head find_head(const struct attention *a, i64 head) {
                        a->value + key_head * g->value[2],
                        a->mask_start + head * g->mask[1],
                        head * g->value_width,
-                       head * g->queries * 2};
+                       head * 2,
+                       mixed(a->seed + head)};
 }
 
 // The first key in a query's window.
@@ -149,6 +161,32 @@ static int score_block(float *scores, const struct attention *a, const struct he
   return 1;
 }
 
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+// What dropout multiplies each weight of a block by. It is a hash of the weight's place, so
+// backward finds it again, and no mask is kept.
+static void draw_dropout(vec *kept, const struct attention *a, const struct head *h,
+                         struct block b) {
+  const vec factor = splat(4294967296.0 / (4294967296.0 - a->dropped));
+  uvec of_queries[BLOCK_VECTORS];
+  for (int q = 0; q < BLOCK; q++)
+    of_queries[q / LANES][q % LANES] = mixed(h->seed + 2 * (b.query + q));
+  for (i64 k = 0; k < b.keys; k++) {
+    const uint32_t of_key = mixed(h->seed + 2 * (b.key + k) + 1);
+    for (int j = 0; j < BLOCK_VECTORS; j++) {
+      uvec bits = of_queries[j] ^ of_key;
+      bits = (bits ^ bits >> 16) * 0x85ebca6bu;  // MurmurHash3's finaliser
+      bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+      bits ^= bits >> 16;
+      kept[k * BLOCK_VECTORS + j] = choose(bits < (uint32_t)a->dropped, splat(0), factor);
+    }
+  }
+}
+
+INLINE void drop(float *block, const vec *kept, i64 keys) {
+  for (i64 at = 0; at < keys * BLOCK_VECTORS; at++) ((vec *)block)[at] *= kept[at];
+}
+
 INLINE vec finite_or_zero(vec peak) { return choose(peak == -INFINITY, splat(0), peak); }
 
 // Turns scores into weights, and rescales what earlier blocks gave to the new peaks.
@@ -169,12 +207,12 @@ static void update_softmax(vec *scores, i64 keys, vec *peaks, vec *sums, vec *ou
   }
 }
 
-INLINE void keep_statistics(const struct attention *a, const struct head *h, i64 query, float peak,
-                            float reciprocal) {
-  if (!a->statistics) return;
-  a->statistics[h->statistics + 2 * query] = peak;
-  a->statistics[h->statistics + 2 * query + 1] = reciprocal;
+// They are [batch, queries, heads, 2]: the peak, and the sum.
+INLINE float *statistics_of(const struct attention *a, const struct head *h, i64 query) {
+  return a->statistics + h->statistics + 2 * query * a->g.heads;
 }
+
+INLINE float reciprocal_or_zero(float sum) { return sum == 0 ? 0 : 1 / sum; }
 
 static int attend_in_blocks(const void *arguments, i64 task, i64 stop) {
   const struct attention *all = arguments;
@@ -187,6 +225,7 @@ static int attend_in_blocks(const void *arguments, i64 task, i64 stop) {
   float *peaks = scores + BLOCK * BLOCK, *sums = peaks + BLOCK, *queries = sums + BLOCK;
   float *out = queries + g.width * BLOCK, *keys = out + g.value_width * BLOCK;
   float *values = keys + g.keys * g.width;
+  vec kept[BLOCK * BLOCK_VECTORS];
   copy_rows(keys, g.width, h.key, g.key[1], g.keys, g.width, 1);
   copy_rows(values, g.value_width, h.value, g.value[1], g.keys, g.value_width, 1);
   for (struct block b = {0}; b.query < g.queries; b.query += BLOCK) {
@@ -200,14 +239,17 @@ static int attend_in_blocks(const void *arguments, i64 task, i64 stop) {
       b.keys = MIN(BLOCK, visible - b.key);
       if (!score_block(scores, a, &h, b, keys, queries, peaks)) continue;
       update_softmax((vec *)scores, b.keys, (vec *)peaks, (vec *)sums, (vec *)out, g.value_width);
+      if (a->dropped) draw_dropout(kept, a, &h, b), drop(scores, kept, b.keys);
       struct strided left = {values + b.key * g.value_width, 1, g.value_width};
       multiply(out, left, scores, g.value_width, BLOCK, b.keys, 1);
     }
     for (i64 q = 0; q < b.queries; q++) {
-      const float reciprocal = sums[q] == 0 ? 0 : 1 / sums[q];
+      const float reciprocal = reciprocal_or_zero(sums[q]);
       float *row = a->out + h.out + (b.query + q) * g.heads * g.value_width;
       for (i64 i = 0; i < g.value_width; i++) row[i] = out[i * BLOCK + q] * reciprocal;
-      keep_statistics(a, &h, b.query + q, peaks[q], reciprocal);
+      if (!a->statistics) continue;
+      float *statistics = statistics_of(a, &h, b.query + q);
+      statistics[0] = peaks[q], statistics[1] = sums[q];
     }
   }
   free(scores);
@@ -246,7 +288,7 @@ static int attend_by_rows(const void *arguments, i64 start, i64 stop) {
         store(scores + k, weights, n);
         sums += weights;
       }
-      const float sum = sum_lanes(sums), reciprocal = sum == 0 ? 0 : 1 / sum;
+      const float sum = sum_lanes(sums), reciprocal = reciprocal_or_zero(sum);
       i64 done = 0;
       for (; done + 4 * LANES <= g.value_width; done += 4 * LANES) {
         vec totals[4] = {0};
@@ -267,12 +309,13 @@ static int attend_by_rows(const void *arguments, i64 start, i64 stop) {
 
 KERNEL(attend_forward)(const float *query, const float *key, const float *value,
                        const void *mask, float *out, float *statistics,
-                       const struct geometry *g, float scale) {
-  struct attention a = {query, key, value, mask, out, statistics, .g = *g, .scale = scale};
+                       const struct geometry *g, i64 dropped, i64 seed, float scale) {
+  struct attention a = {query, key, value, mask, out, statistics, .g = *g, scale, dropped, seed};
   a.offsets = (const i64 *)(g + 1);
   const i64 heads = count_sequences(g) * g->heads;
   // Backward recomputes the scores in blocks, and they must round as those of forward did.
-  if (g->queries > FEW_QUERIES || statistics) return parallel_for(attend_in_blocks, &a, heads, 1);
+  if (g->queries > FEW_QUERIES || statistics || dropped)
+    return parallel_for(attend_in_blocks, &a, heads, 1);
   return parallel_for(attend_by_rows, &a, heads, rows_per_task(8 * g->keys * g->width));
 }
 
@@ -308,6 +351,7 @@ static int attention_gradients(const void *arguments, i64 task, i64 stop) {
   float *query_rows = douts + g.value_width * BLOCK, *dout_rows = query_rows + BLOCK * wide;
   float *dkeys = dout_rows + BLOCK * value_wide, *dvalues = dkeys + g.keys * wide;
   float *keys = dvalues + g.keys * value_wide, *values = keys + g.keys * g.width;
+  vec kept[BLOCK * BLOCK_VECTORS];
   struct head h = find_head(a, key_head * group);
   copy_rows(keys, g.width, h.key, g.key[1], g.keys, g.width, 1);
   copy_rows(values, g.value_width, h.value, g.value[1], g.keys, g.value_width, 1);
@@ -322,8 +366,8 @@ static int attention_gradients(const void *arguments, i64 task, i64 stop) {
       transpose_block(queries, query_rows, wide, b.queries, g.width, 1);
       transpose_block(douts, dout_rows, value_wide, b.queries, g.value_width, 1);
       for (i64 q = 0; q < b.queries; q++) {
-        peaks[q] = a->statistics[h.statistics + 2 * (b.query + q)];
-        reciprocals[q] = a->statistics[h.statistics + 2 * (b.query + q) + 1];
+        const float *statistics = statistics_of(a, &h, b.query + q);
+        peaks[q] = statistics[0], reciprocals[q] = reciprocal_or_zero(statistics[1]);
         means[q] = dot(dout_rows + q * value_wide, a->out + at + q * out_stride, g.value_width);
       }
       memset(dqueries, 0, 4 * g.width * BLOCK);
@@ -333,8 +377,10 @@ static int attention_gradients(const void *arguments, i64 task, i64 stop) {
         if (!score_block(scores, a, &h, b, keys, queries, peaks)) continue;
         struct strided by_value = {values + b.key * g.value_width, g.value_width, 1};
         multiply(dscores, by_value, douts, b.keys, BLOCK, g.value_width, 0);
+        if (a->dropped) draw_dropout(kept, a, &h, b), drop(dscores, kept, b.keys);
         differentiate_softmax((vec *)scores, (vec *)dscores, b.keys, (vec *)peaks,
                               (vec *)reciprocals, (vec *)means);
+        if (a->dropped) drop(scores, kept, b.keys);
         struct strided by_weight = {scores, BLOCK, 1}, by_dscore = {dscores, BLOCK, 1};
         struct strided by_key = {keys + b.key * g.width, 1, g.width};
         multiply(dvalues + b.key * value_wide, by_weight, dout_rows, b.keys, value_wide, b.queries,
@@ -358,9 +404,9 @@ static int attention_gradients(const void *arguments, i64 task, i64 stop) {
 KERNEL(attend_backward)(const float *query, const float *key, const float *value,
                         const void *mask, float *out, float *statistics, const float *dout,
                         float *dquery, float *dkey, float *dvalue, const struct geometry *g,
-                        float scale) {
-  struct attention a = {query, key,    value, mask,   out, statistics,
-                        dout,  dquery, dkey,  dvalue, *g,  scale};
+                        i64 dropped, i64 seed, float scale) {
+  struct attention a = {query, key,  value,  mask, out,   statistics, dout,
+                        dquery, dkey, dvalue, *g,   scale, dropped,    seed};
   a.offsets = (const i64 *)(g + 1);
   return parallel_for(attention_gradients, &a, count_sequences(g) * g->key_heads, 1);
 }

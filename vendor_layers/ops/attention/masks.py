@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -12,6 +13,7 @@ from paddle import Tensor
 
 from vendor_layers.backend import AttentionOptions
 from vendor_layers.ops.attention.segments import on_device
+from vendor_layers.ops.attention.tiles import Visibility
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.storage import memory_span
@@ -34,6 +36,12 @@ def window_visibility(queries: Any, keys: Any, window: int) -> Tensor:
     return (paddle.arange(keys) >= oldest).unsqueeze([0, 1])
 
 
+def band_visibility(queries: int, keys: int, least: int, most: int) -> Tensor:
+    """`[1, 1, queries, keys]`, True where `key - query` is from `least` to `most`."""
+    first, last = (paddle.arange(edge, edge + queries).unsqueeze(1) for edge in (least, most))
+    return ((paddle.arange(keys) >= first) & (paddle.arange(keys) <= last)).unsqueeze([0, 1])
+
+
 def as_bias(mask: Tensor, dtype: Any) -> Tensor:
     return mask.astype(dtype).log() if mask.dtype == paddle.bool else cast(mask, dtype)
 
@@ -50,22 +58,6 @@ def cut(mask: Tensor, axis: int, start: int, stop: int) -> Tensor:
     """A run along an axis, unless the mask is broadcast along it."""
     is_whole = mask.shape[axis] in (1, stop - start)
     return mask if is_whole else paddle.slice(mask, [axis], [start], [stop])
-
-
-def _spans(options: AttentionOptions, batch: int, queries: int, keys: int) -> np.ndarray:
-    """`[2, batch, queries]`: each query's first key, and the end of its keys, whatever the mask."""
-    first, stop = spans = np.zeros((2, batch, queries), np.int64)
-    stop += keys
-    if (documents := options.documents) is not None:
-        starts = (documents.offsets[:-1] % keys).repeat(documents.lengths)
-        first += starts.reshape(batch, queries)
-        stop[:] = first + documents.lengths.repeat(documents.lengths).reshape(batch, queries)
-    after_own = np.arange(keys - queries, keys) + 1
-    if options.causal:
-        stop[:] = after_own.clip(0)
-    if options.window is not None:
-        np.maximum(first, after_own - options.window, out=first)
-    return spans
 
 
 def are_tame(*tensors: Tensor) -> bool:
@@ -87,6 +79,8 @@ def _is_tame(x: Tensor) -> bool:
 
 def _rows_below(x: Tensor, limit: float) -> Tensor:
     """`[batch, heads, sequence]`. A row with a NaN is below no limit."""
+    if x.shape[1] == 0:
+        return paddle.zeros([x.shape[0], x.shape[2], 0], "float32")
     return (widened(x.detach()).abs() < limit).all(-1).astype("float32").transpose([0, 2, 1])
 
 
@@ -95,6 +89,8 @@ def _as_rows(flags: Tensor) -> Tensor:
 
 
 def _keep(x: Tensor, flags: Tensor) -> Tensor:
+    if x.shape[1] == 0:
+        return x
     wide = widened(x)  # not every device has a 16-bit `where`
     return cast(substitutes.zero_unless(_as_rows(flags), wide), x.dtype)
 
@@ -141,27 +137,52 @@ def _visible(
     return mask.astype("float32")
 
 
+class Share(NamedTuple):
+    """A rank's part in a sequence of `queries`. The functions take `[batch, heads, tokens]`."""
+
+    queries: int
+    all_keys: Callable[[Tensor], Tensor] = lambda flags: flags
+    own_queries: Callable[[Tensor], Tensor] = lambda flags: flags
+    own_keys: Callable[[Tensor], Tensor] = lambda flags: flags
+
+
 def without_hidden_junk(
-    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
-) -> tuple[Tensor, ...]:
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, share: Share | None = None
+) -> tuple[Any, ...]:
     """The three with zeros for junk, and a term for the output: NaN where a query did see junk."""
-    batch, queries, heads, _ = query.shape
-    keys, key_heads = key.shape[1:3]
-    causal, mask = options.causal, options.mask
-    spans = _spans(options, batch, queries, keys) if options.is_packed else None
+    (batch, own_queries, heads, _), key_heads = query.shape, key.shape[2]
+    share = share or Share(own_queries)
+    kept = _rows_below(key, math.inf) * _rows_below(value, math.inf)
+    finite = share.all_keys(kept)
+    queries, keys, causal, mask = share.queries, finite.shape[2], options.causal, options.mask
+    spans = Visibility.of(options, batch, queries, keys).spans() if options.is_packed else None
     above = partial(_visible, mask, causal, queries, keys, spans)
     visible = reachable = None if mask is None else above(_HIDING)
     if mask is not None and mask.dtype != paddle.bool:
         # A query whose keys all have one such bias still attends to them, unless it is the lowest.
         reachable = above(paddle.finfo(mask.dtype).min / 4)
-    kept = finite = _rows_below(key, math.inf) * _rows_below(value, math.inf)
     if visible is not None:
         seen = visible.sum(2).expand([batch, heads, keys]).reshape([batch, key_heads, -1, keys])
-        kept = finite * (seen.sum(2) + _rows_below(key, _HUGE) * _rows_below(value, _HUGE))
+        is_small = _rows_below(key, _HUGE) * _rows_below(value, _HUGE)
+        kept = kept * (share.own_keys(seen.sum(2)) + is_small)
+    key, value = _keep(key, kept), _keep(value, kept)
+    if own_queries == 0:
+        return query, key, value, None
     junk = (1 - finite).unsqueeze(2).expand([batch, key_heads, heads // key_heads, keys])
     in_sight = _count_seen(paddle.ones([1, 1, keys], "float32"), reachable, causal, queries, spans)
     sound = _rows_below(query, math.inf)
     spoilt = _count_seen(junk.reshape([batch, heads, keys]), visible, causal, queries, spans)
-    term = paddle.zeros([batch, queries, heads, 1], "float32")
+    in_sight, spoilt = share.own_queries(in_sight), share.own_queries(spoilt)
+    term = paddle.zeros([batch, own_queries, heads, 1], "float32")
     term = paddle.where(_as_rows(spoilt + (1 - sound) * in_sight), term + math.nan, term)
-    return _keep(query, sound * in_sight), _keep(key, kept), _keep(value, kept), term
+    return _keep(query, sound * in_sight), key, value, term
+
+
+def finished(out: Tensor, lse: Tensor | None, spoilt: Tensor | None) -> Any:
+    """What `attention` returns, given that term. `lse` is `[batch, queries, heads, 1]`."""
+    if spoilt is not None:
+        wide = widened(out)
+        spoilt = cast(spoilt, wide.dtype)
+        out = cast(wide + spoilt, out.dtype)
+        lse = None if lse is None else lse + spoilt
+    return out if lse is None else (out, lse.squeeze(-1).transpose([0, 2, 1]))

@@ -19,24 +19,28 @@ from vendor_layers.mesh.dropout import is_masking, masking
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.ops.attention import (
+    blocks,
     masks,
     packed_samples,
     pieces,
     portable,
     reference,
+    ring_plan,
     samples,
     segments,
-    ulysses,
+    shared,
 )
+from vendor_layers.ops.attention.ring import Ring
 from vendor_layers.ops.declaration import Operation
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.resolver import resolve
-from vendor_layers.tensors.dtypes import cast, widened
+from vendor_layers.tensors.dtypes import widened
 from vendor_layers.tensors.views import narrow
 
+_LONGEST_WINDOW = 2**62  # kernels take 64-bit integers
 _WRITTEN_OUT = Refusal(
-    "a backend's attention has no dropout and gives no log-sum-exp, so the scores are held whole",
+    "with dropout or return_lse, a trained mask, a static graph or a Replay has the scores whole",
     "Leave dropout at 0 and return_lse off where you can.",
 )
 
@@ -172,6 +176,7 @@ def attention(
     dropout: float = 0.0,
     return_lse: bool = False,
     group: Group | None = None,
+    method: str | None = None,
 ) -> Any:
     """`softmax(query · key * scale + mask) · value`, on `[batch, sequence, heads, width]`.
 
@@ -191,15 +196,18 @@ def attention(
         dropout: The chance that a weight of the softmax is dropped. Pass 0 outside training.
         return_lse: Also return the log-sum-exp of each query's scores, before dropout:
             `[batch, heads, queries]`, at least float32, differentiable, and -inf with no key.
-        group: The ranks that share the sequence, for Ulysses attention. The inputs and results are
-            this rank's run of it, of any length, and so is `segment_ids`. A mask is still the
-            whole sequence's.
+        group: The ranks that share the sequence. The inputs and results are this rank's run of it,
+            of any length, and so is `segment_ids`. A mask is still the whole sequence's.
+        method: How the group attends. With "ring", keys and values pass from rank to rank. With
+            "ulysses", the ranks trade tokens for heads. By default one is chosen for each call,
+            and `explain()` says which and why.
     """
     peers = None if group is None else ParallelGroup(group)
     is_shared = peers is not None and peers.degree > 1
     check(query, key, value, None if is_shared else mask)
     _check_segments(query, key, segment_ids)
     check_window(window, causal)
+    shared.check_method(method)
     if not isinstance(dropout, numbers.Real) or not 0 <= dropout < 1:
         raise UsageError(f"dropout must be at least 0 and less than 1, not {dropout!r}.")
     if is_shared or dropout:
@@ -207,9 +215,14 @@ def attention(
         again = partial(attention, dropout=dropout, **given)
         if dropout and not is_masking():  # here, since a rank with no heads draws nothing
             with masking(query):
-                return again(query, key, value, mask=mask, segment_ids=segment_ids, group=group)
+                hidden = {"mask": mask, "segment_ids": segment_ids}
+                return again(query, key, value, **hidden, group=group, method=method)
         if peers is not None and is_shared:
-            return ulysses.attend(again, peers, query, key, value, mask, segment_ids)
+            scale = max(query.shape[3], 1) ** -0.5 if scale is None else float(scale)
+            window = None if window is None else min(int(window), _LONGEST_WINDOW)
+            options = AttentionOptions(bool(causal), mask, scale, None, window, float(dropout))
+            tensors = query, key, value
+            return shared.attend(again, peers, tensors, options, segment_ids, return_lse, method)
     batch, queries, heads, width = query.shape
     if 0 in query.shape or 0 in value.shape:
         out = zeros_from([batch, queries, heads, value.shape[3]], query, key, value, mask)
@@ -219,10 +232,10 @@ def attention(
     scale = width**-0.5 if scale is None else float(scale)
     if mask is not None and mask.ndim == 2:
         mask = mask.unsqueeze([0, 1])
-    options = AttentionOptions(bool(causal) and queries != 1, mask, scale)
+    options = AttentionOptions(bool(causal) and queries != 1, mask, scale, dropout=float(dropout))
     if segment_ids is not None or window is not None:
         key, value, options = _narrowed(query, key, value, options, segment_ids, window)
-    return _attend(query, key, value, options, dropout, return_lse)
+    return _attend(query, key, value, options, return_lse)
 
 
 @PACKED_ATTENTION.entry
@@ -265,7 +278,7 @@ def _narrowed(
         options = replace(options, documents=documents)
     if window is None:
         return key, value, options
-    window = min(int(window), 2**62)  # kernels take 64-bit integers
+    window = min(int(window), _LONGEST_WINDOW)
     if recording.active.get() is None:  # or the keys are a cache, which is longer at each replay
         if (first := keys - queries - window + 1) > 0:
             key, value = narrow(key, 1, first, keys), narrow(value, 1, first, keys)
@@ -280,29 +293,42 @@ def _attend(
     key: Tensor,
     value: Tensor,
     options: AttentionOptions,
-    dropout: float,
     return_lse: bool,
 ) -> Any:
     spoilt = lse = None
     hides = options.causal and query.shape[1] != 1  # a kernel keeps documents apart by itself
     if (hides or options.mask is not None) and not masks.are_tame(query, key, value):
         query, key, value, spoilt = masks.without_hidden_junk(query, key, value, options)
-    if dropout or return_lse:
-
-        def written_out(*call: Any) -> Sequence[Tensor]:
-            out, lse = portable.written_out(*call, dropout, return_lse)  # type: ignore[call-arg]
-            return [out] if lse is None else [out, lse.transpose([0, 2, 1]).unsqueeze(-1)]
-
-        resolve().decline("attention", _WRITTEN_OUT)
-        out, *rest = pieces.attend(written_out, query, key, value, options)
-        lse = rest[0] if rest else None
+    if options.dropout or return_lse:
+        out, lse = _with_statistics(query, key, value, options, return_lse)
     elif options.is_packed:
         out = PACKED_ATTENTION(query, key, value, options)
     else:
         out = ATTENTION(query, key, value, options.causal, options.mask, options.scale)
-    if spoilt is not None:
-        wide = widened(out)
-        spoilt = cast(spoilt, wide.dtype)
-        out = cast(wide + spoilt, out.dtype)
-        lse = None if lse is None else lse + spoilt
-    return out if lse is None else (out, lse.squeeze(-1).transpose([0, 2, 1]))
+    return masks.finished(out, lse, spoilt)
+
+
+def _with_statistics(
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Attention with dropout, or with its log-sum-exp as `[batch, queries, heads, 1]`."""
+    mask = options.mask
+    if not blocks.has_kernel():
+        blocks.note_if_portable()
+    elif (
+        not paddle.in_dynamic_mode()
+        or recording.active.get() is not None
+        or (mask is not None and not mask.stop_gradient and paddle.is_grad_enabled())
+    ):
+        resolve().decline("attention", _WRITTEN_OUT)
+    else:
+        queries, keys = (ring_plan.consecutive([x.shape[1]]) for x in (query, key))
+        found = Ring(None, queries, keys, options, return_lse)(query, key, value, mask)
+        return found if return_lse else (found, None)
+
+    def written_out(*call: Any) -> Sequence[Tensor]:
+        out, lse = portable.written_out(*call, options.dropout, return_lse)  # type: ignore[call-arg]
+        return [out] if lse is None else [out, lse.transpose([0, 2, 1]).unsqueeze(-1)]
+
+    out, *rest = pieces.attend(written_out, query, key, value, options)
+    return out, rest[0] if rest else None

@@ -23,25 +23,44 @@ _FEWEST_QUERIES = 256  # in a piece of a window: smaller ones cost more in calls
 def attend(
     plain: Plain, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Sequence[Tensor]:
-    """Documents of one length become one batch, so n tokens make under sqrt(2n) batches."""
-    if options.documents is None:
+    """`plain` for each length of document, and for each piece of a window."""
+
+    def in_windows(tensors: Sequence[Tensor], options: AttentionOptions) -> Sequence[Tensor]:
+        query, key, value = tensors
         return _in_windows(plain, query, key, value, options)
-    batch, tokens = query.shape[:2]
+
+    if options.documents is None:
+        return in_windows([query, key, value], options)
+    return by_length(in_windows, [query, key, value], options)
+
+
+def by_length(
+    run: Callable[[Sequence[Tensor], AttentionOptions], Sequence[Tensor]],
+    tensors: Sequence[Tensor],
+    options: AttentionOptions,
+) -> Sequence[Tensor]:
+    """Documents of one length become one batch, so n tokens make under sqrt(2n) batches.
+
+    `run` takes and gives tensors of `[batch, tokens, heads, any]`, and is given no documents.
+    """
+    assert options.documents is not None
+    batch, tokens = tensors[0].shape[:2]
     starts, lengths = options.documents.offsets[:-1], options.documents.lengths
     order = np.argsort(lengths.repeat(lengths), kind="stable")
     distinct, counts = (found.tolist() for found in np.unique(lengths, return_counts=True))
     sizes = [length * count for length, count in zip(distinct, counts, strict=True)]
     is_sorted = bool((lengths[1:] >= lengths[:-1]).all())
     there, back = (None if is_sorted else on_device(x) for x in (order, np.argsort(order)))
-    parts = [_split(take(tokens_of(x), there), sizes, 0) for x in (query, key, value)]
+    parts = [_split(take(tokens_of(x), there), sizes, 0) for x in tensors]
     results = []
-    for length, count, *three in zip(distinct, counts, *parts, strict=True):
+    for length, count, *own in zip(distinct, counts, *parts, strict=True):
         mask = options.mask
         if mask is not None:
             places = (divmod(start, tokens) for start in starts[lengths == length].tolist())
             mask = joined([_within(mask, row, start, length) for row, start in places], 0)
-        q, k, v = (x.reshape([count, length, *x.shape[1:]]) for x in three)
-        found = _in_windows(plain, q, k, v, replace(options, mask=mask))
+        seed = hash((options.seed, length)) % 2**62
+        rows = [x.reshape([count, length, *x.shape[1:]]) for x in own]
+        found = run(rows, replace(options, mask=mask, documents=None, seed=seed))
         results.append([tokens_of(x) for x in found])
     whole = (take(joined(outputs, 0), back) for outputs in zip(*results, strict=True))
     return [x.reshape([batch, tokens, *x.shape[1:]]) for x in whole]

@@ -12,11 +12,9 @@ from paddle import Tensor
 
 from vendor_layers.comm import Communicator
 from vendor_layers.core.layout import Layout, Range
-from vendor_layers.errors import UsageError
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.ops.arguments import zeros_from
-from vendor_layers.ops.attention import segments
-from vendor_layers.tensors.dtypes import cast, require_local, widened
+from vendor_layers.tensors.dtypes import cast, widened
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.placement import TOKENS, Boundary
 from vendor_layers.tensors.views import join, narrow, reshape, take_rows
@@ -109,13 +107,7 @@ class _Trade(Function):
         return found if len(grads) > 1 else [found]
 
 
-def _own_mask(mask: Tensor, scores: Sequence[int], heads: Range) -> Tensor:
-    pairs = zip(reversed(list(mask.shape)), reversed(scores), strict=False)
-    if mask.ndim not in (2, 4) or any(n not in (1, size) for n, size in pairs):
-        raise UsageError(
-            f"Over a group, the mask is that of the whole sequence: it must broadcast to "
-            f"{list(scores)} (batch, heads, queries, keys). It has shape {list(mask.shape)}."
-        )
+def _own_mask(mask: Tensor, heads: Range) -> Tensor:
     if mask.ndim == 2 or mask.shape[1] == 1:
         return mask
     if heads[0] == heads[1]:
@@ -126,29 +118,18 @@ def _own_mask(mask: Tensor, scores: Sequence[int], heads: Range) -> Tensor:
 def attend(
     local: Callable[..., Any],
     peers: ParallelGroup,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    tensors: Sequence[Tensor],
+    query_lengths: Sequence[int],
+    key_lengths: Sequence[int],
     mask: Tensor | None,
     segment_ids: Tensor | None,
 ) -> Any:
-    """`local(query, key, value, mask=, segment_ids=)` is attention on one rank."""
-    require_local("attention over a group", query, key, value, mask, segment_ids)
-    (batch, queries, heads, _), (_, keys, key_heads, _) = query.shape, key.shape
-    if heads == 0:
-        return local(query, key, value, mask=None)
-    # Swapped sizes would make trades of equal length, which the ranks could not tell apart.
-    doing = f"attention, batch {batch}, heads {heads}/{key_heads}x{key.shape[3]}"
-    if segment_ids is not None:
-        doing = f"packed {doing}"
-    told = [divmod(both, 2**31) for both in peers.tell(queries * 2**31 + keys, doing)]
-    query_lengths, key_lengths = zip(*told, strict=True)
-    own_queries, own_keys = share_out_heads(heads, key_heads, peers.degree)
+    """`local(query, key, value, mask=, segment_ids=)` is attention on one rank. The last two are
+    the whole sequence's."""
+    query, key, value = tensors
+    own_queries, own_keys = share_out_heads(query.shape[2], key.shape[2], peers.degree)
     if mask is not None:
-        scores = batch, heads, sum(query_lengths), sum(key_lengths)
-        mask = _own_mask(mask, scores, own_queries[peers.rank])
-    if segment_ids is not None:
-        segment_ids = segments.on_host(segments.of_whole_rows(segment_ids, peers, query_lengths))
+        mask = _own_mask(mask, own_queries[peers.rank])
     of_queries, of_keys = (query_lengths, own_queries), (key_lengths, own_keys)
     whole = _Trade(peers.comm, [of_queries, of_keys, of_keys], for_heads=True)(query, key, value)
     back = functools.partial(_Trade, peers.comm, [of_queries], for_heads=False)

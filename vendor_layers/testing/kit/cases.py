@@ -96,6 +96,14 @@ UPDATES: Variants = dict.fromkeys(
     ("embedding_gradient", "sum_of_squares", "adamw"),
     ("plain", "other", f"{SWEEP}rows", f"{SWEEP}width", RANDOM),
 )
+BLOCKS: Variants = dict.fromkeys(
+    ("attention_block", "attention_block_gradients"),
+    (
+        *("plain", "causal", "scaled", "wider_values", "blind_queries", "causal_mask", "bias"),
+        *("lowest_bias", "documents", "window", "dropout"),
+        *(f"{SWEEP}queries", f"{SWEEP}keys", RANDOM),
+    ),
+)
 MAPPINGS: Variants = {
     "copy_to_tensor_model_parallel_region": ("plain",),
     "reduce_from_tensor_model_parallel_region": ("plain",),
@@ -110,6 +118,7 @@ AXES: Variants = dict.fromkeys(
     ("context_parallel", "expert_parallel", "pipeline_parallel", "tp_2d"), ("plain", "uneven")
 )
 AXES["pipeline_parallel"] += ("ragged", "frozen", "dualpipev")
+AXES["context_parallel"] += ("ring", "ring_uneven", "ring_documents", "ring_window", "ring_mask")
 
 
 class Case(NamedTuple):
@@ -152,7 +161,7 @@ def all_cases() -> list[Case]:
         subjects[name] = tuple(declared.variants)
         if declared.family:
             subjects[name] += (*(SWEEP + axis for axis in declared.family.axes), RANDOM)
-    subjects |= AXES
+    subjects |= BLOCKS | AXES
     return [
         Case(subject, variant, dtype)
         for subject, variants in subjects.items()

@@ -48,7 +48,7 @@ def _size(case_run: CaseRun, each: int) -> int:
     ranks = current_mesh().degrees.least_ranks
     if ranks == 1:
         raise NotApplicable("an axis of the mesh needs two ranks")
-    return each * ranks + (case_run.variant == "uneven")
+    return each * ranks + case_run.variant.endswith("uneven")
 
 
 def _own(whole: np.ndarray, parameter: Any) -> np.ndarray:
@@ -72,16 +72,32 @@ def _compare_gradients(
 
 
 def _check_context(case_run: CaseRun) -> None:
-    length = _size(case_run, 8)
-    key_heads = 1 if case_run.variant == "uneven" else _size(case_run, 1)
+    variant, length = case_run.variant, _size(case_run, 8)
+    key_heads = _size(case_run, 1) if variant == "plain" else 1
     wholes = [
         case_run.values(2, length, heads, 64) for heads in (3 * key_heads, key_heads, key_heads)
     ]
-    wanted, gradients = ops.declarations()["attention"].reference(*wholes, True, None, None)
+    ids = (
+        np.arange(length) // np.array([[length - 3], [5]]) if variant == "ring_documents" else None
+    )
+    mask = case_run.values(2, 1, length, length) > -0.5 if variant == "ring_mask" else None
+    window = 11 if variant == "ring_window" else None
+    reference = ops.declarations()["packed_attention"].reference
+    wanted, gradients = reference(*wholes, True, mask, None, ids, window)
     grad, own = case_run.values(*wanted.shape), mpu.get_batch_on_this_cp_rank
     inputs = [case_run.tensor(own(whole), trained=True) for whole in wholes]
     query, key, value = inputs
-    out = ops.attention(query, key, value, causal=True, group=mpu.get_context_parallel_group())
+    out = ops.attention(
+        query,
+        key,
+        value,
+        causal=True,
+        mask=None if mask is None else paddle.to_tensor(mask),
+        segment_ids=None if ids is None else paddle.to_tensor(own(ids)),
+        window=window,
+        group=mpu.get_context_parallel_group(),
+        method="ring" if variant.startswith("ring") else "ulysses",
+    )
     out.backward(case_run.tensor(own(grad)))
     case_run.compare("output", out, own(wanted))
     for name, x, whole in zip(("query", "key", "value"), inputs, gradients(grad), strict=True):

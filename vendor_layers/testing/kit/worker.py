@@ -27,6 +27,7 @@ from vendor_layers.tensors.dtypes import lacks_dtype
 from vendor_layers.testing.kit import cases, check_axes, precision
 from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.causes import KERNEL_RAISED, MISSING, Cause
+from vendor_layers.testing.kit.check_blocks import check_block
 from vendor_layers.testing.kit.check_collectives import (
     check_collective,
     check_integers,
@@ -61,6 +62,7 @@ _CHECKS: dict[str, Callable[[CaseRun], None]] = {
     "ParallelCrossEntropy": check_loss,
     "parallel_cross_entropy": check_loss,
     "parallel_matmul": check_parallel_matmul,
+    **dict.fromkeys(cases.BLOCKS, check_block),
     **check_axes.CHECKS,
 }
 _WITH_FLOAT64 = ("cpu", "gpu", "rocm")

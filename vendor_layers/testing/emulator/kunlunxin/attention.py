@@ -32,6 +32,8 @@ class _Call:
     scale: float
     causal: bool
     bias: np.ndarray | None = None
+    dropout: float = 0.0
+    seed: int = 0
 
     def __post_init__(self) -> None:
         query, key, value = self.query, self.key, self.value
@@ -48,7 +50,7 @@ class _Call:
         self.scale = self.scale or query.shape[-1] ** -0.5
 
     def _sequences(self) -> Iterator[tuple[slice, slice, np.ndarray, list[np.ndarray]]]:
-        """Each one's queries and keys, its weights, and its three inputs with the heads first."""
+        """Each one's queries and keys, its scores, and its three inputs with the heads first."""
         rows = [x.read().reshape(-1, *x.shape[-2:]) for x in (self.query, self.key, self.value)]
         group = rows[0].shape[1] // rows[1].shape[1]
         bounds = map(itertools.pairwise, (self.query_offsets, self.key_offsets))
@@ -61,29 +63,47 @@ class _Call:
                 scores = scores + self.bias[index]
             if self.causal:
                 scores = np.where(np.tri(scores.shape[1], dtype=bool), scores, -np.inf)
-            weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf), dtype=float)
-            yield queries, keys, weights / weights.sum(-1, keepdims=True), [query, key, value]
+            yield queries, keys, scores.astype("float64"), [query, key, value]
+
+    def dropping(self, dropout: float, seed: Input | None) -> _Call:
+        """The library takes the seed as an int32, and no offset."""
+        require(not dropout or seed is not None, "a fixed seed with dropout here")
+        self.dropout, self.seed = dropout, 0 if seed is None else int(seed.read()[0]) % 2**32
+        return self
+
+    def _kept(self, sequence: int, shape: Sequence[int]) -> np.ndarray | float:
+        if not self.dropout:
+            return 1.0
+        chances = np.random.default_rng([self.seed, sequence]).random(shape)
+        return (chances >= self.dropout) / (1 - self.dropout)
 
     def forward(self, out: Output, _softmax: Output, statistics: Output, seed: Output) -> None:
         shape = [*self.query.shape[:-1], self.value.shape[-1]]
         result = np.full(shape, np.nan).reshape(-1, *shape[-2:])
-        for queries, _, weights, (_, _, value) in self._sequences():
-            result[queries] = _product(weights, value).swapaxes(0, 1)
-        out.write(result.reshape(shape), self.query.dtype)
         lengths = np.diff(self.query_offsets)
-        # Only the gradient kernel reads these two, and this one computes them again.
-        statistics.write(np.full([len(lengths), shape[-2], lengths.max()], np.nan), "float32")
-        seed.write(np.zeros(2), "int64")
+        lse = np.full([len(lengths), shape[-2], lengths.max()], np.nan)
+        for n, (queries, _, scores, (_, _, value)) in enumerate(self._sequences()):
+            peak = scores.max(-1, keepdims=True, initial=-np.inf)
+            total = (weights := np.exp(scores - peak)).sum(-1, keepdims=True)
+            weights *= self._kept(n, weights.shape) / total
+            result[queries] = _product(weights, value).swapaxes(0, 1)
+            lse[n, :, : lengths[n]] = (peak + np.log(total))[..., 0]
+        out.write(result.reshape(shape), self.query.dtype)
+        statistics.write(lse, "float32")
+        seed.write(np.array([self.seed, 0]), "int64")
 
-    def backward(self, out_grad: Input, outputs: Sequence[Output]) -> None:
+    def backward(self, out: Input, lse: Input, out_grad: Input, outputs: Sequence[Output]) -> None:
         require(None not in outputs, "the query, the key and the value all to want a gradient")
         inputs = self.query, self.key, self.value
         grads = [np.full(x.shape, np.nan).reshape(-1, *x.shape[-2:]) for x in inputs]
-        incoming = out_grad.read().reshape(-1, *out_grad.shape[-2:])
-        for queries, keys, weights, (query, key, value) in self._sequences():
-            grad = incoming[queries].swapaxes(0, 1)
-            slopes = _product(grad, value.swapaxes(1, 2))
-            slopes = weights * (slopes - (weights * slopes).sum(-1, keepdims=True)) * self.scale
+        results, incoming = (x.read().reshape(-1, *x.shape[-2:]) for x in (out, out_grad))
+        statistics = lse.read()
+        for n, (queries, keys, scores, (query, key, value)) in enumerate(self._sequences()):
+            weights = np.exp(scores - statistics[n, :, : scores.shape[1], None])
+            grad, kept = incoming[queries].swapaxes(0, 1), self._kept(n, weights.shape)
+            mean = (grad * results[queries].swapaxes(0, 1)).sum(-1, keepdims=True)
+            slopes = weights * (_product(grad, value.swapaxes(1, 2)) * kept - mean) * self.scale
+            weights *= kept
             grads[0][queries] = _product(slopes, key).swapaxes(0, 1)
             for total, left, right in ((grads[1], slopes, query), (grads[2], weights, grad)):
                 by_head = _product(left.swapaxes(1, 2), right)
@@ -95,7 +115,7 @@ class _Call:
 
 def _require_plain(dropout: float, returns_softmax: bool = False) -> None:
     require(not returns_softmax, "return_softmax to be false")
-    require(dropout == 0, "a dropout of 0 here, since dropout is not emulated")
+    require(dropout == 0, "a dropout of 0 here, since this kernel's dropout is not emulated")
 
 
 def _batched(query: Input, key: Input, value: Input, causal: bool, mask: Input | None) -> _Call:
@@ -156,7 +176,7 @@ def flash_attn(
     query: Input,
     key: Input,
     value: Input,
-    _seed: Input | None,
+    seed: Input | None,
     mask: Input | None,
     dropout: float,
     causal: bool,
@@ -165,8 +185,10 @@ def flash_attn(
     _generator: str,
     *outputs: Output,
 ) -> None:
-    _require_plain(0 if is_test else dropout, returns_softmax)
-    _batched(query, key, value, causal, mask).forward(*outputs)
+    _require_plain(0, returns_softmax)
+    _batched(query, key, value, causal, mask).dropping(0 if is_test else dropout, seed).forward(
+        *outputs
+    )
 
 
 @kernel("TTTTTTtTfbOOO")
@@ -174,17 +196,18 @@ def flash_attn_grad(
     query: Input,
     key: Input,
     value: Input,
-    _out: Input,
-    _statistics: Input,
-    _seed: Input,
+    out: Input,
+    lse: Input,
+    seed: Input,
     mask: Input | None,
     grad: Input,
     dropout: float,
     causal: bool,
     *outputs: Output,
 ) -> None:
-    _require_plain(dropout)
-    _batched(query, key, value, causal, mask).backward(grad, outputs)
+    _batched(query, key, value, causal, mask).dropping(dropout, seed).backward(
+        out, lse, grad, outputs
+    )
 
 
 @kernel("TTTHHttccffbbbsOOOO")
@@ -219,8 +242,8 @@ def flash_attn_unpadded_grad(
     value: Input,
     query_offsets: Input,
     key_offsets: Input,
-    _out: Input,
-    _statistics: Input,
+    out: Input,
+    lse: Input,
     _seed: Input,
     _mask: Input | None,
     grad: Input,
@@ -233,7 +256,7 @@ def flash_attn_unpadded_grad(
 ) -> None:
     _require_plain(dropout)
     offsets, longest = (query_offsets, key_offsets), (most_queries, most_keys)
-    _packed((query, key, value), offsets, longest, scale, causal).backward(grad, outputs)
+    _packed((query, key, value), offsets, longest, scale, causal).backward(out, lse, grad, outputs)
 
 
 @kernel("TTTTtfbbbsOOOO")
@@ -260,8 +283,8 @@ def flashmask_attention_grad(
     key: Input,
     value: Input,
     bounds: Input,
-    _out: Input,
-    _statistics: Input,
+    out: Input,
+    lse: Input,
     _seed: Input,
     grad: Input,
     dropout: float,
@@ -269,4 +292,4 @@ def flashmask_attention_grad(
     *outputs: Output,
 ) -> None:
     _require_plain(dropout)
-    _row_masked(query, key, value, causal, bounds).backward(grad, outputs)
+    _row_masked(query, key, value, causal, bounds).backward(out, lse, grad, outputs)

@@ -17,10 +17,10 @@ void AddScaled(float* total, float factor, const float* x, size_t count) {
   for (size_t i = 0; i < count; ++i) total[i] += factor * x[i];
 }
 
-// Calls `use(where the query is, where its first key is, the step between keys, the weights)`.
+// Calls `use(where the query is, where its first key is, the step between keys, the scores)`.
 template <typename Use>
 void ForEachQuery(const Attention& call, Use use) {
-  Values weights(call.keys);
+  Values scores(call.keys);
   const size_t step = call.key_heads * call.width;
   for (size_t row = 0; row < call.batch * call.queries * call.heads; ++row) {
     const size_t head = row % call.heads, query = row / call.heads % call.queries;
@@ -28,13 +28,9 @@ void ForEachQuery(const Attention& call, Use use) {
     const size_t first = batch * call.keys * step + head * call.key_heads / call.heads * call.width;
     for (size_t key = 0; key < call.keys; ++key) {
       const double score = Dot(&call.query[at], &call.key[first + key * step], call.width);
-      weights[key] = score / std::sqrt(call.width) + call.bias(batch, head, query, key);
+      scores[key] = score / std::sqrt(call.width) + call.bias(batch, head, query, key);
     }
-    const float peak = *std::max_element(weights.begin(), weights.end());
-    double total = 0;
-    for (float& weight : weights) total += weight = std::exp(weight - peak);
-    for (float& weight : weights) weight /= total;
-    use(at, first, step, weights);
+    use(at, first, step, scores);
   }
 }
 
@@ -103,24 +99,29 @@ Values SwigluGrad(const Values& x, const Values& grad, size_t half) {
   return x_grad;
 }
 
-Values Attention::Forward() const {
-  Values output(query.size());
-  ForEachQuery(*this, [&](size_t at, size_t first, size_t step, const Values& weights) {
+Attended Attention::Forward() const {
+  Attended found{Values(query.size())};
+  ForEachQuery(*this, [&](size_t at, size_t first, size_t step, Values& weights) {
+    const float peak = found.peaks.emplace_back(*std::max_element(weights.begin(), weights.end()));
+    double total = 0;
+    for (float& weight : weights) total += weight = std::exp(weight - peak);
+    found.totals.push_back(total);
     for (size_t k = 0; k < keys; ++k) {
-      AddScaled(&output[at], weights[k], &value[first + k * step], width);
+      AddScaled(&found.output[at], weights[k] / total, &value[first + k * step], width);
     }
   });
-  return output;
+  return found;
 }
 
-std::vector<Values> Attention::Backward(const Values& grad) const {
+std::vector<Values> Attention::Backward(const Values& grad, const Attended& kept) const {
   std::vector<Values> grads{Values(query.size()), Values(key.size()), Values(value.size())};
-  Values slopes(keys);
-  ForEachQuery(*this, [&](size_t at, size_t first, size_t step, const Values& weights) {
-    for (size_t k = 0; k < keys; ++k) slopes[k] = Dot(&grad[at], &value[first + k * step], width);
-    const double mean = Dot(slopes.data(), weights.data(), keys);
+  ForEachQuery(*this, [&](size_t at, size_t first, size_t step, Values& weights) {
+    const size_t row = at / width;
+    for (float& weight : weights) weight = std::exp(weight - kept.peaks[row]) / kept.totals[row];
+    const double mean = Dot(&grad[at], &kept.output[at], width);
     for (size_t k = 0, there = first; k < keys; ++k, there += step) {
-      const float slope = weights[k] * (slopes[k] - mean) / std::sqrt(width);
+      const double along = Dot(&grad[at], &value[there], width);
+      const float slope = weights[k] * (along - mean) / std::sqrt(width);
       AddScaled(&grads[0][at], slope, &key[there], width);
       AddScaled(&grads[1][there], slope, &query[at], width);
       AddScaled(&grads[2][there], weights[k], &grad[at], width);

@@ -27,14 +27,20 @@ Values Rotate(const Values& x, const Values& cos, const Values& sin, size_t head
 Values Swiglu(const Values& x, size_t half);
 Values SwigluGrad(const Values& x, const Values& grad, size_t half);
 
+// What attention's gradient reads. The statistics are [batch, sequence, heads].
+struct Attended {
+  Values output, peaks, totals;
+};
+
 // On [batch, sequence, heads, width]. A query that sees no key gives NaN.
 struct Attention {
   size_t batch, queries, keys, heads, key_heads, width;
   Values query, key, value;
   std::function<float(size_t batch, size_t head, size_t query, size_t key)> bias;
 
-  Values Forward() const;
-  std::vector<Values> Backward(const Values& grad) const;  // Of the query, key and value.
+  Attended Forward() const;
+  // Of the query, key and value.
+  std::vector<Values> Backward(const Values& grad, const Attended& kept) const;
 };
 
 }  // namespace emulator

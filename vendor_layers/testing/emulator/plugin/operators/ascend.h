@@ -11,6 +11,7 @@
 namespace emulator::ascend {
 
 constexpr int64_t kWindow = 65536;
+constexpr int64_t kCopies = 8;
 
 inline const std::string& Chip() {
   static const auto* chip = new std::string(CallPython("chip"));
@@ -200,6 +201,30 @@ inline void Append(Values& all, const Values& more) {
   all.insert(all.end(), more.begin(), more.end());
 }
 
+// Where the kernel has the statistic of a row of [B, S, N]: in [B, N, S, 8], eight times over.
+inline size_t PlaceOfStatistic(const Shape& query, size_t row) {
+  const size_t tokens = query[1], heads = query[2];
+  return ((row / heads / tokens * heads + row % heads) * tokens + row / heads % tokens) * kCopies;
+}
+
+inline Values WrittenStatistics(const Shape& query, const Values& rows) {
+  Values written(rows.size() * kCopies);
+  for (size_t row = 0; row < rows.size(); ++row) {
+    std::fill_n(&written[PlaceOfStatistic(query, row)], kCopies, rows[row]);
+  }
+  return written;
+}
+
+// Each copy serves some of the kernel's lanes, so one that differs spoils the row.
+inline Values ReadStatistics(const Shape& query, const Values& written) {
+  Values rows(written.size() / kCopies);
+  for (size_t row = 0; row < rows.size(); ++row) {
+    const float* copies = &written[PlaceOfStatistic(query, row)];
+    rows[row] = std::count(copies, copies + kCopies, *copies) == kCopies ? *copies : NAN;
+  }
+  return rows;
+}
+
 inline Tensors Flash(const Tensor& query, const Tensor& key, const Tensor& value, const Maybe&,
                      const Maybe& mask, const Maybe& query_ends, const Maybe& key_ends,
                      float dropout, bool causal, bool, bool, bool cuts_future, bool is_varlen) {
@@ -211,14 +236,17 @@ inline Tensors Flash(const Tensor& query, const Tensor& key, const Tensor& value
                "float16 or bfloat16");
   call.Require(causal || !mask || mask->dtype() == DataType::BOOL, "a bool mask, where True hides");
   call.Require(dropout == 0, "a dropout of 0: the card would apply it in backward only");
-  Values output;
+  Values output, peaks, totals;
   for (const auto& each : AdmitEither(call, sequences, query, key, value, mask, causal, cuts_future)) {
-    Append(output, each.Forward());
+    const Attended found = each.Forward();
+    Append(output, found.output);
+    if (sequences.is_packed()) continue;  // whose statistics have a layout that no document gives
+    peaks = WrittenStatistics(q, found.peaks), totals = WrittenStatistics(q, found.totals);
   }
   const Shape statistics = sequences.is_packed() ? Shape{q[0], q[1], 8} : Shape{q[0], q[2], q[1], 8};
   return {call.Like(output, query),
-          call.Unwritten(statistics, DataType::FLOAT32),
-          call.Unwritten(statistics, DataType::FLOAT32),
+          call.Result(peaks, statistics, DataType::FLOAT32),
+          call.Result(totals, statistics, DataType::FLOAT32),
           call.Unwritten({1}, query.dtype()),
           call.Unwritten({1}, DataType::INT64),
           call.Unwritten({1}, DataType::INT64),
@@ -226,7 +254,8 @@ inline Tensors Flash(const Tensor& query, const Tensor& key, const Tensor& value
 }
 
 inline Tensors FlashGrad(const Tensor& query, const Tensor& key, const Tensor& value,
-                         const Tensor& grad, const Maybe& mask, const Tensor& numel,
+                         const Tensor& grad, const Maybe& mask, const Tensor& peaks,
+                         const Tensor& totals, const Tensor& output, const Tensor& numel,
                          const Maybe& query_ends, const Maybe& key_ends, bool causal,
                          bool cuts_future, bool is_varlen) {
   const Sequences sequences(query_ends, key_ends, is_varlen);
@@ -235,16 +264,23 @@ inline Tensors FlashGrad(const Tensor& query, const Tensor& key, const Tensor& v
   const Values incoming = call.Read(grad);
   std::vector<Values> grads(3);
   for (const auto& each : AdmitEither(call, sequences, query, key, value, mask, causal, cuts_future)) {
-    const auto found = each.Backward(Sequences::Part(incoming, grads[0].size(), each.query.size()));
+    const Attended kept = sequences.is_packed()
+                              ? each.Forward()
+                              : Attended{call.Read(output), ReadStatistics(query.shape(), call.Read(peaks)),
+                                         ReadStatistics(query.shape(), call.Read(totals))};
+    const Values own = Sequences::Part(incoming, grads[0].size(), each.query.size());
+    const auto found = each.Backward(own, kept);
     for (size_t n = 0; n < grads.size(); ++n) Append(grads[n], found[n]);
   }
   return {call.Like(grads[0], query), call.Like(grads[1], key), call.Like(grads[2], value)};
 }
 
 inline Tensors FlashGrad2024(const Tensor& query, const Tensor& key, const Tensor& value,
-                             const Tensor& grad, const Maybe& mask, const Tensor& numel,
+                             const Tensor& grad, const Maybe& mask, const Tensor& peaks,
+                             const Tensor& totals, const Tensor& output, const Tensor& numel,
                              bool causal, bool cuts_future) {
-  return FlashGrad(query, key, value, grad, mask, numel, {}, {}, causal, cuts_future, false);
+  return FlashGrad(query, key, value, grad, mask, peaks, totals, output, numel, {}, {}, causal,
+                   cuts_future, false);
 }
 
 inline Tensors Flash2024(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -261,7 +297,8 @@ inline void RegisterFlash() {
   std::vector<std::string> attributes{"dropout: float", "causal: bool", "return_softmax: bool",
                                       "is_test: bool", "is_triangle_upper_mask: bool"};
   std::vector<std::string> saved{"query", "key", "value", Grad("attention_score"),
-                                 Optional("attn_mask"), "numel"};
+                                 Optional("attn_mask"), "softmax_max", "softmax_sum",
+                                 "attention_score", "numel"};
   std::vector<std::string> saved_attributes{"causal: bool", "is_triangle_upper_mask: bool"};
   const bool is_old = CallPython("attention_signature") == "2024";
   if (!is_old) {

@@ -77,7 +77,7 @@ inline Tensors Flash(const Tensor& query, const Tensor& key, const Tensor& value
   attention.bias = [&, bias = call.Read(*mask)](size_t batch, size_t, size_t row, size_t column) {
     return bias[(batch * q[1] + row) * k[1] + column];
   };
-  return {call.Like(attention.Forward(), query)};
+  return {call.Like(attention.Forward().output, query)};
 }
 
 inline void Register() {
