@@ -138,6 +138,15 @@ def test_a_rank_that_skips_a_started_send_is_named_at_once_on_shared_memory():
         comm.read_note(0) if rank() else comm.all_reduce(paddle.ones([1]))
 
 
+def test_a_started_collective_may_be_dropped(comm):
+    """The emulator would report memory that is used again while the library's stream has it."""
+    for start in (comm.start_all_gather, comm.start_all_to_all, comm.start_reduce_scatter):
+        start(paddle.ones([comm.size, 64]))
+        for rows in (1, comm.size, comm.size**2):
+            assert (paddle.full([rows, 64], 3.0).numpy() == 3).all()
+    assert comm.all_reduce(paddle.ones([1])).item() == comm.size
+
+
 def test_mismatches_raise_on_both_sides_and_leave_the_ranks_in_step(comm):
     x, peer = paddle.ones([comm.size, 2]), 1 - rank()
     if rank() < 2:

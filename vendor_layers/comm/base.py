@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.comm import calls, checks, mailboxes, transfers
-from vendor_layers.comm.carrying import CarryingLibrary, Wait, holding
+from vendor_layers.comm.carrying import CarryingLibrary, Wait
 from vendor_layers.comm.notes import NoteQueue, note_queue
 from vendor_layers.comm.transfers import Transfer
 from vendor_layers.core.layout import whole_number
@@ -120,7 +120,9 @@ class Communicator:
         self.transport: str = self._paddles.name
         self._in_use = threading.RLock()
         self._out_of_order: str | None = None
-        self._unawaited: deque[Wait] = deque()  # of `start_transfers`, oldest first
+        # Each `start_transfers`, oldest first: its turn, its wait, and the tensors to keep alive.
+        self._unawaited: deque[tuple[int, Wait, list[Transfer]]] = deque()
+        self._transfer_turns = itertools.count()
         # Now and not at first use, so that the others can tell if this rank dies.
         mailboxes.mailbox()
         if self.size > 2:
@@ -194,7 +196,7 @@ class Communicator:
         padded, out = self._equal_shares(x, sizes)
         wait = self._perform(lambda _: self._paddles.start_reduce_scatter(out, padded), call)
 
-        def result(_alive_until_done: Tensor = padded) -> Tensor:
+        def result() -> Tensor:
             wait()
             return out if rows == out.shape[0] else take_rows(out, 0, rows)
 
@@ -248,12 +250,13 @@ class Communicator:
             return list
         batch.sort(key=self._place_in_order)
         call = batch[0].call
-        wait = holding(self._perform(lambda _: self.run_started_transfers(batch), call), batch)
-        self._unawaited.append(wait)
+        wait = self._perform(lambda _: self.run_started_transfers(batch), call)
+        self._unawaited.append((turn := next(self._transfer_turns), wait, batch))
 
         def finish(_: bytes) -> None:
-            while wait in self._unawaited:
-                self._unawaited.popleft()()
+            while self._unawaited and self._unawaited[0][0] <= turn:
+                self._unawaited[0][1]()
+                self._unawaited.popleft()
 
         return functools.cache(lambda: (self._perform(finish, call), [t.x for t in incoming])[1])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,21 +100,21 @@ class CarryingLibrary(Library):
 
     def start_all_reduce(self, x: Tensor) -> Wait:
         if self._all_reduces(x):
-            return super().start_all_reduce(x)
+            return _holding(super().start_all_reduce(x), x)
         self.all_reduce(x, "sum")
         return lambda: None
 
     def start_reduce_scatter(self, out: Tensor, x: Tensor) -> Wait:
         if self._reduces(x):
-            return super().start_reduce_scatter(out, x)
+            return _holding(super().start_reduce_scatter(out, x), out, x)
         self.reduce_scatter(out, x)
         return lambda: None
 
     def _start_move(self, start: Callable[..., Wait], out: Tensor, *sent: Tensor) -> Wait:
         if self._takes(out):
-            return holding(start(out, *sent), out, *sent)
+            return _holding(start(out, *sent), out, *sent)
         room, packed = _room_for(out), [_packed(x) for x in sent]
-        wait = holding(start(room, *packed), *packed)
+        wait = _holding(start(room, *packed), room, *packed)
 
         def finish() -> None:
             wait()
@@ -132,7 +133,7 @@ class CarryingLibrary(Library):
 
     def start_send(self, x: Tensor, destination: int) -> Wait:
         x = x if self._takes(x) else _packed(x)
-        return holding(super().start_send(x, destination), x)
+        return _holding(super().start_send(x, destination), x)
 
     def start_receive(self, out: Tensor, source: int) -> Wait:
         return self._start_move(functools.partial(super().start_receive, source=source), out)
@@ -145,9 +146,19 @@ class CarryingLibrary(Library):
         return _ON_THE_HOST[op].reduce(terms)
 
 
-def holding(wait: Wait, *tensors: object) -> Wait:
-    """`wait`, which keeps these tensors' memory from being reused while another stream has it."""
-    return lambda: (wait(), tensors)[0]
+def _holding(wait: Wait, *tensors: Tensor) -> Wait:
+    """`wait`, which keeps these tensors' memory from being reused while another stream has it.
+
+    If its caller drops it, as a backward that is cut short does, it waits then.
+    """
+
+    def finish() -> None:
+        wait()
+        if_dropped.detach()
+
+    if_dropped = weakref.finalize(finish, lambda _: wait(), tensors)
+    if_dropped.atexit = False
+    return finish
 
 
 def _bytes_shape(x: Tensor) -> list[int]:
