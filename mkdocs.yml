@@ -76,6 +76,7 @@ nav:
       - reference/checkpoints.md
       - reference/checkpoint-commands.md
       - reference/checkpoint-format.md
+      - reference/offloading.md
       - reference/launcher.md
       - reference/record.md
       - reference/testing.md

@@ -26,7 +26,8 @@ BACKENDS = sorted(path.parent.name for path in ROOT.glob("backends/*/__init__.py
 # The modules that docs/compatibility.md calls public, under the page that shows them.
 REFERENCE = {
     "vendor_layers": [""],
-    **{name: [f".{name}"] for name in ("mpu", "ops", "lora", "checkpoint", "patching", "errors")},
+    **{name: [f".{name}"] for name in ("mpu", "ops", "lora", "offload", "checkpoint")},
+    **{name: [f".{name}"] for name in ("patching", "errors")},
     "testing": [".testing", ".testing.emulator"],
     **{name: [f".{name}"] for name in ("backend", "comm", "tensors", "toolkit")},
     "backends": [f".backends.{name}" for name in ("table", *BACKENDS)],

@@ -95,7 +95,7 @@ else:
         "parallelize": "plan",
     }
     _SUBPACKAGES = ("backend", "checkpoint", "comm", "errors", "mpu", "ops", "patching")
-    _SUBPACKAGES += ("lora", "models", "tensors", "testing", "toolkit")
+    _SUBPACKAGES += ("lora", "models", "offload", "tensors", "testing", "toolkit")
 
     def __getattr__(name: str) -> Any:
         with lazy.showing_the_cause(f"{__name__}.{name}"):

@@ -15,7 +15,7 @@ from axes import calls
 from safetensors.numpy import load_file
 from tuning import files_in, job_of, prose, trained
 
-from vendor_layers import mpu
+from vendor_layers import explain, mpu
 from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.errors import UsageError, VendorLayersError
 from vendor_layers.finetuning import losses, training
@@ -180,5 +180,10 @@ def test_more_context_ranks_than_heads(shared_path):
 
 @meshes.NPU
 def test_a_quantised_model_on_the_npu(shared_path):
-    others = ["--sharding os_g --accumulation 2", "--sharding p_g_os"]
+    others = [
+        "--sharding os_g --accumulation 2 --offload-optimizer",
+        "--sharding p_g_os --offload-activations",
+    ]
     assert_same_as_tensor_parallel(shared_path, "--quantize int8", others)
+    report = explain().to_dict()["offload"]
+    assert "optimizer_state" in report and report["activations"]["bytes"] > 0

@@ -8,6 +8,7 @@ import vendor_layers as vl
 PACKAGE = Path(vl.__file__).parent
 MODULES = ["", ".mpu", ".ops", ".patching", ".checkpoint", ".testing", ".backend", ".comm"]
 MODULES += [".errors", ".lora", ".tensors", ".toolkit", ".testing.emulator", ".backends.table"]
+MODULES += [".offload"]
 MODULES += sorted(f".backends.{p.parent.name}" for p in PACKAGE.glob("backends/*/__init__.py"))
 
 

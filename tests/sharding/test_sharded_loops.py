@@ -150,6 +150,7 @@ def test_16_bit_weights_with_a_scaler_that_one_rank_overflows(level, has_main_gr
 def test_each_level_frees_its_share_of_the_device():
     def held():
         gc.collect()
+        gc.collect()  # what the first has freed held hooks, which the collector cannot see
         paddle.device.synchronize()
         paddle.ones([1])
         return emulator.memory_allocated()

@@ -82,6 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--sharding", choices=LEVELS, help="share state, gradients and weights among the data ranks"
     )
+    add("--offload-optimizer", action="store_true", help="keep AdamW's state on the host")
+    add("--offload-activations", action="store_true", help="keep what backward needs on the host")
     add("--tensor-parallel", type=int, metavar="N", help="default: the ranks that are left over")
     add("--data-parallel", type=int, metavar="N", help="ranks that share a step's rows")
     add("--pipeline-parallel", type=int, metavar="N", help="ranks that share the layers")

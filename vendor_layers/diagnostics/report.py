@@ -16,6 +16,7 @@ from vendor_layers.core import settings
 from vendor_layers.core.text_table import aligned
 from vendor_layers.layers import PORTABLE
 from vendor_layers.mesh.axes import DATA, EXPERT_DATA, TENSOR, TENSOR_X, current_mesh
+from vendor_layers.offload import ledger
 from vendor_layers.paddle_internals import loopback
 from vendor_layers.paddle_internals.layers import MISSING_SEQUENCE_LAYERS
 from vendor_layers.resolver import resolve
@@ -49,6 +50,7 @@ class Report:
             _table("Operations", [_row(*item) for item in data["operations"].items()]),
             _table("Methods", list(map(_method_row, data["methods"]))),
             _table("Collectives", [(c["ranks"], c["transport"]) for c in data["collectives"]]),
+            _table("Offloading", [(name, o["summary"]) for name, o in data["offload"].items()]),
             _table("Fallbacks", [row for f in data["fallbacks"] for row in _fallback_rows(f)]),
             _table("Notes", [(note,) for note in data["notes"]]),
         ]
@@ -186,6 +188,7 @@ def explain() -> Report:
                 }
                 for (subject, refusal), count in dispatcher.fallbacks.counts.items()
             ],
+            "offload": ledger.entries(),
             "patches": patching.applied(),
             "notes": notes,
         }

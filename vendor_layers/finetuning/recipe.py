@@ -113,6 +113,8 @@ class Execution:
     accumulation: int = 1
     recompute: bool = False
     sharding: str | None = None
+    offload_optimizer: bool = False
+    offload_activations: bool = False
     save_every: int | None = None
     evaluate_every: int | None = None
     no_merge: bool = False

@@ -14,7 +14,7 @@ import paddle
 from paddle.distributed import sharding
 from tqdm import tqdm
 
-from vendor_layers import checkpoint, lora, mpu
+from vendor_layers import checkpoint, lora, mpu, offload
 from vendor_layers.checkpoint.formats.files import os_errors, sync
 from vendor_layers.checkpoint.live import loading, saving
 from vendor_layers.checkpoint.live.coordinator import Coordinator
@@ -98,6 +98,10 @@ class Training:
             _, self._optimizer, _ = sharding.group_sharded_parallel(
                 self._model, self._optimizer, level
             )
+        if self._execution.offload_optimizer:
+            offload.optimizer_state(self._optimizer)
+        if self._execution.offload_activations:
+            offload.activations(self._model.model.layers)
         self._reducer = mpu.GradientReducer(self._model)
         self._next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,8 @@ _PARAMETER = "paddle.base.framework.EagerParamBase"
 NEW_PARAMETER, GRAD = f"{_PARAMETER}.__init__", f"{_PARAMETER}.grad"
 LEAF = "GradNodeAccumulation"
 _KEPT_NODE = "vendor_node"
+_MADE_AT = "vendor_made_at"
+moment = itertools.count(1).__next__
 _PYLAYER = "GradNodePyLayer_"
 _contexts: ContextVar[list[Any] | None] = ContextVar("contexts", default=None)
 
@@ -104,12 +107,22 @@ def node_of(x: Tensor) -> int | None:
 
 
 def _note_context(context: Any) -> None:
+    setattr(context, _MADE_AT, moment())
     if (made := _contexts.get()) is not None:
         made.append(context)
 
 
+def began_before(context: Any, when: int) -> bool:
+    """Whether a PyLayer's call began before that `moment()`."""
+    return getattr(context, _MADE_AT, when) < when
+
+
+def is_discarding_graph() -> bool:
+    return _contexts.get() is not None
+
+
 def context_patch() -> dict[str, Any]:
-    """What `discarding_graph` needs, to learn of each PyLayer's context."""
+    """What `discarding_graph` and `began_before` need, to learn of each PyLayer's context."""
     patch = {"patch_import": _note_context, "kind": "replace", "copies": False}
     return {"paddle.autograd.PyLayerContext.__init__": [patch]}
 

@@ -153,5 +153,5 @@ def refresh_master_weights(parameters: Sequence[Tensor]) -> None:
         for parameter in (p for group in parameter_groups(item) for p in group) if masters else ():
             if id(parameter) in narrow and parameter.name in masters:
                 masters[parameter.name].copy_(
-                    as_updated(parameter).detach().astype("float32"), False
+                    as_updated(parameter).detach().astype("float32"), True
                 )

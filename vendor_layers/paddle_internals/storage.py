@@ -9,8 +9,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 from paddle.base import core
+from paddle.base.framework import convert_to_proto_type
+
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.paddle_internals.devices import current_place
 
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -90,3 +95,50 @@ def from_dlpack_address(address: int) -> Tensor:
 def note_change(x: Tensor) -> None:
     """After a write through its address, so that a backward that needs the old values raises."""
     x._bump_inplace_version()
+
+
+def reshaped_alias(x: Tensor, shape: list[int]) -> Tensor:
+    """Of a contiguous tensor. `reshape` copies where strided kernels are turned off."""
+    other = alias(x)
+    other.get_tensor()._set_dims(shape)
+    return other
+
+
+def give_up_memory(x: Tensor) -> None:
+    """It keeps its shape and its strides, for `put_over_memory`."""
+    x._clear_data()
+
+
+def put_over_memory(x: Tensor, source: Tensor) -> None:
+    """Make `x` a view, with its own shape and strides, that starts where `source` does."""
+    retyped(source, x.dtype, 1)._unsafe_share_buffer_to(x)
+
+
+def retyped(x: Tensor, dtype: Any, size: int) -> Tensor:
+    """The current device's memory from the first element of `x` on, as `size` values of `dtype`.
+
+    `Tensor.view` needs a kernel that plug-ins lack where strided kernels are turned off.
+    """
+    other = Tensor(x.dtype, [size], "", core.VarDesc.VarType.DENSE_TENSOR, False)
+    x._unsafe_share_buffer_to(other)
+    other.get_tensor()._mutable_data(current_place(), convert_to_proto_type(dtype))
+    if other.data_ptr() != x.data_ptr():  # Paddle has allocated other memory
+        raise UnsupportedError(f"A tensor on {x.place} cannot be offloaded from {current_place()}.")
+    return other
+
+
+def block_address(x: Tensor) -> int:
+    """The same for all views of one block."""
+    return x.data_ptr() - x.offset
+
+
+def is_on_host(x: Tensor) -> bool:
+    return x.place.is_cpu_place() or x.place.is_cuda_pinned_place()
+
+
+def assign(x: Tensor, array: np.ndarray) -> None:
+    """As `set_value`, which would also move a tensor from the host to the current device."""
+    if has_value(x) and is_on_host(x) and paddle.get_device() != "cpu":
+        x.set_value(paddle.to_tensor(array, place=paddle.CPUPlace()))
+    else:
+        x.set_value(array)

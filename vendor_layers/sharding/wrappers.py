@@ -15,6 +15,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers import offload
 from vendor_layers.core.layout import whole_number
 from vendor_layers.core.sharding_levels import (
     BUCKET_SIZE,
@@ -124,7 +125,7 @@ def stage_2_wrapper(construct: Function, *args: Any, **kwargs: Any) -> None:
         group_sharded.name_owners(optimizer, functools.partial(_owner, group))
         group_sharded.watch_clearing(optimizer, sharder.note_clearing)
         if optimizer.vendor_request.offload:
-            raise NotImplementedError
+            offload.optimizer_state(optimizer)
 
 
 def _owner(group: Any, parameter: Tensor) -> int:
@@ -152,7 +153,7 @@ def stage_3_wrapper(construct: Function, *args: Any, **kwargs: Any) -> None:
     group_sharded.name_runs(call.self, call.optimizer, lengths)
     group_sharded.watch_clearing(call.optimizer, sharder.note_clearing)
     if call.offload:
-        raise NotImplementedError
+        offload.optimizer_state(call.optimizer)
 
 
 def _wrap(call: SimpleNamespace, group: Any) -> None:

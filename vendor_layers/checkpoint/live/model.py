@@ -22,7 +22,7 @@ from vendor_layers.mesh.axes import TENSOR_Y
 from vendor_layers.mesh.records import Split, portion_of, record_of, shard_of, splits_of
 from vendor_layers.paddle_internals import layers
 from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy
-from vendor_layers.paddle_internals.storage import has_value, host_array
+from vendor_layers.paddle_internals.storage import assign, has_value, host_array
 from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of
 from vendor_layers.parallel.tensor.quantized_weight import Encoding, encoding_of
 from vendor_layers.tensors.dtypes import dtype_name
@@ -132,7 +132,7 @@ class LocalTensor:
         if self.dtype.startswith("float8"):  # NumPy holds only its bits
             self.tensor.copy_(paddle.to_tensor(array).view(self.tensor.dtype), True)
         else:
-            self.tensor.set_value(array)
+            assign(self.tensor, array)
 
 
 Describe = Callable[[], list[LocalTensor]]  # it runs where every rank hears of its faults
