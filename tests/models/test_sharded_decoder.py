@@ -138,3 +138,15 @@ def test_only_the_first_level_takes_a_pipeline(shared_path):
     for level in LEVELS[1:]:
         with pytest.raises(vl.errors.UnsupportedError, match='Use the level "os"'):
             start("tied", level, {"pipeline": 2})
+
+
+@THREE
+def test_the_ranks_may_generate_texts_of_different_lengths_at_the_last_level():
+    weights, _ = on_one_rank("tied")
+    mpu.destroy_model_parallel()
+    wanted = filled(KINDS["tied"], weights).generate([[1, 2]], 3, temperature=0, stop_tokens=[])
+    model, *_ = start("tied", "p_g_os", {})
+    length = 1 + mpu.get_data_parallel_rank()
+    found = model.generate([[1, 2]], length, temperature=0, stop_tokens=[])
+    paddle.distributed.barrier()
+    assert found == [wanted[0][:length]]

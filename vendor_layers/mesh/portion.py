@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -19,6 +20,9 @@ class Sharder(Protocol):
     def meet(self) -> None:
         """Serve the ranks that are still in forward or backward, until all have come here."""
 
+    def generating(self) -> AbstractContextManager[None]:
+        """Surrounds `generate`. At its end, serve the ranks whose texts are longer."""
+
     def note_gradients(self) -> None:
         """Any further change to the gradients is the loop's own."""
 
@@ -27,6 +31,9 @@ class Sharder(Protocol):
 
     def before_read(self, parameter: Tensor) -> None:
         """Code has fetched it from its layer, and it is not whole."""
+
+    def drop_fetched(self, parameter: Tensor) -> None:
+        """It has been written to, so a copy that was fetched ahead is out of date."""
 
     def drop_copies(self) -> None:
         """Free the whole parameters, since the runs are about to change."""

@@ -26,6 +26,7 @@ from vendor_layers.paddle_internals.runs import run_of
 from vendor_layers.parallel.tensor.adapters import adapters_of
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import widened
+from vendor_layers.training import portions
 
 
 class Decoder(nn.Layer):
@@ -217,7 +218,7 @@ class CausalLM(nn.Layer):
         try:
             for layer, _ in modes:
                 layer.training = False
-            with paddle.no_grad():
+            with paddle.no_grad(), portions.generating(self.parameters()):
                 score = partial(self._next_logits, self._replayed_blocks())
                 return generation.generate(self.config, score, prompts, sampling, on_token)
         finally:

@@ -7,6 +7,7 @@ these functions fill in what their other methods, and PaddleNLP's and PaddleForm
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
@@ -33,11 +34,15 @@ FUNCTION = "paddle.distributed.sharding.group_sharded.group_sharded_parallel"
 SCALER = "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils.GroupShardedScaler"
 SET_VALUE = "paddle.Tensor.set_value"
 READ_ATTRIBUTE = "paddle.nn.layer.layers.Layer.__getattr__"
+TO_ARRAY = "paddle.base.framework.EagerParamBase.numpy"
+CONVERT = "paddle.nn.layer.layers.Layer._transform"  # behind `to`, `astype` and `amp.decorate`
+ASK_FOR_MASTERS = "paddle.amp.auto_cast._set_multi_precision"
+_HAS_FLEX = hasattr(Stage3, "_sharded_state_dict")  # Paddle 3.2's last level has no such checkpoint
 # Each asks for an overlap, or prepares for a load, that needs no asking here.
 NEEDLESS = (
     f"{OPTIMIZER}._set_broadcast_overlap",
     f"{STAGE_2}._set_reduce_overlap",
-    f"{STAGE_3}.init_optimizer_for_slice_param",
+    *([f"{STAGE_3}.init_optimizer_for_slice_param"] if _HAS_FLEX else []),
 )
 
 
@@ -69,7 +74,16 @@ def fill_optimizer(wrapper: Any, optimizer: Any, group: Group) -> None:
         use_main_grad=any(hasattr(parameter, "main_grad") for parameter in parameters) or None,
         param_storages={},  # so that its own step sends nothing
         offload=False,  # or that step would move the update to the host
+        # The inherited ones would change only the wrapper, which updates nothing.
+        load_state_dict=lambda state_dict: optimizer.set_state_dict(state_dict),
+        set_lr_scheduler=functools.partial(_set_scheduler, weakref.proxy(wrapper)),
+        minimize=lambda *args, **kwargs: optimizer.minimize(*args, **kwargs),
     )
+
+
+def _set_scheduler(wrapper: Any, scheduler: Any) -> None:
+    wrapper._optim.set_lr_scheduler(scheduler)
+    wrapper._learning_rate = scheduler
 
 
 def name_owners(wrapper: Any, owner_of: Callable[[Tensor], int]) -> None:
@@ -83,12 +97,8 @@ def name_owners(wrapper: Any, owner_of: Callable[[Tensor], int]) -> None:
 
 def fill_model(wrapper: Any, layer: nn.Layer, group: Group) -> None:
     nn.Layer.__init__(wrapper)
-    wrapper._layer, wrapper._group, wrapper._rank, wrapper._offload = (
-        layer,
-        group,
-        group.rank,
-        False,
-    )
+    wrapper._layer, wrapper._offload = layer, False
+    wrapper._group, wrapper._rank = group, group.rank
 
 
 def wrapped_layer(wrapper: Any) -> nn.Layer:
@@ -105,8 +115,9 @@ def name_runs(wrapper: Any, optimizer: Any, lengths: Sequence[tuple[Tensor, list
     wrapper._optim, inner = optimizer, nesting(optimizer)[-1]
     wrapper._ori_parameter_list = [p for group in parameter_groups(optimizer) for p in group]
     optimizer._optim = optimizer
-    optimizer.sharded_state_dict = wrapper._sharded_state_dict
     inner._create_accumulators = MethodType(_create_for_runs, inner)
+    if _HAS_FLEX:
+        optimizer.sharded_state_dict = wrapper._sharded_state_dict
 
 
 def _create_for_runs(optimizer: Any, block: Any, parameters: Any) -> Any:
@@ -130,3 +141,14 @@ def watch_clearing(optimizer: Any, notice: Callable[[], None]) -> None:
         clear(*args, **kwargs)
 
     optimizer.clear_grad = clear_grad
+
+
+def watch_loading(optimizer: Any, check: Callable[[Any], None]) -> None:
+    load = optimizer.set_state_dict
+
+    @functools.wraps(load)
+    def set_state_dict(state_dict: Any) -> None:
+        check(state_dict)
+        load(state_dict)
+
+    optimizer.set_state_dict = optimizer.load_state_dict = set_state_dict

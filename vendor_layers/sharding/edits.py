@@ -1,8 +1,9 @@
-"""Notices a loop that treats a rank's portions of the gradients as if they were all of them."""
+"""Notices a loop that treats a rank's portions of the gradients or state as the whole."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import paddle
@@ -31,6 +32,23 @@ def refuse_own_clip(before: Tensor | None, now: Tensor, peers: ParallelGroup) ->
             "The loop has scaled the gradients by a factor of each rank's own, as a clip written "
             "by hand does. Under group_sharded_parallel a rank has only a part of them. Use "
             'paddle.nn.utils.clip_grad_norm_, or ClipGradByGlobalNorm, or the level "os".'
+        )
+
+
+def refuse_shared_state(
+    state: Mapping[str, object], in_runs: Sequence[Tensor], peers: ParallelGroup
+) -> None:
+    """Every rank's runs have the same names and shapes, so Paddle would take any rank's state."""
+    prefixes, checksum = tuple(f"{parameter.name}_" for parameter in in_runs), 0
+    for name in sorted(name for name in state if name.startswith(prefixes)):
+        values = np.asarray(state[name])
+        if values.size and (values != values.flat[0]).any():  # unlike a count, or a fresh moment
+            checksum = zlib.crc32(values.tobytes(), checksum)
+    heard = list(filter(None, peers.tell(checksum >> 1, "the optimizer's set_state_dict")))
+    if len(set(heard)) < len(heard):
+        raise UsageError(
+            'Several ranks were given the same optimizer state. At the level "p_g_os", state_dict '
+            "has only one rank's part. Give each rank its own file, or use checkpoint.save."
         )
 
 

@@ -22,7 +22,8 @@ from vendor_layers.paddle_internals import autograd
 from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.training import portions
 
-_CONTAINERS = nn.LayerList, nn.Sequential, nn.LayerDict
+_LISTS = nn.LayerList, nn.LayerDict  # which are never called
+_CONTAINERS = *_LISTS, nn.Sequential
 
 
 @dataclass(eq=False)
@@ -31,6 +32,7 @@ class _Call:
 
     input_nodes: set[int | None]
     waiting: int
+    is_reached: bool = False
 
 
 @dataclass(eq=False)
@@ -55,14 +57,15 @@ class _Unit:
 
 def _blocks(layer: nn.Layer) -> Iterator[nn.Layer]:
     for child in layer.children():
-        is_block = isinstance(layer, _CONTAINERS) and not isinstance(child, _CONTAINERS[::2])
+        is_block = isinstance(layer, _CONTAINERS) and not isinstance(child, _LISTS)
         yield from [child] if is_block else _blocks(child)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
     """Those that want a gradient."""
     if isinstance(value, Tensor):
-        yield from [value] * (not value.stop_gradient)
+        if not value.stop_gradient:
+            yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item)
@@ -73,6 +76,8 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 class Gatherer:
     """`fetch(now, soon)` gathers the first parameters, and may begin with the second.
 
+    `put_away` leaves a parameter only its run.
+
     Attributes:
         is_pinned: Whether the parameters stay whole until the next update.
     """
@@ -82,8 +87,10 @@ class Gatherer:
         model: nn.Layer,
         parameters: Sequence[Tensor],
         fetch: Callable[[Sequence[Tensor], Sequence[Tensor]], None],
+        put_away: Callable[[Tensor], None],
     ) -> None:
-        self._fetch, self.is_pinned, self.is_in_backward = fetch, False, False
+        self._fetch, self._put_away = fetch, put_away
+        self.is_pinned = self.is_in_backward = False
         self._depth, self._leaf_hooks = 0, list[Callable[[], object]]()
         self._latest: _Unit | None = None
         self._was_reached = False
@@ -106,15 +113,15 @@ class Gatherer:
         for layer in model.sublayers(include_self=True):
             if any(id(p) in self._unit_of for p in layer.parameters(include_sublayers=False)):
                 layer.register_forward_pre_hook(self._before_layer)
-                if id(layer) not in inside:
-                    layer.register_forward_post_hook(self._after_layer)
+                after = self._after_inner_layer if id(layer) in inside else self._after_layer
+                layer.register_forward_post_hook(after)
         model.register_forward_pre_hook(self._enter_model)
         model.register_forward_post_hook(self._leave_model)
 
     def _gather(self, unit: _Unit) -> None:
         for parameter in unit.parameters:
             if portions.is_parked(parameter):
-                portions.put_away(parameter)
+                self._put_away(parameter)
         if missing := [p for p in unit.parameters if not has_value(p)]:
             if self._latest is not None:
                 self._latest.next[self.is_in_backward] = weakref.ref(unit)
@@ -138,6 +145,16 @@ class Gatherer:
     def _after_layer(self, layer: nn.Layer, inputs: Any, outputs: Any) -> None:
         self._await_backward(_Call(set(), 0), list(_tensors(outputs)))
 
+    def _after_inner_layer(self, layer: nn.Layer, inputs: Any, outputs: Any) -> None:
+        """Backward may get here before the block's outputs, as from a loss that a router keeps."""
+        if not paddle.is_grad_enabled():
+            return
+        units = {self._unit_of.get(id(p)) for p in layer.parameters(include_sublayers=False)}
+        for unit in (unit for unit in units if unit is not None and unit.calls):
+            reached = functools.partial(self._reached_inside, unit, unit.calls[-1])
+            for x in (x for x in _tensors(outputs) if not x.is_leaf):
+                autograd.watch_gradient(x, reached)
+
     def _await_backward(self, call: _Call, outputs: Sequence[Tensor]) -> None:
         for x in outputs if not self.is_in_backward else ():
             if not x.is_leaf:
@@ -158,7 +175,8 @@ class Gatherer:
         self._depth += 1
         for x in inputs:
             remove = autograd.watch_gradient(x, functools.partial(self._passed, unit, call))
-            self._leaf_hooks += [remove] * x.is_leaf  # which may be used again
+            if x.is_leaf:  # which may be used again
+                self._leaf_hooks.append(remove)
         self._gather(unit)
 
     def _leave(self, unit: _Unit, block: nn.Layer, inputs: Any, outputs: Any) -> None:
@@ -179,10 +197,16 @@ class Gatherer:
         self._was_reached = True
         self._unreached.discard(call)
 
+    def _reached_inside(self, unit: _Unit, call: _Call) -> None:
+        if not call.is_reached:
+            self._reached(unit, call)
+
     def _reached(self, unit: _Unit, call: _Call) -> None:
-        self._was_reached = True
+        self._was_reached = call.is_reached = True
+        unit.is_kept |= not self.is_in_backward  # `paddle.grad` may make a graph that needs it
         unit.added.clear()
-        unit.in_backward.update([call] * bool(call.waiting))
+        if call.waiting:
+            unit.in_backward.add(call)
         self._gather(unit)
 
     def _passed(self, unit: _Unit, call: _Call) -> None:
@@ -203,7 +227,7 @@ class Gatherer:
     def _release(self, unit: _Unit) -> None:
         if not (self.is_pinned or unit.is_kept or unit.calls or unit.in_backward):
             for parameter in unit.parameters:
-                portions.put_away(parameter)
+                self._put_away(parameter)
 
     def begin_backward(self) -> None:
         self.is_in_backward, self._was_reached = True, False

@@ -14,6 +14,8 @@ import numpy as np
 
 from vendor_layers.mesh.parallel_group import ParallelGroup
 
+_EXCHANGE = "an exchange of group_sharded_parallel, in forward, backward or the step"
+
 
 class Round(NamedTuple):
     """Parameters are given by their places in one list that all ranks have.
@@ -22,11 +24,19 @@ class Round(NamedTuple):
         wanted: Those to gather.
         unreduced: Those whose gradients are to be reduced.
         is_last: Whether every rank has reached the step.
+        is_generating: Whether any rank is still generating a text.
     """
 
     wanted: list[int]
     unreduced: list[int]
     is_last: bool
+    is_generating: bool
+
+
+def whose_turn(peers: ParallelGroup, asked: int | None) -> int | None:
+    """Among several models, the least number that a busy rank has `asked` for."""
+    heard = peers.tell(asked or 0, _EXCHANGE)
+    return min(filter(None, heard), default=None)
 
 
 def agree(
@@ -36,13 +46,12 @@ def agree(
     unreduced: Collection[int],
     reduces: bool,
     is_busy: bool,
+    is_generating: bool,
 ) -> Round:
     """If any rank `reduces`, all give up the gradients that they have."""
-    flags = np.zeros(2 * count + 2, bool)
+    flags = np.zeros(2 * count + 3, bool)
     flags[[*wanted, *(count + index for index in unreduced)]] = True
-    flags[-2:] = reduces, is_busy
-    *asked, reduces, is_busy = peers.each_on_any_rank(
-        flags.tolist(), "an exchange of group_sharded_parallel, in forward, backward or the step"
-    )
+    flags[-3:] = reduces, is_busy, is_generating
+    *asked, reduces, is_busy, is_generating = peers.each_on_any_rank(flags.tolist(), _EXCHANGE)
     wanted, unreduced = (np.flatnonzero(part).tolist() for part in (asked[:count], asked[count:]))
-    return Round(wanted, unreduced if reduces else [], not is_busy)
+    return Round(wanted, unreduced if reduces else [], not is_busy, is_generating)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import paddle
@@ -46,6 +47,8 @@ class Options:
 class ModelSharder:
     """`shares` has each parameter with its group, and its owner there, or None for runs."""
 
+    _made = 0  # unlike `len(living)`, it does not depend on when a rank collects its garbage
+
     def __init__(
         self,
         model: nn.Layer,
@@ -70,13 +73,14 @@ class ModelSharder:
         self._arriving: dict[int, Pending] = {}
         self._reductions = self._cleared_at = self._steps = 0
         self._norms: Tensor | None = None
-        self._is_in_backward = False
+        self._is_in_backward = self._is_generating = False
         self.gatherer: Gatherer | None = None
         if options.level == PARAMETERS and shares:
-            self.gatherer = Gatherer(model, self._parameters, self._fetch)
+            self.gatherer = Gatherer(model, self._parameters, self._fetch, self._put_away)
         for parameter in self._parameters if self._is_moving else ():
             hooks_of(parameter).scatterer = weakref.ref(self)
-        living[max(living, default=0) + 1] = self
+        self._number = ModelSharder._made = ModelSharder._made + 1
+        living[self._number] = self
 
     @property
     def _is_checked(self) -> bool:
@@ -116,13 +120,39 @@ class ModelSharder:
             "part of the ranks' average. Call backward, or use group_sharded_parallel's \"os\"."
         )
 
-    @paddle.no_grad()
     def _take_part(
         self, wanted: Sequence[Tensor] = (), reduces: bool = False, is_busy: bool = True
-    ) -> bool:
-        """In one round. Returns whether that was the last before the step."""
+    ) -> rounds.Round:
+        """In one round, after any that the other ranks need for other models."""
+        while ModelSharder._made > 1:
+            turn = rounds.whose_turn(self._peers, self._number if is_busy else None)
+            if turn is None or turn == self._number:
+                break
+            living[turn].serve()
+        return self._exchange(wanted, reduces, is_busy)
+
+    def serve(self) -> None:
+        """In a round that only other ranks have asked for."""
+        self._exchange((), reduces=False, is_busy=True)
+        self._await_reductions()
+
+    @paddle.no_grad()
+    def _await_reductions(self) -> None:
+        with without_autocast():
+            self._scatterer.wait()
+
+    @paddle.no_grad()
+    def _exchange(self, wanted: Sequence[Tensor], reduces: bool, is_busy: bool) -> rounds.Round:
         places, members = [self._places[id(p)] for p in wanted], self._parameters
-        agreed = rounds.agree(self._peers, len(members), places, self._unreduced, reduces, is_busy)
+        agreed = rounds.agree(
+            self._peers,
+            len(members),
+            places,
+            self._unreduced,
+            reduces,
+            is_busy,
+            self._is_generating,
+        )
         with without_autocast():
             if agreed.unreduced:
                 self._reductions, self._unreduced, self._norms = self._reductions + 1, {}, None
@@ -135,7 +165,7 @@ class ModelSharder:
                     self._arriving[place] = pending
                 else:
                     pending()
-        return agreed.is_last
+        return agreed
 
     def _fetch(self, now: Sequence[Tensor], soon: Sequence[Tensor]) -> None:
         is_ahead = self._options.prefetches and not self._peers.comm.on_host
@@ -149,6 +179,15 @@ class ModelSharder:
                 parameter, paddle.empty([0], parameter.dtype) if not pending else pending()
             )
 
+    def drop_fetched(self, parameter: Tensor) -> None:
+        if stale := self._arriving.pop(self._places[id(parameter)], None):
+            stale()
+
+    def _put_away(self, parameter: Tensor) -> None:
+        if has_value(parameter):
+            self.drop_fetched(parameter)  # there is one only if a write has made it whole
+            portions.put_away(parameter)
+
     def before_read(self, parameter: Tensor) -> None:
         if self.gatherer is not None:
             self.gatherer.before_read(parameter)
@@ -160,21 +199,34 @@ class ModelSharder:
         self.gatherer.is_pinned = not onto_host
         for parameter in self._parameters:
             if not onto_host and portions.is_parked(parameter):
-                portions.put_away(parameter)
+                self._put_away(parameter)
             if not has_value(parameter):
                 self._fetch([parameter], [])
             if onto_host:
                 runs.move_to_host(parameter)
 
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        needs_others = self.gatherer is not None and not self.gatherer.is_pinned
+        self._is_generating = needs_others
+        try:
+            yield
+        finally:
+            self._is_generating = False
+        while needs_others and self._take_part().is_generating:
+            pass
+
     def meet(self) -> None:
         if not self._is_moving:
             return
-        while not self._take_part(is_busy=False):
+        while not self._take_part(is_busy=False).is_last:
             pass
-        with paddle.no_grad(), without_autocast():
-            self._scatterer.wait()
+        self._await_reductions()
         edits.refuse_uneven_clearing(self._cleared_at, self._peers)
         self._refuse_own_clip()
+
+    def check_loaded_state(self, state: Mapping[str, object]) -> None:
+        edits.refuse_shared_state(state, self._parameters, self._peers)
 
     def note_clearing(self) -> None:
         self._cleared_at, self._norms = self._reductions, None

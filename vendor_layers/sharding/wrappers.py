@@ -58,6 +58,8 @@ def _table_in_use() -> dict[str, Any]:
         {
             autograd.BACKWARD: backward_wrapper,
             f"{STAGE_2}.forward": forward_wrapper,
+            f"{STAGE_2}.to": to_wrapper,
+            group_sharded.ASK_FOR_MASTERS: masters_wrapper,
             f"{STAGE_3}.forward": forward_wrapper,
             f"{STAGE_3}.get_all_parameters": gathering_wrapper,
             **dict.fromkeys(group_sharded.NEEDLESS, needless_wrapper),
@@ -67,7 +69,12 @@ def _table_in_use() -> dict[str, Any]:
 
 def _table_for_runs() -> dict[str, Any]:
     return wrapping(
-        {group_sharded.READ_ATTRIBUTE: read_wrapper, group_sharded.SET_VALUE: set_value_wrapper}
+        {
+            group_sharded.READ_ATTRIBUTE: read_wrapper,
+            group_sharded.SET_VALUE: set_value_wrapper,
+            group_sharded.TO_ARRAY: array_wrapper,
+            group_sharded.CONVERT: conversion_wrapper,
+        }
     )
 
 
@@ -87,10 +94,8 @@ def function_wrapper(original: Function, *args: Any, **kwargs: Any) -> tuple[Any
     if call.level == PARAMETERS:
         names = "sync_buffers", "segment_size", "offload", "sync_comm", "exclude_layer"
         shared |= {name: getattr(call, name) for name in names}
-        optimizer, model = (
-            call.optimizer,
-            group_sharded.Stage3(call.model, call.optimizer, **shared),
-        )
+        optimizer = call.optimizer
+        model = group_sharded.Stage3(call.model, optimizer, **shared)
     else:
         optimizer = group_sharded.ShardedOptimizer(
             None, call.optimizer, offload=call.offload, level=call.level, **shared
@@ -142,16 +147,15 @@ def stage_3_wrapper(construct: Function, *args: Any, **kwargs: Any) -> None:
     axes = partition.sharding_axes(call.group, call.dp_group)
     most_whole = whole_number("segment_size", call.segment_size, 0)
     shares = setup.in_runs(call.layer, axes, most_whole, call.exclude_layer or ())
-    group, options = (
-        current_mesh().group(*axes),
-        Options(PARAMETERS, BUCKET_SIZE, not call.sync_comm),
-    )
+    group = current_mesh().group(*axes)
+    options = Options(PARAMETERS, BUCKET_SIZE, prefetches=not call.sync_comm)
     sharder = setup.shard(call.layer, [call.optimizer], group, shares, options)
     _wrap(call, group)
     install("parameters in runs", _table_for_runs)
     lengths = [(p, portion.lengths) for p, *_ in shares if (portion := portion_of(p))]
     group_sharded.name_runs(call.self, call.optimizer, lengths)
     group_sharded.watch_clearing(call.optimizer, sharder.note_clearing)
+    group_sharded.watch_loading(call.optimizer, sharder.check_loaded_state)
     if call.offload:
         offload.optimizer_state(call.optimizer)
 
@@ -178,6 +182,17 @@ def gathering_wrapper(
 ) -> None:
     """Frozen parameters are always gathered too."""
     setup.sharder_of(self).gather_all(onto_host=convert2cpu)
+
+
+@around
+def to_wrapper(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return nn.Layer.to(self, *args, **kwargs)
+
+
+@around
+def masters_wrapper(ask: Function, optimizer: Any, is_wanted: bool) -> None:
+    """`amp.decorate` would ask only the wrapper for master weights."""
+    ask(group_sharded.updater_of(optimizer), is_wanted)
 
 
 @around
@@ -216,12 +231,42 @@ def set_value_wrapper(set_value: Function, self: Tensor, value: Any) -> None:
     if portion is None or not portion.is_run or has_value(self):
         set_value(self, value)
         return
+    if (sharder := portion.sharder()) is not None:
+        sharder.drop_fetched(self)
     runs.restore(self, paddle.empty([portion.size], self.dtype))
     try:
         set_value(self, value)
     except BaseException:
         runs.release(self)
         raise
+
+
+def array_wrapper(original: Function) -> Function:
+    def numpy(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Paddle's would return an array of whatever was in its memory."""
+        if runs.run_of(self) is not None and not has_value(self) and 0 not in self.shape:
+            raise UsageError(
+                f'At the level "{PARAMETERS}", this rank has only a part of {self.name}. Call '
+                "model.get_all_parameters() on every rank first."
+            )
+        return Tensor.numpy(self, *args, **kwargs)
+
+    return numpy
+
+
+@around
+def conversion_wrapper(
+    convert: Function, layer: nn.Layer, x: Tensor, device: Any, dtype: Any, blocking: Any
+) -> Tensor:
+    if (run := runs.run_of(x)) is None:
+        return convert(layer, x, device, dtype, blocking)
+    sample = convert(layer, paddle.zeros([1], run.dtype), device, dtype, True)
+    if sample.dtype != run.dtype or str(sample.place) != str(run.place):
+        raise UsageError(
+            f"{x.name} is shared out, and cannot take another dtype or device. Call to or "
+            "amp.decorate before group_sharded_parallel."
+        )
+    return x
 
 
 @around

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -35,6 +35,14 @@ def sharders_of(parameters: Iterable[Tensor]) -> list[Sharder]:
 def note_gradients(parameters: Iterable[Tensor]) -> None:
     for sharder in sharders_of(parameters):
         sharder.note_gradients()
+
+
+@contextmanager
+def generating(parameters: Iterable[Tensor]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for sharder in sharders_of(parameters):
+            stack.enter_context(sharder.generating())
+        yield
 
 
 def is_parked(parameter: Tensor) -> bool:
