@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 from support import close, degree, draw, fill, on_both_cpu_backends, share, tensor, variables, whole
 
 import vendor_layers as vl
@@ -79,6 +80,46 @@ def test_a_rank_with_no_vocabulary():
 def test_under_auto_cast_float16_waits_for_its_loss_scale(dtype, passes):
     with paddle.amp.auto_cast(dtype=dtype):
         assert compare("mean", False, False, tolerance=3e-2) == 4 * passes
+
+
+WAYS = {
+    "plain": lambda function, x: function(x),
+    "checkpoint": mpu.checkpoint,
+    "reentrant": recompute,
+    "hooks": lambda function, x: recompute(function, x, use_reentrant=False),
+}
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2, emulate="npu")
+@pytest.mark.exhaustive(where="ranks2-(?!npu-hooks)")
+@pytest.mark.parametrize("way", WAYS)
+def test_multi_token_heads_hold_no_logits_and_one_gradient_of_the_head(way):
+    table, factors = draw(11, 6), (1.0, 0.3, 0.2)
+    fill((layer := vl.VocabParallelEmbedding(11, 6)).weight, table)
+    xs, target, held = [tensor(X) for _ in factors], paddle.to_tensor(targets(11)), []
+    forward = head_loss._HeadLoss.forward
+
+    def spy(function, *inputs):
+        out, saved = forward(function, *inputs)
+        held.append(function.is_early and any(function.needs))
+        assert all(x is None or x.ndim < 2 or x.shape[1] == X.shape[-1] for x in saved)
+        return out, saved
+
+    def head(x):
+        return mpu.linear_cross_entropy(x, layer.weight, target, chunk_size=4)
+
+    with mock.patch.object(head_loss._HeadLoss, "forward", spy):
+        for _ in range(2):
+            del held[:]
+            loss = sum(WAYS[way](head, x) * 3 * n for x, n in zip(xs, factors, strict=True))
+            assert held == [way == "plain", False, False]
+            loss.backward()
+    value, dx, dtable, _ = expected(table, 0, "mean", 0)
+    close(loss, 3 * sum(factors) * value)
+    close(whole(layer.weight, layer.weight.grad), 2 * sum(factors) * dtable)
+    for x, factor in zip(xs, factors, strict=True):
+        close(x.grad, 2 * factor * dx)
 
 
 def test_with_no_target_that_counts_and_with_mistakes():

@@ -16,7 +16,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor
+from paddle.base import core
 
 from vendor_layers.paddle_internals.parameters import Parameter
 
@@ -145,6 +147,24 @@ def discarding_graph(refuse: Callable[..., None]) -> Iterator[None]:
             context.mark_non_differentiable()
             context.mark_not_inplace()
             context.backward = refuse
+
+
+def is_discarding_graph() -> bool:
+    return _contexts.get() is not None
+
+
+def has_saving_hooks() -> bool:
+    """Whether `saved_tensors_hooks` are on, as in Paddle's non-reentrant recompute.
+
+    Paddle tells only by refusing a second pair.
+    """
+    try:
+        with paddle.enable_grad():  # or it would ignore the call
+            core.eager.register_saved_tensors_hooks(id, id)
+    except ValueError:
+        return True
+    core.eager.reset_saved_tensors_hooks()
+    return False
 
 
 def parameter_nodes() -> set[int | None]:

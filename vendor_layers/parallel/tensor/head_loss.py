@@ -15,6 +15,7 @@ from vendor_layers.mesh import collectives
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.ops.arguments import require_floats, zeros_from
 from vendor_layers.paddle_internals.amp import autocast_dtype, without_autocast
+from vendor_layers.paddle_internals.autograd import has_saving_hooks, is_discarding_graph
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor import regions
@@ -29,6 +30,7 @@ from vendor_layers.tensors.views import as_matrix
 
 _CHUNK_LOGITS = 1 << 24
 _LEAST_CHUNK = 128  # with fewer tokens, the products are bound by reading the weight
+_HELD = "vendor_gradient_is_held"
 _REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -36,12 +38,20 @@ class _HeadLoss(Function):
     """Takes `x`, the weight, the bias, the targets, and each token's share of a scalar loss.
 
     A scalar's gradients are those of forward times one number, so forward makes them while it has
-    each chunk's logits. Without shares, or where float16 would underflow before a loss scaler has
-    had its say, backward makes the logits again.
+    each chunk's logits. Backward makes the logits again:
+
+    - without shares;
+    - where float16 would underflow before a loss scaler has had its say;
+    - if another call holds a gradient of the weight, or each multi-token head would hold one more;
+    - in a recomputed function, whose forward must not keep anything large.
+
+    Attributes:
+        marks: Those of the weight before any cast. They say whether a call holds its gradient.
     """
 
     label = "mpu.linear_cross_entropy"
     remedy = "Use parallel_matmul and vocab_parallel_cross_entropy for create_graph=True."
+    marks: dict[str, Any]
 
     def __init__(
         self, peers: ParallelGroup, matmuls: Matmuls, transposed: bool, chunk: int, *options: Any
@@ -55,7 +65,11 @@ class _HeadLoss(Function):
         *operands, shares = inputs
         self.is_early = shares is not None and operands[0].dtype != paddle.float16
         self.is_early &= self.matmuls.dispatcher.training_refusal is None  # it can still evaluate
+        self.is_early &= not (self.needs[1] and self.marks.get(_HELD))
+        self.is_early &= not (is_discarding_graph() or has_saving_hooks())
         is_early = self.is_early and any(self.needs)
+        if is_early and self.needs[1]:
+            self.marks[_HELD] = True
         losses, grads = self._sweep(operands, shares if is_early else None)
         self.dtypes = [None if x is None else x.dtype for x in operands[:3]]
         out = losses if shares is None else (losses * shares).sum()
@@ -63,6 +77,7 @@ class _HeadLoss(Function):
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         (grad,) = grads
+        self.marks.pop(_HELD, None)  # by any call, since the holder's backward may never come
         if not self.is_early:
             *operands, shares = saved
             found = self._sweep(operands, grad if shares is None else grad * shares)[1]
@@ -159,7 +174,7 @@ def linear_cross_entropy(
         )
     elif shard is not None:
         x = collectives.copy_to(x, peers.comm)
-    encoding = encoding_of(weight)
+    encoding, marks = encoding_of(weight), vars(weight)
     shape = weight.shape if encoding is None else encoding.shard.shape
     leading = list(x.shape[:-1])
     if (
@@ -195,5 +210,6 @@ def linear_cross_entropy(
     function = _HeadLoss(
         ParallelGroup.alone() if shard is None else peers, matmuls, transposed, *options
     )
+    function.marks = marks
     loss = function(as_matrix(x), weight, cast(bias, x.dtype), target, shares)
     return loss.reshape(leading) if shares is None else loss
