@@ -27,8 +27,11 @@ from vendor_layers.ops.declaration import (
 )
 from vendor_layers.ops.sharding import Strategy
 from vendor_layers.paddle_internals.amp import autocast_dtype
+from vendor_layers.paddle_internals.storage import shared_run
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import cast, dtype_name, widened
+from vendor_layers.tensors.function import Function, Saved
+from vendor_layers.tensors.views import contiguous
 
 _NO_BFLOAT16 = Refusal(
     "Paddle has no bfloat16 matmul on the CPU, so it runs in float32",
@@ -64,6 +67,33 @@ def _strategies(
     return [Strategy([Replicate(), Shard(2)], [Shard(1)])]
 
 
+def matrix_of(stack: Tensor, index: int) -> Tensor:
+    """`stack[index]` in the same memory and with no gradient. Ascend slices no bytes."""
+    return shared_run(stack, index, index + 1).reshape(stack.shape[1:])
+
+
+class _Matrices(Function):
+    """`paddle.split` would copy them, and each product would keep its copy until backward."""
+
+    label = "ops.grouped_matmul"
+    twice = True
+
+    def forward(self, *inputs: Tensor) -> tuple[tuple[Tensor, ...], Saved]:
+        stack = contiguous(inputs[0]).detach()
+        # It is saved so that a change in place is noticed.
+        return tuple([matrix_of(stack, index) for index in range(len(stack))]), inputs
+
+    def backward(self, saved: Saved, *grads: Tensor) -> Sequence[Tensor]:
+        return [paddle.stack(grads)]
+
+
+def _matrices(stack: Tensor) -> Sequence[Tensor]:
+    if not paddle.in_dynamic_mode():
+        return paddle.unbind(stack)
+    matrices = _Matrices()(stack)
+    return [matrices] if isinstance(matrices, Tensor) else matrices
+
+
 def _portable(x: Tensor, weight: Tensor, group_sizes: Sequence[int], precision: str) -> Tensor:
     dtype = x.dtype
     if paddle.get_device() == "cpu":
@@ -74,8 +104,8 @@ def _portable(x: Tensor, weight: Tensor, group_sizes: Sequence[int], precision: 
         x, weight = x.astype(precision), weight.astype(precision)
     # Splits, since the gradient of each slice would be as large as the whole.
     runs = paddle.split(x, [size for size in group_sizes if size])
-    matrices = itertools.compress(paddle.split(weight, len(group_sizes)), group_sizes)
-    products = [paddle.matmul(run, m.squeeze(0)) for run, m in zip(runs, matrices, strict=True)]
+    matrices = itertools.compress(_matrices(weight), group_sizes)
+    products = [paddle.matmul(run, m) for run, m in zip(runs, matrices, strict=True)]
     return cast(paddle.concat(products), dtype)
 
 
