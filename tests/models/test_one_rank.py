@@ -162,3 +162,16 @@ def test_a_user_registers_a_family(tmp_path, monkeypatch):
 
     config = read(tmp_path, model_type="mine", scale=3.0)
     assert (config.embedding_scale, config.rope.theta, config.rms_norm_eps) == (3.0, 7.0, 0.5)
+
+
+def test_experts_are_told_of_the_padding():
+    model, (ids, _, _) = filled(CONFIGS["experts"]), rows(1, 9)
+    wanted = model(ids[:, :4], ids[:, :4]).item()
+    labels = np.where(np.arange(9) < 4, ids, -100)
+    assert model(ids, labels, segment_ids=[[0] * 4 + [1] * 5]).item() == pytest.approx(wanted)
+    masks = []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, given: masks.append(given[1]))
+    labels = [[-100, 1, -100, -100, 2, -100, -100, 3, -100]]
+    model(ids, labels, segment_ids=[[0, 0, 0, 1, 1, 1, 1, 1, 1]])
+    model.generate([[1, 2], [3]], 1)
+    assert [mask.tolist() for mask in masks] == [[1, 1, 0, 1, 1, 1, 1, 1, 0], [1, 1, 0, 1]]

@@ -128,6 +128,12 @@ class Communicator:
         if self.size > 2:
             self._paddles.connect_together()
 
+    @property
+    def has_all_to_all(self) -> bool:
+        """False if `all_to_all` is one transfer after another. Experts then use an all-gather."""
+        *own, transfer = map(self._overrides, _ALL_TO_ALL)
+        return any(own) or not (transfer or self._paddles.is_gloo)
+
     def all_reduce(self, x: Tensor, op: str = "sum", *, overwrite: bool = False) -> Tensor:
         """The elementwise "sum", "max" or "min". `overwrite=True` lets it reuse `x`'s memory."""
         if op not in REDUCTIONS:

@@ -252,6 +252,15 @@ class Shard:
     def transposed(self) -> Shard:
         return self.with_layouts(lambda layout: layout.transposed)
 
+    @property
+    def of_matrix(self) -> Shard:
+        """For a stack of matrices: its share of each one that it holds."""
+        for cut in self.cuts:
+            if cut.layout.axis:
+                layout = replace(cut.layout, shape=cut.layout.shape[1:], axis=cut.layout.axis - 1)
+                return Shard(layout, cut.degree, cut.rank, cut.over)
+        return Shard(Layout(self.layout.shape[1:]))
+
     def with_layouts(self, change: Callable[[Layout], Layout]) -> Shard:
         further = tuple(cut.with_layouts(change) for cut in self.further)
         return Shard(change(self.layout), self.degree, self.rank, self.over, further)

@@ -87,12 +87,12 @@ def decode(kind: str, codes: np.ndarray, scales: np.ndarray, first_row: int = 0)
 
 def pack(codes: np.ndarray, axis: int) -> np.ndarray:
     """Two NF4 codes in a byte, the first in its high half."""
-    lined = np.moveaxis(codes, axis, 1)
-    lined = np.pad(lined, ((0, 0), (0, lined.shape[1] % 2)))
-    return np.ascontiguousarray(np.moveaxis(lined[:, ::2] << 4 | lined[:, 1::2], 1, axis))
+    lined = np.moveaxis(codes, axis, -1)
+    lined = np.pad(lined, [(0, 0)] * (codes.ndim - 1) + [(0, lined.shape[-1] % 2)])
+    return np.ascontiguousarray(np.moveaxis(lined[..., ::2] << 4 | lined[..., 1::2], -1, axis))
 
 
 def unpack(packed: np.ndarray, axis: int, length: int) -> np.ndarray:
-    lined = np.moveaxis(packed, axis, 1)
-    both = np.stack([lined >> 4, lined & 15], 2).reshape(len(lined), 2 * lined.shape[1])
-    return np.moveaxis(both[:, :length], 1, axis)
+    lined = np.moveaxis(packed, axis, -1)
+    both = np.stack([lined >> 4, lined & 15], -1).reshape(*lined.shape[:-1], 2 * lined.shape[-1])
+    return np.moveaxis(both[..., :length], -1, axis)

@@ -16,8 +16,7 @@ from vendor_layers.checkpoint.live.model import LocalTensor, tensors_of
 from vendor_layers.finetuning.job import Request
 from vendor_layers.finetuning.recipe import Recipe
 from vendor_layers.layers import conversion
-from vendor_layers.lora.attaching import sites_of, within
-from vendor_layers.parallel.tensor.adapters import adapters_of
+from vendor_layers.lora.attaching import sites_of
 
 
 def build(request: Request) -> models.CausalLM:
@@ -28,7 +27,7 @@ def build(request: Request) -> models.CausalLM:
         sequence_parallel=execution.sequence_parallel,
         recompute=execution.recompute,
     )
-    # The experts' balancing loss depends on how rows are grouped, and would count the padding.
+    # The experts' balancing loss depends on how the rows are grouped into micro-batches.
     model.config = dataclasses.replace(model.config, router_aux_loss_coef=0.0)
     if not recipe.full:
         _attach(model, recipe)
@@ -46,7 +45,7 @@ def _attach(model: models.CausalLM, recipe: Recipe) -> None:
     targets: str | list[str] = recipe.lora_targets
     if re.fullmatch(r"[\w., ]*", recipe.lora_targets):
         targets = recipe.lora_targets.replace(",", " ").split()
-        own = [found.name for site in sites_of(model) for found in (site, *site.parts)]
+        own = [name for site in sites_of(model) for name in site.names]
         stages = Coordinator().together("the search for LoRA's targets", lambda: own)
         names = sorted({name for stage in stages for name in stage})
         for target in targets:
@@ -67,13 +66,13 @@ def _draw_factors(model: models.CausalLM, seed: int) -> None:
     values = {}
     shapes = {local.name: local.shard.layout.shape for local in trained_tensors(model)}
     for site in sites_of(model):
-        for adapter in adapters_of(site.layer):
-            name = within(site.name, adapter.up if site.is_embedding else adapter.down)
+        for adapter in site.adapters:
+            name = site.name_of(adapter.up if site.is_embedding else adapter.down)
             draws, shape = np.random.default_rng([seed, zlib.crc32(name.encode())]), shapes[name]
             if site.is_embedding:
                 values[name] = draws.standard_normal(shape, np.float32)
             else:
-                values[name] = (draws.uniform(-1, 1, shape) * shape[0] ** -0.5).astype(np.float32)
+                values[name] = (draws.uniform(-1, 1, shape) * shape[-2] ** -0.5).astype(np.float32)
 
     def describe() -> list[LocalTensor]:
         return [local for local in trained_tensors(model) if local.name in values]

@@ -10,6 +10,7 @@ from vendor_layers.errors import UnsupportedError
 from vendor_layers.layers.base import built_too_early, missed_tensor_group
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.records import record_of
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.resolver import resolve
 from vendor_layers.training import optimizer_patches
 
@@ -34,5 +35,9 @@ class MeshLayer(nn.Layer):
             raise UnsupportedError(
                 f"Paddle would take this rank's shards of {type(self).__name__} for whole "
                 "tensors. Save with vendor_layers.checkpoint.save."
+            )
+        if any(map(encoding_of, self.parameters())):
+            raise UnsupportedError(
+                f"{type(self).__name__} is quantised. Save with vendor_layers.checkpoint.save."
             )
         return super().sharded_state_dict(structured_name_prefix)

@@ -1,4 +1,4 @@
-"""LoRA on linear layers and embeddings, in peft's format. See docs/guides/fine-tuning.md."""
+"""LoRA on linear layers, embeddings and experts, as in peft. See docs/guides/fine-tuning.md."""
 
 from vendor_layers.lora.attaching import attach
 from vendor_layers.lora.loading import load

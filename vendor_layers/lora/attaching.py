@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import numbers
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers.checkpoint.formats.huggingface import experts
 from vendor_layers.checkpoint.formats.huggingface.folder import FUSED
 from vendor_layers.checkpoint.formats.naming import is_head
 from vendor_layers.core.layout import Layout, Shard, whole_number
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import PORTABLE, conversion, direct_use, layer_class
+from vendor_layers.layers.expert_parts import STACKS, ExpertPart, Router, StackedExperts
 from vendor_layers.lora import stages, trained
 from vendor_layers.mesh import records
-from vendor_layers.mesh.initialization import create_sharded_parameter
+from vendor_layers.mesh.initialization import (
+    create_sharded_parameter,
+    create_split_parameter,
+    split_over,
+)
 from vendor_layers.mesh.parallel_group import ParallelGroup
+from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.lazy import lazily
 from vendor_layers.paddle_internals.parameters import parameter_table
 from vendor_layers.parallel.tensor.adapters import (
@@ -42,12 +50,55 @@ _PASSED_BY = (
 
 @dataclass(frozen=True)
 class Site:
-    """A layer, or one part of a fused layer, under the name that it has in published models."""
+    """A layer, one part of a fused layer, or a stack of experts, under its published name.
+
+    Attributes:
+        stack: The name of that parameter, in `layer`.
+        joined: How many of each expert's published layers the targets have named the stack by.
+    """
 
     name: str
     layer: nn.Layer
     part: str = ""
     index: int = 0
+    stack: str = ""
+    joined: int = 1
+
+    @property
+    def leaf(self) -> str:
+        return self.stack or "weight"
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.layer, self.leaf)
+
+    @property
+    def group(self) -> Group | None:
+        return getattr(self.layer, "model_parallel_group", None)
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """Those of its weight."""
+        return [adapter for adapter in adapters_of(self.layer) if adapter.stack == self.stack]
+
+    def name_of(self, leaf: str) -> str:
+        """The whole name of one of the layer's parameters."""
+        return within(self.name.rpartition(".")[0] if self.stack else self.name, leaf)
+
+    @property
+    def aliases(self) -> list[list[str]]:
+        """Each way to name a stack by its experts' layers. peft leaves out the expert's number."""
+        ways = experts.published_layers(self.stack) if self.stack else ()
+        return [[self.name_of(layer) for layer in way] for way in ways]
+
+    @property
+    def names(self) -> list[str]:
+        """All that a target may match."""
+        return [self.name, *(part.name for part in self.parts), *itertools.chain(*self.aliases)]
+
+    @property
+    def is_router(self) -> bool:
+        return isinstance(self.layer, Router)
 
     @property
     def is_embedding(self) -> bool:
@@ -55,7 +106,12 @@ class Site:
 
     @property
     def layout(self) -> Layout:
+        """As `[in, out]`, or a stack of those."""
+        if self.stack:
+            return self.layer.shard_of(self.stack).layout
         layout = weight_shard(self.layer).layout
+        if self.is_router:
+            return layout.transposed
         if not self.part:
             return layout
         size = layout.parts[self.index]
@@ -70,8 +126,10 @@ class Site:
         return [Site(path + dot + part, self.layer, part, n) for n, part in enumerate(names)]
 
     def adapter(self, rank: int, scale: float, dropout: float) -> Adapter:
-        start = sum(weight_shard(self.layer).layout.parts[: self.index])
-        return Adapter(rank, scale, dropout, self.part, self.index, start)
+        start = sum(weight_shard(self.layer).layout.parts[: self.index]) if self.part else 0
+        return Adapter(
+            rank, scale, dropout, self.part, self.index, start, self.stack, self.is_router
+        )
 
 
 def within(layer: str, leaf: str) -> str:
@@ -89,16 +147,19 @@ def is_also_the_head(model: nn.Layer, layer: nn.Layer) -> bool:
 
 def is_read(model: nn.Layer, layer: nn.Layer) -> bool:
     """Whether the model's own code computes with the weight that this very layer holds."""
-    return direct_use.is_used_directly(layer) or id(layer.weight) in direct_use.hidden_references(
-        conversion.named_layers(model)
-    )
+    hidden = direct_use.hidden_references(conversion.named_layers(model))
+    return direct_use.is_used_directly(layer) or id(getattr(layer, "weight", None)) in hidden
 
 
 def sites_of(model: nn.Layer) -> list[Site]:
-    """Every layer that can be adapted."""
-    kinds = conversion.LINEARS + EMBEDDINGS
-    named = conversion.named_layers(model)
-    return [Site(name, layer) for name, layer in named if isinstance(layer, kinds)]
+    """Every weight that can be adapted."""
+    found = []
+    for name, layer in conversion.named_layers(model):
+        if isinstance(layer, StackedExperts):
+            found += [Site(within(name, stack), layer, stack=stack) for stack in STACKS]
+        elif isinstance(layer, (*conversion.LINEARS, *EMBEDDINGS, ExpertPart)):
+            found.append(Site(name, layer))
+    return found
 
 
 def attach(
@@ -116,7 +177,8 @@ def attach(
     Args:
         targets: As in peft: a list of layer names or of their endings, one regular expression for
             whole names, or "all-linear". `q_proj` also names that part of a fused `qkv_proj`, and
-            likewise `k_proj`, `v_proj`, `gate_proj` and `up_proj`.
+            likewise `k_proj`, `v_proj`, `gate_proj` and `up_proj`. Those two together give each of
+            a mixture's experts one adapter of twice the rank. "all-linear" leaves out its router.
         dropout: On the input of a linear layer's adapter, in training.
 
     Returns:
@@ -131,9 +193,9 @@ def attach(
 
     def choose() -> dict[str, Any]:
         for site in _chosen(model, wanted):
-            adapters.append((site, site.adapter(rank, scale, dropout)))
+            adapters.append((site, site.adapter(rank * site.joined, scale, dropout)))
             require_room(*adapters[-1])
-        names = [found.name for site in sites_of(model) for found in (site, *site.parts)]
+        names = [name for site in sites_of(model) for name in site.names]
         return {"count": len(adapters), "names": names}
 
     reports = stages.on_every_stage("lora.attach", choose)
@@ -169,7 +231,8 @@ def _chosen(model: nn.Layer, targets: str | list[str]) -> list[Site]:
     listed = [targets] if isinstance(targets, str) else targets
     if targets == _ALL_LINEAR:
         linear = [s for s in sites if not (s.is_embedding or is_head(f"{s.name}.weight"))]
-        chosen = [part for site in linear for part in site.parts or [site]]
+        chosen = [part for s in linear if not (s.stack or s.is_router) for part in s.parts or [s]]
+        chosen += _chosen_stacks(sites, lambda name: True)
     else:
 
         def is_target(name: str) -> bool:
@@ -180,16 +243,31 @@ def _chosen(model: nn.Layer, targets: str | list[str]) -> list[Site]:
             if id(layer) not in known and is_target(name):
                 raise UnsupportedError(
                     f"The target {name} is a {type(layer).__name__}. LoRA adapts plain and "
-                    "tensor-parallel linear layers and embeddings: name only those."
+                    "tensor-parallel linear layers, embeddings and experts: name only those."
                 )
         places = (p for s in sites for p in ([s] if is_target(s.name) else s.parts))
-        chosen = [place for place in places if is_target(place.name)]
-    return list({(id(site.layer), site.part): site for site in chosen}.values())
+        chosen = [place for place in places if is_target(place.name) and not place.stack]
+        chosen += _chosen_stacks(sites, is_target)
+    return list({(id(site.layer), site.part, site.stack): site for site in chosen}.values())
+
+
+def _chosen_stacks(sites: Sequence[Site], is_target: Callable[[str], bool]) -> Iterator[Site]:
+    """As in peft, the gate and the up projection of an expert share one adapter."""
+    for site in (site for site in sites if site.stack):
+        way = next((way for way in site.aliases if all(map(is_target, way))), None)
+        if way is not None or is_target(site.name):
+            yield dataclasses.replace(site, joined=len(way) if way else 1)
+        elif halves := [way for way in site.aliases if any(map(is_target, way))]:
+            both = " and ".join(name.rpartition(".")[2] for name in halves[0])
+            raise UsageError(
+                f"{site.name} holds the experts' {both} as one weight, and the targets name only "
+                "one of them. Name both, or give longer names that leave out the experts."
+            )
 
 
 def require_room(site: Site, new: Adapter) -> None:
     layer, present = site.layer, adapters_of(site.layer)
-    if any(not (a.part and site.part) or a.part == site.part for a in present):
+    if any(not (a.part and site.part) or a.part == site.part for a in site.adapters):
         raise UsageError(f"{site.name} has an adapter already. Call lora.merge first.")
     if any(adapter.dropout != new.dropout for adapter in present):
         raise UsageError(f"The parts of {site.name}'s layer share their input. Give one dropout.")
@@ -197,7 +275,7 @@ def require_room(site: Site, new: Adapter) -> None:
     is_known = author.__module__.partition(".")[0] in ("paddle", "paddle_xpu", "vendor_layers")
     is_known |= type(layer) in map(layer_class, PORTABLE)
     is_replaced = "forward" in vars(layer) and not present
-    if not is_known or is_replaced or parameter_table(layer).get("weight") is not layer.weight:
+    if not is_known or is_replaced or parameter_table(layer).get(site.leaf) is not site.weight:
         raise UnsupportedError(
             f"{site.name} has a forward or a weight of its own making, so an adapter would not "
             "equal a change of that weight. Put that code in a layer around it, or leave it out."
@@ -209,7 +287,7 @@ def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
     for site, adapter in adapters:
         require_room(site, adapter)
     named = list(conversion.named_layers(model))
-    linear = [site.layer.weight for site, _ in adapters if not site.is_embedding]
+    linear = [site.weight for site, _ in adapters if not site.is_embedding]
     direct_use.require_visible(named, linear, "LoRA")
     trained.track(model)
     factors = set(map(id, factors_in(model)))
@@ -226,11 +304,11 @@ def add(model: nn.Layer, adapters: Sequence[tuple[Site, Adapter]]) -> None:
             layer.add_parameter(name, factor)
         set_adapters(layer, [*adapters_of(layer), adapter])
         if not site.is_embedding:
-            records.set_mark(layer.weight, records.NOT_A_HEAD, _PASSED_BY)
+            records.set_mark(site.weight, records.NOT_A_HEAD, _PASSED_BY)
     # An embedding's adapter does not reach a tied head, but `merge` and `save` must know of one.
     for site in sites_of(model):
-        if site.is_embedding or adapters_of(site.layer):
-            direct_use.watch([(site.name, site.layer)], [site.layer.weight])
+        if site.is_embedding or site.adapters:
+            direct_use.watch([(site.name_of("").removesuffix("."), site.layer)], [site.weight])
     stages.tie(
         {
             f"{site.name} {leaf}": getattr(site.layer, leaf)
@@ -252,25 +330,37 @@ def factors_in(model: nn.Layer) -> list[Tensor]:
 
 def _factors(site: Site, adapter: Adapter) -> list[Tensor]:
     """They start as peft's do, with a product of zero, and are at least float32."""
-    layout, weight = site.layout, site.layer.weight
-    shard, (features, outputs) = weight_shard(site.layer), layout.shape
+    layout, weight = site.layout, site.weight
+    *count, features, outputs = layout.shape
     zeros, bound = nn.initializer.Constant(0.0), features**-0.5
     starts = nn.initializer.Uniform(-bound, bound), zeros
     if site.is_embedding:
         starts = zeros, nn.initializer.Normal()
-    group, found = getattr(site.layer, "model_parallel_group", None), []
-    dtype = "float64" if weight.dtype == paddle.float64 else "float32"
+    dtype, found = "float64" if weight.dtype == paddle.float64 else "float32", []
     for axis, shape in enumerate([(features, adapter.rank), (adapter.rank, outputs)]):
-        own = Shard(Layout(shape))
-        if layout.axis == axis:
-            own = Shard(dataclasses.replace(layout, shape=shape), shard.degree, shard.rank)
         with lazily(False):
-            factor = create_sharded_parameter(site.layer, own, group, starts[axis], False, dtype)
+            factor = _factor(site, axis, (*count, *shape), starts[axis], dtype)
         records.share_gradient_rules(factor, weight)
-        if not own.is_split and starts[axis] is not zeros:
-            _make_alike(factor, ParallelGroup(group))
+        if not factor.is_distributed and starts[axis] is not zeros and 0 not in factor.shape:
+            _make_alike(factor, ParallelGroup(site.group))
         found.append(factor)
     return found
+
+
+def _factor(site: Site, axis: int, shape: tuple[int, ...], start: Any, dtype: str) -> Tensor:
+    """It has this `axis` of the weight's matrix, and is split as the weight is along that."""
+    if site.stack:
+        layouts = {split.axis: split.shard.layout for split in records.splits_of(site.weight)}
+        splits = [
+            split_over(over, dataclasses.replace(layout, shape=shape))
+            for over, layout in layouts.items()
+            if layout.axis in (0, 1 + axis)
+        ]
+        return create_split_parameter(site.layer, splits, start, dtype=dtype)
+    own, shard = Shard(Layout(shape)), weight_shard(site.layer)
+    if site.layout.axis == axis:
+        own = Shard(dataclasses.replace(site.layout, shape=shape), shard.degree, shard.rank)
+    return create_sharded_parameter(site.layer, own, site.group, start, False, dtype)
 
 
 def _make_alike(factor: Tensor, peers: ParallelGroup) -> None:

@@ -18,6 +18,7 @@ from vendor_layers.checkpoint.formats.naming import (
     is_head,
     may_be_upright,
     renamed,
+    spellings_of,
     with_base_prefix,
 )
 from vendor_layers.checkpoint.formats.peft_format import Module
@@ -28,7 +29,7 @@ from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.checkpoint.live.model import LocalTensor, tensors_of
 from vendor_layers.errors import CheckpointError
 from vendor_layers.layers import conversion
-from vendor_layers.lora import attaching, stages, trained
+from vendor_layers.lora import attaching, per_expert, stages, trained
 from vendor_layers.lora.attaching import Site, within
 from vendor_layers.mesh import records
 from vendor_layers.parallel.tensor.adapters import Adapter, adapters_of, set_adapters
@@ -83,7 +84,8 @@ class _AdapterLoad:
         self._known = renamed(sorted({*modules, *others}), self._rename)
         sites, lives = attaching.sites_of(self._model), tensors_of(self._model)
         owners = [name.rpartition(".")[0] for live in lives for name in live.names]
-        parts = [part.name for site in sites for part in site.parts]
+        parts = [name for site in sites for name in (*site.names, *per_expert.layers_of(site))]
+        parts = [form for name in parts for form in _spellings(name)]
         self._prefixed = with_base_prefix(self._known, [*owners, *parts])
         for site in sites:
             self._match_adapters(site, modules)
@@ -99,7 +101,8 @@ class _AdapterLoad:
         return sorted(n for n in left if not (is_computed(n) or self._is_other_form(n, left)))
 
     def _stored_name(self, layer: str) -> str:
-        return self._known.get(self._prefixed(layer), "?")
+        names = map(self._prefixed, _spellings(layer))
+        return next((self._known[name] for name in names if name in self._known), "?")
 
     def _key(self, tensor: str) -> str:
         owner, _, leaf = tensor.rpartition(".")
@@ -117,13 +120,18 @@ class _AdapterLoad:
         places = [part for part in site.parts if self._stored_name(part.name) in modules] or [site]
         names = [self._stored_name(place.name) for place in places]
         found = [(p, modules[n]) for p, n in zip(places, names, strict=True) if n in modules]
+        apart = {layer: self._stored_name(layer) for layer in per_expert.layers_of(site)}
+        apart = {layer: name for layer, name in apart.items() if name in modules}
+        if apart and not found:
+            self._placed.update(apart.values())
+            found = [(site, per_expert.stacked(site, {n: modules[apart[n]] for n in apart}))]
         for place, module in found:
             _require_fit(place, module)
             self._placed.add(module.name)
         for place, module in _joined(site, found):
             self._take(site, place, module)
-        for adapter in adapters_of(site.layer):
-            if within(site.name, adapter.down) not in self._arrays:
+        for adapter in site.adapters:
+            if site.name_of(adapter.down) not in self._arrays:
                 raise CheckpointError(
                     f"{site.name} has an adapter that {self._path} lacks, and the two would "
                     "add up. Load into a model without adapters."
@@ -131,9 +139,9 @@ class _AdapterLoad:
 
     def _take(self, site: Site, place: Site, module: Module) -> None:
         adapter = place.adapter(module.rank, module.scale, self._folder.dropout)
-        if any((other.layer, other.part) == (place.layer, place.part) for other, _ in self._new):
+        if any(other.layer is place.layer and a.down == adapter.down for other, a in self._new):
             return  # under another of its names
-        present = next((a for a in adapters_of(site.layer) if a.part == place.part), None)
+        present = next((a for a in site.adapters if a.part == place.part), None)
         if present is None:
             attaching.require_room(place, adapter)
             self._new.append((place, adapter))
@@ -144,8 +152,8 @@ class _AdapterLoad:
                 f"{place.name} has an adapter of rank {present.rank}, and that in {self._path} has "
                 f"{module.rank}. Load into a model without adapters."
             )
-        self._arrays[within(site.name, adapter.down)] = module.down
-        self._arrays[within(site.name, adapter.up)] = module.up
+        self._arrays[site.name_of(adapter.down)] = module.down
+        self._arrays[site.name_of(adapter.up)] = module.up
 
     def _match_whole(self, live: LocalTensor, keys: list[str], site: Site | None) -> None:
         others = self._folder.others
@@ -222,7 +230,7 @@ class _AdapterLoad:
             records.set_mark(live.tensor, records.NOT_A_HEAD, _REPLACED_TABLE)
         for place, adapter in self._present:
             others = adapters_of(place.layer)
-            set_adapters(place.layer, [adapter if a.part == place.part else a for a in others])
+            set_adapters(place.layer, [adapter if a.down == adapter.down else a for a in others])
 
         def describe() -> list[LocalTensor]:
             return [t for t in tensors_of(self._model) if self._arrays.keys() & t.names]
@@ -230,8 +238,12 @@ class _AdapterLoad:
         loading.load(self._arrays, loading.LoadRequest(describe, transpose=False))
 
 
+def _spellings(layer: str) -> list[str]:
+    return [name.removesuffix(".") for name in spellings_of(f"{layer}.")]
+
+
 def _require_fit(place: Site, module: Module) -> None:
-    shape = module.down.shape[0], module.up.shape[1]
+    shape = module.shape
     if (module.is_embedding, shape) != (place.is_embedding, place.layout.shape):
         kind = "an embedding" if module.is_embedding else "a linear layer"
         raise CheckpointError(

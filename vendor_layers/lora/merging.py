@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -11,12 +10,12 @@ from paddle import Tensor, nn
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import conversion
 from vendor_layers.lora import attaching, stages, trained
+from vendor_layers.lora.attaching import Site
 from vendor_layers.mesh import records
 from vendor_layers.paddle_internals import lazy
 from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.parameters import Parameter, parameter_table
 from vendor_layers.parallel.tensor.adapters import (
-    EMBEDDINGS,
     adapters_of,
     factors,
     set_adapters,
@@ -42,58 +41,74 @@ def merge(model: nn.Layer) -> nn.Layer:
         `model`.
     """
     conversion.require_changeable(model, "lora.merge")
-    layers = {layer: name for name, layer in conversion.named_layers(model)}
-    adapted = [layer for layer in layers if adapters_of(layer)]
+    layers = {layer for _, layer in conversion.named_layers(model)}
+    sites = {(site.layer, site.stack): site for site in attaching.sites_of(model)}
+    adapted = [site for site in sites.values() if site.adapters]
     holders = Counter(id(p) for layer in layers for p in parameter_table(layer).values())
 
     def check() -> dict[str, Tensor]:
-        for layer in adapted:
-            _require_mergeable(model, layer, layers[layer], holders[id(layer.weight)] > 1)
-        return {layers[layer]: layer.weight for layer in adapted}
+        for site in adapted:
+            _require_mergeable(model, site, holders[id(site.weight)] > 1)
+        return {site.name: site.weight for site in adapted}
 
     if not stages.agree_to_merge(check):
         raise UsageError("The model has no adapter to merge. Call lora.attach or lora.load first.")
-    for layer in adapted:
-        holders[id(layer.weight)] -= 1
-        _merge(layer, is_shared=holders[id(layer.weight)] > 0)
-    trained.note_changes(model, [layer.weight for layer in adapted])  # for a later adapter's folder
+    for site in adapted:
+        holders[id(site.weight)] -= 1
+        _merge(site, is_shared=holders[id(site.weight)] > 0)
+    trained.note_changes(model, [site.weight for site in adapted])  # for a later adapter's folder
     return model
 
 
-def _require_mergeable(model: nn.Layer, layer: Any, name: str, is_shared: bool) -> None:
-    if lazy.is_lazy(layer.weight):
-        raise UsageError(f"{name} has no weight yet. Load the model before merging.")
-    is_untied = is_shared and not attaching.is_read(model, layer)
-    if attaching.is_also_the_head(model, layer) and not is_untied:
+def _require_mergeable(model: nn.Layer, site: Site, is_shared: bool) -> None:
+    if lazy.is_lazy(site.weight) and 0 not in site.weight.shape:  # an empty one always seems so
+        raise UsageError(f"{site.name} has no weight yet. Load the model before merging.")
+    is_untied = is_shared and not attaching.is_read(model, site.layer)
+    if attaching.is_also_the_head(model, site.layer) and not is_untied:
         raise UnsupportedError(
-            f"The table of {name} is also the output head, which merging its adapter "
+            f"The table of {site.name} is also the output head, which merging its adapter "
             "would change. Keep the adapter, or use checkpoint.export, which unties the two."
         )
 
 
+def _change(site: Site) -> Tensor:
+    """Of this rank's shard of the weight."""
+    layer, adapter = site.layer, site.adapters[0]
+    if site.stack:
+        down, up = getattr(layer, adapter.down), getattr(layer, adapter.up) * adapter.scale
+    else:
+        down, up = factors(layer, weight_shard(layer))
+    with without_autocast():
+        return paddle.matmul(up, down, True, True) if site.is_router else paddle.matmul(down, up)
+
+
 @paddle.no_grad()
-def _merge(layer: Any, is_shared: bool) -> None:
-    weight, shard, encoding = layer.weight, weight_shard(layer), encoding_of(layer.weight)
-    dtype = weight.dtype if encoding is None else encoding.dtype
-    values: Tensor = paddle.zeros(shard.shape, dtype)
-    if 0 not in shard.shape:
-        down, up = factors(layer, shard)
-        old = cast(weight, up.dtype) if encoding is None else encoding.values(weight, up.dtype)
+def _merge(site: Site, is_shared: bool) -> None:
+    layer, weight, encoding = site.layer, site.weight, encoding_of(site.weight)
+    dtype, shape = (weight.dtype, weight.shape)
+    if encoding is not None:
+        dtype, shape = encoding.dtype, list(encoding.shard.shape)
+    if 0 in shape:
+        values = paddle.zeros(shape, dtype)
+    else:
+        change = _change(site)
+        wide = change.dtype
+        old = cast(weight, wide) if encoding is None else encoding.values(weight, wide)
         with without_autocast():
-            values = contiguous(cast(paddle.matmul(down, up) + old, dtype))
+            values = contiguous(cast(change + old, dtype))
     table = parameter_table(layer)
     if is_shared:
-        table["weight"] = Parameter(list(shard.shape), dtype, trainable=not weight.stop_gradient)
-        records.copy_marks(layer.weight, weight)
+        table[site.leaf] = Parameter(shape, dtype, trainable=not weight.stop_gradient)
+        records.copy_marks(site.weight, weight)
     elif encoding is not None:
         records.set_mark(weight, records.ENCODING, None)
         for name in [name for name, found in table.items() if found is encoding.scales is not None]:
             del table[name]
     records.set_mark(weight, records.NOT_A_HEAD, None)
-    if isinstance(layer, EMBEDDINGS):
-        records.set_mark(layer.weight, records.NOT_A_HEAD, _MERGED_TABLE)
+    if site.is_embedding:
+        records.set_mark(site.weight, records.NOT_A_HEAD, _MERGED_TABLE)
     vars(layer).pop("is_quantized", None)
-    lazy.replace_values(layer.weight, values)
-    for adapter in adapters_of(layer):
+    lazy.replace_values(site.weight, values)
+    for adapter in site.adapters:
         del table[adapter.down], table[adapter.up]
-    set_adapters(layer, ())
+    set_adapters(layer, [other for other in adapters_of(layer) if other.stack != site.stack])

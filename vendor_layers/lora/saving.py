@@ -32,7 +32,7 @@ from vendor_layers.lora.attaching import Site, within
 from vendor_layers.lora.base_model import BaseModel
 from vendor_layers.mesh.records import record_of
 from vendor_layers.paddle_internals.parameters import parameter_table
-from vendor_layers.parallel.tensor.adapters import EMBEDDINGS, adapters_of
+from vendor_layers.parallel.tensor.adapters import EMBEDDINGS
 from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 
 _Entry = dict[str, Any]  # it travels between the ranks as JSON
@@ -111,10 +111,10 @@ def _survey(model: nn.Layer, others: list[LocalTensor]) -> dict[str, Any]:
                 "fills_layer": layer is not model and _is_replaceable(layer, saved),
             }
     return {
-        "adapted": {site.name: _adapters(site) for site in sites if adapters_of(site.layer)},
+        "adapted": {site.name: _adapters(site) for site in sites if site.adapters},
         "fused": {site.name: _parts(site) for site in sites if site.parts},
         "tensors": tensors,
-        "layers": [*layers, *(part.name for site in sites for part in site.parts)],
+        "layers": [*layers, *(name for site in sites for name in site.names)],
     }
 
 
@@ -128,9 +128,9 @@ def _is_replaceable(layer: nn.Layer, saved: set[int]) -> bool:
 def _adapters(site: Site) -> list[_Entry]:
     return [
         dataclasses.asdict(adapter)
-        | {"factors": [within(site.name, adapter.down), within(site.name, adapter.up)]}
+        | {"factors": [site.name_of(adapter.down), site.name_of(adapter.up)]}
         | {"is_embedding": site.is_embedding}
-        for adapter in adapters_of(site.layer)
+        for adapter in site.adapters
     ]
 
 
@@ -166,9 +166,15 @@ class _AdapterWriter:
         adapted = {module.name for module in modules}
         others, replaced = self._whole_tensors(adapted)
         in_place = [name for name in others if name.rpartition(".")[0] not in replaced]
+        stacks, layers = {m.name for m in modules if m.is_stack}, set(self._names.values())
+        adapters = [adapter for found in self._adapted.values() for adapter in found]
+        # peft adapts experts and routers as parameters, and refuses to load them with a dropout.
+        has_parameters = any(adapter["stack"] or adapter["is_transposed"] for adapter in adapters)
+        if stacks:
+            settings["target_parameters"] = _stack_targets(stacks, layers)
         settings |= {
-            "target_modules": _targets(adapted, set(self._names.values()) - adapted),
-            "lora_dropout": max(a["dropout"] for found in self._adapted.values() for a in found),
+            "target_modules": _targets(adapted - stacks, layers - (adapted - stacks)),
+            "lora_dropout": 0.0 if has_parameters else max(a["dropout"] for a in adapters),
             "modules_to_save": sorted(replaced) or None,
             "bias": "all" if any(name.endswith(".bias") for name in in_place) else "none",
             "fan_in_fan_out": self._has_upright,
@@ -263,6 +269,12 @@ def _side_by_side(modules: list[Module], starts: list[int], width: int) -> Modul
     ]
     down = np.concatenate([module.down for module in modules], 1)
     return dataclasses.replace(modules[0], down=down, up=np.concatenate(ups), scale=1.0)
+
+
+def _stack_targets(stacks: set[str], layers: set[str]) -> list[str]:
+    endings = {name: ".".join(name.split(".")[-2:]) for name in layers}
+    taken = {endings[name] for name in layers - stacks}
+    return sorted({name if endings[name] in taken else endings[name] for name in stacks})
 
 
 def _targets(adapted: set[str], others: set[str]) -> list[str]:

@@ -172,14 +172,6 @@ def own_share(comm: Communicator, sizes: Sequence[int], axis: int) -> Map:
     return lambda x: join([narrow(x, axis, start, start + sizes[comm.rank])], axis)
 
 
-def all_to_all_rows(
-    x: Tensor, comm: Communicator, sent: Sequence[int], received: Sequence[int]
-) -> Tensor:
-    return Mapping(
-        lambda t: comm.all_to_all(t, sent, received), lambda t: comm.all_to_all(t, received, sent)
-    )(x)
-
-
 def gather_rows(
     x: Tensor, comm: Communicator, sizes: Sequence[int], rows: Placement = TOKENS
 ) -> Tensor:

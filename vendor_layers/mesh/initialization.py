@@ -113,8 +113,12 @@ def split_over(axis: str, layout: Layout) -> Split:
 
 
 def create_split_parameter(
-    layer: nn.Layer, splits: Sequence[Split], attr: Any, summed: Sequence[str] = ()
+    layer: nn.Layer,
+    splits: Sequence[Split],
+    attr: Any,
+    summed: Sequence[str] = (),
+    dtype: Any = None,
 ) -> Tensor:
-    parameter = _create(layer, [split.shard for split in splits], attr, is_bias=False)
+    parameter = _create(layer, [split.shard for split in splits], attr, False, dtype)
     declare_splits(parameter, splits, summed)
     return parameter

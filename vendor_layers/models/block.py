@@ -149,18 +149,22 @@ class Block(nn.Layer):
         cos: Tensor,
         sin: Tensor,
         cache: ops.KeyValueCache | None = None,
+        token_mask: Tensor | None = None,
         **hidden: Tensor,
     ) -> tuple[Tensor, RouterTotals | None]:
         """The activations, and the router's totals if they are to be balanced.
 
-        `hidden` is what hides keys: attention's `segment_ids` or `mask`.
+        `token_mask` is the experts'. `hidden` is attention's `segment_ids` or `mask`.
         """
         attended = self.self_attn(self.input_layernorm(x), cos, sin, cache, **hidden)
         norm = self.post_attention_layernorm
         if self.has_post_norms:  # that name then means another norm
             attended, norm = norm(attended), self.pre_feedforward_layernorm
         normed, x = norm.add(x, self._dropped(attended))
-        mixed, totals = self.mlp(normed) if self.has_experts else (self.mlp(normed), None)
+        if self.has_experts:
+            mixed, totals = self.mlp(normed, token_mask)
+        else:
+            mixed, totals = self.mlp(normed), None
         if self.has_post_norms:
             mixed = self.post_feedforward_layernorm(mixed)
         return x + self._dropped(mixed), totals

@@ -244,10 +244,13 @@ class CausalLM(nn.Layer):
 
     def _step(self, given: Inputs, head: Callable[..., Tensor], blocks: Any = None) -> Step:
         decoder, recompute = self.model, self.recompute and paddle.is_grad_enabled()
+        hidden = given.hidden
+        if given.is_real is not None:
+            hidden = hidden | {"token_mask": self._layout.own_tokens(given.is_real)}
 
         def step(chunk: Chunk, passed: Passed) -> Passed:
             passed = (decoder.embed(given.ids),) if chunk.is_first else passed
-            arguments = chunk.layers, passed, given.tables, given.caches, given.hidden, recompute
+            arguments = chunk.layers, passed, given.tables, given.caches, hidden, recompute
             passed = (blocks or decoder.blocks)(*arguments)
             if not chunk.is_last:
                 return passed

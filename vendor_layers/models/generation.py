@@ -72,12 +72,13 @@ class _Texts:
             self._cached = 0
         start, self._cached = self._cached, width
         tables = rotary_tables(config, np.arange(start, width) - padding, lengths)
-        hidden = {}
+        given = Inputs(to_device(self._ids[:, start:].astype(np.int64)), tables, {}, self._caches)
         if padding.any():
-            hidden["mask"] = to_device((np.arange(width) >= padding)[:, None, None])
-        return Inputs(
-            to_device(self._ids[:, start:].astype(np.int64)), tables, hidden, self._caches
-        )
+            is_real = np.arange(width) >= padding
+            given.hidden["mask"] = to_device(is_real[:, None, None])
+            if config.num_experts and not start:
+                given.is_real = to_device(is_real.astype(np.int32))
+        return given
 
 
 def generate(

@@ -27,6 +27,7 @@ class Inputs:
         tables: cos and sin for each of the configuration's ropes, at attention's positions.
         hidden: Attention's `segment_ids` or `mask`.
         count: How many targets the whole rows have that are not ignored.
+        is_real: For experts, like `ids`: 0 for padding, and otherwise 1. None if none is known.
     """
 
     ids: Tensor
@@ -35,6 +36,7 @@ class Inputs:
     caches: Sequence[ops.KeyValueCache] | None = None
     targets: Any = None
     count: Any = None
+    is_real: Tensor | None = None
 
 
 def to_device(values: np.ndarray, dtype: Any = None) -> Tensor:
@@ -72,6 +74,17 @@ def _tensor(name: str, rows: Any, like: Tensor | None = None) -> Tensor:
     return rows.astype("int64") if isinstance(rows, Tensor) else to_device(rows.astype(np.int64))
 
 
+def _is_real(labels: Tensor, to_the_end: np.ndarray) -> Tensor:
+    """Padding is what follows a document's last label that counts. No loss depends on it.
+
+    `to_the_end` has the tokens of each one's document from it on. Nothing waits for the device.
+    """
+    counts = (labels != IGNORED).astype("float32").flatten()
+    totals, places = counts.cumsum(0), np.arange(counts.shape[0]).reshape(labels.shape)
+    at_the_end = paddle.gather(totals, to_device((places + to_the_end - 1).ravel(), "int64"))
+    return (at_the_end - totals + counts > 0).astype("int32").reshape(labels.shape)
+
+
 def of_rows(config: Config, ids: Any, labels: Any = None, segment_ids: Any = None) -> Inputs:
     ids = _tensor("ids", ids)
     batch, length = ids.shape
@@ -93,7 +106,10 @@ def of_rows(config: Config, ids: Any, labels: Any = None, segment_ids: Any = Non
     inputs = Inputs(mpu.get_batch_on_this_cp_rank(ids), tables, hidden)
     if labels is not None:
         end = paddle.full([batch, 1], IGNORED, "int64")
-        targets = paddle.concat([_tensor("labels", labels, ids), end], axis=1)[:, 1:].contiguous()
+        labels = _tensor("labels", labels, ids)
+        targets = paddle.concat([labels, end], axis=1)[:, 1:].contiguous()
+        if config.num_experts:
+            inputs.is_real = mpu.get_batch_on_this_cp_rank(_is_real(labels, lengths - positions))
         if segment_ids is not None:  # nothing predicts the first token of a document
             is_last = to_device(positions + 1 == lengths)
             targets = paddle.where(is_last, paddle.full_like(targets, IGNORED), targets)

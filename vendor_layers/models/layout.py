@@ -11,12 +11,14 @@ from typing import Any
 from paddle import Tensor, nn
 
 from vendor_layers import mpu
+from vendor_layers.core.layout import even_range
 from vendor_layers.errors import UsageError
 from vendor_layers.layers import layer_class
 from vendor_layers.layers.grid import ColumnParallelLinear2D, RowParallelLinear2D
 from vendor_layers.models import norms
 from vendor_layers.models.config import Config
 from vendor_layers.paddle_internals.groups import Group
+from vendor_layers.tensors.views import take_rows
 
 
 class ActivationLayout:
@@ -62,6 +64,14 @@ class ActivationLayout:
     def by_row(self, x: Tensor, batch: int) -> Tensor:
         """From that order to `[batch, sequence, features]`."""
         return x.reshape([batch, x.shape[0] // batch, x.shape[1]])
+
+    def own_tokens(self, marks: Tensor) -> Tensor:
+        """From `[batch, sequence]` to this rank's tokens between the blocks."""
+        marks = self.in_order(marks)
+        if not self.splits_activations:
+            return marks
+        ranks = mpu.get_tp_x_world_size(), mpu.get_tp_x_rank()
+        return take_rows(marks, *even_range(marks.shape[0], *ranks))
 
     def scatter(self, x: Tensor) -> Tensor:
         return x

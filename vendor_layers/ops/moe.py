@@ -139,13 +139,13 @@ def moe_token_permute(
         return zeros_from([0, tokens.shape[1]], tokens), paddle.zeros([0], "int32")
     # The ids of `paddle.topk` ask for a gradient, and backward crashes when none comes.
     ids = cast(indices.detach(), paddle.int64)  # Ascend sorts no int32
-    sources, sorted_indices = _sorted(ids.flatten(), slots // tokens.shape[0])
+    sources, sorted_indices = sorted_slots(ids.flatten(), slots // tokens.shape[0])
     if kept == 0 or tokens.shape[1] == 0:
         return zeros_from([kept, tokens.shape[1]], tokens), sorted_indices
     return PERMUTE(tokens, sources[:kept]), sorted_indices
 
 
-def _sorted(ids: Tensor, choices: int) -> tuple[Tensor, Tensor]:
+def sorted_slots(ids: Tensor, choices: int) -> tuple[Tensor, Tensor]:
     """The token of each row, and the row of each slot."""
     if substitutes.has_kernel("argsort", ids):
         order = paddle.argsort(ids, stable=True)

@@ -149,10 +149,6 @@ def discarding_graph(refuse: Callable[..., None]) -> Iterator[None]:
             context.backward = refuse
 
 
-def is_discarding_graph() -> bool:
-    return _contexts.get() is not None
-
-
 def has_saving_hooks() -> bool:
     """Whether `saved_tensors_hooks` are on, as in Paddle's non-reentrant recompute.
 

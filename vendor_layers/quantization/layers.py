@@ -6,7 +6,7 @@ import dataclasses
 import fnmatch
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,16 @@ from vendor_layers.core import quant_formats
 from vendor_layers.core.layout import Layout, Shard
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import PORTABLE, conversion, direct_use
+from vendor_layers.layers.expert_parts import STACKS, ExpertLinear, ExpertPart, StackedExperts
 from vendor_layers.mesh import collectives
+from vendor_layers.mesh.initialization import split_over
 from vendor_layers.mesh.parallel_group import ParallelGroup
-from vendor_layers.mesh.records import ENCODING, copy_marks, declare_shard, set_mark
+from vendor_layers.mesh.records import ENCODING, copy_marks, declare_shard, declare_splits, set_mark
 from vendor_layers.paddle_internals import layers, lazy
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.parameters import Parameter, parameter_table
 from vendor_layers.paddle_internals.storage import host_array
+from vendor_layers.parallel.expert.quantized_stack import StackEncoding
 from vendor_layers.parallel.tensor.adapters import EMBEDDINGS, weight_shard
 from vendor_layers.parallel.tensor.functional import QUANTISED
 from vendor_layers.parallel.tensor.matmuls import require_dtype
@@ -33,11 +36,11 @@ from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import dtype_name
 from vendor_layers.tensors.views import contiguous
 
-SCALES = "weight_scales"
+_WEIGHT = "weight"
 
 
 def quantize(model: nn.Layer, kind: str, *, skip: str | Iterable[str] = ()) -> nn.Layer:
-    """Freeze the weights of `model`'s linear layers and embeddings, in a smaller form.
+    """Freeze the weights of `model`'s linear layers, embeddings and experts, in a smaller form.
 
     It works in place, and every rank must call it. A model that was built under `paddle.LazyGuard`
     stays lazy, so `checkpoint.load` then fills it without ever holding its float32 weights.
@@ -59,17 +62,25 @@ def quantize(model: nn.Layer, kind: str, *, skip: str | Iterable[str] = ()) -> n
     named = list(conversion.named_layers(model))
     chosen = _chosen(named, [skip] if isinstance(skip, str) else [*skip])
     replacements = [(layer, _replacement(name, layer, kind)) for layer, name in chosen.items()]
-    weights = [layer.weight for layer in chosen]
+    weights = [getattr(layer, leaf) for layer in chosen for leaf in _leaves(layer)]
     direct_use.require_visible(named, weights, "quantize")
     for layer, replacement in replacements:
-        if encoding_of(layer.weight) is None:
-            _encode(layer, kind)
+        for leaf in _leaves(layer):
+            if encoding_of(getattr(layer, leaf)) is None:
+                _encode(layer, leaf, kind)
         if replacement is not None:
             conversion.become(layer, replacement)
         lazy.keep_dtypes(layer)
         layer.is_quantized = True
     direct_use.watch(named, weights)
     return model
+
+
+def _leaves(layer: nn.Layer) -> Sequence[str]:
+    """The names of its weights that can be quantised. A router's is small, and decides much."""
+    if isinstance(layer, StackedExperts):
+        return STACKS
+    return [_WEIGHT] * isinstance(layer, (*conversion.LINEARS, *EMBEDDINGS, ExpertLinear))
 
 
 def _chosen(named: list[tuple[str, nn.Layer]], skip: list[str]) -> dict[nn.Layer, str]:
@@ -82,7 +93,7 @@ def _chosen(named: list[tuple[str, nn.Layer]], skip: list[str]) -> dict[nn.Layer
     chosen = {
         layer: name or "The model"
         for name, layer in named
-        if isinstance(layer, conversion.LINEARS + EMBEDDINGS) and id(layer.weight) not in kept
+        if any(id(getattr(layer, leaf)) not in kept for leaf in _leaves(layer))
     }
     if not chosen:
         raise UsageError("The model has no linear layer or embedding for quantize to change.")
@@ -91,14 +102,16 @@ def _chosen(named: list[tuple[str, nn.Layer]], skip: list[str]) -> dict[nn.Layer
 
 def _replacement(name: str, layer: Any, kind: str) -> nn.Layer | None:
     """One of our layers, if this one cannot multiply by codes."""
+    earlier = [found for leaf in _leaves(layer) if (found := encoding_of(getattr(layer, leaf)))]
+    for other in {found.kind for found in earlier} - {kind}:
+        raise UsageError(
+            f"{name} is {other} already, and a second rounding would add to the first. "
+            f"Build the model again and quantize it to {kind}, or name the layer in skip=."
+        )
+    if isinstance(layer, ExpertPart):
+        return None
     weight, shard = layer.weight, weight_shard(layer)
-    if (earlier := encoding_of(weight)) is not None:
-        if earlier.kind != kind:
-            raise UsageError(
-                f"{name} is {earlier.kind} already, and a second rounding would add to the first. "
-                f"Build the model again and quantize it to {kind}, or name the layer in skip=."
-            )
-    elif weight.is_dist() or (shard.layout.axis == 0 and len(shard.ranges) > 1):
+    if not earlier and (weight.is_dist() or (shard.layout.axis == 0 and len(shard.ranges) > 1)):
         raise UnsupportedError(f"{name} has a split that quantize cannot follow. Name it in skip=.")
     own: Any = next((p for p in PORTABLE.values() if isinstance(layer, p)), None)
     if (own is not None and type(layer).forward is own.forward) or "_twin" in vars(layer):
@@ -130,20 +143,23 @@ def _like_fleets(layer: Any, shard: Shard) -> nn.Layer:
     return conversion.blueprint(ours, *shard.layout.shape, **options)
 
 
-def _encode(layer: nn.Layer, kind: str) -> None:
-    weight, shard = layer.weight, weight_shard(layer)
-    group = getattr(layer, "model_parallel_group", None)
+def _encode(layer: nn.Layer, leaf: str, kind: str) -> None:
+    weight, group = getattr(layer, leaf), getattr(layer, "model_parallel_group", None)
     is_transposed = kind != quant_formats.BFLOAT16 and not isinstance(layer, EMBEDDINGS)
-    encoding = Encoding(kind, shard, weight.dtype, is_transposed)
+    encoding: Encoding
+    if isinstance(layer, StackedExperts):
+        encoding = StackEncoding(kind, layer.shard_of(leaf), weight.dtype, is_transposed)
+    else:
+        encoding = Encoding(kind, weight_shard(layer), weight.dtype, is_transposed)
+        declare_shard(weight, encoding.shard, group)
     if kind != quant_formats.BFLOAT16:
         encoding.scales = _scales(encoding, weight, group)
         # First, since an optimizer gives its learning rate the dtype of the first parameter.
         table = parameter_table(layer)
         others = {name: table.pop(name) for name in list(table)}
-        table.update({SCALES: encoding.scales} | others)
+        table.update({f"{leaf}_scales": encoding.scales} | others)
     weight.clear_gradient(False)
     weight.stop_gradient = True
-    declare_shard(weight, shard, group)
     set_mark(weight, ENCODING, encoding)
     if lazy.is_lazy(weight):
         start = functools.partial(_draw_and_fill, lazy.initializer_of(weight), group)
@@ -154,16 +170,20 @@ def _encode(layer: nn.Layer, kind: str) -> None:
 
 
 def _scales(encoding: Encoding, weight: Tensor, group: Group | None) -> Tensor:
-    rows = encoding.rows_shard
-    layout = rows.layout
-    shape = layout.shape[0], quant_formats.scales_in_a_row(encoding.kind, layout.shape[1])
-    shard = Shard(Layout(shape))
-    if layout.axis == 0:
-        shard = Shard(dataclasses.replace(layout, shape=shape), rows.degree, rows.rank)
-    scales = Parameter(list(shard.shape), paddle.float32, trainable=False)
+    scales = Parameter(list(encoding.scales_shape), paddle.float32, trainable=False)
     lazy.initialize_later(scales, lambda *_: None)  # its weight fills it
     copy_marks(scales, weight)
-    declare_shard(scales, shard, group)
+    rows = encoding.rows_shard
+    shape = *rows.layout.shape[:-1], encoding.scales_shape[-1]
+    cuts = [
+        Shard(dataclasses.replace(cut.layout, shape=shape), cut.degree, cut.rank, cut.over)
+        for cut in rows.cuts
+        if cut.layout.axis not in (None, len(shape) - 1)
+    ]
+    if isinstance(encoding, StackEncoding):
+        declare_splits(scales, [split_over(cut.over, cut.layout) for cut in cuts])
+    else:
+        declare_shard(scales, cuts[0] if cuts else Shard(Layout(shape)), group)
     return scales
 
 
@@ -180,6 +200,10 @@ def _fill(weight: Tensor, values: Tensor, group: Group | None) -> None:
     if encoding.kind == quant_formats.BFLOAT16:
         rounded = convert(_on_host(values), dtype_name(values.dtype), "bfloat16")
         lazy.replace_values(weight, paddle.to_tensor(rounded))
+    elif isinstance(encoding, StackEncoding):
+        first, matrix = encoding.experts.start, encoding.matrix
+        arrays = encoding.encode_each(lambda expert: _lines(matrix, values[expert - first], group))
+        encoding.assign(weight, *arrays)
     else:
         encoding.assign(weight, *encoding.encode(_lines(encoding, values, group)))
 

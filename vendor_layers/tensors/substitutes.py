@@ -43,6 +43,14 @@ def select_rows(x: Tensor, rows: Tensor) -> Tensor:
     return (paddle.index_select if has_kernel("index_select_grad", x) else paddle.gather)(x, rows)
 
 
+def add_rows(rows: Tensor, places: Tensor, count: int) -> Tensor:
+    """`count` rows, each the sum of those whose place it is."""
+    total = paddle.zeros([count, rows.shape[1]], rows.dtype)
+    if has_kernel("index_add", rows):
+        return paddle.index_add(total, places, 0, rows)
+    return paddle.scatter(total, places, rows, overwrite=False)
+
+
 def minus(integers: Tensor, number: int) -> Tensor:
     if has_kernel("scale", integers):
         return integers - number

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor
 
-from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, current_mesh
+from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, EXPERT, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.propagation import Graph, gradient_placements, tensor_groups
 from vendor_layers.mesh.records import record_of
@@ -62,9 +62,15 @@ class GraphReader:
         return leaves, reading
 
     def _analyse(self, graph: Graph, roots: Sequence[Tensor], leaves: dict[int, Tensor]) -> Reading:
-        shards = {at: FEATURES for at, leaf in leaves.items() if record_of(leaf).real_splits}
+        splits = {at: record_of(leaf).real_splits for at, leaf in leaves.items()}
+        shards = {at: FEATURES for at in leaves if splits[at]}
+        # One factor of the experts' adapter is split over them, and yet whole on each tensor rank.
+        by_feature = {at: FEATURES for at in shards if any(s.axis != EXPERT for s in splits[at])}
         groups = self.groups if leaves else []
-        found = [gradient_placements(graph, roots, peers, shards) for peers in groups]
+        found = [
+            gradient_placements(graph, roots, p, shards if p in self.context else by_feature)
+            for p in groups
+        ]
         by_ranks = {tuple(peers.ranks): own for peers, own in zip(groups, found, strict=True)}
         crossed = frozenset(ranks for ranks, own in by_ranks.items() if own.crosses)
         reduced = frozenset(ranks for ranks, own in by_ranks.items() if own.reduces)

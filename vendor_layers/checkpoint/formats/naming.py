@@ -140,7 +140,8 @@ def with_base_prefix(stored: Collection[str], wanted: Collection[str]) -> Callab
     return lambda name: chosen.get(name, name)
 
 
-def _spellings(name: str) -> list[str]:
+def spellings_of(name: str) -> list[str]:
+    """A model's own name for a tensor, and those that published files may have instead."""
     endings = _OTHER_ENDINGS.items()
     others = [name.removesuffix(own) + other for own, other in endings if name.endswith(own)]
     mixtrals = re.sub(r"(^|\.)mlp(?=\.(gate|experts)\.)", r"\1block_sparse_moe", name)
@@ -152,7 +153,7 @@ def _published_names(need: TensorRequest) -> list[str]:
     ways = experts.spellings(need.names[0], need.layout)
     names = [*need.names, *(name for way in ways for parts in way for name in parts)]
     fused = [part for name in need.names for part in huggingface.parts_of(name)]
-    return [form for name in names for form in _spellings(name)] + fused
+    return [form for name in names for form in spellings_of(name)] + fused
 
 
 def _rules(transpose: Transpose) -> dict[str, bool]:
@@ -206,7 +207,7 @@ class Naming:
         return name in self._outside_base and not is_head(name)
 
     def _find(self, name: str) -> Stored | None:
-        for form in _spellings(name) if self._is_published else [name]:
+        for form in spellings_of(name) if self._is_published else [name]:
             if (key := self._known.get(self._prefixed(form))) is not None:
                 return self._tensors.get(self._contents.aliases.get(key, key))
         return None

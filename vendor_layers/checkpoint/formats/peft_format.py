@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,10 +49,17 @@ _VALUES: dict[str, tuple[Any, ...]] = {
 # The further copies that peft stores of a table in `modules_to_save`, once tokens were added.
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 
+# peft wraps the layer of experts once for each stack that it adapts, the first stack innermost.
+_STACKS, _INNER = ("gate_up_proj", "down_proj"), ".base_layer"
+_PARAMETERS = re.compile(rf"(.*\.)?({'|'.join(_STACKS)}|gate\.weight)")
+
 
 @dataclass
 class Module:
-    """One layer's adapter. `down` is `[in, rank]` and `up` is `[rank, out]`, as Paddle has them."""
+    """One layer's adapter. `down` is `[in, rank]` and `up` is `[rank, out]`, as Paddle has them.
+
+    For a stack of experts, both are stacks, and `name` is that of the parameter.
+    """
 
     name: str
     is_embedding: bool
@@ -62,7 +69,20 @@ class Module:
 
     @property
     def rank(self) -> int:
-        return self.down.shape[1]
+        return self.down.shape[-1]
+
+    @property
+    def is_stack(self) -> bool:
+        return self.down.ndim == 3
+
+    @property
+    def weight(self) -> str:
+        return self.name if self.is_stack else f"{self.name}.weight"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weight, as Paddle has it."""
+        return *self.down.shape[:-1], self.up.shape[-1]
 
     @property
     def alpha(self) -> float:
@@ -105,9 +125,13 @@ def read(path: Path) -> Folder:
     modules = []
     try:
         for is_embedding, (first, second) in _ENDINGS.items():
-            for name in [key.removesuffix(first) for key in arrays if key.endswith(first)]:
+            names = [key.removesuffix(first) for key in arrays if key.endswith(first)]
+            for name in names:
                 down, up = arrays.pop(name + first).T, arrays.pop(name + second).T
-                modules.append(Module(name, is_embedding, down, up, _scale(config, name, down, up)))
+                if stack := _stack_of(config, name, names):
+                    name, (down, up) = stack, _by_expert(config, stack, down, up)
+                scale = _scale(config, name, down, up, 3 if stack else 2)
+                modules.append(Module(name, is_embedding, down, up, scale))
         layers = config.get("modules_to_save") or []
         if not isinstance(layers, list):
             raise TypeError("modules_to_save is not a list")
@@ -127,6 +151,39 @@ def read(path: Path) -> Folder:
     return Folder(modules, others, replaced, replaced | biases, dropout, are_upright, is_mica)
 
 
+def _stack_of(config: dict[str, Any], name: str, names: Sequence[str]) -> str | None:
+    """The parameter that the factors under `name` adapt, if it is a stack of experts."""
+    layer, targets = name.removesuffix(_INNER), config.get("target_parameters") or ()
+    stacks = [f"{layer}.{stack}" for stack in _STACKS if f".{layer}".endswith(".experts")]
+    stacks = [s for s in stacks if any(f".{s}".endswith(f".{target}") for target in targets)]
+    if stacks and len(stacks) != 1 + (layer + _INNER in names):
+        raise ValueError(f"the factors of {layer} are not those of its target_parameters")
+    return stacks[-1 if name == layer else 0] if stacks else None
+
+
+def _by_expert(
+    config: dict[str, Any], name: str, down: np.ndarray, up: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """peft has the experts side by side: the outer index in one factor, the inner in the other."""
+    rank = int(_setting(config, "rank_pattern", "r", name))
+    if not (down.ndim == up.ndim == 2 and rank > 0 and down.shape[1] == len(up)) or len(up) % rank:
+        raise ValueError(f"the factors of {name} do not have rank {rank} for each expert")
+    return (
+        down.reshape(len(down), -1, rank).swapaxes(0, 1),
+        up.reshape(rank, -1, up.shape[1]).swapaxes(0, 1),
+    )
+
+
+def _as_stored(module: Module, stacks: Collection[str]) -> tuple[str, np.ndarray, np.ndarray]:
+    """The name of its factors, and those as matrices."""
+    if not module.is_stack:
+        return module.name, module.down, module.up
+    layer, _, stack = module.name.rpartition(".")
+    is_inner = stack == _STACKS[0] and f"{layer}.{_STACKS[1]}" in stacks
+    down, up = module.down.swapaxes(0, 1), module.up.swapaxes(0, 1)
+    return layer + _INNER * is_inner, down.reshape(len(down), -1), up.reshape(-1, up.shape[2])
+
+
 def _has_first_copy(name: str, reader: Reader) -> bool:
     layer, leaf = _SPARE_COPY.split(name)[0], name.rpartition(".")[2]
     return f"{layer}.{leaf}" in reader.contents.tensors["model"]
@@ -141,6 +198,8 @@ def array_of(reader: Reader, stored: Stored) -> np.ndarray:
 def _require_plain_lora(path: Path, config: dict[str, Any]) -> None:
     for key, value in ({"peft_type": None} | config).items():
         is_off = value is None or value is False or value in ([], {})
+        if key == "target_parameters" and isinstance(value, list):
+            is_off = all(_PARAMETERS.fullmatch(str(target)) for target in value)
         if not (value in _VALUES[key] if key in _VALUES else is_off or key in _ANY_VALUE):
             raise CheckpointError(
                 f"{path} has {key}={value!r}, and only plain LoRA is supported. Merge the adapter "
@@ -155,9 +214,9 @@ def _setting(config: dict[str, Any], patterns: str, key: str, name: str) -> floa
     return float(config.get(key, 8))
 
 
-def _scale(config: dict[str, Any], name: str, down: np.ndarray, up: np.ndarray) -> float:
+def _scale(config: dict[str, Any], name: str, down: np.ndarray, up: np.ndarray, ndim: int) -> float:
     rank = _setting(config, "rank_pattern", "r", name)
-    if not (down.ndim == up.ndim == 2 and down.shape[1] == up.shape[0] == rank > 0):
+    if not (down.ndim == up.ndim == ndim and down.shape[-1] == up.shape[-2] == rank > 0):
         shapes = f"{list(down.T.shape)} and {list(up.T.shape)}"
         raise ValueError(f"{name} should have rank {rank:g}, but its factors are {shapes}")
     alpha = _setting(config, "alpha_pattern", "lora_alpha", name)
@@ -171,17 +230,24 @@ def write(
 ) -> None:
     """Each file is replaced whole, and keeps its permissions. Other files in the folder stay."""
     (rank, alpha), _ = Counter((m.rank, m.alpha) for m in modules).most_common(1)[0]
+    # A stack is always in the patterns, since peft may add one of its own for it after these.
     config = settings | {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,
-        "rank_pattern": {f"^{re.escape(m.name)}": m.rank for m in modules if m.rank != rank},
-        "alpha_pattern": {f"^{re.escape(m.name)}": m.alpha for m in modules if m.alpha != alpha},
+        "rank_pattern": {
+            f"^{re.escape(m.name)}": m.rank for m in modules if m.rank != rank or m.is_stack
+        },
+        "alpha_pattern": {
+            f"^{re.escape(m.name)}": m.alpha for m in modules if m.alpha != alpha or m.is_stack
+        },
     }
     arrays: dict[str, np.ndarray] = {}
+    stacks = {module.name for module in modules if module.is_stack}
     for module in modules:
-        first, second = (_PREFIX + module.name + end for end in _ENDINGS[module.is_embedding])
-        arrays |= {first: module.down.T, second: module.up.T}
+        name, down, up = _as_stored(module, stacks)
+        first, second = (_PREFIX + name + end for end in _ENDINGS[module.is_embedding])
+        arrays |= {first: down.T, second: up.T}
     arrays |= {_PREFIX + name: array for name, array in others.items()}
     listing = [(name, array.dtype.name, array.shape) for name, array in arrays.items()]
     with os_errors(f"write {path}"), replacing_files(path) as staging:

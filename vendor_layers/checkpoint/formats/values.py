@@ -27,8 +27,10 @@ class _Window(Shard):
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        whole, axis = self.layout.shape, self.layout.axis or 0
-        return (*whole[:axis], self.span[1] - self.span[0], *whole[axis + 1 :])
+        shape = list(self.layout.shape)
+        for cut in self.cuts:
+            shape[cut.layout.axis or 0] = cut.ranges[0][1] - cut.ranges[0][0]
+        return tuple(shape)
 
 
 def layout_of(stored: Stored) -> Layout:
@@ -51,8 +53,10 @@ def dtype_of(stored: Stored) -> str:
 
 
 class Values:
-    def __init__(self, reader: Reader, stored: Stored) -> None:
-        self._reader, self._stored = reader, stored
+    """With `expert`, those of that one matrix of a stack."""
+
+    def __init__(self, reader: Reader, stored: Stored, expert: int | None = None) -> None:
+        self._reader, self._stored, self._expert = reader, stored, expert
         self.layout, self.dtype = layout_of(stored), dtype_of(stored)
         encoding = stored.encoding or {}
         self._row_axis = int(bool(encoding.get("transposed")))
@@ -60,14 +64,16 @@ class Values:
         if encoding:
             self._scales = reader.contents.tensors["model"].get(encoding["tensors"].get("scales"))
             self._check_codes(encoding["kind"])
+        if expert is not None:
+            self.layout = Layout(self.layout.shape[1:])
 
     def _check_codes(self, kind: str) -> None:
-        shape = list((self.layout.shape)[:: -1 if self._row_axis else 1])
         packable = (0, 1) if kind == quant_formats.NF4 else (None,)
-        if len(shape) == 2 and self._packed_axis in packable:
-            scales = "float32", (shape[0], quant_formats.scales_in_a_row(kind, shape[1]))
+        if len(self.layout.shape) in (2, 3) and self._packed_axis in packable:
+            shape = list((self.layout.transposed if self._row_axis else self.layout).shape)
+            scales = "float32", (*shape[:-1], quant_formats.scales_in_a_row(kind, shape[-1]))
             if self._packed_axis is not None:
-                shape[self._packed_axis] = (shape[self._packed_axis] + 1) // 2
+                shape[self._packed_axis - 2] = (shape[self._packed_axis - 2] + 1) // 2
             found = [s and (s.dtype, s.layout.shape) for s in (self._stored, self._scales)]
             if found == [(quant_formats.DTYPES[kind], tuple(shape)), scales]:
                 return
@@ -80,20 +86,32 @@ class Values:
         return self.shard(Shard(Layout(self.layout.shape)))
 
     def shard(self, wanted: Shard) -> np.ndarray:
-        if self._stored.encoding is None:
+        encoding = self._stored.encoding
+        if encoding is None and self._expert is None:
             return self._reader.read(self._stored, wanted)
+        if len(self.layout.shape) == 3:
+            return self._decoded_stack(wanted)
         rows, width = self.layout.shape[:: -1 if self._row_axis else 1]
-        whole = np.empty((rows, width), np.float32)
-        for start, stop in quant_formats.runs(self._stored.encoding["kind"], 0, rows, rows, width):
-            whole[start:stop] = self._decoded(start, stop)
+        if encoding is None:
+            whole = self._span(self._stored, 0, 0, rows)
+        else:
+            whole = np.empty((rows, width), np.float32)
+            for start, stop in quant_formats.runs(encoding["kind"], 0, rows, rows, width):
+                whole[start:stop] = self._decoded(start, stop)
         whole = whole.T if self._row_axis else whole
-        for cut in wanted.cuts:
+        for cut in (cut for cut in wanted.cuts if cut.is_split):
             whole = replace(cut.layout, shape=whole.shape).take(whole, cut.degree, cut.rank)
         return whole
 
-    def matrix(self, index: int) -> np.ndarray:
-        """One of a stack."""
-        return self._span(self._stored, 0, index, index + 1)[0]
+    def _decoded_stack(self, wanted: Shard) -> np.ndarray:
+        spans = [cut.ranges[0] for cut in wanted.cuts if cut.layout.axis == 0]
+        stack = np.empty(wanted.shape, np.float32)
+        for index, expert in enumerate(range(*spans[0]) if spans else range(len(stack))):
+            stack[index] = self.of_expert(expert).shard(wanted.of_matrix)
+        return stack
+
+    def of_expert(self, expert: int) -> Values:
+        return Values(self._reader, self._stored, expert)
 
     def lines(self, axis: int, start: int, stop: int) -> np.ndarray:
         """A span of a matrix's rows, or of its columns as rows, in float32."""
@@ -107,8 +125,12 @@ class Values:
         return (self.whole().T if axis else self.whole())[start:stop]
 
     def _span(self, stored: Stored, axis: int, start: int, stop: int) -> np.ndarray:
-        window = _Window(Layout(stored.layout.shape, axis), span=(start, stop))
-        return self._reader.read(stored, window)
+        shape, expert = stored.layout.shape, self._expert
+        if expert is None:
+            return self._reader.read(stored, _Window(Layout(shape, axis), span=(start, stop)))
+        within = _Window(Layout(shape, axis + 1), span=(start, stop))
+        window = _Window(Layout(shape, 0), further=(within,), span=(expert, expert + 1))
+        return self._reader.read(stored, window)[0]
 
     def _decoded(self, start: int, stop: int) -> np.ndarray:
         assert self._stored.encoding is not None and self._scales is not None

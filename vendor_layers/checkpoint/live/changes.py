@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +28,15 @@ class _Packed(LocalTensor):
     width: int = 0
 
     def peek(self) -> np.ndarray:
-        if 0 in self.shape or self.shard.layout.axis != 1:
+        if 0 in self.shape or not _splits_rows(self.shard):
             return super().peek()
         held = host_array(self.tensor, np.dtype("uint8"))
-        return quant_formats.pack(quant_formats.unpack(held, 1, self.width), 0)
+        return quant_formats.pack(quant_formats.unpack(held, -1, self.width), -2)
+
+
+def _splits_rows(shard: Shard) -> bool:
+    """Whether each row of a matrix, or of a stack of them, is cut."""
+    return any(cut.layout.axis == len(cut.layout.shape) - 1 for cut in shard.cuts)
 
 
 def as_stored(
@@ -56,12 +62,11 @@ def as_stored(
         }
         codes = LocalTensor(local.names, local.tensor, shard)
         if encoding.kind == quant_formats.NF4:
-            axis = described["packed_axis"] = int(shard.layout.axis != 1)
+            axis = described["packed_axis"] = int(not _splits_rows(shard))
             shape = list(shard.layout.shape)
-            shape[axis] = (shape[axis] + 1) // 2
-            layout = dataclasses.replace(shard.layout, shape=tuple(shape))
-            packed = Shard(layout, shard.degree, shard.rank)
-            codes = _Packed(local.names, local.tensor, packed, width=shard.shape[1])
+            shape[axis - 2] = (shape[axis - 2] + 1) // 2
+            packed = shard.with_layouts(functools.partial(dataclasses.replace, shape=tuple(shape)))
+            codes = _Packed(local.names, local.tensor, packed, width=shard.shape[-1])
         stored.append(codes)
     return stored, encodings
 
@@ -71,10 +76,11 @@ def adapted_layers(tensors: Sequence[LocalTensor]) -> list[dict[str, Any]]:
     found = []
     for local in tensors:
         if adapter := local.adapter:
-            leaves = {"weight": "weight", "down": adapter.down, "up": adapter.up}
+            leaves = {"weight": adapter.weight, "down": adapter.down, "up": adapter.up}
             for layer in (name.removesuffix(adapter.down) for name in local.names):
                 names = {role: layer + leaf for role, leaf in leaves.items()}
-                found.append(names | {"scale": adapter.scale, "start": adapter.start})
+                entry = names | {"scale": adapter.scale, "start": adapter.start}
+                found.append(entry | {"transposed": True} if adapter.is_transposed else entry)
     return found
 
 

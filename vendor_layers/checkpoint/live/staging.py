@@ -13,6 +13,7 @@ from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.values import Values
 from vendor_layers.checkpoint.live.model import DECLARE_PARTS, LocalTensor
 from vendor_layers.errors import CheckpointError
+from vendor_layers.parallel.expert.quantized_stack import StackEncoding
 
 
 @dataclass
@@ -40,8 +41,13 @@ class Staged:
             )
         if local.encoding is not None:  # codes that are decoded and encoded again stay the same
             axis = int(local.encoding.is_transposed != source.is_transposed)
-            lines = functools.partial(values.lines, axis)
-            return cls(local, local.encoding.encode(lines), local.dtype)
+            if isinstance(local.encoding, StackEncoding):
+                arrays = local.encoding.encode_each(
+                    lambda expert: functools.partial(values.of_expert(expert).lines, axis)
+                )
+            else:
+                arrays = local.encoding.encode(functools.partial(values.lines, axis))
+            return cls(local, arrays, local.dtype)
         if source.is_transposed:
             array = values.shard(local.shard.transposed).swapaxes(-1, -2)
         else:

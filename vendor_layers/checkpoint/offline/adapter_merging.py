@@ -44,14 +44,14 @@ class _PublishedWeight(MergedWeight):
     def need(self, name: str) -> TensorRequest:
         return TensorRequest([name], Layout(self.shape), False)
 
-    def read(self, reader: Reader) -> np.ndarray:
+    def read(self, reader: Reader, expert: int | None = None) -> np.ndarray:
         if self.values is None:
             values = convert(Values(reader, self.stored).whole(), self.stored.dtype, self.dtype)
         else:
             values = self.values.astype(self.dtype)
         if self.factors is not None:
             values += self.factors[0] @ self.factors[1]
-        return values
+        return values if expert is None else values[expert]
 
 
 def export_of_adapter(path: Path, options: ExportOptions) -> Export:
@@ -70,9 +70,9 @@ class _Merging:
         conflicts.require_one_set(self.base)
         tensors, others = self.base.tensors["model"], self._adapter.others
         self.weights = {name: _PublishedWeight(stored) for name, stored in tensors.items()}
-        modules = {f"{module.name}.weight": module for module in self._adapter.modules}
+        modules = {module.weight: module for module in self._adapter.modules}
         needs = {
-            name: TensorRequest([name], Layout((len(m.down), m.up.shape[1])), not m.is_embedding)
+            name: TensorRequest([name], Layout(m.shape), not (m.is_embedding or m.is_stack))
             for name, m in modules.items()
         }
         wholes = {n: TensorRequest([n], Layout(array.shape), False) for n, array in others.items()}
@@ -138,11 +138,30 @@ class _Merging:
         return True
 
     def _add(self, need: TensorRequest, module: peft_format.Module) -> bool:
-        if (found := self._find(need)) is None:
+        down, up = module.down, module.up * module.scale
+        if module.is_stack:
+            return self._add_to_experts(need, down, up)
+        if (found := self._find(need)) is not None:
+            self._add_product(*found, down, up)
+        return found is not None
+
+    def _add_to_experts(self, need: TensorRequest, down: np.ndarray, up: np.ndarray) -> bool:
+        if not (sources := self._naming.sources(need)):
             return False
-        (name, is_transposed), down, up = found, module.down, module.up * module.scale
-        left, right = (up.T, down.T) if is_transposed else (down, up)
-        if (shape := (len(left), right.shape[1])) != self.weights[name].shape:
+        source = sources[0]
+        self._naming.require_fit(need, source)
+        if source.parts == (source.stored,):
+            self._add_product(source.stored.name, source.is_transposed, down, up)
+            return True
+        for part, piece in zip(source.parts, source.stored.pieces, strict=True):
+            expert, columns = piece.ranges[0][0], slice(*piece.further[0][1][0])
+            self._add_product(part.name, source.is_transposed, down[expert], up[expert][:, columns])
+        return True
+
+    def _add_product(
+        self, name: str, is_transposed: bool, down: np.ndarray, up: np.ndarray
+    ) -> None:
+        left, right = (up.swapaxes(-1, -2), down.swapaxes(-1, -2)) if is_transposed else (down, up)
+        if (shape := (*left.shape[:-1], right.shape[-1])) != self.weights[name].shape:
             raise self._misfit(name, shape)
         self.weights[name] = dataclasses.replace(self.weights[name], factors=(left, right))
-        return True

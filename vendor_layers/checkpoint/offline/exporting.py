@@ -31,7 +31,7 @@ from vendor_layers.checkpoint.formats.native import manifest
 from vendor_layers.checkpoint.formats.reader import CHUNK, Reader
 from vendor_layers.checkpoint.formats.safetensors import Writer, read_header
 from vendor_layers.checkpoint.formats.stored import Contents, Piece, Stored, some
-from vendor_layers.checkpoint.formats.values import Values, layout_of
+from vendor_layers.checkpoint.formats.values import layout_of
 from vendor_layers.checkpoint.offline.configuration import QUANTIZATION_FILES, Configuration
 from vendor_layers.checkpoint.offline.destination import copy_into
 from vendor_layers.checkpoint.offline.merged import MergedWeight, weights_of
@@ -71,10 +71,7 @@ class _ExportSource:
         return dataclasses.replace(self, span=piece.ranges[0])
 
     def read(self, reader: Reader) -> np.ndarray:
-        if self.expert is None:
-            whole = self.weight.read(reader)
-        else:
-            whole = Values(reader, self.weight.stored).matrix(self.expert)
+        whole = self.weight.read(reader, self.expert)
         part = whole if self.span is None else whole[..., slice(*self.span)]
         return part.swapaxes(-1, -2) if self.is_transposed else part
 

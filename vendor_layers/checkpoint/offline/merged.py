@@ -17,12 +17,16 @@ from vendor_layers.errors import CheckpointError
 
 @dataclass(frozen=True)
 class Update:
-    """`scale * down @ up`, added to the columns from `start` on."""
+    """`scale * down @ up`, added to the columns from `start` on. They may be stacks.
+
+    If it `is_transposed`, the weight is `[out, in]`, as a router's is.
+    """
 
     down: Stored
     up: Stored
     scale: float
     start: int
+    is_transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,14 +49,17 @@ class MergedWeight:
             is_linear = True
         return TensorRequest([name], layout, is_linear)
 
-    def read(self, reader: Reader) -> np.ndarray:
+    def read(self, reader: Reader, expert: int | None = None) -> np.ndarray:
+        """All of it, or one matrix of a stack."""
+
         def whole(stored: Stored) -> np.ndarray:
-            return convert(Values(reader, stored).whole(), dtype_of(stored), self.dtype)
+            return convert(Values(reader, stored, expert).whole(), dtype_of(stored), self.dtype)
 
         values = whole(self.stored)
         for update in self.updates:
             product = whole(update.down) @ (whole(update.up) * update.scale)
-            values[:, update.start : update.start + product.shape[1]] += product
+            upright = values.T if update.is_transposed else values
+            upright[..., update.start : update.start + product.shape[-1]] += product
         return values
 
 
@@ -67,7 +74,8 @@ def weights_of(contents: Contents) -> dict[str, MergedWeight]:
         try:
             for layer in adapter["layers"]:
                 factors = named[layer["down"]], named[layer["up"]]
-                update = Update(*factors, float(layer["scale"]), int(layer["start"]))
+                place = int(layer["start"]), bool(layer.get("transposed"))
+                update = Update(*factors, float(layer["scale"]), *place)
                 _require_fit(layout_of(named[layer["weight"]]).shape, update)
                 updates[layer["weight"]].append(update)
         except (KeyError, TypeError, ValueError) as error:
@@ -83,6 +91,9 @@ def weights_of(contents: Contents) -> dict[str, MergedWeight]:
 
 
 def _require_fit(shape: tuple[int, ...], update: Update) -> None:
-    (rows, rank), (inner, columns) = update.down.layout.shape, update.up.layout.shape
-    if (rows, rank) != (shape[0], inner) or not 0 <= update.start <= shape[-1] - columns:
+    down, up = update.down.layout.shape, update.up.layout.shape
+    *stack, rows, columns = shape[::-1] if update.is_transposed else shape
+    fits = len(down) == len(up) == len(shape)
+    fits = fits and (down[:-1], up[:-1]) == ((*stack, rows), (*stack, down[-1]))
+    if not (fits and 0 <= update.start <= columns - up[-1]):
         raise ValueError(f"{update.down.name} does not fit its weight")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import functional
@@ -13,7 +13,7 @@ from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import BATCH_AXES, CONTEXT, TENSOR, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.propagation import declared
-from vendor_layers.ops.arguments import zeros_from
+from vendor_layers.paddle_internals.operators import sent_to_device
 from vendor_layers.tensors import substitutes
 from vendor_layers.tensors.dtypes import cast
 from vendor_layers.tensors.placement import FEATURES, WHOLE
@@ -23,10 +23,10 @@ class Routes(NamedTuple):
     """Of T tokens, each of which chooses K of E experts.
 
     Attributes:
-        experts: `[T, K]`. A choice that was dropped has E, and so sorts last.
+        experts: `[T, K]`. A choice that was dropped, or is padding's, has E, and so sorts last.
         weights: `[T, K]`, of each choice in its token's output.
         taken, chosen: `[E]`: how many tokens each expert gets, and how many chose it.
-        probability: `[E]`, summed over the tokens.
+        probability: `[E]`, summed over the tokens that are not padding.
     """
 
     experts: Tensor
@@ -36,25 +36,38 @@ class Routes(NamedTuple):
     probability: Tensor
 
 
-def route(logits: Tensor, top_k: int, normalize: bool, capacity_factor: float | None) -> Routes:
-    """An expert that is full drops the later tokens."""
+def route(
+    logits: Tensor, top_k: int, normalize: bool, capacity_factor: float | None, real: Tensor | None
+) -> Routes:
+    """An expert that is full drops the later tokens. `real` is `[T, 1]`: 0 for padding, else 1."""
     tokens, count = logits.shape
-    if tokens == 0:
-        none, ids = paddle.zeros([count], "int64"), paddle.zeros([0, top_k], "int64")
-        return Routes(ids, zeros_from([0, top_k], logits), none, none, zeros_from([count], logits))
     probabilities = functional.softmax(logits)
-    experts = paddle.topk(logits.detach(), top_k)[1]  # Ascend has no gradient for it
+    experts = paddle.topk(logits.detach(), top_k)[1].detach()  # Ascend has no gradient for it
     weights = substitutes.take_columns(probabilities, experts)
     if normalize:
         weights = weights / weights.sum(axis=1, keepdim=True)
-    choices = functional.one_hot(experts.flatten(), count).astype("int64")
-    taken = chosen = choices.sum(axis=0)
+    none = paddle.full_like(experts, count)
+    if real is not None:
+        experts = paddle.where((real > 0).expand(experts.shape), experts, none)
+    choices = functional.one_hot(experts.flatten(), count + 1).astype("int64")
+    taken = chosen = choices.sum(axis=0)[:count]
     if capacity_factor is not None:
-        capacity = math.ceil(tokens * top_k * capacity_factor / count)
+        capacity = _capacity(np.arange(tokens + 1) * top_k * capacity_factor / count, real)
         turns = (choices.cumsum(axis=0) * choices).sum(axis=1).reshape([tokens, top_k])
-        experts = paddle.where(turns <= capacity, experts, paddle.full_like(experts, count))
-        taken = paddle.minimum(chosen, paddle.full_like(chosen, capacity))
-    return Routes(experts, weights, taken, chosen, probabilities.sum(axis=0))
+        experts = paddle.where(turns <= capacity, experts, none)
+        taken = paddle.where(chosen <= capacity, chosen, capacity.expand(chosen.shape))
+    # Also without padding, since backward must have the same steps as on a rank that has some.
+    counted = paddle.ones([tokens, 1], logits.dtype) if real is None else cast(real, logits.dtype)
+    return Routes(experts, weights, taken, chosen, (probabilities * counted).sum(axis=0))
+
+
+def _capacity(shares: np.ndarray, real: Tensor | None) -> Tensor:
+    """`shares[n]` is an expert's of n tokens. The host would have to wait to learn which n."""
+    capacities = np.ceil(shares).clip(max=len(shares))
+    if real is None:
+        return paddle.full([1], int(capacities[-1]), "int64")
+    tokens = real.sum().reshape([1]).astype("int64")
+    return paddle.gather(sent_to_device(capacities, "int32"), tokens).astype("int64")
 
 
 def balance_loss(routes: Routes) -> Tensor:

@@ -43,6 +43,9 @@ class Adapter:
     Attributes:
         part, index, start: If it adapts one part of a fused layer: that part's name in published
             models, its place among the parts, and its first output feature.
+        stack: If it adapts a stack of experts' matrices and not the layer's `weight`: that
+            parameter's name. Both factors are then stacks too.
+        is_transposed: The weight is `[out, in]`, as a router's is.
     """
 
     rank: int
@@ -51,14 +54,20 @@ class Adapter:
     part: str = ""
     index: int = 0
     start: int = 0
+    stack: str = ""
+    is_transposed: bool = False
+
+    @property
+    def weight(self) -> str:
+        return self.stack or "weight"
 
     @property
     def down(self) -> str:
-        return f"lora_A_{self.part}" if self.part else "lora_A"
+        return f"lora_A_{self.part or self.stack}".removesuffix("_")
 
     @property
     def up(self) -> str:
-        return f"lora_B_{self.part}" if self.part else "lora_B"
+        return f"lora_B_{self.part or self.stack}".removesuffix("_")
 
 
 def adapters_of(layer: nn.Layer | None) -> Sequence[Adapter]:
@@ -67,7 +76,9 @@ def adapters_of(layer: nn.Layer | None) -> Sequence[Adapter]:
 
 def set_adapters(layer: nn.Layer, adapters: Sequence[Adapter]) -> None:
     """On the instance, since any class may be adapted, and callers of `forward` skip hooks."""
-    if adapters:
+    if getattr(layer, "applies_adapters", False):  # as the parts of a mixture of experts do
+        vars(layer)[_ADAPTERS] = tuple(adapters)
+    elif adapters:
         forward: Any = functools.partial(adapted_forward, layer)
         forward.__name__ = "forward"  # which to_static asks for
         vars(layer).update({_ADAPTERS: tuple(adapters), "forward": forward})
@@ -123,20 +134,28 @@ def adapted_forward(layer: nn.Layer, *args: Any, **kwargs: Any) -> Tensor:
             narrow = collectives.reduce_from(narrow, ParallelGroup(layer.model_parallel_group).comm)
         change = _product(narrow, up)
     elif not shard.is_split:
-        change = _product(_product(_dropped(layer, x, is_split=False), down), up)
+        change = through_factors(dropped(layer, x, is_split=False), down, up)
     elif shard.layout.axis == 1:
         change = _column(layer, shard, x, down, up, kwargs.get("sequence_length"))
     else:
         change = _row(layer, shard, x, down, up)
+    return with_change(out, change)
+
+
+def with_change(out: Tensor, change: Tensor) -> Tensor:
     wide = widened(out) if resolve().device == "cpu" else out  # which has no 16-bit sum
     return cast(wide + cast(change, wide.dtype), out.dtype)
+
+
+def through_factors(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    return _product(_product(x, down), up)
 
 
 def _product(x: Tensor, factor: Tensor) -> Tensor:
     return functional.local_linear(resolve(), cast(x, factor.dtype), factor, None)
 
 
-def _dropped(layer: nn.Layer, x: Tensor, is_split: bool) -> Tensor:
+def dropped(layer: nn.Layer, x: Tensor, is_split: bool) -> Tensor:
     chance = adapters_of(layer)[0].dropout
     if not (chance and layer.training) or 0 in x.shape:
         return x
@@ -158,10 +177,10 @@ def _column(
     peers = ParallelGroup(layer.model_parallel_group)
     if isinstance(layer, _SEQUENCE_LAYERS):
         lengths = peers.shares("sequence", x.shape[0], length)
-        narrow = _product(_dropped(layer, x, is_split=True), _on_shares(down, peers, lengths))
+        narrow = _product(dropped(layer, x, is_split=True), _on_shares(down, peers, lengths))
         narrow = collectives.all_gather_rows(narrow, peers.comm, lengths)
     else:
-        narrow = collectives.copy_to(_product(_dropped(layer, x, is_split=False), down), peers.comm)
+        narrow = collectives.copy_to(_product(dropped(layer, x, is_split=False), down), peers.comm)
     change = _product(narrow, up)
     return collectives.gather_features(change, peers.comm, shard) if layer.gather_output else change
 
@@ -170,7 +189,7 @@ def _row(layer: nn.Layer, shard: Shard, x: Tensor, down: Tensor, up: Tensor) -> 
     peers = ParallelGroup(layer.model_parallel_group)
     if not layer.input_is_parallel:
         x = collectives.scatter_features(x, peers.comm, shard)
-    narrow = _product(_dropped(layer, x, is_split=True), down)
+    narrow = _product(dropped(layer, x, is_split=True), down)
     if not isinstance(layer, _SEQUENCE_LAYERS):
         return _product(collectives.reduce_from(narrow, peers.comm), up)
     lengths = peers.split(x.shape[0])

@@ -54,12 +54,17 @@ class Encoding:
 
     @cached_property
     def width(self) -> int:
-        return self.rows_shard.shape[1]
+        return self.rows_shard.shape[-1]
 
     @property
-    def codes_shape(self) -> tuple[int, int]:
+    def codes_shape(self) -> tuple[int, ...]:
         is_packed = self.kind == quant_formats.NF4
-        return self.rows_shard.shape[0], (self.width + 1) // 2 if is_packed else self.width
+        return *self.rows_shard.shape[:-1], (self.width + 1) // 2 if is_packed else self.width
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        *_, width = self.rows_shard.layout.shape
+        return *self.rows_shard.shape[:-1], quant_formats.scales_in_a_row(self.kind, width)
 
     def spans(self, axis: int) -> tuple[Range, ...]:
         """This rank's rows or columns of the whole `[out, in]` matrix."""
@@ -77,7 +82,7 @@ class Encoding:
     def encode(self, lines: Lines) -> tuple[np.ndarray, np.ndarray]:
         """This rank's codes and scales, which are slices of those of the whole matrix."""
         held = np.empty(self.codes_shape, quant_formats.DTYPES[self.kind])
-        scales, done = np.empty(self.scales.shape, np.float32), 0
+        scales, done = np.empty(self.scales_shape, np.float32), 0
         for start, stop in self.spans(0):
             for first, end in quant_formats.runs(
                 self.kind, start, stop, *self.rows_shard.layout.shape

@@ -119,6 +119,7 @@ AXES: Variants = dict.fromkeys(
 )
 AXES["pipeline_parallel"] += ("ragged", "frozen", "dualpipev")
 AXES["context_parallel"] += ("ring", "ring_uneven", "ring_documents", "ring_window", "ring_mask")
+AXES["expert_parallel"] += ("all_gather", "adapted")
 
 
 class Case(NamedTuple):

@@ -10,14 +10,18 @@ import paddle
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 
-from vendor_layers import mpu, ops
+from vendor_layers import lora, mpu, ops
+from vendor_layers.core import quant_formats
+from vendor_layers.layers.expert_parts import STACKS
 from vendor_layers.layers.experts import MixtureOfExperts
 from vendor_layers.layers.grid import ColumnParallelLinear2D, RowParallelLinear2D
 from vendor_layers.layers.linear import Linear
 from vendor_layers.mesh.axes import current_mesh
 from vendor_layers.mesh.degrees import Degrees
 from vendor_layers.mesh.records import splits_of
+from vendor_layers.ops.declaration import Draw
 from vendor_layers.paddle_internals.layers import named_layers
+from vendor_layers.quantization import quantize
 from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 
 _WIDTH = 256  # each rank's features: the least that Ascend's fused kernels take
@@ -104,44 +108,94 @@ def _check_context(case_run: CaseRun) -> None:
         case_run.compare(f"gradient of the {name}", x.grad, own(whole))
 
 
+def _dense_swiglu(
+    x: np.ndarray, grad: np.ndarray, ups: np.ndarray, downs: np.ndarray
+) -> tuple[Any, ...]:
+    """Of one expert or a stack. The output, and the gradient of each other argument."""
+    inner, of_swiglu = ops.declarations()["swiglu"].reference(x @ ups)
+    dup = of_swiglu(grad @ downs.swapaxes(-1, -2))[0]
+    return inner @ downs, dup @ ups.swapaxes(-1, -2), x.T @ dup, inner.swapaxes(-1, -2) @ grad
+
+
 def _dense_experts(
-    x: np.ndarray, grad: np.ndarray, router: np.ndarray, ups: np.ndarray, downs: np.ndarray
+    x: np.ndarray, grad: np.ndarray, router: np.ndarray, *weights: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Two experts for each token. The output, and the gradient of each other argument."""
+    """Likewise, with two experts for each token. After the stacks may come a shared expert's."""
     scores = np.exp(x @ router.T)
     shares = scores / scores.sum(1, keepdims=True)
     chosen = shares >= np.sort(shares, 1)[:, -2:-1]
-    inner, of_swiglu = ops.declarations()["swiglu"].reference(x @ ups)
-    each, weights = inner @ downs, (shares * chosen).T[..., None]
+    factors = (shares * chosen).T[..., None]
+    each, dxs, *dweights = _dense_swiglu(x, factors * grad, *weights[:2])
     dshares = (each * grad).sum(2).T * chosen
     dscores = shares * (dshares - (shares * dshares).sum(1, keepdims=True))
-    dup = of_swiglu((weights * grad) @ downs.swapaxes(1, 2))[0]
-    dx = dscores @ router + (dup @ ups.swapaxes(1, 2)).sum(0)
-    ddowns = inner.swapaxes(1, 2) @ (weights * grad)
-    return (weights * each).sum(0), dx, dscores.T @ x, x.T @ dup, ddowns
+    out, dx, *dshared = _dense_swiglu(x, grad, *weights[2:]) if weights[2:] else (0, 0)
+    out, dx = out + (factors * each).sum(0), dx + dscores @ router + dxs.sum(0)
+    return out, dx, dscores.T @ x, *dweights, *dshared
+
+
+def _in_nf4(weight: np.ndarray) -> np.ndarray:
+    if weight.ndim == 3:
+        return np.stack(list(map(_in_nf4, weight)))
+    codes, scales = quant_formats.encode("nf4", weight.T.astype("float32"))
+    return quant_formats.decode("nf4", codes, scales).T.astype("float64")
+
+
+def _adapt(layer: nn.Layer, wholes: dict[str, np.ndarray], draw: Draw) -> dict[str, np.ndarray]:
+    """Quantise it and adapt its stacks. `wholes` become what it computes with."""
+    lora.attach(quantize(layer, "nf4"), [f"experts.{stack}" for stack in STACKS], 4, 4)
+    wholes |= {name: _in_nf4(whole) for name, whole in wholes.items() if "_proj" in name}
+    factors: dict[str, np.ndarray] = {}
+    for stack in STACKS:
+        count, inputs, outputs = wholes[f"experts.{stack}"].shape
+        down, up = draw(count, inputs, 4, scale=0.25), draw(count, 4, outputs, scale=0.25)
+        factors |= {f"experts.lora_A_{stack}": down, f"experts.lora_B_{stack}": up}
+        wholes[f"experts.{stack}"] += down @ up
+    for name, parameter in layer.named_parameters():
+        if name in factors:
+            parameter.set_value(_own(factors[name], parameter).astype("float32"))
+    return factors
 
 
 def _check_experts(case_run: CaseRun) -> None:
-    count, data = _size(case_run, 2), mpu.get_data_parallel_world_size()
-    draw = case_run.drawing_alike()
-    x, grad = draw(_size(case_run, 8 * data), 32), draw(_size(case_run, 8 * data), 32)
-    layer = MixtureOfExperts(32, 24, count, normalize=False)
-    names = "gate.weight", "experts.gate_up_proj", "experts.down_proj"
-    wholes = [draw(count, *shape, scale=0.25) for shape in ((32,), (32, 48), (24, 32))]
-    _give(case_run, layer, dict(zip(names, wholes, strict=True)))
-    wanted, dx, *gradients = _dense_experts(x, grad, *wholes)
+    """The variants "all_gather" and "adapted" have padding and a shared expert too."""
+    variant, data = case_run.variant, mpu.get_data_parallel_world_size()
+    is_full, gathers = variant in ("all_gather", "adapted"), variant == "all_gather"
+    count, tokens = _size(case_run, 2) + gathers, _size(case_run, 8 * data) + gathers
+    draw, shapes = case_run.drawing_alike(), dict(zip(STACKS, [(32, 48), (24, 32)], strict=True))
+    x, grad = draw(tokens, 32), draw(tokens, 32)
+    is_real = np.arange(tokens) % 5 > 0 if is_full else np.ones(tokens, bool)
+    options: dict[str, Any] = {"dispatcher": "all_gather" if gathers else "all_to_all"}
+    options |= {"normalize": False, "shared_intermediate_size": 24 * is_full}
+    layer = MixtureOfExperts(32, 24, count, **options)
+    sizes: dict[str, tuple[int, ...]] = {"gate.weight": (count, 32)}
+    sizes |= {f"experts.{stack}": (count, *shape) for stack, shape in shapes.items()}
+    sizes |= {f"shared_expert.{stack}.weight": shapes[stack] for stack in STACKS if is_full}
+    wholes = {name: draw(*shape, scale=0.25) for name, shape in sizes.items()}
+    _give(case_run, layer, wholes)
+    factors = _adapt(layer, wholes, draw) if variant == "adapted" else {}
+    wanted, dx, *found = _dense_experts(x * is_real[:, None], grad, *wholes.values())
+    gradients = {name: total / data for name, total in zip(wholes, found, strict=True)}
 
     def own(rows: np.ndarray) -> np.ndarray:
         return np.array_split(rows, data)[mpu.get_data_parallel_rank()]
 
-    reducer, mine = mpu.GradientReducer(layer), case_run.tensor(own(x), trained=True)
-    case_run.expect("grouped_matmul")
-    (out := layer(mine)[0]).backward(case_run.tensor(own(grad)))
+    reducer = mpu.GradientReducer(layer, broadcast=not factors)  # Ascend cannot copy codes
+    mine = case_run.tensor(own(x), trained=True)
+    case_run.expect("grouped_matmul", *["quantized_matmul"] * bool(factors))
+    out = layer(mine, paddle.to_tensor(own(is_real)) if is_full else None)[0]
+    out.backward(case_run.tensor(own(grad)))
     reducer.finish()
     case_run.compare("output", out, own(wanted))
     case_run.compare("input gradient", mine.grad, own(dx))
-    averages = {name: total / data for name, total in zip(names, gradients, strict=True)}
-    _compare_gradients(case_run, layer, averages)
+    if not factors:
+        _compare_gradients(case_run, layer, gradients)
+    for stack in STACKS if factors else ():
+        names, whole = [f"lora_{side}_{stack}" for side in "AB"], gradients[f"experts.{stack}"]
+        down, up = (factors[f"experts.{name}"].swapaxes(1, 2) for name in names)
+        for name, values in zip(names, (whole @ up, down @ whole), strict=True):
+            factor = getattr(layer.experts, name)
+            expected = _own(values, factor)
+            case_run.compare(f"gradient of {name}", factor.grad, expected, dtype="float32")
 
 
 def _check_grid(case_run: CaseRun) -> None:

@@ -21,6 +21,11 @@ def is_stack(name: str, layout: Layout) -> bool:
     return len(layout.shape) == 3 and _STACK.fullmatch(name) is not None
 
 
+def published_layers(stack: str) -> tuple[tuple[str, ...], ...]:
+    """Each way to name the layers of one expert that the stack of this last name joins."""
+    return _PARTS[stack]
+
+
 def spellings(name: str, layout: Layout) -> list[list[list[str]]]:
     """Each way that files name a stack's tensors: by expert, and then by part."""
     match = _STACK.fullmatch(name) if is_stack(name, layout) else None
