@@ -75,6 +75,7 @@ nav:
       - reference/paddleformers.md
       - reference/checkpoints.md
       - reference/checkpoint-commands.md
+      - reference/rescue.md
       - reference/checkpoint-format.md
       - reference/offloading.md
       - reference/launcher.md

@@ -15,6 +15,7 @@ import json
 import signal
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -155,27 +156,32 @@ def main(words: Sequence[str] | None = None) -> None:
         checkpoint.load(arguments.load, model, optimizer)
     reducer = mpu.GradientReducer(model)
 
+    def extra() -> dict:
+        return {"order": order.bit_generator.state, "losses": losses}
+
     def save(wait: bool) -> None:
-        extra = {"order": order.bit_generator.state, "losses": losses}
-        checkpoint.save(arguments.save, model, optimizer, scaler=scaler, extra=extra, wait=wait)
+        checkpoint.save(arguments.save, model, optimizer, scaler=scaler, extra=extra(), wait=wait)
 
     is_first, steps = paddle.distributed.get_rank() == 0, range(len(losses), arguments.steps)
     progress = tqdm(steps, total=steps.stop, initial=steps.start, unit="step", disable=not is_first)
-    for _ in progress:
-        rows = batch(text, arguments, order)
-        with paddle.amp.auto_cast() if is_half else matmul_precision(arguments.precision):
-            loss = model.forward_backward(rows, scaler)
-        reducer.step(optimizer, max_norm=1.0, scaler=scaler)
-        optimizer.clear_grad()
-        losses.append(loss.item())
-        progress.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
-        if arguments.save and on_any_rank(told_to_stop.is_set()):
-            break
-        if arguments.save_every and len(losses) % arguments.save_every == 0:
-            save(wait=False)
+    # If a rank dies, the others save the last finished step.
+    rescue = arguments.save and checkpoint.rescue(arguments.save, model, optimizer, scaler=scaler)
+    with rescue or nullcontext():
+        for _ in progress:
+            rows = batch(text, arguments, order)
+            with paddle.amp.auto_cast() if is_half else matmul_precision(arguments.precision):
+                losses.append(model.forward_backward(rows, scaler).item())
+            with rescue.updating(extra()) if rescue else nullcontext():
+                reducer.step(optimizer, max_norm=1.0, scaler=scaler)
+            optimizer.clear_grad()
+            progress.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
+            if arguments.save and on_any_rank(told_to_stop.is_set()):
+                break
+            if arguments.save_every and len(losses) % arguments.save_every == 0:
+                save(wait=False)
+        if arguments.save:
+            save(wait=True)
 
-    if arguments.save:
-        save(wait=True)
     if arguments.losses and is_first:
         arguments.losses.write_text(json.dumps(losses))
 

@@ -4,6 +4,7 @@ import itertools
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,6 +18,7 @@ from tuning import files_in, job_of, prose, trained
 
 from vendor_layers import explain, mpu
 from vendor_layers.checkpoint.live.coordinator import Coordinator
+from vendor_layers.checkpoint.rescuing import guard
 from vendor_layers.errors import UsageError, VendorLayersError
 from vendor_layers.finetuning import losses, training
 from vendor_layers.finetuning.job import Request
@@ -187,3 +189,44 @@ def test_a_quantised_model_on_the_npu(shared_path):
     assert_same_as_tensor_parallel(shared_path, "--quantize int8", others)
     report = explain().to_dict()["offload"]
     assert "optimizer_state" in report and report["activations"]["bytes"] > 0
+
+
+@meshes.FOUR
+@pytest.mark.exhaustive
+def test_a_rank_that_fails_costs_no_step_and_no_line_of_the_log(shared_path, monkeypatch):
+    meshes.use_mesh()
+    ranks, mesh = Coordinator(), "--ranks 4 --pipeline-parallel 2 --data-parallel 2"
+    ranks.on_first_rank("write", lambda: bool(sources(shared_path)))
+    given = shared_path / "model", shared_path / "rows.jsonl"
+    options = f"{RECIPE} {mesh} --steps 3 --evaluate-every 2 --lora-dropout 0.2 --no-merge"
+    unbroken, broken = (job_of(*given, shared_path / name, options) for name in "ab")
+    mpu.destroy_model_parallel()
+    training.start_mesh(broken.execution)
+    ranks, finish = Coordinator(), training.Training._finish
+
+    def request_of(job):
+        def prepare():
+            job.output.work.mkdir(parents=True)
+            return job.prepare(restart=False).to_json()
+
+        return Request.from_json(ranks.on_first_rank("prepare", prepare))
+
+    def fail_before_logging(self, entry):
+        while entry["step"] == 2 and meshes.ME and not broken.output.can_resume:
+            time.sleep(0.1)
+        if entry["step"] == 2:
+            raise MemoryError
+        finish(self, entry)
+
+    assert training.Training(request_of(unbroken)).run()
+    request = request_of(broken)
+    with monkeypatch.context() as patches, pytest.raises(MemoryError):
+        patches.setattr(guard, "_UNWINDING_SECONDS", 60)
+        patches.setattr(training.Training, "_finish", fail_before_logging)
+        training.Training(request).run()
+    assert losses.read(broken.output.losses)[-1]["step"] == 1
+    ranks.together("the test", bool)
+    assert training.Training(request).run()
+    ranks.together("the first rank's tidying", bool)
+    assert losses.read(broken.output.losses) == losses.read(unbroken.output.losses)
+    assert files_in(broken.output.result) == files_in(unbroken.output.result)

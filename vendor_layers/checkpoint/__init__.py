@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from paddle.optimizer import Optimizer
 
     from vendor_layers.checkpoint.formats.naming import Rename, Transpose
+    from vendor_layers.checkpoint.rescuing.guard import Rescue
 
-__all__ = ["PendingSave", "exists", "export", "load", "save"]
+__all__ = ["PendingSave", "exists", "export", "load", "rescue", "save"]
 
 
 def save(
@@ -44,6 +45,26 @@ def save(
     from vendor_layers.checkpoint.live.model import tensors_of
 
     return saving.save(path, lambda: tensors_of(model), optimizer, scaler, extra, wait)
+
+
+def rescue(
+    path: str | os.PathLike[str],
+    model: Layer,
+    optimizer: Optimizer,
+    *,
+    scaler: GradScaler | None = None,
+) -> Rescue:
+    """If a rank dies inside this `with` block, the others save the last finished step to `path`.
+
+    Every rank must enter it, around the training loop. In each step, put the update inside
+    `with rescue.updating(extra=...):`, where `rescue` is the block's value and `extra` is as for
+    `save`. The survivors then write what `save` would have written after the last such update, and
+    raise an error. If they lack a shard, they say so, and leave the earlier checkpoint whole.
+    """
+    from vendor_layers.checkpoint.live.model import tensors_of
+    from vendor_layers.checkpoint.rescuing.guard import Rescue
+
+    return Rescue(path, model, lambda: tensors_of(model), optimizer, scaler)
 
 
 def exists(path: str | os.PathLike[str]) -> bool:

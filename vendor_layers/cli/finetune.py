@@ -139,6 +139,8 @@ def run(arguments: argparse.Namespace) -> int:
                 )
             if outcome.status:
                 show(f"vendor-layers: {outcome.failure}\n", sys.stderr)
+                if job.output.can_resume and not outcome.signal:
+                    show("The same command resumes from the last saved step.\n", sys.stderr)
                 return outcome.status
             job.publish()
         summary = job.summary()

@@ -90,7 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=_GRACE_SECONDS,
         metavar="SECONDS",
-        help="how long the ranks may take to end after SIGTERM or Ctrl-C (default: %(default)g)",
+        help="how long the ranks may take to end after SIGTERM or Ctrl-C, or to rescue a "
+        "checkpoint (default: %(default)g)",
     )
     parser.add_argument(
         "--restarts", type=int, default=0, metavar="N", help="start a failed job up to N more times"

@@ -45,7 +45,7 @@ def allow_connections(ranks: int) -> None:
     import resource  # Windows has none, and runs no job of several ranks
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OTHER_FILES + 6 * ranks
+    wanted = _OTHER_FILES + 8 * ranks
     if 0 <= soft < wanted:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)

@@ -33,7 +33,7 @@ VARIABLES = (
     "VENDOR_LAYERS_STRICT",
     "VENDOR_LAYERS_TIMEOUT",
 )
-_SET_BY_THE_LAUNCHER = re.compile(r"VENDOR_LAYERS_(EMULATED|EMULATED_COUNT|RESTART)")
+_SET_BY_THE_LAUNCHER = re.compile(r"VENDOR_LAYERS_(EMULATED|EMULATED_COUNT|RESTART|RESCUE_MARKER)")
 _MOST_TYPOS = 2
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
@@ -120,6 +120,12 @@ def timeout() -> float:
 def cache_folder() -> Path:
     """Where compiled code is kept between runs."""
     return Path(text("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "vendor_layers"
+
+
+def rescue_marker() -> Path | None:
+    """While this file exists, our launcher gives the rank time to outlive another's failure."""
+    name = text("VENDOR_LAYERS_RESCUE_MARKER")
+    return Path(name) if name else None
 
 
 def emulated() -> str | None:

@@ -20,6 +20,7 @@ from vendor_layers.checkpoint.live import loading, saving
 from vendor_layers.checkpoint.live.coordinator import Coordinator
 from vendor_layers.checkpoint.offline.adapter_merging import export_of_adapter
 from vendor_layers.checkpoint.offline.exporting import ExportOptions
+from vendor_layers.checkpoint.rescuing.guard import Rescue
 from vendor_layers.errors import UsageError
 from vendor_layers.finetuning import losses, packing, trainable
 from vendor_layers.finetuning.job import Request, say
@@ -107,13 +108,25 @@ class Training:
 
     def run(self, must_stop: Callable[[], bool] = bool) -> bool:
         """False if it has saved and stopped early, because `must_stop()` on some rank."""
-        execution = self._execution
         self._try_the_adapter()
-        for step in range(self._start() + 1, self._steps + 1):
-            entry = self._take(step)
-            if step == self._steps or _is_due(step, execution.evaluate_every):
-                entry |= self._evaluate(step)
-            self._log(entry)
+        first = self._start() + 1
+        with Rescue(self._output.checkpoint, self._model, self._trained, self._optimizer) as rescue:
+            if not self._train(first, rescue, must_stop):
+                return False
+        self._progress.say("Writing the result.")
+        if not self._recipe.full:
+            self._save_adapter()
+        if not self._execution.no_merge:
+            merged, like = self._output.result / MERGED, self._request.model
+            # Stored tensors that the load has passed over are copied, and not refused now.
+            shows = self._request.is_terminal
+            checkpoint.export(merged, self._model, like, strict=False, progress=shows)
+        return True
+
+    def _train(self, first: int, rescue: Rescue, must_stop: Callable[[], bool]) -> bool:
+        execution = self._execution
+        for step in range(first, self._steps + 1):
+            self._finish(self._take(step, rescue))
             states = self._ranks.together(
                 "the end of a step", lambda: (must_stop(), time.monotonic() > self._next_save)
             )
@@ -124,15 +137,12 @@ class Training:
             if stops:
                 self._progress.say(f"Saved step {step}. The same command resumes from there.")
                 return False
-        self._progress.say("Writing the result.")
-        if not self._recipe.full:
-            self._save_adapter()
-        if not execution.no_merge:
-            merged, like = self._output.result / MERGED, self._request.model
-            # Stored tensors that the load has passed over are copied, and not refused now.
-            shows = self._request.is_terminal
-            checkpoint.export(merged, self._model, like, strict=False, progress=shows)
         return True
+
+    def _finish(self, entry: dict[str, Any]) -> None:
+        step = entry["step"]
+        is_due = step == self._steps or _is_due(step, self._execution.evaluate_every)
+        self._log(entry | self._evaluate(step) if is_due else entry)
 
     def _on_first_rank(self, activity: str, action: Callable[[], object]) -> None:
         def act() -> None:
@@ -169,11 +179,16 @@ class Training:
             if self._held_out:
                 self._log({"step": 0} | self._evaluate(0))
             return 0
-        step = loading.load(output.checkpoint, loading.LoadRequest(self._trained, self._optimizer))
+        saved = loading.load(output.checkpoint, loading.LoadRequest(self._trained, self._optimizer))
+        # A rescue has the step's entry, since the rank may have died before that was logged.
+        is_rescued = isinstance(saved, dict)
+        step = saved["step"] if is_rescued else saved
         self._on_first_rank(
-            "the return to a step", lambda: losses.forget_after(output.losses, step)
+            "the return to a step", lambda: losses.forget_after(output.losses, step - is_rescued)
         )
         self._progress.say(f"Resuming after step {step}.")
+        if is_rescued:
+            self._finish(saved)
         return step
 
     def _micro_batches(self, source: Rows, rows: Sequence[int]) -> list[Batch]:
@@ -181,18 +196,19 @@ class Training:
         least_width = mpu.get_attention_group().nranks
         return source.micro_batches(rows, self._execution.accumulation, *place, least_width)
 
-    def _take(self, step: int) -> dict[str, Any]:
+    def _take(self, step: int, rescue: Rescue) -> dict[str, Any]:
         began, rows = time.monotonic(), self._rows.of_step(step, self._recipe)
         rate, tokens = self._recipe.rate_at(step, self._steps), sum(self._rows.sizes(rows))
         self._optimizer.set_lr(rate)
         loss = self._model.forward_backward(self._micro_batches(self._rows, rows)).item()
         _require_finite("loss", loss, step)
-        self._reducer.step(self._optimizer, max_norm=self._recipe.max_grad_norm or None)
-        self._optimizer.clear_grad()
         entry = {"step": step, "loss": loss, "learning_rate": rate, "tokens": tokens}
-        if self._reducer.grad_norm is not None:
-            entry["grad_norm"] = float(self._reducer.grad_norm)
-            _require_finite("gradient's norm", entry["grad_norm"], step)
+        with rescue.updating(entry):
+            self._reducer.step(self._optimizer, max_norm=self._recipe.max_grad_norm or None)
+            if self._reducer.grad_norm is not None:
+                entry["grad_norm"] = float(self._reducer.grad_norm)
+                _require_finite("gradient's norm", entry["grad_norm"], step)
+        self._optimizer.clear_grad()
         self._progress.add(step, loss, tokens, time.monotonic() - began)
         return entry
 

@@ -70,13 +70,20 @@ class Job:
         return not self._endings and self._launcher.poll() is None
 
     def watch(self, timeout: float | None, grace: float, signal_grace: float = 0) -> Outcome:
-        """Ranks have `grace` seconds after one fails, or `signal_grace` after a signal."""
+        """Ranks have `grace` seconds after one fails, or `signal_grace` after a signal.
+
+        While they rescue a checkpoint, `grace` begins later, by up to `signal_grace`.
+        """
         deadline, asked = time.monotonic() + (timeout or math.inf), self._signals.endings
-        while self._running() and time.monotonic() < deadline and not asked:
-            if not self._follow():
+        failed_at = grace_from = math.inf
+        while self._running() and not asked:
+            if time.monotonic() >= min(deadline, grace_from + grace) or not self._follow():
                 break
             if any(ending.code for ending in self._endings.values()):
-                deadline = min(deadline, time.monotonic() + grace)
+                failed_at = min(failed_at, now := time.monotonic())
+                markers = (self._folder / f"{rank}.rescuing" for rank in self._running())
+                is_rescuing = any(marker.exists() for marker in markers)
+                grace_from = min(now, failed_at + signal_grace if is_rescuing else grace_from)
         if asked and self._running():
             self._see_out(signal_grace)
         status, failure = self._verdict_on_signal() if asked else self._verdict(timeout)

@@ -66,6 +66,7 @@ def _run_script(folder: Path, rank: str) -> None:
     for suffix, descriptor in (("out", 1), ("err", 2)):
         os.dup2(os.open(folder / f"{rank}.{suffix}", os.O_WRONLY | os.O_APPEND), descriptor)
     request = json.loads((folder / "request.json").read_text())
+    os.environ["VENDOR_LAYERS_RESCUE_MARKER"] = str(folder / f"{rank}.rescuing")
     del sys.argv[:2]
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, on every import

@@ -12,6 +12,8 @@ from paddle import Tensor, nn
 
 # Every optimizer but LBFGS updates through this, once for each parameter group.
 UPDATE = "paddle.optimizer.optimizer.Optimizer._apply_optimize"
+# Which calls this once it has clipped the gradients. Until then, it has changed no state.
+FIRST_CHANGE = paddle.optimizer.Optimizer, "_create_optimization_pass"
 LBFGS_STEPS = ("paddle.optimizer.lbfgs.LBFGS.step", "paddle.incubate.optimizer.lbfgs.LBFGS.step")
 CLIP_FUNCTION = "paddle.nn.utils.clip_grad_norm_"
 VALUE_CLIP_FUNCTION = "paddle.nn.utils.clip_grad_value_"

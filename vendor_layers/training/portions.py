@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import paddle
@@ -22,6 +23,8 @@ from vendor_layers.paddle_internals.storage import has_value, shared_run
 from vendor_layers.tensors.views import contiguous
 
 _CLIPS = nn.ClipGradByGlobalNorm, nn.ClipGradByNorm, nn.ClipGradByValue
+
+_is_onlooker = ContextVar("only the runs may be read", default=False)
 
 
 def sharders_of(parameters: Iterable[Tensor]) -> list[Sharder]:
@@ -51,6 +54,16 @@ def is_parked(parameter: Tensor) -> bool:
     return run is not None and has_value(parameter) and str(parameter.place) != str(run.place)
 
 
+@contextmanager
+def as_onlooker() -> Iterator[None]:
+    """For a thread beside the loop's, which may be gathering or freeing any parameter."""
+    token = _is_onlooker.set(True)
+    try:
+        yield
+    finally:
+        _is_onlooker.reset(token)
+
+
 @paddle.no_grad()
 def held_values(parameter: Tensor) -> Tensor:
     """Its run, if it has one, and else itself."""
@@ -58,7 +71,7 @@ def held_values(parameter: Tensor) -> Tensor:
     if run is None or portion is None:
         return parameter
     start, stop = portion.window
-    if has_value(parameter) and start < stop:
+    if has_value(parameter) and start < stop and not _is_onlooker.get():
         whole = operators.reshape(contiguous(parameter.detach()), [-1])
         shared_run(run, 0, stop - start).copy_(shared_run(whole, start, stop), is_parked(parameter))
     return run

@@ -14,7 +14,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -30,6 +30,10 @@ MOST_READS = 50
 _SWAP_SECONDS = 0.05  # `reshard --force` moves one folder out and then the other in
 _Result = TypeVar("_Result")
 _locks: set[int] = set()
+
+
+class Locked(CheckpointError):
+    """Another writer has the folder."""
 
 
 def _let_go_of_locks() -> None:
@@ -71,7 +75,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             stack.enter_context(_lock(folder, fcntl.LOCK_EX))
         except BlockingIOError as error:
-            raise CheckpointError(
+            raise Locked(
                 f"Another process is writing to {folder}. Wait for it, or choose another folder."
             ) from error
         yield
@@ -87,6 +91,11 @@ def _current_files(folder: Path) -> set[str]:
             f"Will not save over a manifest that cannot be read; move it away, or choose another "
             f"folder. {error}"
         ) from error
+
+
+def is_committed(folder: Path, shards: Collection[str | None]) -> bool:
+    """Whether the folder's checkpoint is in one of these subfolders."""
+    return any(name.partition("/")[0] in shards for name in _current_files(folder))
 
 
 def _remove_shards(folder: Path, keep: set[str]) -> None:
@@ -171,7 +180,7 @@ class Transaction:
                 except BaseException:
                     # The manifest on disk decides, since an interrupt can follow the rename.
                     with suppress(CheckpointError):
-                        if not any(n.startswith(self.shards) for n in _current_files(folder)):
+                        if not is_committed(folder, [self.shards]):
                             shutil.rmtree(shards, ignore_errors=True)
                     raise
 

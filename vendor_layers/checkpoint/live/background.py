@@ -46,6 +46,12 @@ class PendingSave:
             raise self._error
 
 
+def wait_for_earlier() -> None:
+    """From any thread. It leaves the save's error for `finish_earlier` to raise."""
+    if (latest := _latest) is not None and latest._process == os.getpid():
+        latest._finished.wait()
+
+
 def finish_earlier() -> None:
     """One save at a time: they share a channel, and each holds a copy of the state."""
     global _latest

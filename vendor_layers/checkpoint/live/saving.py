@@ -7,7 +7,6 @@ import functools
 import json
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,6 +34,9 @@ from vendor_layers.errors import CheckpointError, UsageError
 from vendor_layers.mesh import random
 from vendor_layers.mesh.axes import PIPELINE, TENSOR, current_mesh
 from vendor_layers.tensors.deferred import pending_checks
+
+Report = dict[str, Any]
+latest_shards: dict[Path, str] = {}  # by resolved folder, those of the last save that has begun
 
 
 def save(
@@ -69,42 +71,62 @@ def save(
     return None
 
 
-def _scaler_state(scaler: Any) -> dict[str, Any] | None:
+def scaler_state(scaler: Any) -> dict[str, Any] | None:
     state = require_scaler(scaler) and scaler.state_dict()
     return {key: np.asarray(value).item() for key, value in state.items()} if state else None
+
+
+def own_digests(own_file: bytes) -> dict[str, int]:
+    own = json.loads(own_file)
+    return streams.digests(own["streams"] | {streams.EXTRA: own["extra"]})
+
+
+def line_of(section: str, local: LocalTensor, ranks: int) -> tuple[Any, ...]:
+    """What `inventory.combine` needs to know of a tensor."""
+    splits = [(s.layout.to_dict(), s.degree, s.over) for s in local.shard.cuts]
+    has_copies = ranks > math.prod(degree for _, degree, _ in splits)
+    checksum = crc32(raw(local.peek())) if has_copies else 0
+    return section, local.names, local.dtype, splits, local.place, checksum
+
+
+def require_shared(folder: Path, shards: str, rank: int) -> None:
+    if not (folder / shards).is_dir():
+        raise CheckpointError(
+            f"Rank {rank} cannot see what the first rank wrote in {folder}. Give every rank the "
+            "same path, on a file system that they share."
+        )
 
 
 def _own_name(shards: str, rank: int) -> str:
     return f"{shards}/rank{rank:05d}.json"
 
 
-class _WriteTask(NamedTuple):
+class WriteTask(NamedTuple):
     """A shard, or a run of one, that this rank writes."""
 
+    section: str
     name: str
     dtype: str
     shape: tuple[int, ...]
-    place: tuple[int, int, int]
     is_run: bool
+    place: tuple[int, ...]
     get: Callable[[], np.ndarray]
 
     @classmethod
-    def of(cls, local: LocalTensor, copies: bool) -> _WriteTask:
+    def of(cls, section: str, local: LocalTensor, copies: bool = False) -> WriteTask:
         # `pop` lets go of the copy as soon as it is written.
         get = [local.copy()].pop if copies else local.peek
-        return cls(local.name, local.dtype, local.shape, local.place, local.window is not None, get)
+        is_run = local.window is not None
+        return cls(section, local.name, local.dtype, local.shape, is_run, local.place, get)
 
 
-class _Saving:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+class Survey:
+    """This rank's tensors with their sections, and the `report` that describes them to the others.
 
-    def survey(
-        self, path: object, describe: Describe, optimizer: Any, scaler: Any, extra: Any
-    ) -> dict[str, Any]:
-        pending_checks.settle()  # an update by hand may have put a wrong id's NaN in the weights
-        self._folder: Path = as_path(path).absolute()  # the script may move while we write
-        self._transaction = Transaction(self._folder)
+    A `Plan` also needs the `digests` of the rank's own file and its `scaler` in the report.
+    """
+
+    def __init__(self, coordinator: Coordinator, describe: Describe, optimizer: Any) -> None:
         tensors = describe()
         if fused := [local.name for local in tensors if local.fits_one_degree]:
             message = f"{fused[0]} is a fused layer, and is right only at this tensor degree."
@@ -113,65 +135,94 @@ class _Saving:
         updated = live_optimizer.parameters if live_optimizer else []
         stored, encodings = changes.as_stored(tensors)
         state = live_optimizer.state() if live_optimizer else []
-        self._mine = [("model", t) for t in stored] + [("optimizer", t) for t in state]
-        self._own_file = rank_files.encode(random.exported_streams(), extra)
-        own = json.loads(self._own_file)
-        mesh = current_mesh()
-        tensor, pipeline = mesh.size(TENSOR), mesh.size(PIPELINE)
-        data = max(1, self._coordinator.size // (tensor * pipeline))
-        self._degrees = {"data": data, "pipeline": pipeline, "tensor": tensor}
-        self._device = paddle.get_device().partition(":")[0]
-        return {
-            "place": self._coordinator.place,
-            "digests": streams.digests(own["streams"] | {streams.EXTRA: own["extra"]}),
-            "scaler": _scaler_state(scaler),
+        self.tensors = [("model", t) for t in stored] + [("optimizer", t) for t in state]
+        self.report: Report = {
+            "place": coordinator.place,
             "encodings": encodings,
             "adapted": changes.adapted_layers(tensors),
             "trained": changes.trained_names(tensors),
             "unknown_parts": [local.name for local in tensors if local.has_unknown_parts],
             "linear": [local.name for local in tensors if local.is_linear_weight],
-            "shards": self._transaction.shards,
-            "stage": mesh.rank(PIPELINE),
+            "stage": current_mesh().rank(PIPELINE),
             "optimizer": live_optimizer.settings() if live_optimizer else None,
             "updated": [p.name for p in updated if has_share(p)],
             "shared": shared_uses(tensors),
-            "tensors": [self._line(section, local) for section, local in self._mine],
+            "tensors": [line_of(*held, coordinator.size) for held in self.tensors],
         }
 
-    def _line(self, section: str, local: LocalTensor) -> tuple[Any, ...]:
-        splits = [(s.layout.to_dict(), s.degree, s.over) for s in local.shard.cuts]
-        has_copies = self._coordinator.size > math.prod(degree for _, degree, _ in splits)
-        checksum = crc32(raw(local.peek())) if has_copies else 0
-        return section, local.names, local.dtype, splits, local.place, checksum
 
-    def begin(self, reports: Sequence[dict[str, Any]], stack: ExitStack, copies: bool) -> None:
+class _Saving:
+    """This rank's part in each step of a save."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+    def survey(
+        self, path: object, describe: Describe, optimizer: Any, scaler: Any, extra: Any
+    ) -> Report:
+        pending_checks.settle()  # an update by hand may have put a wrong id's NaN in the weights
+        self._folder: Path = as_path(path).absolute()  # the script may move while we write
+        self._transaction = Transaction(self._folder)
+        self._survey = Survey(self._coordinator, describe, optimizer)
+        self._own_file = rank_files.encode(random.exported_streams(), extra)
+        return self._survey.report | {
+            "digests": own_digests(self._own_file),
+            "scaler": scaler_state(scaler),
+            "shards": self._transaction.shards,
+        }
+
+    def begin(self, reports: Sequence[Report], stack: ExitStack, copies: bool) -> None:
         """After this, if it `copies`, nothing touches the model or Paddle."""
+        self._plan = Plan(self._coordinator, self._folder, reports[0]["shards"], reports)
+        latest_shards[self._folder.resolve()] = reports[0]["shards"]
+        if (rank := self._coordinator.rank) == 0:
+            stack.enter_context(self._transaction.open())
+        self._tasks = [
+            WriteTask.of(section, local, copies)
+            for section, local in self._survey.tensors
+            if self._plan.is_written_by(rank, section, local.name, local.place)
+        ]
+        del self._survey
+
+    def write(self) -> Report:
+        tasks, self._tasks = self._tasks, []
+        return self._plan.write(self._coordinator.rank, tasks, self._own_file)
+
+    def commit(self, written: Sequence[Report]) -> None:
+        self._plan.commit(self._transaction, written)
+
+
+class Plan:
+    """Who writes what into the new subfolder `shards`, and the manifest that describes it."""
+
+    def __init__(
+        self, coordinator: Coordinator, folder: Path, shards: str, reports: Sequence[Report]
+    ) -> None:
         if len({(report["optimizer"] or {}).get("class") for report in reports}) > 1:
             raise UsageError(
                 "The ranks pass different optimizers. Pass one on every rank, or none."
             )
+        self._coordinator, self._folder, self._shards = coordinator, folder, shards
         self._first, self._reports = reports[0], reports
         self._entries, self._aliases = combine(reports)
         self._ranks = [(report["place"], report["digests"]) for report in reports]
-        if (rank := self._coordinator.rank) == 0:
-            stack.enter_context(self._transaction.open())
-        self._tasks: dict[str, list[_WriteTask]] = defaultdict(list)
-        for section, local in self._mine:
-            if self._entries[section, local.name].is_written_by(rank, local.place):
-                self._tasks[section].append(_WriteTask.of(local, copies))
-        del self._mine
+        tensor, pipeline = current_mesh().size(TENSOR), current_mesh().size(PIPELINE)
+        data = max(1, coordinator.size // (tensor * pipeline))
+        self._degrees = {"data": data, "pipeline": pipeline, "tensor": tensor}
+        self._device = paddle.get_device().partition(":")[0]
 
-    def write(self) -> dict[str, Any]:
-        rank, shards = self._coordinator.rank, self._first["shards"]
-        if not (self._folder / shards).is_dir():
-            raise CheckpointError(
-                f"Rank {rank} cannot see what rank 0 wrote in {self._folder}. Give every rank the "
-                "same path, on a file system that they share."
-            )
+    def is_written_by(self, rank: int, section: str, name: str, place: tuple[int, ...]) -> bool:
+        return self._entries[section, name].is_written_by(rank, place)
+
+    def write(
+        self, rank: int, tasks: Sequence[WriteTask], own_file: bytes | None, suffix: str = ""
+    ) -> Report:
+        """The files of `rank`. If several ranks write some in its place, each adds a `suffix`."""
+        require_shared(self._folder, self._shards, self._coordinator.rank)
         files, pieces = {}, []
-        for section in list(self._tasks):
-            mine = self._tasks.pop(section)
-            name = f"{shards}/{section}-rank{rank:05d}.safetensors"
+        for section in dict.fromkeys(task.section for task in tasks):
+            mine = [task for task in tasks if task.section == section]
+            name = f"{self._shards}/{section}-rank{rank:05d}{suffix}.safetensors"
             listing = [(task.name, task.dtype, task.shape) for task in mine]
             with (
                 os_errors(f"write {self._folder / name}", UNCHANGED),
@@ -183,14 +234,15 @@ class _Saving:
                     piece |= {"elements": task.shape[0]} if task.is_run else {}
                     pieces.append((section, task.name, piece))
             files[name] = dataclasses.asdict(writer.record)
-        name = _own_name(shards, rank)
-        with os_errors(f"write {self._folder / name}", UNCHANGED):
-            files[name] = dataclasses.asdict(rank_files.write(self._folder / name, self._own_file))
-        return {"files": files, "pieces": pieces}
+        if own_file is not None:
+            path = self._folder / (name := _own_name(self._shards, rank))
+            with os_errors(f"write {path}", UNCHANGED):
+                files[name] = dataclasses.asdict(rank_files.write(path, own_file))
+        return {"rank": rank, "files": files, "pieces": pieces}
 
-    def commit(self, written: Sequence[dict[str, Any]]) -> None:
+    def commit(self, transaction: Transaction, written: Sequence[Report]) -> None:
         ranks = [
-            {"place": place, "file": _own_name(self._first["shards"], rank)}
+            {"place": place, "file": _own_name(self._shards, rank)}
             for rank, (place, _) in enumerate(self._ranks)
         ]
         for key in manifest.SETTINGS:
@@ -207,7 +259,8 @@ class _Saving:
             job=job | {"varies": streams.varying_axes(self._ranks)},
         )
         self._pieces: dict[tuple[str, str, int], dict[str, Any]] = {}
-        for rank, report in enumerate(written):
+        for report in written:
+            rank = report["rank"]
             contents.files.update({name: File(**file) for name, file in report["files"].items()})
             self._pieces |= {(section, name, rank): p for section, name, p in report["pieces"]}
         self._encodings = {name: e for r in self._reports for name, e in r["encodings"].items()}
@@ -220,7 +273,7 @@ class _Saving:
         contents.adapters = changes.adapters_entry(
             adapted, list(contents.tensors["model"]), trained
         )
-        if older := self._transaction.commit(contents):
+        if older := transaction.commit(contents):
             warnings.warn(
                 f"{self._folder} held older weights, in {older[0]}. Their files' names now end in "
                 f"{SUPERSEDED}, so that transformers cannot take them for this checkpoint's.",
