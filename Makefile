@@ -82,6 +82,7 @@ bench: .venv/peers .venv-paddlenlp/installed
 	.venv/bin/python benchmarks/meshes.py
 	.venv/bin/python benchmarks/sharding.py
 	.venv/bin/python benchmarks/finetuning.py
+	.venv/bin/python benchmarks/memory_estimate.py
 	.venv/bin/python benchmarks/reshard.py
 	.venv-paddlenlp/bin/python benchmarks/paddlenlp_step.py
 

@@ -65,6 +65,7 @@ nav:
       - reference/glossary.md
       - reference/models.md
       - reference/finetune-command.md
+      - reference/memory-command.md
       - reference/layers.md
       - reference/gradients.md
       - reference/meshes.md

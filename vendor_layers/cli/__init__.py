@@ -20,6 +20,7 @@ _COMMANDS = (
     "run",
     "generate",
     "finetune",
+    "memory",
     "compare",
     "conform",
     "patches",

@@ -103,7 +103,8 @@ class Training:
             offload.optimizer_state(self._optimizer)
         if self._execution.offload_activations:
             offload.activations(self._model.model.layers)
-        self._reducer = mpu.GradientReducer(self._model)
+        # An overlap holds a copy of every gradient, which would undo much of what sharding saves.
+        self._reducer = mpu.GradientReducer(self._model, overlap=not level)
         self._next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
 
     def run(self, must_stop: Callable[[], bool] = bool) -> bool:
