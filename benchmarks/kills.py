@@ -34,7 +34,8 @@ def after_steps(job: subprocess.Popen, folder: Path, start: int, rank: int, step
     """The rank's process, once it has taken that many steps since it started."""
     deadline = time.monotonic() + STARTING_SECONDS
     while not (found := events(folder, start, rank)) or found[-1][1] < found[0][1] + steps:
-        if job.poll() is not None or time.monotonic() > deadline:
+        has_ended = job.poll() is not None or events(folder, start + 1, rank)
+        if has_ended or time.monotonic() > deadline:
             sys.exit(f"Start {start} has failed:\n{(folder / 'errors').read_text()[-4000:]}")
         time.sleep(0.02)
     return found[0][2]
