@@ -18,7 +18,13 @@ DOTTED = re.compile(rf"(?<![\w./-])(?:(?:vl|vendor_layers)\.|(?=(?:{MODULES})\.)
 IMPORT = re.compile(r"from vendor_layers([\w.]*) import (?:\(([^)]*)\)|([\w, ]+))")
 COMMAND = re.compile(r"(?:^|`|\$ |=\S* )vendor-layers ([a-z]+)((?:\\\n|[^`\n|#;&])*)", re.MULTILINE)
 # Other programs' flags, and a typing mistake that the manual shows on purpose.
-NOT_OURS = {"--master", "--signal", "--tensor_parallel_degree", "VENDOR_LAYERS_STRCIT"}
+NOT_OURS = {
+    "--exhaustive",
+    "--master",
+    "--signal",
+    "--tensor_parallel_degree",
+    "VENDOR_LAYERS_STRCIT",
+}
 FILE_OR_PREFIX = re.compile(r"(\.(py|md|json|safetensors)|_)$")
 
 
