@@ -20,7 +20,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from vendor_layers import toolkit
 from vendor_layers.paddle_internals.groups import Group
@@ -71,6 +71,13 @@ def _same_user(peer: socket.socket) -> bool:
     return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
 
 
+def _close_sockets(*tables: dict[int, socket.socket]) -> None:
+    for table in tables:
+        for peer in table.values():
+            with suppress(OSError):
+                peer.close()
+
+
 class Connections:
     """One group's connections.
 
@@ -85,6 +92,8 @@ class Connections:
         self._timeout = toolkit.timeout()
         self._peers: dict[int, socket.socket] = {}
         self.notices: dict[int, socket.socket] = {}
+        # Libraries take the warning of a socket that is collected while open for their own error.
+        finalize(self, _close_sockets, self._peers, self.notices).atexit = False
         listener, descriptor = None, -1
         try:
             try:
@@ -212,9 +221,7 @@ class Connections:
             return True
 
     def close(self) -> None:
-        for peer in [*self._peers.values(), *self.notices.values()]:
-            with suppress(OSError):
-                peer.close()
+        _close_sockets(self._peers, self.notices)
 
 
 _open: WeakSet[Connections] = WeakSet()

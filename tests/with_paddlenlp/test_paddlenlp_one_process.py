@@ -147,14 +147,16 @@ def test_attention_weights_are_given_on_record(family, monkeypatch):
 
 
 def test_attention_dropout_is_drawn():
-    plain = tiny.build("Qwen2", attention_dropout=0.5)
-    paddle.seed(0)
-    expected = tiny.step(plain)
+    """By the CPU's kernel, from Paddle's seed."""
+
+    def loss(seed, dropout=0.5):
+        model = tiny.build("Qwen2", attention_dropout=dropout)
+        paddle.seed(seed)
+        return tiny.step(model)[0]
+
     with vendor_layers.retrofit():
-        model = tiny.build("Qwen2", attention_dropout=0.5)
-        paddle.seed(0)
-        with pytest.warns(FallbackWarning, match="no dropout"):
-            tiny.assert_step(model, expected)
+        assert loss(0) == loss(0) and len({loss(0), loss(1), loss(0, dropout=0.0)}) == 3
+        assert not vendor_layers.explain().to_dict()["fallbacks"]
 
 
 @pytest.mark.parametrize(
