@@ -167,6 +167,7 @@ def test_neither_the_mesh_nor_the_accumulation_changes_the_run(shared_path, kind
 
 
 @meshes.FOUR
+@pytest.mark.exhaustive
 def test_more_context_ranks_than_heads(shared_path):
     meshes.use_mesh()
     heads = {"num_attention_heads": 3, "num_key_value_heads": 1}

@@ -84,7 +84,7 @@ def assert_gradients(model, expected, attribute="grad"):
 
 
 @on_both_cpu_backends
-@pytest.mark.exhaustive(where="ranks[24]")
+@pytest.mark.exhaustive(where="ranks[124]")
 def test_every_option_against_the_dense_reference():
     subjects = cases.COLLECTIVES | cases.MAPPINGS | cases.LINEARS | cases.VOCABULARY
     problems = {}

@@ -118,6 +118,7 @@ def test_each_level_trains_as_one_rank_does_and_resumes_on_another_mesh(level, s
     ],
     ids=lambda value: value if isinstance(value, str) else named(value),
 )
+@pytest.mark.exhaustive(where="-os$|(context2|tied-sharding2).*-os_g$")
 def test_each_level_beside_another_axis(level, kind, mesh, shared_path):
     model, optimizer, _ = start(kind, level, mesh)
     assert_losses(train(model, optimizer, [0, 1]), kind, [0, 1])

@@ -38,7 +38,7 @@ def losses(**options):
     return np.mean(from_all(found, mpu.get_data_parallel_group()), 0).tolist()
 
 
-@pytest.mark.exhaustive(where="ranks2")
+@pytest.mark.exhaustive(where="ranks2|tensor2")
 def test_twenty_clipped_adamw_steps_match_one_process():
     with at_degree_one():
         expected = losses()

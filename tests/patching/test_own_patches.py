@@ -24,7 +24,7 @@ def test_pipelines_are_patched_when_the_first_is_built():
     undo_all()
     before, forward = targets(), PipelineLayer.forward
     mpu.initialize_model_parallel()
-    (added,) = targets() - before
+    (added,) = (target for target in targets() - before if ".sharding." not in target)
     assert added.endswith("PipelineLayer.__init__")
     assert PipelineLayer([LayerDesc(nn.Linear, 2, 3)])(paddle.ones([1, 2])).shape == [1, 3]
     assert PipelineLayer.forward is not forward

@@ -44,7 +44,7 @@ def source(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git URL", "sdist, without a compiler"])
-@pytest.mark.exhaustive(where="git URL")
+@pytest.mark.exhaustive(where="git URL|sdist")
 def test_it_installs_and_runs_on_two_ranks(source, tmp_path, kind):
     pattern = "*.whl" if kind == "wheel" else "*.tar.gz"
     origin = f"git+{source.as_uri()}" if kind == "git URL" else next(source.glob(f"dist/{pattern}"))

@@ -67,7 +67,8 @@ def assert_saved_whole(recipe, trainer, folder):
 
 @on_ranks(2)
 @pytest.mark.parametrize("label", RECIPES, ids=lambda x: re.sub(r"\W+", "_", x).strip("_"))
-@pytest.mark.exhaustive(where="xpu-(?!bfloat16|LoRA_unfused|Pipeline$|Packing_flashmask)")
+@pytest.mark.exhaustive(where="xpu-(?!bfloat16)")
+@pytest.mark.exhaustive(where="npu-(?!bfloat16|LoRA_unf|Pipeline$|Packing_fl|Resume_flex$|Shard)")
 def test_recipe(label, shared_path, monkeypatch):
     recipe = RECIPES[label]
     monkeypatch.setattr("vendor_layers.sharding.wrappers.SEGMENT_SIZE", 50)  # for tiny models
@@ -87,6 +88,7 @@ def test_two_axes_at_once(label, shared_path):
 
 @on_ranks(1, "CPU")
 @pytest.mark.parametrize("label", ON_ONE_RANK)
+@pytest.mark.exhaustive
 def test_one_rank(label, shared_path):
     assert_like_one_plain_rank(ON_ONE_RANK[label], *train(ON_ONE_RANK[label], shared_path))
 

@@ -158,6 +158,7 @@ def test_undo_restores_every_attribute():
     assert snapshots.changed(UNPATCHED)
     HANDLE.undo()
     vendor_layers.patching.installed()["training"].undo()  # it reaches copies of Paddle's dropouts
+    vendor_layers.patching.installed()["group_sharded_parallel"].undo()
     assert snapshots.changed(UNPATCHED) == []
     assert Linear._global_mapping == STOCK
 

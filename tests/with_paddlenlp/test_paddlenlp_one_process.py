@@ -195,6 +195,7 @@ def test_nearly_certain_tokens_still_count_in_the_mean():
     np.testing.assert_allclose([found, expected], np.log(2) / 2, rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_static_graphs_keep_paddlenlps_code():
     ids = paddle.to_tensor(tiny.batch()["input_ids"])
     expected = tiny.build("Llama")(ids)[0].numpy()

@@ -44,6 +44,7 @@ def assert_agrees(plain, other):
     return result
 
 
+@pytest.mark.exhaustive
 def test_a_pipeline_on_the_cpu_agrees_with_one_plain_rank(plain):
     options = ACCUMULATED | {"pipeline_parallel_degree": 2}
     assert_agrees(plain, record(plain.parent, "stages", "--ranks 2 --retrofit", options, {}))

@@ -138,7 +138,7 @@ def test_mc2_declines_at_three_ranks():
         ("gcu", {"rms_norm", "add_rms_norm", "rotary_mul", "attention"}),
     ],
 )
-@pytest.mark.exhaustive(where="sample-xpu|whole-(?!xpu)")
+@pytest.mark.exhaustive(where="whole")
 @pytest.mark.parametrize("only", ["-plain-", "-"], ids=["sample", "whole"])
 def test_an_emulated_vendor(only, device, own):
     report = passing(f"--emulate {device} --quick --only={only}float(32|16)$")
