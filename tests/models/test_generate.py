@@ -171,7 +171,8 @@ def test_a_mistake_is_one_line(smollm2, tmp_path, monkeypatch, capsys, words, me
     assert not out and message in err and err.count("\n") == 1
 
 
-def test_a_reader_that_has_enough_ends_the_command_in_silence(tmp_path):
+def test_a_reader_that_has_enough_ends_the_command_in_silence(tmp_path, monkeypatch):
+    monkeypatch.delenv("FLAGS_nccl_nrings", False)  # which an earlier fleet.init has left here
     endless = tuning.write_model(tmp_path / "model", eos_token_id=None)
     command = [sys.executable, "-m", "vendor_layers", "generate", endless, "the"]
     command += ["--max-new-tokens", "100000", "--temperature", "2"]

@@ -19,6 +19,7 @@ from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.mesh.portion import Sharder
 from vendor_layers.mesh.records import portion_of
 from vendor_layers.paddle_internals import operators, optimizers, runs
+from vendor_layers.paddle_internals.amp import without_autocast
 from vendor_layers.paddle_internals.storage import has_value, shared_run
 from vendor_layers.tensors.views import contiguous
 
@@ -72,7 +73,8 @@ def held_values(parameter: Tensor) -> Tensor:
         return parameter
     start, stop = portion.window
     if has_value(parameter) and start < stop and not _is_onlooker.get():
-        whole = operators.reshape(contiguous(parameter.detach()), [-1])
+        with without_autocast():
+            whole = operators.reshape(contiguous(parameter.detach()), [-1])
         shared_run(run, 0, stop - start).copy_(shared_run(whole, start, stop), is_parked(parameter))
     return run
 
