@@ -13,11 +13,11 @@ unexport PYTHONDONTWRITEBYTECODE
 OTHER_TESTS := test-paddlenlp test-paddleformers test-judges test-oldest
 OLDEST_PADDLE := 3.2.2
 # The emulator must be compiled again for that Paddle, which is left to test-all.
-BUT_THE_NPU := $(if $(filter --exhaustive,$(PYTEST_OPTIONS)),, or npu)
+BUT_THE_NPU := $(if $(filter --exhaustive,$(PYTEST_OPTIONS)),, and not npu)
 ON_OLDEST := tests/paddle_internals tests/project/test_public_api.py tests/layers tests/integrations \
 	tests/training/test_life_of_a_step.py tests/checkpoint/test_checkpoint_load.py \
 	tests/training/test_fused_step.py tests/decoding/test_replay.py tests/quantization/test_quantize.py \
-	-k "paddle_internals or integrations or not (ranks1 or ranks3 or ranks4$(BUT_THE_NPU))"
+	-k "(paddle_internals or integrations or not (ranks1 or ranks3 or ranks4))$(BUT_THE_NPU)"
 
 EVERYDAY := tests/paddle_internals/test_one_process.py tests/project/test_public_api.py tests/layers \
 	tests/ops tests/mpu tests/patching tests/checkpoint/test_checkpoint_load.py \

@@ -120,12 +120,12 @@ def _compiler() -> list[str]:
 
 
 def _build(compiler: list[str], paddle: Path, scratch: Path) -> Path:
+    includes = f"-I{paddle / 'include'}", f"-I{_SOURCES}"
+
     def compile_one(source: Path) -> str:
         output = str(scratch / f"{source.stem}.o")
         level = "-O2" if source.name in _OPTIMISED else "-O0"
-        _run(
-            [*compiler, *_FLAGS, level, f"-I{paddle / 'include'}", "-c", str(source), "-o", output]
-        )
+        _run([*compiler, *_FLAGS, level, *includes, "-c", str(source), "-o", output])
         return output
 
     with ThreadPoolExecutor(_PARALLEL_STEPS) as pool:
