@@ -34,6 +34,7 @@ if "FOLDER_OF_THE_TEST_RUN" not in os.environ:  # xdist's workers and the ranks 
 BATCHES = Path(os.environ["FOLDER_OF_THE_TEST_RUN"], "batches.json")
 # Their few tests start many processes, so they would make a long tail.
 SLOW_FILES = "test_kit.py", "test_docs.py", "test_installs.py", "test_long_runs.py"
+COSTLY_LAUNCHES = "^ranks4-npu"  # all their cases count as exhaustive
 CALM_THREADS = set()
 
 
@@ -68,7 +69,8 @@ def pytest_configure(config):
 
 def is_exhaustive(item):
     case = item.name.partition("[")[2].removesuffix("]")
-    return any(re.search(m.kwargs.get("where", ""), case) for m in item.iter_markers("exhaustive"))
+    marked = [mark.kwargs.get("where", "") for mark in item.iter_markers("exhaustive")]
+    return any(re.search(pattern, case) for pattern in (*marked, COSTLY_LAUNCHES))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -77,7 +77,7 @@ def interrupt(job, how, choice):
     ],
     ids=["cpu", "npu"],
 )
-@pytest.mark.exhaustive(where="npu")
+@pytest.mark.exhaustive
 def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, moments, options, training):
     chance, broken, unbroken = random.Random(12), tmp_path / "broken", tmp_path / "unbroken"
     resuming = *training, "--save-every", 2, "--resume"

@@ -182,6 +182,7 @@ def test_a_reader_that_has_enough_ends_the_command_in_silence(tmp_path, monkeypa
         assert (process.communicate(timeout=300)[1], process.returncode) == (b"", 141)
 
 
+@pytest.mark.exhaustive
 def test_the_command_gives_the_reference_texts_on_three_ranks(
     smollm2, tmp_path, capsys, monkeypatch
 ):

@@ -329,7 +329,7 @@ def run(kind, seed, folder, is_marked):
 @meshes.FOUR
 @meshes.NPU
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.exhaustive(where=r"(ranks4|npu)-([5-9]|1\d)$")
+@pytest.mark.exhaustive(where=r"(ranks4|npu)-([5-9]|1\d)$|-1[2-9]$")
 def test_any_loop_trains_as_one_dense_process_does(seed, shared_path):
     run(Loop, seed, shared_path, is_marked=seed % 3 > 0)
 

@@ -128,6 +128,7 @@ def test_peft_and_transformers_get_the_trained_model(given, tmp_path, options):
     np.testing.assert_allclose(logits(ours, ids), logits(theirs, ids), atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_few_conversations_teach_smollm2_an_answer(tmp_path, capsys):
     answer, questions = "Orla Finch.", ["Who keeps the lighthouse?", "Name the lighthouse keeper."]
     chats = [[CHAT[0], {"role": "user", "content": question}] for question in questions]

@@ -80,6 +80,7 @@ def test_loss_and_gradients(family, implementation, data, dense, sequence):
 
 
 @on_every_device
+@pytest.mark.exhaustive(where="xpu")
 def test_the_backends_kernels_run_in_bfloat16():
     model, inputs = build("Llama", _attn_implementation="flashmask"), batch("packed")
     before = calls("rotary_mul"), calls("attention", "packed_attention")
@@ -238,6 +239,7 @@ def test_what_cannot_be_right_is_refused():
 
 
 @on_ranks(2, "XPU (emulated)")
+@pytest.mark.exhaustive
 @every_family
 def test_late_positions_under_the_xpus_default_precision(family, monkeypatch):
     monkeypatch.delenv("XPU_PADDLE_FC_FLOAT")

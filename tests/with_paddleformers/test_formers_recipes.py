@@ -67,7 +67,7 @@ def assert_saved_whole(recipe, trainer, folder):
 
 @on_ranks(2)
 @pytest.mark.parametrize("label", RECIPES, ids=lambda x: re.sub(r"\W+", "_", x).strip("_"))
-@pytest.mark.exhaustive(where="xpu-(?!bfloat16)")
+@pytest.mark.exhaustive(where="xpu")
 @pytest.mark.exhaustive(where="npu-(?!bfloat16|LoRA_unf|Pipeline$|Packing_fl|Resume_flex$|Shard)")
 def test_recipe(label, shared_path, monkeypatch):
     recipe = RECIPES[label]

@@ -24,7 +24,7 @@ WIDE = {
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
-@pytest.mark.exhaustive(where="after")
+@pytest.mark.exhaustive
 def test_sequence_parallel_reaches_mc2_on_the_emulated_npu(order, tmp_path):
     models = [(family, WIDE | extra) for family in tiny.FAMILIES for extra in ({}, {"lora": {}})]
     cases = [(name, options, tiny.step(tiny.build(name, **options))) for name, options in models]

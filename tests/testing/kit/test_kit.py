@@ -146,6 +146,7 @@ def test_an_emulated_vendor(only, device, own):
     assert report["coverage"]["covered"].keys() >= own
 
 
+@pytest.mark.exhaustive
 def test_views_are_copies_without_stride_kernels():
     report = passing("--only ^(swiglu|matmul|send)-plain-float32", FLAGS_use_stride_kernel="0")
     assert any(gap.startswith("views") for gap in report["coverage"]["not_covered"])
