@@ -16,7 +16,7 @@ Tasks = dict[str, Callable[[], object]]
 
 def ours(folder: str, level: str) -> Tasks:
     import paddle
-    from paddle.distributed.sharding import group_sharded_parallel
+    from paddle.distributed import sharding
 
     import vendor_layers as vl
     from vendor_layers.paddle_internals.autograd import all_objects
@@ -25,7 +25,7 @@ def ours(folder: str, level: str) -> Tasks:
     model, row = vl.models.from_pretrained(folder), paddle.to_tensor(ROW)
     optimizer = paddle.optimizer.AdamW(1e-5, parameters=model.parameters())
     if level != "plain":
-        model, optimizer, _ = group_sharded_parallel(model, optimizer, level)
+        model, optimizer, _ = sharding.group_sharded_parallel(model, optimizer, level)
 
     def step() -> float:
         optimizer.clear_grad(False)

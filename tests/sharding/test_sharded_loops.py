@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 
 import numpy as np
 import paddle
@@ -196,6 +197,18 @@ def test_the_last_level_gathers_and_takes_whole_weights(shared_path):
     for change in (lambda: lora.attach(model, "all-linear"), lambda: vl.quantize(model, "int8")):
         with pytest.raises(UsageError, match="cannot change a model after"):
             change()
+
+
+@TWO
+@levels
+def test_a_copy_of_the_function_from_before_the_patch_works(level):
+    use_mesh()
+    model, alone = Model(), Model()
+    model, optimizer, _ = inspect.unwrap(group_sharded_parallel)(model, adamw(model), level)
+    for each, its_optimizer in ((model, optimizer), (alone, adamw(alone))):
+        loss_of(each, ME).backward()
+        its_optimizer.step()
+    assert_same(model, alone)
 
 
 @TWO

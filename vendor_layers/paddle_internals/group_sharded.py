@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.meta_parallel.sharding import (
     group_sharded_optimizer_stage2,
@@ -31,6 +32,7 @@ OPTIMIZER, STAGE_2, STAGE_3 = (
     f"{kind.__module__}.{kind.__name__}" for kind in (ShardedOptimizer, Stage2, Stage3)
 )
 FUNCTION = "paddle.distributed.sharding.group_sharded.group_sharded_parallel"
+ITS_PADDLE = "paddle.distributed.sharding.group_sharded.paddle"
 SCALER = "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils.GroupShardedScaler"
 SET_VALUE = "paddle.Tensor.set_value"
 READ_ATTRIBUTE = "paddle.nn.layer.layers.Layer.__getattr__"
@@ -44,6 +46,22 @@ NEEDLESS = (
     f"{STAGE_2}._set_reduce_overlap",
     *([f"{STAGE_3}.init_optimizer_for_slice_param"] if _HAS_FLEX else []),
 )
+
+
+class _PaddleOnAnyDevice:
+    """`FUNCTION` asks for the device only to refuse the CPU, and to tell the constructors."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(paddle, name)
+
+    @staticmethod
+    def get_device() -> str:
+        return "gpu"
+
+
+def paddle_wrapper(module: Any) -> Any:
+    """For a copy of `FUNCTION` that no patch can reach, as in a local variable."""
+    return _PaddleOnAnyDevice()
 
 
 def is_plain_optimizer(optimizer: Any) -> bool:

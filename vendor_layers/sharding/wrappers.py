@@ -47,6 +47,7 @@ def await_first_use() -> None:
             f"{OPTIMIZER}.__init__": optimizer_wrapper,
             f"{STAGE_2}.__init__": stage_2_wrapper,
             f"{STAGE_3}.__init__": stage_3_wrapper,
+            group_sharded.ITS_PADDLE: group_sharded.paddle_wrapper,
         }
         return wrapping(functions, copies=True) | wrapping(constructors)
 
