@@ -19,7 +19,7 @@ def ours(folder: str, level: str) -> Tasks:
     from paddle.distributed import sharding
 
     import vendor_layers as vl
-    from vendor_layers.paddle_internals.autograd import all_objects
+    from vendor_layers.paddle_internals.runs import run_of
 
     vl.mpu.initialize_model_parallel()
     model, row = vl.models.from_pretrained(folder), paddle.to_tensor(ROW)
@@ -34,12 +34,12 @@ def ours(folder: str, level: str) -> Tasks:
         return loss.item()
 
     def held() -> int:
-        """The memory behind every tensor that there is after backward, whatever it is for."""
+        """After backward: the memory behind the weights, their runs, gradients and state."""
         optimizer.clear_grad(False)
         model(row, row).backward()
-        tensors = [x for x in all_objects() if issubclass(type(x), paddle.Tensor)]
-        tensors += [p.grad for p in model.parameters() if p.grad is not None]
-        filled = (x for x in tensors if x._is_initialized())
+        tensors = [x for p in model.parameters() for x in (p, run_of(p), p.grad)]
+        tensors += optimizer.state_dict().values()
+        filled = (x for x in tensors if isinstance(x, paddle.Tensor) and x._is_initialized())
         return sum({x.data_ptr() - x._offset(): x._holder_size() for x in filled}.values())
 
     return {"step": step, "held": held}
