@@ -41,8 +41,8 @@ def train(ways: tuple[str, ...], layers: int, tokens: int) -> tuple[int, int, li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=30)
-    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--tokens", type=int, default=128)
     size = vars(parser.parse_args())
     whole, _, wanted = train((), **size)
     print(f"No offloading: a peak of {whole / 1e6:,.0f} MB, and the losses {wanted}")
