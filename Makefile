@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OTHER_TESTS := test-paddlenlp test-paddleformers test-judges test-oldest
 OLDEST_PADDLE := 3.2.2
 # The emulator must be compiled again for that Paddle, which is left to test-all.
-BUT_THE_NPU := $(if $(filter --exhaustive,$(PYTEST_OPTIONS)),, and not npu)
+BUT_THE_NPU := $(if $(filter --exhaustive,$(PYTEST_OPTIONS)),, and not -npu)
 ON_OLDEST := tests/paddle_internals tests/project/test_public_api.py tests/layers tests/integrations \
 	tests/training/test_life_of_a_step.py tests/checkpoint/test_checkpoint_load.py \
 	tests/training/test_fused_step.py tests/decoding/test_replay.py tests/quantization/test_quantize.py \
