@@ -22,7 +22,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import (
 from paddle.optimizer import Optimizer
 
 from vendor_layers.paddle_internals.groups import Group
-from vendor_layers.paddle_internals.optimizers import nesting, parameter_groups
+from vendor_layers.paddle_internals.optimizers import nesting, parameters_of
 from vendor_layers.paddle_internals.runs import run_of
 
 ShardedOptimizer = group_sharded_optimizer_stage2.GroupShardedOptimizerStage2
@@ -77,7 +77,7 @@ def updater_of(optimizer: Any) -> Any:
 
 
 def fill_optimizer(wrapper: Any, optimizer: Any, group: Group) -> None:
-    parameters = [parameter for members in parameter_groups(optimizer) for parameter in members]
+    parameters = parameters_of(optimizer)
     # Given the groups, it would turn AdamW's weight decay into a penalty as well.
     Optimizer.__init__(wrapper, optimizer._learning_rate, parameters)
     vars(wrapper).update(
@@ -131,7 +131,7 @@ def name_runs(wrapper: Any, optimizer: Any, lengths: Sequence[tuple[Tensor, list
         for parameter, sizes in lengths
     }
     wrapper._optim, inner = optimizer, nesting(optimizer)[-1]
-    wrapper._ori_parameter_list = [p for group in parameter_groups(optimizer) for p in group]
+    wrapper._ori_parameter_list = parameters_of(optimizer)
     optimizer._optim = optimizer
     inner._create_accumulators = MethodType(_create_for_runs, inner)
     if _HAS_FLEX:

@@ -16,7 +16,7 @@ from paddle.optimizer import Optimizer
 from vendor_layers.core import settings
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.paddle_internals.autograd import all_objects
-from vendor_layers.paddle_internals.optimizers import parameter_groups
+from vendor_layers.paddle_internals.optimizers import parameters_of
 from vendor_layers.paddle_internals.runs import as_updated
 
 _SLOT_FIELDS = ("_accumulators", "_master_weights", "_already_create_accumulator")
@@ -150,7 +150,7 @@ def refresh_master_weights(parameters: Sequence[Tensor]) -> None:
     narrow = {id(parameter) for parameter in parameters if parameter.element_size() == 2}
     for item in all_objects() if narrow else ():
         masters = vars(item).get("_master_weights", {}) if issubclass(type(item), Optimizer) else {}
-        for parameter in (p for group in parameter_groups(item) for p in group) if masters else ():
+        for parameter in parameters_of(item) if masters else ():
             if id(parameter) in narrow and parameter.name in masters:
                 masters[parameter.name].copy_(
                     as_updated(parameter).detach().astype("float32"), True

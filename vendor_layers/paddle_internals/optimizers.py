@@ -65,6 +65,10 @@ def parameter_groups(optimizer: Any) -> list[list[Tensor]]:
     return []
 
 
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in parameter_groups(optimizer) for parameter in group]
+
+
 def statistical_class(thing: Any) -> str | None:
     """The name of Paddle's class, if this optimizer or clip is one that needs whole tensors."""
     bases = (base for base in type(thing).__mro__ if base.__module__.startswith("paddle."))

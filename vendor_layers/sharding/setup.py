@@ -33,10 +33,6 @@ def sharder_of(model: nn.Layer) -> ModelSharder:
     return _sharders[layers.unwrapped(model)]
 
 
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizers.parameter_groups(optimizer) for parameter in group]
-
-
 def require_plain(optimizer: Any) -> None:
     if not group_sharded.is_plain_optimizer(optimizer):
         raise UsageError(
@@ -61,7 +57,7 @@ def _check(model: nn.Layer, given: Sequence[Any], level: str) -> None:
     for name, parameter in model.named_parameters():
         _check_parameter(name, parameter, level)
     for optimizer in given:
-        inner, own = optimizers.nesting(optimizer)[-1], parameters_of(optimizer)
+        inner, own = optimizers.nesting(optimizer)[-1], optimizers.parameters_of(optimizer)
         kind = optimizers.statistical_class(inner)
         if kind == "LBFGS" or (kind and level == PARAMETERS):
             remedy = "AdamW" if kind == "LBFGS" else 'AdamW, or the level "os_g"'
@@ -105,7 +101,7 @@ def by_owner(given: Sequence[Any], axes: Sequence[str]) -> list[Share]:
     shares: list[Share] = []
     for optimizer in given:
         by_group: dict[Group, list[Tensor]] = {}
-        for parameter, group in _holders(parameters_of(optimizer), axes):
+        for parameter, group in _holders(optimizers.parameters_of(optimizer), axes):
             by_group.setdefault(group, []).append(parameter)
         for group, members in by_group.items():
             sizes = [partition.nominal_size(p, record_of(p)) * p.trainable for p in members]

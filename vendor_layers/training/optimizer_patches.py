@@ -112,10 +112,6 @@ def refuse_statistics(taker: Any, parameters: Iterable[Tensor]) -> None:
         )
 
 
-def _all_parameters(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizers.parameter_groups(optimizer) for parameter in group]
-
-
 def _note_use(parameters: Iterable[Tensor]) -> None:
     for hooks in filter(None, map(existing_hooks, parameters)):
         hooks.used_at = tick()
@@ -132,7 +128,7 @@ def _prepare(optimizer: Any, parameters: list[Tensor], clip: Any) -> Any:
         portions.require_known_clip(clip)
     for taker in (optimizer, clip):
         refuse_statistics(taker, parameters)
-    everything = _all_parameters(optimizer)
+    everything = optimizers.parameters_of(optimizer)
     if any(not p.stop_gradient and not sync_of(p) for p in parameters):
         complete(everything, optimizer)  # one plan for all its groups
     else:
@@ -171,7 +167,7 @@ update_wrapper = optimizers.update_wrapper_for(_updating)
 @around
 def step_wrapper(step: Function, self: Any, closure: Function) -> Any:
     """LBFGS runs its closure many times in a step, and reads the gradients after each."""
-    parameters = _all_parameters(self)
+    parameters = optimizers.parameters_of(self)
     refuse_statistics(self, parameters)
     if other_stages(parameters):
         raise UnsupportedError("LBFGS needs the whole model, not a pipeline stage. Use AdamW.")
@@ -194,7 +190,7 @@ def unscale_wrapper(unscale: Function, self: Any, optimizer: Any) -> None:
     """An overflow in one shard or stage must make all the ranks skip the step."""
     if not self.is_enable():
         return unscale(self, optimizer)
-    own = _all_parameters(optimizer)
+    own = optimizers.parameters_of(optimizer)
     complete(own, optimizer)
     pending_checks.settle()  # or a wrong id's NaN would pass for an overflow
     unscale(self, optimizer)
@@ -285,7 +281,7 @@ def sharded_reduction_wrapper(
 def sharded_clearing_wrapper(clear: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """Under `split_param`, gradients are views of a buffer, which a cleared one would leave."""
     clear(self, *args, **kwargs)
-    for parameter in _all_parameters(self):
+    for parameter in optimizers.parameters_of(self):
         if not uses_main_grad(parameter) and gradient_of(parameter) is not None:
             autograd.keep_gradient(parameter)
 

@@ -123,7 +123,7 @@ class GradientReducer:
             False, on every rank, if any rank's gradient overflowed and the step was skipped.
             `grad_norm` holds the whole model's norm before clipping.
         """
-        own = [p for group in optimizers.parameter_groups(optimizer) for p in group]
+        own = optimizers.parameters_of(optimizer)
         if loose := {id(p) for p in own if not has_reducer(p) and not p.stop_gradient}:
             self._refuse_newcomers(lambda parameter: id(parameter) in loose)
         stepped = self._stepper.step(optimizer, max_norm, scaler)

@@ -123,7 +123,7 @@ class Stepper:
         sync = self._sync
         sync.require_open()
         scaler = scaler if scaler is not None and scaler.is_enable() else None
-        own = [p for group in optimizers.parameter_groups(optimizer) for p in group]
+        own = optimizers.parameters_of(optimizer)
         _check(optimizer, own, max_norm, scaler)
         sync.meet()
         members = [*sync.members(), *self._outsiders(optimizer, own)]
