@@ -33,7 +33,7 @@ def use_two_cores() -> str:
 
 
 def variables(threads: int) -> dict[str, str]:
-    path = str(WORKERS)
+    path = os.pathsep.join(filter(None, [str(WORKERS), os.environ.get("PYTHONPATH")]))
     return {"PYTHONPATH": path, "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
 
 
