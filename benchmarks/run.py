@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import operator
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from harness import in_process, on_ranks, show, smollm2, use_two_cores, verdict
 
@@ -81,16 +83,15 @@ def collectives() -> Charts:
 
 
 def overhead() -> Charts:
-    layers = on_ranks("overhead.py", 2, emulation=emulation_of("npu"))
+    runs = [on_ranks("overhead.py", 2, emulation=emulation_of("npu")) for _ in range(5)]
     for way, title in (("forward", "A call"), ("both", "A call and its backward")):
-        print(f"\n{title} on the emulated NPU: µs that ours adds")
-        for name, times in layers.items():
-            theirs, ours = (1e6 * times[f"{owner} {way}"] for owner in ("Paddle's", "ours"))
-            verdict(
-                f"{name}, to {theirs:.0f}",
-                ours - theirs,
-                most=15 * (way == "forward" or "Sequence" in name),
-            )
+        print(f"\n{title} on the emulated NPU: µs that ours adds, the median of five runs")
+        for name in runs[0]:
+            theirs = [1e6 * run[name][f"Paddle's {way}"] for run in runs]
+            ours = [1e6 * run[name][f"ours {way}"] for run in runs]
+            added = list(map(operator.sub, ours, theirs))
+            label = f"{name}, to {median(theirs):.0f} ({min(added):.0f} to {max(added):.0f})"
+            verdict(label, median(added), most=30 * (way == "both" and "Parallel" in name))
     return {}
 
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 
 import paddle
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.utils import sequence_parallel_utils
-from timing import best_seconds
 
 import vendor_layers as vl
+from vendor_layers import toolkit
 
 COLUMN, ROW = {"has_bias": True, "gather_output": False}, {"input_is_parallel": True}
 LAYERS = {
@@ -21,6 +25,7 @@ LAYERS = {
     "ColumnSequenceParallelLinear": (sequence_parallel_utils, COLUMN),
     "RowSequenceParallelLinear": (sequence_parallel_utils, ROW),
 }
+ROUNDS, CALLS = 25, 12
 
 
 def both_ways(layer: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> None:
@@ -36,8 +41,26 @@ def skip_collectives() -> None:
             setattr(library, name, lambda *_, **__: task)
 
 
+def median_seconds(functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """They take short turns, which the ranks begin together. Each call is timed on its own, so an
+    interruption spoils one sample and not a whole turn."""
+    comm = toolkit.active_backend().communicator(vl.mpu.get_tensor_model_parallel_group())
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(ROUNDS):
+        for name, function in functions.items():
+            comm.gather_integers(0)
+            function()
+            for _ in range(CALLS):
+                start = time.perf_counter()
+                function()
+                times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
 def main() -> None:
     vl.mpu.initialize_model_parallel(2)
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[paddle.distributed.get_rank() % len(cores)]])
     vl.mpu.model_parallel_manual_seed(1)
     skip_collectives()
     times = {}
@@ -50,7 +73,7 @@ def main() -> None:
             functions[f"{owner} forward"] = functools.partial(layer, x)
             grad = paddle.ones(layer(x).shape)
             functions[f"{owner} both"] = functools.partial(both_ways, layer, x, grad)
-        times[name] = best_seconds(functions, 30, calls=30)
+        times[name] = median_seconds(functions)
     print(json.dumps(times))
 
 
