@@ -89,6 +89,11 @@ void AddParameterGrads(const CPUContext& context, const DenseTensor& x, const De
                        const Optional& weight_total, const Optional& bias_total, bool,
                        bool has_bias, DenseTensor* weight_grad, DenseTensor* bias_grad) {
   Store(Multiply(Rows(x), Rows(grad), true, false), weight_total.get_ptr(), weight_grad);
+  if (weight_total && weight_grad) {  // As in Ascend's kernel, the result is the total itself.
+    DenseTensor total = *weight_total;
+    std::copy_n(weight_grad->data<float>(), total.numel(), total.data<float>());
+    *weight_grad = total;
+  }
   if (has_bias) Store(ColumnSums(context, Rows(grad)), bias_total.get_ptr(), bias_grad);
 }
 

@@ -170,10 +170,12 @@ void Staging::Commit(Twin& twin) {
   const bool narrows = route_.widens && Is16Bit(output->dtype());
   const DenseTensor result = narrows ? Cast(twin.host, output->dtype()) : twin.host;
   const Memory& memory = result.Holder();
+  const auto is_same = [&](const auto& view) { return view.second == memory; };
+  const bool is_total = route_.name == "fused_linear_param_grad_add" &&
+                        std::any_of(views_.begin(), views_.end(), is_same);
   if (output->Holder() && memory == HostView(output->Holder())) {
     output->set_meta(result.meta());  // The kernel wrote in place.
-  } else if (route_.name == "coalesce_tensor") {  // Its outputs are parts of one new block.
-    const auto is_same = [&](const auto& view) { return view.second == memory; };
+  } else if (is_total || route_.name == "coalesce_tensor") {  // An input, or parts of a new block.
     if (std::none_of(views_.begin(), views_.end(), is_same)) {
       DenseTensor block(Memory(), {DataType::UINT8, {static_cast<int64_t>(memory->size())}});
       std::memcpy(device_.Alloc(&block, DataType::UINT8), memory->ptr(), memory->size());
