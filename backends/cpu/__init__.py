@@ -19,14 +19,13 @@ from vendor_layers.backend import (
 )
 from vendor_layers.backends.cpu import functions, libraries, memory, quantized, update
 from vendor_layers.backends.cpu.attention import Attention
-from vendor_layers.backends.cpu.connections import NoSharedMemory
 from vendor_layers.backends.cpu.grouped import GroupedMatmul
 from vendor_layers.backends.cpu.matmul import NO_BFLOAT16, MatmulBackend
 from vendor_layers.backends.cpu.memory import refuse_unless_float32
 from vendor_layers.backends.cpu.pool import Pool
 from vendor_layers.backends.cpu.recording import KernelRecording
 from vendor_layers.backends.cpu.shared_memory import SharedMemoryCommunicator
-from vendor_layers.comm import Communicator, default_communicator
+from vendor_layers.comm import Communicator, NotOneHost, default_communicator
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.tensors import cast, offer_recipe, widened
 from vendor_layers.toolkit import flag
@@ -83,7 +82,7 @@ class CpuBackend(MatmulBackend):
     def communicator(self, group: Group) -> Communicator:
         try:
             return SharedMemoryCommunicator(group)
-        except NoSharedMemory as error:
+        except NotOneHost as error:
             comm = default_communicator(group)
             if not error.spans_hosts:
                 remedy = "Run the ranks of a host as one user on Linux, with memory to spare."

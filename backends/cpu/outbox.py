@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from vendor_layers import toolkit
-from vendor_layers.backends.cpu.connections import SPIN_SECONDS, Connections
+from vendor_layers.backends.cpu.connections import Connections
 from vendor_layers.errors import CollectiveError
 
 TENSOR, NOTE, _RECEIPT = range(3)  # each kind has a queue of its own
@@ -155,7 +155,7 @@ class Outbox:
                 raise toolkit.rank_stalled(
                     [self._ranks[peer]], toolkit.readable(call), self._timeout
                 )
-            spins = waited < SPIN_SECONDS
+            spins = waited < Connections.spin_seconds
             if poll.poll(0 if spins else 1000 * min(_POLL_SECONDS, self._timeout)) or not spins:
                 yield
             else:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from vendor_layers.comm.base import Communicator
 from vendor_layers.comm.gloo import GlooCommunicator
+from vendor_layers.comm.host_sockets import HostSockets, NotOneHost
 from vendor_layers.comm.transfers import Transfer
 from vendor_layers.paddle_internals.groups import Group, Library
 
-__all__ = ["Communicator", "Transfer", "default_communicator"]
+__all__ = ["Communicator", "HostSockets", "NotOneHost", "Transfer", "default_communicator"]
 
 
 def default_communicator(group: Group) -> Communicator:

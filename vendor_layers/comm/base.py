@@ -7,6 +7,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
@@ -15,6 +16,7 @@ from paddle import Tensor
 
 from vendor_layers.comm import calls, checks, mailboxes, transfers
 from vendor_layers.comm.carrying import CarryingLibrary, Wait
+from vendor_layers.comm.host_sockets import HostSockets, NotOneHost
 from vendor_layers.comm.notes import NoteQueue, note_queue
 from vendor_layers.comm.transfers import Transfer
 from vendor_layers.core.layout import whole_number
@@ -125,6 +127,10 @@ class Communicator:
         self._transfer_turns = itertools.count()
         # Now and not at first use, so that the others can tell if this rank dies.
         mailboxes.mailbox()
+        self._sockets: HostSockets | None = None
+        if not self.on_host and self.size > 1:
+            with suppress(NotOneHost):  # the hosts then meet in their mailboxes
+                self._sockets = HostSockets(group)
         if self.size > 2:
             self._paddles.connect_together()
 
@@ -185,10 +191,10 @@ class Communicator:
 
     def start_all_reduce(self, x: Tensor) -> Pending:
         """Begin a sum that may overwrite `x`. Call the result to wait for it."""
-        if self.on_host or 0 in x.shape or self._overrides("run_all_reduce"):
+        if self.on_host or 0 in (shape := tuple(x.shape)) or self._overrides("run_all_reduce"):
             done = self.all_reduce(x, overwrite=True)
             return lambda: done
-        call, out = self._describe("all_reduce(sum)", x, x.shape), _writable(x, overwrite=True)
+        call, out = self._describe("all_reduce(sum)", x, shape), _writable(x, overwrite=True)
         wait = self._perform(lambda _: self._paddles.start_all_reduce(out), call)
         return lambda: (wait(), out)[1]
 
@@ -280,7 +286,7 @@ class Communicator:
 
     def gather_integers(self, value: int) -> tuple[int, ...]:
         """Every rank's `value`. It never waits for a device."""
-        return tuple([row[0] for row in self.share_integers(_LENGTHS, [int(value)])])
+        return next(zip(*self.share_integers(_LENGTHS, (int(value),)), strict=True))
 
     def share_integers(self, call: bytes, values: Sizes) -> Sequence[Sizes]:
         """Every rank's `values`, if all make this `call`. It never waits for a device."""
@@ -288,6 +294,9 @@ class Communicator:
 
     def close(self) -> None:
         """Release what this communicator holds. Paddle's group stays as it is."""
+        if (sockets := self._sockets) is not None:
+            self._sockets = None
+            sockets.close()
 
     def run_all_reduce(self, call: bytes, x: Tensor, op: str, overwrite: bool) -> Tensor:
         """The reduction of every rank's `x`, which may be changed only if `overwrite`."""
@@ -298,12 +307,15 @@ class Communicator:
 
     def run_all_gather(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
         """Every rank's `x`, joined along axis 0. Rank i has `sizes[i]` rows."""
-        longest = max(sizes)
-        out = _empty_rows(x, longest * self.size)
-        if 0 not in out.shape:
-            mine = contiguous(_pad_rows(x, longest))
+        longest, shape = max(sizes), x.shape[1:]
+        is_even, out = (
+            min(sizes) == longest,
+            operators.empty([longest * self.size, *shape], x.dtype),
+        )
+        if longest and 0 not in shape:
+            mine = contiguous(x if is_even else _pad_rows(x, longest))
             self._use_library(call, self._paddles.all_gather, out, mine)
-        return _without_padding(out, sizes)
+        return out if is_even else _without_padding(out, sizes)
 
     def run_reduce_scatter(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
         """This rank's `sizes[self.rank]` rows of the sum of every rank's `x`."""
@@ -451,6 +463,8 @@ class Communicator:
 
     def _meet(self, members: Sizes, call: bytes, values: Sizes) -> Sequence[Sizes]:
         self._connect()
+        if self._sockets is not None:
+            return self._sockets.meet(members, call, values)
         return mailboxes.meet(self.group, members, call, values)
 
     def _connect(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import weakref
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +45,8 @@ class CarryingLibrary(Library):
 
     def _reduces(self, x: Tensor) -> bool:
         # A library that takes bools adds them as bytes, and 2 is no bool.
-        return self._takes(x) and (self.is_gloo or x.dtype != paddle.bool)
+        name = dtype_name(x.dtype)
+        return (self._dtypes is None or name in self._dtypes) and (self.is_gloo or name != "bool")
 
     def _all_reduces(self, x: Tensor) -> bool:
         return self._reduces(x) and not (self._narrowed and dtype_name(x.dtype) in self._narrowed)
@@ -100,21 +101,21 @@ class CarryingLibrary(Library):
 
     def start_all_reduce(self, x: Tensor) -> Wait:
         if self._all_reduces(x):
-            return _holding(super().start_all_reduce(x), x)
+            return _Holding(super().start_all_reduce(x), x)
         self.all_reduce(x, "sum")
         return lambda: None
 
     def start_reduce_scatter(self, out: Tensor, x: Tensor) -> Wait:
         if self._reduces(x):
-            return _holding(super().start_reduce_scatter(out, x), out, x)
+            return _Holding(super().start_reduce_scatter(out, x), out, x)
         self.reduce_scatter(out, x)
         return lambda: None
 
     def _start_move(self, start: Callable[..., Wait], out: Tensor, *sent: Tensor) -> Wait:
         if self._takes(out):
-            return _holding(start(out, *sent), out, *sent)
+            return _Holding(start(out, *sent), out, *sent)
         room, packed = _room_for(out), [_packed(x) for x in sent]
-        wait = _holding(start(room, *packed), room, *packed)
+        wait = _Holding(start(room, *packed), room, *packed)
 
         def finish() -> None:
             wait()
@@ -133,7 +134,7 @@ class CarryingLibrary(Library):
 
     def start_send(self, x: Tensor, destination: int) -> Wait:
         x = x if self._takes(x) else _packed(x)
-        return _holding(super().start_send(x, destination), x)
+        return _Holding(super().start_send(x, destination), x)
 
     def start_receive(self, out: Tensor, source: int) -> Wait:
         return self._start_move(functools.partial(super().start_receive, source=source), out)
@@ -146,19 +147,22 @@ class CarryingLibrary(Library):
         return _ON_THE_HOST[op].reduce(terms)
 
 
-def _holding(wait: Wait, *tensors: Tensor) -> Wait:
-    """`wait`, which keeps these tensors' memory from being reused while another stream has it.
+class _Holding:
+    """A wait that keeps these tensors' memory from being reused while another stream has it.
 
     If its caller drops it, as a backward that is cut short does, it waits then.
     """
 
-    def finish() -> None:
-        wait()
-        if_dropped.detach()
+    def __init__(self, wait: Wait, *tensors: Tensor) -> None:
+        self._wait, self._tensors = wait, tensors
 
-    if_dropped = weakref.finalize(finish, lambda _: wait(), tensors)
-    if_dropped.atexit = False
-    return finish
+    def __call__(self) -> None:
+        self._wait()
+        self._tensors = ()
+
+    def __del__(self, is_ending: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._tensors and not is_ending():
+            self._wait()
 
 
 def _bytes_shape(x: Tensor) -> list[int]:

@@ -12,11 +12,13 @@ from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.operators import kernel_dtypes
 
 HALVES = (paddle.float16, paddle.bfloat16)
+# By identity, since printing, hashing or comparing a dtype takes several times as long.
+_NAMES = {id(getattr(paddle, name)): name for name in ("float32", "float16", "bfloat16")}
 
 
 def dtype_name(dtype: Any) -> str:
     """Such as "float32"."""
-    return str(dtype).removeprefix("paddle.")
+    return _NAMES.get(id(dtype)) or str(dtype).removeprefix("paddle.")
 
 
 @functools.cache
