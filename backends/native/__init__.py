@@ -43,6 +43,10 @@ class NativeBackend(Backend):
 
     def probe(self, device: Device) -> Refusal | None:
         self.device = device
+        self.accumulates_wider = device.type != "xpu"
+        self.accumulates_batches = (
+            type(self).accumulate_weight_gradient is NativeBackend.accumulate_weight_gradient
+        )
         self._dtypes = {
             operation: set.intersection(
                 *(operators.kernel_dtypes(name, device.type) for name in names)
@@ -86,7 +90,9 @@ class NativeBackend(Backend):
     def accumulate_weight_gradient(
         self, x: Tensor, grad: Tensor, total: Tensor
     ) -> Tensor | Refusal:
-        if refusal := self._refuse_dtype("accumulate_weight_gradient", x, grad):
+        known = self._dtypes["accumulate_weight_gradient"]
+        is_usual = x.dtype is grad.dtype and dtype_name(x.dtype) in known
+        if not is_usual and (refusal := self._refuse_dtype("accumulate_weight_gradient", x, grad)):
             return refusal
         if self.device.type == "xpu":  # whose kernel has one dtype. TF32 holds 16 bits exactly.
             x, grad = cast(x, total.dtype), cast(grad, total.dtype)

@@ -5,6 +5,8 @@ Few processors can run that matmul, so NumPy stands in for it and reads the same
 
 import ctypes
 import gc
+import weakref
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -12,13 +14,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from paddle.distributed.fleet.utils import recompute
-from support import draw, variables
+from support import close, draw, fill, share, tensor, variables, whole
 
 import vendor_layers as vl
 from vendor_layers import ops
 from vendor_layers.backends.cpu import libraries
 from vendor_layers.backends.cpu.matmul import MatmulBackend
-from vendor_layers.parallel.tensor import linear
+from vendor_layers.parallel.tensor import functional, linear
 
 
 def rounded(values):
@@ -98,15 +100,15 @@ def test_a_layer_rounds_in_backward_too(monkeypatch):
             out = layer(x)
         out.backward(paddle.to_tensor(grad, "float32"))
         roundings = vl.explain().to_dict()["operations"]["matmul_operand"]["calls"]
-    assert onednn.calls == roundings == 3  # each of the three operands serves two products
+    assert (onednn.calls, roundings) == (3, 4)  # only the weight is rounded twice
     values, weight, grad = map(rounded, (values, weight, grad))
     np.testing.assert_allclose(out.numpy(), values @ weight, atol=1e-5)
     np.testing.assert_allclose(x.grad.numpy(), grad @ weight.T, atol=1e-5)
     np.testing.assert_allclose(layer.weight.grad.numpy(), values.T @ grad, atol=1e-5)
 
 
-@pytest.mark.parametrize("why", ["frozen weight", "cheap input", "recompute"])
-def test_rounding_keeps_no_input_that_float32_would_free(monkeypatch, why):
+@pytest.mark.parametrize("why", ["frozen weight", "cheap input", "recompute", "rounded"])
+def test_a_layer_that_rounds_keeps_no_float32_input(monkeypatch, why):
     monkeypatch.setattr(libraries, "load_onednn", StandInOneDnn)
     gc.collect()  # so that no earlier tensor is freed meanwhile
     values, grad, addresses = draw(256, 1024), draw(256, 6, seed=2), []
@@ -125,6 +127,8 @@ def test_rounding_keeps_no_input_that_float32_would_free(monkeypatch, why):
             monkeypatch.setattr(linear, "recipe_of", lambda x: None)
             out = recompute(block, x, use_reentrant=False, preserve_rng_state=False)
         else:
+            if why == "rounded":
+                monkeypatch.setattr(linear, "recipe_of", lambda x: None)
             out = block(x)
         with paddle.no_grad():  # the pool gives the lowest free address
             assert ops.swiglu(x).data_ptr() == addresses[0]
@@ -133,3 +137,51 @@ def test_rounding_keeps_no_input_that_float32_would_free(monkeypatch, why):
     if why != "frozen weight":
         expected = rounded(hidden).T @ rounded(grad)
         np.testing.assert_allclose(layer.weight.grad.numpy(), expected, atol=1e-4)
+
+
+def test_a_layer_binds_once_and_keeps_no_rounded_weight(monkeypatch):
+    monkeypatch.setattr(libraries, "load_onednn", StandInOneDnn)
+    x, grad, roundings = draw(9, 7), draw(9, 6, seed=2), []
+    rounding = MatmulBackend.matmul_operand
+
+    def noted(*arguments):
+        roundings.append(weakref.ref(out := rounding(*arguments)))
+        return out
+
+    monkeypatch.setattr(MatmulBackend, "matmul_operand", noted)
+    binds = mock.patch.object(functional, "Matmuls", wraps=functional.Matmuls)
+    with variables(), vl.matmul_precision("bfloat16"), binds as made:
+        layer = vl.Linear(7, 6, bias_attr=False)
+        for seed in range(2):
+            fill(layer.weight, weight := draw(7, 6, seed=seed))
+            roundings.clear()
+            out = layer(given := tensor(x) * 1)
+            assert [alive().shape for alive in roundings if alive() is not None] == [[9, 7]]
+            given.scale_(5)  # which backward does not read
+            out.backward(tensor(grad))
+            close(out, rounded(x) @ rounded(weight))
+        assert made.call_count == 1
+        with paddle.no_grad():
+            for seed in range(2):
+                fill(layer.weight, weight := draw(7, 6, seed=seed))
+                close(layer(tensor(x)), rounded(x) @ rounded(weight))
+    close(layer.weight.grad, 2 * rounded(x).T @ rounded(grad))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, emulate="npu")
+@pytest.mark.parametrize("length", [7, 1])
+def test_second_order_gradients_reach_an_input_that_was_not_kept(monkeypatch, length):
+    monkeypatch.setattr(libraries, "load_onednn", StandInOneDnn)
+    x, grad, probe = draw(length, 5, 4), draw(length, 5, 6, seed=1), draw(4, 6, seed=2)
+    with variables():
+        for kind in (vl.ColumnParallelLinear, vl.ColumnSequenceParallelLinear):
+            cut = (lambda a: a) if kind is vl.ColumnParallelLinear else (lambda a: share(a, 0))
+            layer, given = kind(4, 6, gather_output=False), tensor(cut(x))
+            with vl.matmul_precision("bfloat16"):
+                out = layer(given)
+            (dw,) = paddle.grad(out, layer.weight, tensor(share(grad, 2), False), create_graph=True)
+            close(whole(layer.weight, dw), x.reshape(-1, 4).T @ grad.reshape(-1, 6), 1e-2)
+            dw.backward(tensor(share(probe, 1), False))
+            if given.shape[0]:
+                close(given.grad, cut(grad @ probe.T))

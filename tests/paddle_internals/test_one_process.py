@@ -26,6 +26,7 @@ from vendor_layers.paddle_internals import (
     fleet,
     layer_state,
     layers,
+    leaf_hooks,
     main_grad,
     operators,
     optimizers,
@@ -155,7 +156,7 @@ def test_storage_is_dense_only_for_plain_tensors():
 def hooked(layer):
     seen = []
     grad = lambda: layer.weight.grad is not None and layer.weight.grad[0, 0].item()  # noqa: E731
-    autograd.around_accumulation(
+    leaf_hooks.around_accumulation(
         layer.weight, lambda _: seen.append(grad()), lambda: seen.append(grad())
     )
     return seen
@@ -434,3 +435,20 @@ def test_tracing_stops_at_an_untraced_function():
 def test_fleet_says_nothing_before_it_starts():
     fleet.forget()
     assert fleet.hybrid_groups() is None and not fleet.tensor_option("mp_async_allreduce")
+
+
+def test_leaf_hooks_are_numbered_in_turn_and_run_with_no_gradient():
+    class Nothing(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda context, inputs: inputs[0] * 1)
+        backward = staticmethod(lambda context, grad: ([None],))
+
+    weight, events = nn.Linear(2, 2).weight, []
+    hooks = leaf_hooks.leaf_hooks(weight)
+    leaf_hooks.around_accumulation(weight, lambda _: events.append(0), lambda: events.append(1))
+    assert [hooks.count_others(weight) for _ in range(2)] == [0, 0]
+    weight.sum().backward()
+    Nothing.apply([weight]).sum().backward()
+    assert events == [0, 1, 0, 1]
+    assert weight.grad.tolist() == [[1, 1], [1, 1]]
+    weight.register_hook(lambda grad: grad)
+    assert hooks.count_others(weight) == 1

@@ -17,6 +17,7 @@ from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import at_degree_one
 from vendor_layers.mesh.records import shard_of
 from vendor_layers.paddle_internals.layers import named_tensors
+from vendor_layers.resolver import resolve
 
 WORDS, HIDDEN, LENGTH, LIMIT = 11, 6, 5, 0.05
 
@@ -89,6 +90,7 @@ def train_and_compare(micro_batches, blocks, scaler=None, **options):
     schedule = fleet.distributed_model(model)
     optimizer, plain = fleet.distributed_optimizer(optimizer_of(model)), optimizer_of(dense)
     data, rank = mpu.get_data_parallel_world_size(), mpu.get_data_parallel_rank()
+    calls = resolve().calls
     for step in range(2):
         ids, labels = batch(step, data * micro_batches)
         mine = [part[rank * micro_batches : (rank + 1) * micro_batches] for part in (ids, labels)]
@@ -100,9 +102,13 @@ def train_and_compare(micro_batches, blocks, scaler=None, **options):
             plain.clear_grad()
         assert schedule.eval_batch(mine, compute_loss=True).item() == pytest.approx(wanted, 1e-5)
         assert all(layer.training for layer in schedule.sublayers())
+        in_place = calls["accumulate_weight_gradient"]
         assert schedule.train_batch(mine, optimizer, scaler=scaler).item() == pytest.approx(
             wanted, 1e-5
         )
+        is_ours = resolve().device == "cpu" or mpu.get_tensor_model_parallel_world_size() > 1
+        if is_ours and micro_batches > 1 and any(isinstance(b, Block) for b in model.sublayers()):
+            assert calls["accumulate_weight_gradient"] > in_place
         assert_same_weights(model, dense)
     used = [entry["ranks"] for entry in vl.explain().to_dict()["collectives"]]
     stages = mpu.get_pipeline_model_parallel_group().ranks

@@ -76,12 +76,17 @@ class Backend:
         devices: The device types on which this backend is chosen automatically. Empty means any.
         priority: The highest usable backend wins. The built-in ones are 10 or lower.
         regathers: Gather a sequence-parallel input again in backward instead of keeping it.
+        accumulates_wider: Whether `accumulate_weight_gradient` adds a 16-bit product to a float32
+            total at the speed of a 16-bit matmul. If not, the core has it do so only on request.
+        accumulates_batches: Whether it takes operands of more than two axes too, as rows.
     """
 
     name: str = ""
     devices: ClassVar[tuple[str, ...]] = ()
     priority: ClassVar[int] = 100
     regathers: bool = False
+    accumulates_wider: bool = True
+    accumulates_batches: bool = False
 
     def probe(self, device: Device) -> Refusal | None:
         """Say why this backend cannot run on `device`, or return None and get ready to."""
@@ -178,7 +183,7 @@ class Backend:
     def accumulate_weight_gradient(
         self, x: Tensor, grad: Tensor, total: Tensor
     ) -> Tensor | Refusal:
-        """Add `x.T @ grad` to `total` in place, for `mp_fused_linear_param_grad_add`."""
+        """Add `x.T @ grad` to `total` in place. That is contiguous, and float32 or their dtype."""
         raise NotImplementedError
 
     # These three take non-empty float32 tensors, and need no gradient.

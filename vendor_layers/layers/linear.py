@@ -126,7 +126,6 @@ class ColumnLayer(_SplitLinear):
         self.output_size_per_partition = self._shard.shape[1]
         self.output_sizes_per_partition = tuple(stop - start for start, stop in self._shard.ranges)
 
-    @untraced
     def _column(self, x: Tensor, lengths: tuple[int, ...] = (), regather: bool = False) -> Tensor:
         weight, bias = self.weight, self.bias
         if self._shard.has_replicas:
@@ -148,6 +147,8 @@ class ColumnLayer(_SplitLinear):
         if self.gather_output:
             return collectives.gather_features(out, self._peers.comm, self._shard)
         return out
+
+    _untraced_column = untraced(_column)
 
     def _completed(self, parameter: Any) -> Any:
         """Sum the gradients of replicated heads here, unless a GradientReducer will."""
@@ -214,7 +215,7 @@ class ColumnParallelLinear(ColumnLayer, paddle_layers.ColumnParallelLinear):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._column(x) if self.is_mp else self._dense(x, not self.gather_output)
+        return self._untraced_column(x) if self.is_mp else self._dense(x, not self.gather_output)
 
 
 class RowParallelLinear(RowLayer, paddle_layers.RowParallelLinear):

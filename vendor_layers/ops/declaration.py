@@ -23,6 +23,7 @@ Choose = Callable[..., Any]  # (*options): one of them. The first should be the 
 Reference = tuple[Any, Callable[..., Sequence[Any]]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOT_OPERATIONS = (  # the other attributes of a backend
+    *("accumulates_wider", "accumulates_batches"),
     *("name", "devices", "priority", "regathers", "probe", "implementation", "precision_refusal"),
     *("notes", "communicator", "layer", "recording", "release_memory"),
 )

@@ -16,25 +16,29 @@ from vendor_layers.paddle_internals.operators import sent_to_device
 
 UNSCALE = "paddle.amp.grad_scaler.AmpScaler._unscale"
 UPDATE = "paddle.amp.grad_scaler.AmpScaler._update"
-_OFF = core.AmpLevel.O0
+_OFF, _NOTHING = core.AmpLevel.O0, nullcontext()
 _scales: WeakKeyDictionary[Any, list[tuple[Any, float]]] = WeakKeyDictionary()
+
+
+def is_autocasting() -> bool:
+    amp = core._get_amp_attrs()
+    # The dtype is a string, and so several times quicker to read than the level.
+    return amp._amp_dtype != "float32" and amp._amp_level != _OFF
 
 
 def without_autocast(wanted: bool = True) -> AbstractContextManager[Any]:
     """Keeps `auto_cast` from narrowing what runs inside. Costs little where it is already off."""
-    if wanted and core._get_amp_attrs()._amp_level != _OFF:
-        return paddle.amp.auto_cast(enable=False)
-    return nullcontext()
+    return paddle.amp.auto_cast(enable=False) if wanted and is_autocasting() else _NOTHING
 
 
 def autocast_dtype() -> Any:
     """The dtype in which `paddle.amp.auto_cast` would run a matmul now, or None if it is off."""
     amp = core._get_amp_attrs()
-    if amp._amp_level == _OFF:
+    if (dtype := amp._amp_dtype) == "float32" or amp._amp_level == _OFF:
         return None
     if "matmul_v2" in core._get_amp_op_list()[1]:
         return paddle.float32
-    return getattr(paddle, amp._amp_dtype)
+    return getattr(paddle, dtype)
 
 
 def current_autocast() -> Callable[[], AbstractContextManager[Any]]:

@@ -38,21 +38,10 @@ _contexts: ContextVar[list[Any] | None] = ContextVar("contexts", default=None)
 # `before_gradient(x, hook)` calls `hook` with each gradient that reaches `x`. `paddle.grad` does
 # not reach a leaf's.
 before_gradient = Tensor._register_grad_hook
-
-
-def around_accumulation(
-    leaf: Tensor, before: Callable[[Tensor], None], after: Callable[[], None]
-) -> int:
-    """Hook each addition to the leaf's `grad`, even if it is frozen now. What `after` raises is
-    lost, and a `main_grad` hook that was there first has added by the time of `before`.
-
-    Returns how many gradient hooks the leaf had been given before.
-    """
-    frozen, leaf.stop_gradient = leaf.stop_gradient, False
-    earlier = leaf._register_grad_hook(before)
-    leaf._register_backward_hook(after)
-    leaf.stop_gradient = frozen
-    return earlier
+# Call `keep_gradient(leaf)` after writing to `grad`. Once that has been cleared to zero, Paddle's
+# next addition would overwrite it.
+keep_gradient = Tensor._unset_fake_empty
+is_recording: Callable[[], bool] = core._has_grad  # `paddle.is_grad_enabled`, without its wrapper
 
 
 def watch_gradient(x: Tensor, notice: Callable[[], None]) -> Callable[[], object]:
@@ -77,12 +66,6 @@ def watched_grad(hook: Callable[[Tensor, Tensor], None]) -> property:
         slot.__set__(parameter, value)
 
     return property(slot.__get__, assign, slot.__delete__)
-
-
-def keep_gradient(leaf: Tensor) -> None:
-    """Call it after writing to `grad`. Once that has been cleared to zero, Paddle's next
-    addition would overwrite it."""
-    leaf._unset_fake_empty()
 
 
 def _node(x: Tensor) -> Any:

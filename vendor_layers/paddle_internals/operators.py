@@ -21,6 +21,7 @@ matmul = _C_ops.matmul
 moe_combine = _C_ops.moe_combine
 reshape = _C_ops.reshape
 squared_l2_norm = _C_ops.squared_l2_norm
+sum_over = _C_ops.sum
 swiglu = _C_ops.swiglu
 
 
@@ -58,7 +59,7 @@ def fused_rms_norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def add_weight_gradient(x: Tensor, grad: Tensor, total: Tensor) -> Tensor:
     """`total + x.T @ grad`, in the memory of `total` where the kernel can."""
-    wider = total.dtype != grad.dtype
+    wider = total.element_size() > grad.element_size()
     return _C_ops.fused_linear_param_grad_add(x, grad, total, None, wider, False)[0]
 
 

@@ -22,6 +22,7 @@ _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p,
 )
 # False for a lazy parameter, and for a gradient whose memory was given back.
 has_value: Callable[[Tensor], bool] = Tensor._is_initialized
+version_of: Callable[[Tensor], int] = Tensor._inplace_version  # without its property's cost
 UNVERSIONED_WRITES = "set_value", "copy_"  # the methods that leave `inplace_version` as it is
 
 

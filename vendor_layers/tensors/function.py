@@ -9,18 +9,20 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from vendor_layers.errors import UnsupportedError, UsageError
-from vendor_layers.paddle_internals.amp import without_autocast
-from vendor_layers.paddle_internals.autograd import before_gradient
+from vendor_layers.paddle_internals.amp import is_autocasting, without_autocast
+from vendor_layers.paddle_internals.autograd import before_gradient, is_recording
+from vendor_layers.paddle_internals.storage import version_of
 from vendor_layers.tensors.placement import WHOLE, Boundary
 from vendor_layers.tensors.views import contiguous
 
 Saved = tuple[Tensor | None, ...]
 """What a `Function` keeps from forward for backward."""
+
+_SEVERAL = tuple, list
 
 # If it is set, it gets the group and the gradient of each boundary's whole output.
 whole_gradient_check: ContextVar[Callable[[Any, Tensor], None] | None] = ContextVar(
@@ -53,6 +55,7 @@ class Function:
     boundary: Boundary | None = None
     _inputs: Saved = ()
     _spent = False
+    _is_on_cpu = False  # if that is known. There, auto_cast does nothing
 
     def forward(self, *inputs: Any) -> tuple[Any, Saved]:
         """Return the output, a new tensor or a tuple of them, and what `backward` needs."""
@@ -64,7 +67,7 @@ class Function:
 
     def __call__(self, *inputs: Tensor | None) -> Any:
         needs, trainable = [False] * len(inputs), []
-        for index, x in enumerate(inputs) if paddle.is_grad_enabled() else ():
+        for index, x in enumerate(inputs) if is_recording() else ():
             if x is not None and not x.stop_gradient:
                 needs[index] = True
                 trainable.append(x)
@@ -76,7 +79,7 @@ class Function:
         # None for the others, and does not tell `backward` which those are.
         node = _FunctionNode if self.boundary is None else _boundary_node(self.boundary, self.needs)
         output = node.apply(trainable, self)
-        first = output[0] if isinstance(output, tuple | list) else output
+        first = output[0] if isinstance(output, _SEVERAL) else output
         before_gradient(first, self._refuse_second_pass)
         return output
 
@@ -101,10 +104,10 @@ class _FunctionNode(PyLayer):
             if x is None:
                 ctx.records.append(None)
             elif function.remembers_strides or x.is_contiguous():
-                ctx.records.append((x.inplace_version, None))
+                ctx.records.append((version_of(x), None))
                 tensors.append(x)
             else:  # Paddle's non-reentrant recompute forgets a saved tensor's strides
-                ctx.records.append((x.inplace_version, x.strides))
+                ctx.records.append((version_of(x), x.strides))
                 tensors += x, contiguous(x)
         ctx.save_for_backward(*tensors)
         return output
@@ -112,7 +115,7 @@ class _FunctionNode(PyLayer):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         function = ctx.function
-        if not paddle.is_grad_enabled():
+        if not is_recording():
             function._spent = True
         elif not function.twice:
             raise UnsupportedError(
@@ -128,7 +131,7 @@ class _FunctionNode(PyLayer):
             x = None
             if record is not None:
                 (version, strides), x = record, next(tensors)
-                if x is not None and x.inplace_version > version:
+                if x is not None and version_of(x) > version:
                     raise UsageError(
                         f"{function.label} needs a tensor of shape {list(x.shape)} for its "
                         "gradient, but it was changed in place after forward. Change a clone, or "
@@ -139,7 +142,10 @@ class _FunctionNode(PyLayer):
                     x = x if getattr(x, "strides", None) == strides else copy
             saved.append(x)
         # Like Paddle's own gradients, ours follow the auto_cast of forward and not the caller's.
-        with without_autocast():
+        if not function._is_on_cpu and is_autocasting():
+            with without_autocast():
+                results = function.backward(saved, *grads)
+        else:
             results = function.backward(saved, *grads)
         return (list(itertools.compress(results, function.needs)),)
 

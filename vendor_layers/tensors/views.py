@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from vendor_layers.paddle_internals import operators
+from vendor_layers.paddle_internals import operators, storage
 
 
 def contiguous(x: Tensor) -> Tensor:
@@ -37,6 +37,19 @@ def view(x: Tensor) -> Tensor:
     return operators.reshape(x, x.shape) if 0 not in x.shape else x.clone()
 
 
+def hollow_view(x: Tensor) -> Tensor:
+    """A tensor that leads to `x` in the graph and has no memory, until `filled` gives it some."""
+    with paddle.enable_grad():
+        hollow = view(x)
+    storage.give_up_memory(hollow)
+    return hollow
+
+
+def filled(hollow: Tensor, values: Tensor) -> Tensor:
+    storage.take_over_memory(hollow, values)
+    return hollow
+
+
 def narrow(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
     if start == stop or 0 in x.shape:
         shape = list(x.shape)
@@ -47,5 +60,5 @@ def narrow(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
 
 def join(pieces: Sequence[Tensor], axis: int) -> Tensor:
     """`pieces` concatenated into memory of their own."""
-    filled = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
-    return paddle.concat(filled, axis) if len(filled) > 1 else contiguous(filled[0].clone())
+    full = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
+    return paddle.concat(full, axis) if len(full) > 1 else contiguous(full[0].clone())

@@ -59,7 +59,8 @@ class BackwardObserver:
         return functools.partial(self._run, backward)
 
     def _run(self, backward: Function, roots: Sequence[Tensor], *args: Any) -> None:
-        resolve().require_training()
+        if (dispatcher := resolve()).training_refusal:
+            dispatcher.require_training()
         mesh = current_mesh()
         if mesh.hybrid is None and not mesh.own_groups:
             return backward(roots, *args)

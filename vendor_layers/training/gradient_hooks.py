@@ -18,7 +18,8 @@ from paddle import Tensor
 from vendor_layers.mesh.checksums import checksum
 from vendor_layers.mesh.records import has_reducer
 from vendor_layers.paddle_internals import main_grad
-from vendor_layers.paddle_internals.autograd import GRAD, around_accumulation, watched_grad
+from vendor_layers.paddle_internals.autograd import GRAD, watched_grad
+from vendor_layers.paddle_internals.leaf_hooks import around_accumulation, leaf_hooks
 from vendor_layers.patching.engine import install
 from vendor_layers.training.gradients import gradient_of, squares
 from vendor_layers.training.observation import Observation, running
@@ -76,6 +77,7 @@ class GradientHooks:
         if fixups and parameter is not None and gradient_of(parameter) is not None:
             self._drop_outdated_fixups(parameter)
             self._fixups += fixups
+            leaf_hooks(parameter).before_write = self.apply_fixups
             if main_grad.uses_main_grad(parameter) and parameter.main_grad is not None:
                 main_grad.before_next_addition(parameter, self._apply)
 

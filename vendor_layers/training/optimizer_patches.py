@@ -34,6 +34,7 @@ from vendor_layers.paddle_internals import (
     autograd,
     fleet,
     fused_buffers,
+    leaf_hooks,
     optimizers,
 )
 from vendor_layers.paddle_internals.groups import Group
@@ -72,6 +73,7 @@ def _patch_table() -> dict[str, Any]:
             **dict.fromkeys(optimizers.LBFGS_STEPS, step_wrapper),
             amp.UNSCALE: unscale_wrapper,
             amp.UPDATE: amp.update_wrapper,
+            leaf_hooks.MAIN_GRAD_HOOK: leaf_hooks.main_grad_hook_wrapper,
         }
     )
     if paddle.get_device() != "cpu":

@@ -12,6 +12,7 @@ from vendor_layers.core.precision import current_precision
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.records import ENCODING
 from vendor_layers.paddle_internals.amp import autocast_dtype
+from vendor_layers.paddle_internals.autograd import is_recording
 from vendor_layers.parallel.tensor.linear import LocalLinear
 from vendor_layers.resolver import origins
 from vendor_layers.resolver.dispatcher import Dispatcher
@@ -39,7 +40,7 @@ class Binding:
         **options: Any,
     ) -> Tensor:
         """Apply what `bind` returns for these arguments. A fallback in backward names `layer`."""
-        is_recorded, precision = paddle.is_grad_enabled(), current_precision()
+        is_recorded, precision = is_recording(), current_precision()
         # All that `bind` may read.
         facts = paddle.in_dynamic_mode() and (
             (bind, options, dispatcher, dispatcher.closings, is_recorded, precision),
@@ -52,8 +53,7 @@ class Binding:
             product = bind(dispatcher, x, weight, bias, **options)
             if isinstance(product, LocalLinear) and layer is not None and is_recorded:
                 product.layer_name = origins.name_of(layer)
-            if precision == "float32":  # any other has the rounded operands of this one call
-                self._bound = facts, product
+            self._bound = facts, product
         if not isinstance(product, LocalLinear):
             return product(x, weight, bias)
         if product.casts:
@@ -61,11 +61,11 @@ class Binding:
                 tensor if dtype is None else cast(tensor, dtype)
                 for tensor, dtype in zip((x, weight, bias), product.casts, strict=True)
             )
-        if not is_recorded and len(product.input_shape) == 2:
+        if not (is_recorded or product.rounds) and len(product.input_shape) == 2:
             out = product.product(x, weight, bias)[0]  # decoding is bound by the number of calls
         else:
             call = object.__new__(type(product))  # a `Function` serves for one call
-            vars(call).update(vars(product))
+            call.__dict__ = product.__dict__.copy()
             if call.checks_order:
                 collectives.check_order(call, call.matmuls.comm)
             out = call(x, weight, bias)

@@ -97,11 +97,11 @@ def _matmuls(
 
 
 def sequence_length_of(x: Tensor) -> int:
-    if x.ndim < 2:
+    if len(shape := x.shape) < 2:
         raise UsageError(
             f"A sequence-parallel layer takes [sequence, ..., features], not {list(x.shape)}."
         )
-    return x.shape[0]
+    return shape[0]
 
 
 def bind_column(

@@ -9,31 +9,21 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from vendor_layers.backend import Refusal
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh import collectives
-from vendor_layers.mesh.axes import CONTEXT, current_mesh
 from vendor_layers.mesh.records import has_partial_gradient
 from vendor_layers.ops.arguments import require_floats
 from vendor_layers.paddle_internals import operators
 from vendor_layers.paddle_internals.amp import autocast_dtype
-from vendor_layers.paddle_internals.autograd import keep_gradient
+from vendor_layers.paddle_internals.autograd import is_recording
+from vendor_layers.parallel.tensor.accumulation import Accumulator
 from vendor_layers.parallel.tensor.matmuls import Matmuls, require_dtype
 from vendor_layers.parallel.tensor.quantized_weight import QuantizedMatmuls, encoding_of
 from vendor_layers.resolver import origins
 from vendor_layers.tensors.dtypes import cast, dtype_name, require_local
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.rematerialize import RECIPE, recipe_of
-from vendor_layers.tensors.views import as_matrix, reshape
-
-_SUMMED_LATER = Refusal(
-    "under sep_degree, each weight gradient must pass through the hooks that complete it",
-    "Leave mp_fused_linear_param_grad_add off.",
-)
-_NO_ACCUMULATION = Refusal(
-    "this device cannot accumulate a weight gradient in place",
-    "Leave mp_fused_linear_param_grad_add off here.",
-)
+from vendor_layers.tensors.views import as_matrix, filled, hollow_view, reshape, take_rows
 
 
 class LocalLinear(Function):
@@ -44,7 +34,7 @@ class LocalLinear(Function):
 
     Args:
         transposed: The weight is `[out, in]`, as an embedding table is.
-        accumulate: Add the weight's gradient straight to the one it already has.
+        accumulate: Whether fleet's option asks for the weight's gradient to be added in place.
         lengths: Each rank's share of axis 0, under sequence parallel.
     """
 
@@ -52,6 +42,8 @@ class LocalLinear(Function):
     twice = True
     layer_name = ""
     checks_order = False
+    accumulator: Accumulator | None = None
+    hollow_input: Tensor | None = None
 
     def __init__(
         self,
@@ -66,7 +58,9 @@ class LocalLinear(Function):
         require_local("A linear layer", x, weight)
         self.encoding = encoding = encoding_of(weight)
         self.matmuls = matmuls if encoding is None else QuantizedMatmuls(matmuls, encoding)
-        self.transposed, self.accumulate, self.lengths = transposed, accumulate, lengths
+        self.transposed, self.lengths = transposed, lengths
+        self._is_on_cpu = matmuls.dispatcher.device == "cpu"
+        self.rounds = matmuls.precision != "float32"
         weight_shape = (weight if encoding is None else encoding.shard).shape
         features, width = weight_shape[transposed], weight_shape[not transposed]
         self.input_shape = shape = x.shape
@@ -81,6 +75,10 @@ class LocalLinear(Function):
         leading = self.leading_output_shape()
         self.output_shape = [*leading, width]
         self.matrix_shapes = [math.prod(shape[:-1]), features], [math.prod(leading), width]
+        # Under sequence parallel, the weight's gradient takes every rank's rows.
+        is_empty = 0 in (sum(lengths) if lengths else shape[0], *shape[1:], width)
+        if is_recording() and not (weight.stop_gradient or is_empty):
+            self.accumulator = Accumulator(matmuls, list(weight_shape), accumulate)
         self.reshape = reshape if 0 in (*shape, *self.output_shape) else operators.reshape
 
     def _dtypes(self, x: Tensor, weight: Tensor) -> tuple[tuple[Any, ...], Any]:
@@ -108,92 +106,88 @@ class LocalLinear(Function):
         return (), None
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
+        """It saves the input, the weight, the operand of the weight's gradient if that is another
+        tensor than the input, and the sources from which to make the input again."""
         x, weight, bias = inputs
         self.bias, self.dtype = bias, x.dtype
         matrix = self.reshape(x, self.matrix_shapes[0]) if self.flattens else x
-        out, kept = self.product(matrix, weight, bias)
         rounded = None
-        if self.matmuls.precision != "float32":  # or its roundings would keep the input alive
-            rounded = self.matmuls.known_operand(matrix if kept is None else kept)
-            self.matmuls.forget_operands(but=weight)
+        try:
+            out, kept = self.product(matrix, weight, bias)
+            if self.rounds:
+                rounded = self.matmuls.known_operand(matrix if kept is None else kept)
+        finally:
+            if self.rounds:  # the weight's too: rounding it again costs little beside its memory
+                self.matmuls.forget_operands()
         if self.flattens:
             out = self.reshape(out, self.output_shape)
-        if self.accumulate:
-            self.weight = weight
-        # The input is kept only for the weight's gradient.
-        if not self.needs[1]:
-            return out, (None, weight, None, None)
-        if not hasattr(x, RECIPE) or (recipe := recipe_of(x)) is None:
-            return out, (x, weight, kept, rounded)
-        self.make_input = recipe.make
-        return out, (None, weight, kept, None, *recipe.sources)
+        if not self.needs[1]:  # the input is kept only for the weight's gradient
+            return out, (None, weight, None)
+        self.leaf = weight if weight.is_leaf else None  # hooks on saved tensors give back a copy
+        if hasattr(x, RECIPE) and (kept is None or rounded is None) and (recipe := recipe_of(x)):
+            self.make_input = recipe.make
+            return out, (None, weight, kept, *recipe.sources)
+        if rounded is None:
+            return out, (x, weight, kept)
+        if self.needs[0]:  # a second-order gradient reaches the input through the weight's
+            self.hollow_input = hollow_view(x)
+        return out, (None, weight, rounded)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
-        x, weight, kept, rounded, *sources = saved
-        if sources and (kept is None or paddle.is_grad_enabled()):
-            x = self.make_input(*sources)
-        grad = grads[0] if grads[0].dtype == self.dtype else cast(grads[0], self.dtype)
-        if paddle.is_grad_enabled():
+        x, weight, kept, *sources = saved
+        grad = grads[0] if grads[0].dtype is self.dtype else cast(grads[0], self.dtype)
+        if is_recording():
+            if x is None and self.needs[1]:
+                x = self.make_input(*sources) if sources else self._widened_input(kept)
             weight = weight if self.encoding is None else self.encoding.values(weight, self.dtype)
             dx, dw, db = self.recorded_gradients(x, weight, grad)
         else:
+            if kept is None and self.needs[1]:
+                kept = self.make_input(*sources) if sources else x
+                kept = self.reshape(kept, self.matrix_shapes[0]) if self.flattens else kept
             if self.flattens:
                 grad = self.reshape(grad, self.matrix_shapes[1])
-                if x is not None and kept is None:
-                    x = self.reshape(x, self.matrix_shapes[0])
-            if rounded is not None:
-                self.matmuls.restore_operand(x if kept is None else kept, rounded)
             outer = origins.in_backward_of.set(self.layer_name)
             try:
-                dx, dw, db = self.gradients(x, weight, kept, grad)
+                dx, dw, db = self.gradients(kept, weight, grad)
             finally:
                 origins.in_backward_of.reset(outer)
-                if self.matmuls.precision != "float32":
+                if self.rounds:
                     self.matmuls.forget_operands()
             if dx is not None and self.flattens:
                 dx = self.reshape(dx, self.input_shape)
-        is_ready = db is None or db.dtype == self.bias.dtype
+        is_ready = db is None or db.dtype is self.bias.dtype
         return dx, dw, db if is_ready else cast(db, self.bias.dtype)
+
+    def _widened_input(self, rounded: Tensor) -> Tensor:
+        x = reshape(cast(self.own_rows(rounded), self.dtype), self.input_shape)
+        return x if self.hollow_input is None else filled(self.hollow_input, x)
+
+    def own_rows(self, kept: Tensor) -> Tensor:
+        """Those that are this rank's input."""
+        return kept
 
     def leading_output_shape(self) -> Sequence[int]:
         return self.input_shape[:-1]
 
     def product(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
-        """The output, and a matrix that `gradients` wants in addition to the input."""
+        """The output, and what `gradients` wants in place of the input, if anything."""
         return self.matmuls.matmul(x, weight, False, self.transposed, bias), None
 
-    def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
+    def gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
         dx = None
         if self.needs[0]:
             dx = self.matmuls.matmul(grad, weight, False, not self.transposed)
         return dx, *self.parameter_gradients(x, grad)
 
     def parameter_gradients(self, x: Any, grad: Tensor) -> Saved:
-        if len(grad.shape) != 2:
-            x, grad = None if x is None else as_matrix(x), as_matrix(grad)
         dw = None
-        if self.needs[1] and self.transposed:
-            dw = self.matmuls.matmul(grad, x, True)
-        elif self.needs[1] and not (self.accumulate and self._accumulated(x, grad)):
-            dw = self.matmuls.matmul(x, grad, True)
+        if self.needs[1]:
+            left, right = (grad, x) if self.transposed else (x, grad)
+            accumulator, leaf = self.accumulator, self.leaf
+            if accumulator is None or leaf is None or not accumulator.add(leaf, left, right):
+                dw = self.matmuls.matmul(as_matrix(left), as_matrix(right), True)
         return dw, self.matmuls.column_sums(grad) if self.needs[2] else None
-
-    def _accumulated(self, x: Tensor, grad: Tensor) -> bool:
-        """Add the weight's gradient to the one that it has, if the backend can."""
-        if not self.weight.is_leaf:
-            return False
-        dispatcher = self.matmuls.dispatcher
-        total = getattr(self.weight, "main_grad", self.weight.grad)
-        if current_mesh().size(CONTEXT) > 1:
-            dispatcher.decline("accumulate_weight_gradient", _SUMMED_LATER)
-        elif dispatcher.implementations["accumulate_weight_gradient"] is None:
-            dispatcher.fallbacks.record("accumulate_weight_gradient", _NO_ACCUMULATION)
-        elif total is not None:
-            operands = map(self.matmuls.operand, (x, grad))
-            if dispatcher.attempt("accumulate_weight_gradient", *operands, total) is not None:
-                keep_gradient(self.weight)
-                return True
-        return False
 
     # Under create_graph=True the gradients are built again from differentiable steps.
 
@@ -212,7 +206,7 @@ class LocalLinear(Function):
 class ColumnLinear(LocalLinear):
     """Replicated input; output split along its features."""
 
-    def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
+    def gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
         if not self.needs[0]:
             return None, *self.parameter_gradients(x, grad)
         dx = self.matmuls.start_matmul_reduce(grad, weight, not self.transposed)
@@ -250,10 +244,14 @@ class ColumnSequenceLinear(ColumnLinear):
         out, gathered = self.matmuls.all_gather_matmul(x, weight, self.transposed, bias)
         return out, None if self.regather else gathered
 
-    def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
-        if self.needs[1] and kept is None:
-            kept = self.matmuls.comm.all_gather(x, self.matmuls.rows)
-        return super().gradients(kept, weight, None, grad)
+    def gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
+        if self.needs[1] and self.regather:
+            x = self.matmuls.comm.all_gather(x, self.matmuls.rows)
+        return super().gradients(x, weight, grad)
+
+    def own_rows(self, kept: Tensor) -> Tensor:
+        rows, rank = self.matmuls.rows, self.matmuls.comm.rank
+        return take_rows(kept, sum(rows[:rank]), sum(rows[: rank + 1]))
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
         comm = self.matmuls.comm
@@ -273,7 +271,7 @@ class RowSequenceLinear(RowLinear):
     def leading_output_shape(self) -> Sequence[int]:
         return [self.lengths[self.matmuls.comm.rank], *self.input_shape[1:-1]]
 
-    def gradients(self, x: Any, weight: Tensor, kept: Any, grad: Tensor) -> Saved:
+    def gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:
         matmuls, dx = self.matmuls, None
         if self.needs[0]:
             dx, whole = matmuls.all_gather_matmul(grad, weight, True)
@@ -281,7 +279,7 @@ class RowSequenceLinear(RowLinear):
             whole = matmuls.comm.all_gather(grad, matmuls.rows)
         dw, db = self.parameter_gradients(x, whole)
         if db is not None and has_partial_gradient(self.bias):
-            db = matmuls.column_sums(as_matrix(grad))
+            db = matmuls.column_sums(grad)
         return dx, dw, db
 
     def recorded_gradients(self, x: Any, weight: Tensor, grad: Tensor) -> Saved:

@@ -15,7 +15,9 @@ from vendor_layers.core.precision import current_precision
 from vendor_layers.errors import UnsupportedError
 from vendor_layers.paddle_internals import operators
 from vendor_layers.resolver.dispatcher import Dispatcher
+from vendor_layers.tensors import dtypes
 from vendor_layers.tensors.dtypes import dtype_name, lacks_dtype
+from vendor_layers.tensors.views import as_matrix
 
 _FEW_ROWS = 4  # for which rounding a weight would take longer than the product
 _UNEVEN = Refusal(
@@ -90,26 +92,28 @@ class Matmuls:
         self._rounded: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
     def operand(self, x: Tensor) -> Tensor:
-        """`x` as the backend's matmul takes it. Forward and backward share the roundings.
+        """`x` as the matmul takes it. It is rounded once until `forget_operands`.
 
-        They end with the call: `set_value` leaves no trace, so a longer-lived copy could be stale.
+        That must end each call: `set_value` leaves no trace, so a longer-lived copy could be stale.
         """
-        dispatcher = self.dispatcher
         if self.precision == "float32" or x.dtype != paddle.float32:
             return x
-        if dispatcher.implementations["matmul_operand"] is None:
-            return x
-        if (key := _place_of(x)) not in self._rounded:
-            rounded = dispatcher.attempt("matmul_operand", x, self.precision)
-            self._rounded[key] = x.detach(), x if rounded is None else rounded  # keeps the address
-        return self._rounded[key][1]
+        if (pair := self._rounded.get(key := _place_of(x))) is None:
+            if (rounded := self._rounding(x)) is None:
+                return x
+            self._rounded[key] = pair = x.detach(), rounded  # the first keeps the address
+        return pair[1]
+
+    def _rounding(self, x: Tensor) -> Tensor | None:
+        if self.dispatcher.implementations["matmul_operand"] is not None:
+            return self.dispatcher.attempt("matmul_operand", x, self.precision)
+        is_portable = self._kernel is None and not x.place.is_cpu_place()
+        return x.astype(self.precision) if is_portable else None
 
     def known_operand(self, x: Tensor) -> Tensor | None:
-        pair = self._rounded.get(_place_of(x)) if self._rounded else None
+        """The rounding of `x`, if a product has made one."""
+        pair = self._rounded.get(_place_of(x))
         return None if pair is None else pair[1]
-
-    def restore_operand(self, x: Tensor, rounded: Tensor) -> None:
-        self._rounded[_place_of(x)] = x.detach(), rounded
 
     def forget_operands(self, but: Tensor | None = None) -> None:
         if self._rounded:
@@ -139,12 +143,14 @@ class Matmuls:
             dispatcher.refused("matmul", out)
         elif isinstance(missing := dispatcher.implementations["matmul"], Refusal):
             dispatcher.refused("matmul", missing)
-        if self.precision == "bfloat16" and a.dtype == paddle.float32:
+        # One of the two may be the rounding that a layer has kept in place of its input.
+        if self.precision == "bfloat16" and paddle.float32 in (a.dtype, b.dtype):
             if not a.place.is_cpu_place():
-                a, b = a.astype("bfloat16"), b.astype("bfloat16")
+                a, b = (dtypes.cast(x, paddle.bfloat16) for x in operands)
                 out = operators.matmul(a, b, transpose_a, transpose_b).astype("float32")
                 return out if bias is None else operators.add(out, bias)
             dispatcher.fallbacks.record("matmul_precision", _NO_BFLOAT16)
+            a, b = dtypes.widened(a), dtypes.widened(b)
         if bias is not None and self.fuse_bias:
             if dispatcher.implementations["fused_matmul_bias"] is None:
                 dispatcher.fallbacks.record("fused_matmul_bias", _NO_EPILOGUE)
@@ -154,12 +160,16 @@ class Matmuls:
         return out if bias is None else operators.add(out, bias)
 
     def column_sums(self, x: Tensor) -> Tensor:
-        if 0 in x.shape:
-            return paddle.zeros([x.shape[1]], x.dtype)
-        if x.dtype == paddle.float32 and self.dispatcher.device == "cpu":
+        """The sum over all axes but the last."""
+        if 0 in (shape := x.shape):
+            return paddle.zeros([shape[-1]], x.dtype)
+        if self.dispatcher.device == "cpu" and x.dtype in (paddle.float32,):
             # Paddle's CPU sum over rows is many times slower than a product with ones.
+            x = x if len(shape) == 2 else as_matrix(x)
             return operators.matmul(paddle.ones([x.shape[0]], x.dtype), x, False, False)
-        return x.sum(axis=0)
+        if len(shape) == 1:
+            return x.clone()
+        return operators.sum_over(x, list(range(len(shape) - 1)), None, False)
 
     def _fused(self, operation: str, x: Tensor, weight: Tensor, transpose: bool) -> Tensor | None:
         if self.dispatcher.implementations[operation] is None:
