@@ -79,6 +79,8 @@ site: .venv-docs/installed
 bench: .venv/peers .venv-paddlenlp/installed
 	.venv/bin/python benchmarks/run.py
 	.venv/bin/python benchmarks/whole_model.py
+	if grep -q avx512f /proc/cpuinfo; then \
+		$(MAKE) .venv/llama-avx2 && .venv/bin/python benchmarks/whole_model.py --avx2; fi
 	.venv/bin/python benchmarks/meshes.py
 	.venv/bin/python benchmarks/sharding.py
 	.venv/bin/python benchmarks/finetuning.py
@@ -95,6 +97,10 @@ bench: .venv/peers .venv-paddlenlp/installed
 .venv/peers: .venv/installed
 	CXXFLAGS="-fno-tree-dse -fno-dse" .venv/bin/pip install --quiet --editable ".[bench,llama-cpp]"
 	touch $@
+
+.venv/llama-avx2: .venv/peers
+	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON" .venv/bin/pip install \
+		--quiet --no-deps --no-cache-dir --upgrade --target $@ llama-cpp-python
 
 .venv-oldest/installed: .venv/installed
 	$(BARE_VENV)

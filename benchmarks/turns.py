@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
@@ -74,11 +75,24 @@ def contestant(worker: str, *arguments: object, ranks: int = 1) -> Iterator[Cont
             process.wait(SECONDS)
 
 
-def best_in_turns(entries: Mapping[str, tuple[Contestant, str]], rounds: int) -> dict[str, float]:
-    """Each entry's best seconds, after a round that warms it up."""
+Entries = Mapping[str, tuple[Contestant, str]]
+Times = Mapping[str, Sequence[float]]
+
+
+def in_turns(entries: Entries, rounds: int) -> Times:
+    """Each entry's seconds in each round, after one that warms it up."""
     times: dict[str, list[float]] = {name: [] for name in entries}
     for _ in range(rounds + 1):
         for name, (who, task) in entries.items():
             time.sleep(_REST_SECONDS)
             times[name].append(who.run(task)[0])
-    return {name: min(values[1:]) for name, values in times.items()}
+    return {name: values[1:] for name, values in times.items()}
+
+
+def best_in_turns(entries: Entries, rounds: int) -> dict[str, float]:
+    return {name: min(values) for name, values in in_turns(entries, rounds).items()}
+
+
+def median_ratio(times: Times, first: str, second: str) -> float:
+    """Of the first's time to the second's in the same round."""
+    return statistics.median(a / b for a, b in zip(times[first], times[second], strict=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -13,12 +13,17 @@ from vendor_layers.backend import (
     AdamWStep,
     AttentionOptions,
     AttentionResult,
+    Decoder,
+    DecoderWeights,
     Device,
     Recording,
     Refusal,
+    TokenRule,
 )
 from vendor_layers.backends.cpu import functions, libraries, memory, quantized, update
 from vendor_layers.backends.cpu.attention import Attention
+from vendor_layers.backends.cpu.decoder import KernelDecoder, choose_token
+from vendor_layers.backends.cpu.decoder_structs import DecoderStructs
 from vendor_layers.backends.cpu.grouped import GroupedMatmul
 from vendor_layers.backends.cpu.matmul import NO_BFLOAT16, MatmulBackend
 from vendor_layers.backends.cpu.memory import refuse_unless_float32
@@ -105,6 +110,17 @@ class CpuBackend(MatmulBackend):
         if refusal := next(iter(self._missing.values()), None):
             return refusal
         return KernelRecording(self._kernels, lasting)
+
+    def decoder(self, weights: DecoderWeights, comm: Communicator | None) -> Decoder | Refusal:
+        structs = DecoderStructs(weights)
+        gemm = 0 if "matmul" in self._missing else self._onednn.gemm_address
+        return structs.refusal or KernelDecoder(self._kernels, gemm, weights, structs, comm)
+
+    def choose_tokens(self, logits: Tensor, rules: Mapping[int, TokenRule]) -> list[int] | Refusal:
+        if refusal := refuse_unless_float32(logits):
+            return refusal
+        logits = functions.dense(logits)
+        return [choose_token(self._kernels, logits, *pair) for pair in rules.items()]
 
     def release_memory(self) -> None:
         if memory.pool is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -13,7 +14,10 @@ from typing import Any
 import paddle
 
 from vendor_layers.backend import Refusal, Unsupported
+from vendor_layers.errors import UsageError
+from vendor_layers.toolkit import env_lower
 
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _PADDLE_LIBRARIES = Path(paddle.__file__).parent / "libs"
 _AVX512_BF16 = 0xE7  # oneDNN's dnnl_cpu_isa_avx512_core_bf16; later sets include its bits
 _TYPES = {"c": ctypes.c_char, "f": ctypes.c_float, "i": ctypes.c_int64}
@@ -27,12 +31,15 @@ SIGNATURES = {
     "append": "popi",
     "attend_forward": "ppppoopiif",
     "attend_backward": "pppppppooopiif",
+    "choose_token": "oipo",
     "coded_dot": "ppppppoi",
+    "coded_panels": "ppppppoiiop",
     "combine_rows": "pppoiiii",
     "combine_rows_backward": "ppppooiiii",
     "cross_entropy_forward": "ppooii",
     "cross_entropy_backward": "ppppoii",
     "decode": "pppppoii",
+    "decoder_stages": "ppii",
     "embedding_gradient": "ppoiii",
     "few_rows_matmul": "pppoiiiiii",
     "gelu": "ppoii",
@@ -62,6 +69,7 @@ class OneDnn:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.gemm = _bind(library, "dnnl_sgemm", _GEMM)
+        self.gemm_address = ctypes.cast(self.gemm, ctypes.c_void_p).value or 0
         self.gemm_bfloat16 = None
         has_instructions = library.dnnl_get_effective_cpu_isa() & _AVX512_BF16 == _AVX512_BF16
         if has_instructions and hasattr(library, "dnnl_gemm_bf16bf16f32"):
@@ -85,12 +93,23 @@ def load_onednn() -> OneDnn | Refusal:
         return Refusal(f"Paddle's oneDNN does not load: {error}", remedy)
 
 
+def _widest_allowed() -> str:
+    name = env_lower("VENDOR_LAYERS_MAX_CPU_ISA") or INSTRUCTION_SETS[-1]
+    if (plain := re.sub("[-_ ]", "", name)) not in INSTRUCTION_SETS:
+        raise UsageError(
+            f"VENDOR_LAYERS_MAX_CPU_ISA={name!r} is not an instruction set. "
+            f"Use one of {', '.join(INSTRUCTION_SETS)}."
+        )
+    return plain
+
+
 class Kernels:
     """The functions of `SIGNATURES`, in the best instruction set that this processor has."""
 
-    def __init__(self, library: ctypes.CDLL, instruction_set: str | None = None) -> None:
+    def __init__(self, library: ctypes.CDLL) -> None:
         library.best_instruction_set.restype = ctypes.c_char_p
-        self.instruction_set = instruction_set or library.best_instruction_set().decode()
+        best = library.best_instruction_set().decode()
+        self.instruction_set = min(best, _widest_allowed(), key=INSTRUCTION_SETS.index)
         self.library = library
         for name in SIGNATURES:
             function = self.unwatched(name)
@@ -123,12 +142,12 @@ def after_kernel(name: str, status: int, function: Any, arguments: Any) -> None:
         listen(name, function, arguments)
 
 
-def load_kernels(instruction_set: str | None = None) -> Kernels | Refusal:
+def load_kernels() -> Kernels | Refusal:
     remedy = "Install a C compiler, then reinstall vendor_layers with pip's --no-cache-dir."
     spec = importlib.util.find_spec("vendor_layers.backends.cpu._kernels")
     if spec is None or spec.origin is None:
         return Refusal("the C kernels were not built, so Paddle's slower operators run", remedy)
     try:
-        return Kernels(ctypes.CDLL(spec.origin), instruction_set)
+        return Kernels(ctypes.CDLL(spec.origin))
     except (OSError, AttributeError) as error:
         return Refusal(f"the C kernels do not load: {error}", remedy)

@@ -22,6 +22,7 @@ from vendor_layers.tensors import dtype_name
 CPU = paddle.CPUPlace()
 FLOAT32 = paddle.float32
 NO_OTHER_DEVICE = len(present_devices()) == 1
+NOT_ON_HOST = Refusal("a tensor is not in host memory", "Move the model and input to the CPU.")
 WRITABLE = 0x200
 memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -62,5 +63,5 @@ def refuse_unless_float32(*tensors: Tensor | None) -> Refusal | None:
                 "Use float32 tensors for speed.",
             )
         if not has_value(tensor) or not (NO_OTHER_DEVICE or is_on_host(tensor)):
-            return Refusal("a tensor is not in host memory", "Move the model and input to the CPU.")
+            return NOT_ON_HOST
     return None

@@ -11,22 +11,26 @@ from vendor_layers.backend import Refusal
 from vendor_layers.backends.cpu.functions import address, dense, integers
 from vendor_layers.backends.cpu.libraries import Kernels, OneDnn, note_gemm
 from vendor_layers.backends.cpu.matmul import FEW_ROWS
-from vendor_layers.backends.cpu.memory import empty, is_on_host, refuse_unless_float32
-from vendor_layers.errors import BackendError, UsageError
+from vendor_layers.backends.cpu.memory import NOT_ON_HOST, empty, is_on_host, refuse_unless_float32
+from vendor_layers.errors import UsageError
 from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.tensors import Mapping
 from vendor_layers.toolkit import NF4_LEVELS
 
-_PANEL_VALUES = 1 << 21
-_KINDS = {paddle.bfloat16: 0, paddle.int8: 1, paddle.uint8: 2}
+KINDS, FLOAT32_KIND = {paddle.bfloat16: 0, paddle.int8: 1, paddle.uint8: 2}, 3
 _LEVELS = NF4_LEVELS.tobytes()
+
+
+def panel_values(rows: int, width: int) -> int:
+    """How many `coded_panels` in kernels/quantized.h decodes at a time."""
+    return width * min(rows, max(256, (1 << 21) // width))
 
 
 def refuse_weight(codes: Tensor, scales: Tensor | None, starts: Tensor | None) -> Refusal | None:
     if not has_value(codes):
         raise UsageError("A quantised weight has no values yet. Load or initialise the model.")
     if not (is_on_host(codes) and (starts is None or is_on_host(starts))):
-        return Refusal("a tensor is not in host memory", "Move the model and input to the CPU.")
+        return NOT_ON_HOST
     return refuse_unless_float32(scales)
 
 
@@ -45,7 +49,7 @@ class QuantizedOperand:
         self._width, self._is_half = width, scales is None
         blocks = 0 if scales is None else scales.shape[1]
         # In the order of `struct coded_shape` in kernels/quantized.h.
-        shape = integers([_KINDS[codes.dtype], self._rows, width, held << self._is_half, blocks])
+        shape = integers([KINDS[codes.dtype], self._rows, width, held << self._is_half, blocks])
         self._arguments = codes.data_ptr(), address(scales), _LEVELS, address(starts), shape
 
     def decoded(self) -> Tensor:
@@ -72,21 +76,7 @@ class QuantizedOperand:
         return out
 
     def _by_panels(self, onednn: OneDnn, transpose: bool, x: Tensor, out: Tensor) -> None:
-        rows, width, tokens = self._rows, self._width, x.shape[0]
-        step = min(rows, max(256, _PANEL_VALUES // width))
-        panel = empty([step, width])
+        panel = empty([panel_values(self._rows, self._width)])
         note_gemm()
-        for first in range(0, rows, step):
-            count = min(step, rows - first)
-            self._kernels.decode(*self._arguments, panel.data_ptr(), first, count)
-            if transpose:  # these columns of the result
-                sizes = b"T", tokens, count, width, 1.0, x.data_ptr(), width
-                result = 0.0, out.data_ptr() + 4 * first, rows
-            else:  # the share of these columns of x
-                sizes = b"N", tokens, width, count, 1.0, x.data_ptr() + 4 * first, rows
-                result = float(first > 0), out.data_ptr(), width
-            if status := onednn.gemm(b"N", *sizes, panel.data_ptr(), width, *result):
-                raise BackendError(
-                    f"oneDNN failed with status {status} on a quantised weight of {[rows, width]}. "
-                    "Set VENDOR_LAYERS_BACKEND=native to go on without it."
-                )
+        operands = x.data_ptr(), out.data_ptr(), x.shape[0], transpose, panel.data_ptr()
+        self._kernels.coded_panels(*self._arguments, *operands, onednn.gemm_address)

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
+import sys
 from pathlib import Path
 
 import gguf
+import llama_cpp
 from safetensors.torch import load_file
 
 
 def write_gguf(folder: Path, path: Path, kind: str) -> None:
     """`kind` is llama.cpp's name for the type of the matrices, such as "Q8_0"."""
+    if kind == "IQ4_NL":  # which only llama.cpp itself can encode
+        write_gguf(folder, whole := path.with_suffix(".f32"), "F32")
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype, options.pure = llama_cpp.LLAMA_FTYPE_MOSTLY_IQ4_NL, True
+        options.token_embedding_type = gguf.GGMLQuantizationType[kind]
+        if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(options)):
+            sys.exit("llama.cpp could not quantise the model.")
+        return
     config = json.loads((folder / "config.json").read_bytes())
     heads, width = config["num_attention_heads"], config["hidden_size"]
     writer = gguf.GGUFWriter(path, "llama")

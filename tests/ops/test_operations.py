@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -14,25 +15,27 @@ from support import close, draw, reference, tensor, variables
 
 import vendor_layers as vl
 from vendor_layers import ops
-from vendor_layers.backends.cpu import libraries
+from vendor_layers.backends.cpu.libraries import INSTRUCTION_SETS
 from vendor_layers.errors import UsageError
 from vendor_layers.resolver import resolve
 from vendor_layers.testing.kit import cases, worker
 
 pytestmark = pytest.mark.filterwarnings("ignore::vendor_layers.errors.FallbackWarning")
-INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
-def instruction_set(request, monkeypatch):
-    best = libraries.load_kernels().instruction_set
-    if INSTRUCTION_SETS.index(request.param) > INSTRUCTION_SETS.index(best):
+def instruction_set(request):
+    flags = Path("/proc/cpuinfo").read_text().split()
+    if request.param != "baseline" and request.param.replace("512", "512vl") not in flags:
         pytest.skip(f"this processor has no {request.param}")
-    kernels = libraries.load_kernels(request.param)
-    monkeypatch.setattr(libraries, "load_kernels", lambda: kernels)
-    with variables():
+    with variables(VENDOR_LAYERS_MAX_CPU_ISA=f" {request.param.upper()}"):
         assert request.param in resolve().implementations["attention"]
         yield
+
+
+def test_an_unknown_instruction_set_is_refused():
+    with variables(VENDOR_LAYERS_MAX_CPU_ISA="sse9"), pytest.raises(UsageError, match="avx2"):
+        resolve()
 
 
 def test_each_build_conforms(instruction_set):
@@ -44,6 +47,13 @@ def test_each_build_conforms(instruction_set):
             assert not worker.run_case(case, effort).get("problems"), case
     with_kernels = [name for name in ops.declarations() if resolve().implementations[name]]
     assert len(with_kernels) >= 7 and all(resolve().calls[name] for name in with_kernels)
+
+
+def test_each_build_runs_a_whole_decoder(instruction_set):
+    for case in (case for case in cases.all_cases() if case.subject in cases.DECODING):
+        found = worker.run_case(case, cases.USUAL)
+        assert not found["problems"] and found["ran"] == [case.subject], (case, found)
+        print(case, found["error"])
 
 
 def test_packed_attention_at_any_size(instruction_set):

@@ -180,8 +180,9 @@ def test_the_generation_config_means_the_same(tiny, tmp_path, settings):
         assert ours.generate([prompt]) == theirs.sequences[:, len(prompt) :].tolist()
         return
     sampling, logits = Sampling.of(ours.generation_config), theirs.logits[0][0].numpy()
-    sampling.choose(logits, prompt, 0, np.random.default_rng(0))  # which applies the penalties
-    found, (ids, probabilities) = np.zeros(len(logits)), sampling.candidates(logits)
+    rule = sampling.rule(prompt, 0, len(logits), np.random.default_rng(0))
+    rule.choose(logits)  # which applies the penalties
+    found, (ids, probabilities) = np.zeros(len(logits)), rule.candidates(logits)
     found[ids] = probabilities
     np.testing.assert_allclose(found, theirs.scores[0][0].softmax(0), atol=1e-6)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from paddle import Tensor
 
     from vendor_layers.backend.attention_options import AttentionOptions, AttentionResult
+    from vendor_layers.backend.decoder import Decoder, DecoderWeights
+    from vendor_layers.backend.token_rule import TokenRule
     from vendor_layers.comm import Communicator
     from vendor_layers.paddle_internals.groups import Group
 
@@ -33,6 +35,8 @@ OPERATIONS = [
     "sum_of_squares",
     "adamw",
     *ATTENTION_BLOCKS,
+    "decoder",
+    "choose_tokens",
 ]
 """The operations' names, to read only: the core's own, then each that `ops` has declared."""
 
@@ -232,6 +236,20 @@ class Backend:
         If `attention_block` has taken a call with dropout, this must take it too, and drop the
         same weights.
         """
+        raise NotImplementedError
+
+    # These two serve the `generate` of `vendor_layers.models`.
+
+    def decoder(self, weights: DecoderWeights, comm: Communicator | None) -> Decoder | Refusal:
+        """What runs this whole model, in place of its layers. `comm` is the tensor group's.
+
+        The core asks once in each call of `generate`. Do not communicate yet: if any rank
+        refuses, all of them call the layers.
+        """
+        raise NotImplementedError
+
+    def choose_tokens(self, logits: Tensor, rules: Mapping[int, TokenRule]) -> list[int] | Refusal:
+        """For each `row: rule` in order, `rule.choose(logits[row])`. It may change `logits`."""
         raise NotImplementedError
 
     # The operations below are differentiable: they record their own gradients.

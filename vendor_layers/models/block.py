@@ -97,7 +97,7 @@ class RouterTotals:
         self.values = paddle.concat([routes.probability, chosen])
 
 
-class _RoutedExperts(MixtureOfExperts):
+class RoutedExperts(MixtureOfExperts):
     """Gives its router's totals in place of a loss, since transformers pools all the layers'."""
 
     def __init__(self, layout: ActivationLayout) -> None:
@@ -141,7 +141,7 @@ class Block(nn.Layer):
         if config.post_norms:
             self.pre_feedforward_layernorm = layout.norm()
             self.post_feedforward_layernorm = layout.norm()
-        self.mlp = _RoutedExperts(layout) if self.has_experts else MLP(layout)
+        self.mlp = RoutedExperts(layout) if self.has_experts else MLP(layout)
 
     def forward(
         self,

@@ -22,6 +22,7 @@ from vendor_layers.models.inputs import IGNORED, Inputs
 from vendor_layers.models.layout import ActivationLayout
 from vendor_layers.models.sampling import Sampling
 from vendor_layers.models.stages import Chunk, Passed, Stages, Step
+from vendor_layers.models.whole_decoder import cached_texts
 from vendor_layers.paddle_internals.runs import run_of
 from vendor_layers.parallel.tensor.adapters import adapters_of
 from vendor_layers.resolver import resolve
@@ -214,13 +215,17 @@ class CausalLM(nn.Layer):
         """
         options = max_new_tokens, temperature, top_p, top_k, seed, stop_tokens
         sampling = Sampling.of(self.generation_config, *options)
+        if (whole := cached_texts(self.config, self.model, self.lm_head)) is not None:
+            with paddle.no_grad():
+                return generation.generate(self.config, whole, prompts, sampling, on_token)
         modes = [(layer, layer.training) for layer in self.sublayers(include_self=True)]
         try:
             for layer, _ in modes:
                 layer.training = False
             with paddle.no_grad(), portions.generating(self.parameters()):
                 score = partial(self._next_logits, self._replayed_blocks())
-                return generation.generate(self.config, score, prompts, sampling, on_token)
+                padded = generation.PaddedTexts(self.config, score)
+                return generation.generate(self.config, padded, prompts, sampling, on_token)
         finally:
             for layer, was_training in modes:
                 layer.training = was_training

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import numbers
 import secrets
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from paddle import Tensor
 
 from vendor_layers import ops
+from vendor_layers.backend.token_rule import NO_TOKEN, TokenRule
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.axes import CONTEXT, EXPERT, PIPELINE, TENSOR
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.models.config import Config
 from vendor_layers.models.inputs import Inputs, rotary_tables, to_device
 from vendor_layers.models.sampling import Sampling
+from vendor_layers.resolver import resolve
 
 
 def _checked(prompts: Any, vocabulary: int) -> list[list[int]]:
@@ -48,20 +50,37 @@ def _draws(sampling: Sampling, rows: int) -> list[np.random.Generator]:
     return [np.random.default_rng([seed, row]) for row in range(rows)]
 
 
-class _Texts:
+class Reader(Protocol):
+    def next_logits(
+        self, texts: Sequence[list[int]], running: Sequence[int]
+    ) -> tuple[Tensor, Sequence[int]]:
+        """Rows of logits, and which is that of each running text's next token.
+
+        Each running text has grown by one token since the call before, if there was one.
+        """
+
+
+class PaddedTexts:
     """Rows that are padded on the left, so that all end together and a window fits each."""
 
-    def __init__(self, config: Config, prompts: Sequence[Sequence[int]]) -> None:
-        self._config, width = config, max(map(len, prompts))
-        self._padding = np.array([[width - len(prompt)] for prompt in prompts])
-        self._ids = np.array([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+    def __init__(self, config: Config, score: Callable[[Inputs], Tensor]) -> None:
+        self._config, self._score = config, score
         self._caches: list[ops.KeyValueCache] = []
         self._cached = 0
 
-    def append(self, tokens: Sequence[int]) -> None:
-        self._ids = np.column_stack([self._ids, tokens])
+    def next_logits(
+        self, texts: Sequence[list[int]], running: Sequence[int]
+    ) -> tuple[Tensor, Sequence[int]]:
+        texts = texts or [[0]]
+        if self._cached:
+            self._ids: np.ndarray = np.column_stack([self._ids, [text[-1] for text in texts]])
+        else:
+            width = max(map(len, texts))
+            self._padding = np.array([[width - len(text)] for text in texts])
+            self._ids = np.array([[0] * (width - len(text)) + text for text in texts])
+        return self._score(self._unread()), running
 
-    def unread(self) -> Inputs:
+    def _unread(self) -> Inputs:
         """The inputs for the tokens that the caches do not hold yet."""
         config, width = self._config, self._ids.shape[1]
         padding = self._padding if self._padding.any() else self._padding[:1]
@@ -81,36 +100,47 @@ class _Texts:
         return given
 
 
+def _chosen(logits: Tensor, rules: Mapping[int, TokenRule]) -> list[int]:
+    tokens = resolve().attempt("choose_tokens", logits, rules)
+    if tokens is None:
+        on_host = logits.numpy()
+        tokens = [rule.choose(on_host[row]) for row, rule in rules.items()]
+    if NO_TOKEN in tokens:
+        raise UsageError(
+            "The model's logits are not finite. Its weights or adapter are damaged, or it "
+            "overflows in this dtype."
+        )
+    return tokens
+
+
 def generate(
     config: Config,
-    score: Callable[[Inputs], Tensor],
+    reader: Reader,
     prompts: Any,
     sampling: Sampling,
     on_token: Callable[[int, int], object] | None,
 ) -> list[list[int]]:
-    """`score` gives each row's logits for its next token."""
-    prompts = _checked(prompts, config.vocab_size)
-    limits = [sampling.limit(len(prompt)) for prompt in prompts]
-    answers: list[list[int]] = [[] for _ in prompts]
-    draws, texts = _draws(sampling, len(prompts)), _Texts(config, prompts or [[0]])
+    texts = _checked(prompts, config.vocab_size)
+    limits = [sampling.limit(len(prompt)) for prompt in texts]
+    answers: list[list[int]] = [[] for _ in texts]
+    draws = _draws(sampling, len(texts))
     running = [row for row, limit in enumerate(limits) if limit]
     # Ranks that share out the experts have prompts of their own, but must take each step together.
     peers = ParallelGroup(axis=EXPERT) if config.num_experts else ParallelGroup.alone()
     while peers.on_any_rank(bool(running), "generate") if peers.degree > 1 else running:
-        logits = score(texts.unread()).numpy()
-        tokens = [0] * len(logits)
-        for row in running:
-            answer = answers[row]
-            tokens[row] = sampling.choose(
-                logits[row], prompts[row] + answer, len(answer), draws[row]
-            )
-            answer.append(tokens[row])
+        logits, places = reader.next_logits(texts, running)
+        rules = {
+            place: sampling.rule(texts[row], len(answers[row]), config.vocab_size, draws[row])
+            for place, row in zip(places, running, strict=True)
+        }
+        for row, token in zip(running, _chosen(logits, rules), strict=True):
+            texts[row].append(token)
+            answers[row].append(token)
             if on_token is not None:
-                on_token(row, tokens[row])
+                on_token(row, token)
         running = [
             row
             for row in running
-            if len(answers[row]) < limits[row] and tokens[row] not in sampling.stop_tokens
+            if len(answers[row]) < limits[row] and answers[row][-1] not in sampling.stop_tokens
         ]
-        texts.append(tokens)
     return answers

@@ -15,7 +15,7 @@ from vendor_layers.parallel.grid.functional import grid_normalised
 from vendor_layers.tensors.dtypes import cast, widened
 
 
-class _Norm(RMSNorm):
+class PlainNorm(RMSNorm):
     def add(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         normed, _, total = ops.add_rms_norm(x, y, self.weight, self.epsilon)
         return normed, total
@@ -26,7 +26,7 @@ class _AddsFirst(nn.Layer):
         return self(total := x + y), total
 
 
-class _OffsetNorm(_AddsFirst, RMSNorm):
+class OffsetNorm(_AddsFirst, RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, widened(self.weight) + 1, self.epsilon)
 
@@ -49,8 +49,8 @@ class _OffsetGridNorm(_GridNorm):
 
 def whole(config: Config, width: int) -> nn.Layer:
     if config.norm_offset:
-        return _OffsetNorm(width, config.rms_norm_eps, nn.initializer.Constant(0.0))
-    return _Norm(width, config.rms_norm_eps)
+        return OffsetNorm(width, config.rms_norm_eps, nn.initializer.Constant(0.0))
+    return PlainNorm(width, config.rms_norm_eps)
 
 
 def on_the_grid(config: Config) -> nn.Layer:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from vendor_layers.backend import TokenRule
 from vendor_layers.core.layout import whole_number
 from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.models.hub import optional_json
@@ -135,41 +136,16 @@ class Sampling:
             )
         return self.max_length - prompt_length
 
-    def choose(
-        self, logits: np.ndarray, text: Sequence[int], new: int, draws: np.random.Generator
-    ) -> int:
-        """The token after `text`, of which the last `new` were generated. It changes `logits`."""
-        if not np.isfinite(logits.max()):
-            raise UsageError(
-                "The model's logits are not finite. Its weights or adapter are damaged, or it "
-                "overflows in this dtype."
-            )
-        if (penalty := self.repetition_penalty) != 1:
-            seen = logits[ids := np.unique(text)]
-            logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
-        logits[[token for token in self._banned(text, new) if token < len(logits)]] = -np.inf
-        if self.temperature == 0:
-            return int(logits.argmax())
-        ids, weights = self.candidates(logits)
-        # Noise for each token, so that a rounding error which reorders them changes no draw.
-        return int(ids[(weights / draws.standard_exponential(len(logits))[ids]).argmax()])
-
-    def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that may be drawn, and their probabilities."""
-        least = (
-            np.partition(logits, -self.top_k)[-self.top_k]
-            if 0 < self.top_k < len(logits)
-            else -np.inf
+    def rule(
+        self, text: Sequence[int], new: int, vocabulary: int, draws: np.random.Generator
+    ) -> TokenRule:
+        """For the token after `text`, of which the last `new` were generated."""
+        return TokenRule(
+            *(self.temperature, self.top_k, self.top_p, self.min_p, self.repetition_penalty),
+            seen=() if self.repetition_penalty == 1 else list(set(text)),
+            banned=[token for token in self._banned(text, new) if token < vocabulary],
+            noise_key=int(draws.integers(2**63)) if self.temperature else 0,
         )
-        ids = np.flatnonzero(logits >= least)
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits[ids].astype(np.float64) - logits.max()) / self.temperature)
-        if self.top_p < 1:
-            order = np.argsort(-weights, kind="stable")
-            last = np.searchsorted(weights[order].cumsum(), self.top_p * weights.sum())
-            ids, weights = ids[order[: last + 1]], weights[order[: last + 1]]
-        kept = weights >= self.min_p  # the greatest is 1
-        return ids[kept], weights[kept] / weights[kept].sum()
 
     def _banned(self, text: Sequence[int], new: int) -> list[int]:
         banned = [*self.suppress_tokens, *(() if new else self.begin_suppress_tokens)]

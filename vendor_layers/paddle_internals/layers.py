@@ -89,3 +89,7 @@ def is_plain_lookup(embedding: nn.Embedding) -> bool:
 
 def is_static(layer: nn.Layer) -> bool:
     return isinstance(layer.forward, StaticFunction)
+
+
+def has_forward_hooks(layer: nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)

@@ -4,6 +4,6 @@
 #pragma GCC target("avx2,fma")
 #define LANES 8
 #define TILE_VECTORS 2
-#define KERNEL(name) EXPORT int name##_avx2
+#define THIS_BUILD(name) name##_avx2
 #include "kernels.h"
 #endif

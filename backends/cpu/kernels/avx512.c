@@ -4,6 +4,6 @@
 #pragma GCC target("avx512f,avx512dq,avx512bw,avx512vl,fma")
 #define LANES 16
 #define TILE_VECTORS 4
-#define KERNEL(name) EXPORT int name##_avx512
+#define THIS_BUILD(name) name##_avx512
 #include "kernels.h"
 #endif

@@ -3,5 +3,5 @@
 
 #define LANES 4
 #define TILE_VECTORS 2
-#define KERNEL(name) EXPORT int name##_baseline
+#define THIS_BUILD(name) name##_baseline
 #include "kernels.h"

@@ -1,4 +1,6 @@
 // Every kernel, written once over vectors of LANES floats. Each instruction set includes this.
+#define KERNEL(name) EXPORT int THIS_BUILD(name)
+
 #include "vector.h"
 
 #include "attention.h"
@@ -10,3 +12,9 @@
 #include "quantized.h"
 #include "routing.h"
 #include "update.h"
+
+// These build on the ones above, and each on those before it.
+#include "integer_dot.h"
+#include "linear_map.h"
+#include "decoder.h"
+#include "sampling.h"

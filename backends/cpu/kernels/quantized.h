@@ -118,6 +118,15 @@ static int dot_with_decoded(const void *arguments, i64 start, i64 stop) {
   return 0;
 }
 
+// Whether each block of 64 values has one scale, which is among those of its row.
+static int has_whole_blocks(const struct coded *w) {
+  int is_whole = w->s.width % NF4_BLOCK == 0;
+  for (i64 row = 0; w->starts && row < w->s.rows; row++)
+    is_whole &= w->starts[row] % NF4_BLOCK == 0 && w->starts[row] >= 0 &&
+                w->starts[row] + w->s.width <= w->s.blocks * NF4_BLOCK;
+  return is_whole;
+}
+
 // x @ weight.T
 KERNEL(coded_dot)(const uint8_t *codes, const float *scales, const float *levels,
                   const int32_t *starts, const struct coded_shape *s, const float *x, float *out,
@@ -129,9 +138,7 @@ KERNEL(coded_dot)(const uint8_t *codes, const float *scales, const float *levels
   }
   const i64 grain = DOT_ROWS * CEIL_DIV(rows_per_task(s->width), DOT_ROWS);
   struct coded w = {codes, scales, levels, starts, *s, x, out, tokens};
-  int has_whole_blocks = s->width % NF4_BLOCK == 0;
-  for (i64 row = 0; starts && row < s->rows; row++) has_whole_blocks &= starts[row] % NF4_BLOCK == 0;
-  if (!has_whole_blocks || tokens >= DOT_TOKENS)
+  if (!has_whole_blocks(&w) || tokens >= DOT_TOKENS)
     return parallel_for(dot_with_decoded, &w, s->rows, grain);
   float *paired = allocate(tokens * s->width);
   if (!paired) return 1;
@@ -149,4 +156,26 @@ KERNEL(half_rows_matmul)(const uint8_t *codes, const struct coded_shape *s, cons
                          float *out, i64 tokens) {
   return sum_in_parts((struct few_rows){x, codes, NULL, NULL, out, tokens, s->width, s->rows,
                                         s->rows, s->row_bytes, BFLOAT16});
+}
+
+// oneDNN's row-major matmul. It returns 0 if it succeeds.
+typedef int (*sgemm)(char, char, i64 m, i64 n, i64 k, float alpha, const float *a, i64 a_stride,
+                     const float *b, i64 b_stride, float beta, float *c, i64 c_stride);
+
+#define PANEL_VALUES (1 << 21)
+#define LEAST_PANEL_ROWS 256
+
+// x @ weight, or @ weight.T, for many tokens. It decodes a run of rows at a time into `panel`.
+KERNEL(coded_panels)(const uint8_t *codes, const float *scales, const float *levels,
+                     const int32_t *starts, const struct coded_shape *s, const float *x, float *out,
+                     i64 tokens, i64 transposed, float *panel, sgemm gemm) {
+  const i64 rows = s->rows, width = s->width, step = MAX(LEAST_PANEL_ROWS, PANEL_VALUES / width);
+  for (i64 first = 0; first < rows; first += step) {
+    const i64 count = MIN(step, rows - first);
+    THIS_BUILD(decode)(codes, scales, levels, starts, s, panel, first, count);
+    if (transposed ? gemm('N', 'T', tokens, count, width, 1, x, width, panel, width, 0, out + first, rows)
+                   : gemm('N', 'N', tokens, width, count, 1, x + first, rows, panel, width, first > 0, out, width))
+      return 1;
+  }
+  return 0;
 }

@@ -30,6 +30,7 @@ from vendor_layers.diagnostics.alignment import folder as folders
 from vendor_layers.diagnostics.alignment.contents import DEFAULT_STEPS, RunRecord
 from vendor_layers.diagnostics.alignment.recorder import Recorder
 from vendor_layers.errors import UsageError
+from vendor_layers.layers.followers import followers
 from vendor_layers.paddle_internals import autograd, recorded
 from vendor_layers.paddle_internals.random import DROPOUTS
 from vendor_layers.paddle_internals.tracing import building_graph, untraced
@@ -99,6 +100,7 @@ class RecordSession:
         self._recorder = Recorder(header, steps, self._publish)
         install("record", _patch_table)
         _sessions.append(self)
+        followers.add(self)
         atexit.register(self._at_exit)
 
     def _publish(self, found: RunRecord, has_ended: bool) -> None:
@@ -142,6 +144,7 @@ class RecordSession:
             warnings.warn(f"vendor_layers: {self.folder} is incomplete: {cause}", stacklevel=1)
         if self._recorder.is_over:
             _sessions.remove(self)
+            followers.discard(self)
             atexit.unregister(self._at_exit)
 
     @property

@@ -16,6 +16,7 @@ from vendor_layers.comm import Communicator, mailboxes
 from vendor_layers.diagnostics.profiling.result import Profile
 from vendor_layers.diagnostics.profiling.timeline import STEP, Timeline
 from vendor_layers.errors import UsageError
+from vendor_layers.layers.followers import followers
 from vendor_layers.paddle_internals.groups import all_ranks
 from vendor_layers.paddle_internals.interception import BACKWARD
 from vendor_layers.patching.interception import intercepted
@@ -52,6 +53,8 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
     result = Profile()
     with ExitStack() as stack:
         stack.callback(setattr, timeline, "is_over", True)
+        followers.add(timeline)
+        stack.callback(followers.discard, timeline)
         stack.enter_context(intercepted(nn.Layer, "__call__", timeline.call_layer))
         stack.enter_context(intercepted(*BACKWARD, timeline.backward))
         for name in ("step", "finish"):

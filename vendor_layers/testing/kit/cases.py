@@ -104,6 +104,16 @@ BLOCKS: Variants = dict.fromkeys(
         *(f"{SWEEP}queries", f"{SWEEP}keys", RANDOM),
     ),
 )
+DECODING: Variants = {
+    "decoder": (
+        *("plain", "unaligned_biased", "normed_windowed_gelu", "adapted_biased", "nan", "many"),
+        *("experts", "experts_shared_adapted", "bfloat16", "bfloat16_experts_unaligned"),
+        *("int8", "int8_unaligned", "int8_experts_adapted", "int8_nan", "int8_many"),
+        *("nf4", "nf4_unaligned_adapted", "nf4_experts_shared", "nf4_biased_many"),
+        *("windowed_long", "nf4_long", RANDOM),
+    ),
+    "choose_tokens": ("greedy", "drawn", "not_finite"),
+}
 MAPPINGS: Variants = {
     "copy_to_tensor_model_parallel_region": ("plain",),
     "reduce_from_tensor_model_parallel_region": ("plain",),
@@ -132,13 +142,13 @@ class Case(NamedTuple):
 
     @property
     def is_slow(self) -> bool:
-        return self.variant in _SLOW or self.variant.startswith(SWEEP)
+        return self.variant in _SLOW or self.variant.startswith(SWEEP) or "_long" in self.variant
 
 
 def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
     if variant in ("auto_cast", "float32_total"):
         return ("float16", "bfloat16")
-    if variant.endswith("bfloat16_matmul") or subject in UPDATES:
+    if variant.endswith("bfloat16_matmul") or subject in UPDATES | DECODING:
         return ("float32",)
     if subject in COLLECTIVES and variant in (HUGE, "many"):  # a dtype of each width
         return ("float32", "bfloat16", "int64") if variant == HUGE else ("float32",)
@@ -162,7 +172,7 @@ def all_cases() -> list[Case]:
         subjects[name] = tuple(declared.variants)
         if declared.family:
             subjects[name] += (*(SWEEP + axis for axis in declared.family.axes), RANDOM)
-    subjects |= BLOCKS | AXES
+    subjects |= BLOCKS | DECODING | AXES
     return [
         Case(subject, variant, dtype)
         for subject, variants in subjects.items()

@@ -33,6 +33,7 @@ from vendor_layers.testing.kit.check_collectives import (
     check_integers,
     check_notes,
 )
+from vendor_layers.testing.kit.check_decoder import check_choice, check_decoder
 from vendor_layers.testing.kit.check_layers import check_linear
 from vendor_layers.testing.kit.check_loss_terms import check_loss_terms
 from vendor_layers.testing.kit.check_mappings import check_mapping
@@ -63,6 +64,8 @@ _CHECKS: dict[str, Callable[[CaseRun], None]] = {
     "parallel_cross_entropy": check_loss,
     "parallel_matmul": check_parallel_matmul,
     **dict.fromkeys(cases.BLOCKS, check_block),
+    "decoder": check_decoder,
+    "choose_tokens": check_choice,
     **check_axes.CHECKS,
 }
 _WITH_FLOAT64 = ("cpu", "gpu", "rocm")
