@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import platform
@@ -19,6 +20,7 @@ CORES = 2
 SECONDS = 1800
 
 
+@functools.cache
 def smollm2() -> str:
     return str(folder_of("HuggingFaceTB/SmolLM2-135M-Instruct"))
 

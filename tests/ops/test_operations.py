@@ -53,7 +53,6 @@ def test_each_build_runs_a_whole_decoder(instruction_set):
     for case in (case for case in cases.all_cases() if case.subject in cases.DECODING):
         found = worker.run_case(case, cases.USUAL)
         assert not found["problems"] and found["ran"] == [case.subject], (case, found)
-        print(case, found["error"])
 
 
 def test_packed_attention_at_any_size(instruction_set):

@@ -39,7 +39,7 @@ from vendor_layers.paddle_internals.layers import has_forward_hooks
 from vendor_layers.paddle_internals.parameters import parameter_table
 from vendor_layers.paddle_internals.runs import run_of
 from vendor_layers.paddle_internals.storage import has_value
-from vendor_layers.parallel.tensor.adapters import adapted_forward, adapters_of
+from vendor_layers.parallel.tensor.adapters import adapted_forward, adapters_of, weight_shard
 from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.tensors.dtypes import dtype_name
 
@@ -112,7 +112,8 @@ def _with_adapters(
 ) -> LinearMap:
     found = []
     for adapter in (adapter for adapter in adapters_of(layer) if adapter.weight == name):
-        widths = layer.output_sizes_per_partition if adapter.part else [matrix.outputs]
+        spans = weight_shard(layer).ranges if adapter.part else [(0, matrix.outputs)]
+        widths = [stop - start for start, stop in spans]
         index = adapter.index if adapter.part else 0
         down = _checked(_parameter(layer, adapter.down), *stack, matrix.inputs, adapter.rank)
         up = _checked(_parameter(layer, adapter.up), *stack, adapter.rank, widths[index])

@@ -16,7 +16,8 @@ from vendor_layers.mesh.axes import EXPERT, PIPELINE, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.models.config import Config
 from vendor_layers.models.description import NeedsLayers, describe
-from vendor_layers.parallel.tensor.functional import vocabulary_split
+from vendor_layers.parallel.tensor.adapters import weight_shard
+from vendor_layers.parallel.tensor.functional import note_use_as_head
 
 _SUBJECT = "generate"
 
@@ -83,6 +84,7 @@ def cached_texts(config: Config, decoder: Any, lm_head: Any) -> CachedTexts | No
     if whole is None:
         dispatcher.choices[_SUBJECT, "layer by layer", reason] += 1
         return None
-    weight = (decoder.embed_tokens if lm_head is None else lm_head).weight
-    _, vocabulary = vocabulary_split(peers, None, weight, weight, None, lm_head is None)
-    return CachedTexts(config, whole, vocabulary)
+    if lm_head is None:
+        note_use_as_head(decoder.embed_tokens.weight)
+    vocabulary = weight_shard(decoder.embed_tokens if lm_head is None else lm_head)
+    return CachedTexts(config, whole, vocabulary if peers.degree > 1 else None)

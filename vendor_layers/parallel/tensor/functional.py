@@ -183,7 +183,7 @@ def is_even(shard: Shard) -> bool:
     return len(set(shard.sizes)) == 1
 
 
-def _note_use_as_head(weight: Tensor) -> None:
+def note_use_as_head(weight: Tensor) -> None:
     """A head's product passes the weight's layer by, which LoRA must know."""
     if not paddle.in_dynamic_mode():
         return
@@ -202,7 +202,7 @@ def vocabulary_split(
     transpose_y: bool | None,
 ) -> tuple[bool, Shard | None]:
     """Whether a head's weight is `[vocabulary, hidden]`, and its shard if it is split."""
-    _note_use_as_head(weight)
+    note_use_as_head(weight)
     if transpose_y is None:
         transpose_y = shard_of(weight, group).layout.axis == 0
     if peers.degree == 1:

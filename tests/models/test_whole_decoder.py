@@ -1,0 +1,162 @@
+"""`generate` in the backend's whole decoder, against the model's own layers."""
+
+import dataclasses
+import gc
+
+import numpy as np
+import paddle
+import pytest
+from axes import calls
+from meshes import FOUR, use_mesh
+from tiny_models import CONFIGS, PLAIN, filled
+
+import vendor_layers as vl
+from vendor_layers import lora, models, mpu
+from vendor_layers.models import generation
+from vendor_layers.models.block import MLP
+from vendor_layers.resolver import resolve
+
+PROMPTS = [[1, 2, 3, 4], [5], list(range(6, 26))]
+WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
+
+
+def check_logits(model, monkeypatch, tolerance=2e-5):
+    """Those from which each token is chosen are those of a forward of its whole text."""
+    seen, choose, before = [], generation._chosen, calls("decoder")
+    with monkeypatch.context() as patch:
+        patch.setattr(generation, "_chosen", lambda x, r: seen.append(x.numpy()) or choose(x, r))
+        answers = model.generate(PROMPTS, 3)
+    for row, (prompt, answer) in enumerate(zip(PROMPTS, answers, strict=True)):
+        for step, logits in enumerate(seen):
+            with paddle.no_grad():
+                wanted = model([prompt + answer[:step]])[0, -1].numpy()
+            np.testing.assert_allclose(logits[row], wanted, atol=tolerance * abs(wanted).max())
+    return calls("decoder") - before
+
+
+def adapted(model):
+    targets = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    targets += [] if model.lm_head is None else ["embed_tokens", "lm_head"]
+    lora.attach(model, targets + ["gate"] * bool(model.config.num_experts), 3, 5)
+    for name, p in model.named_parameters():
+        if "lora_B" in name or "embed_tokens.lora" in name:  # alike on ranks that hold it whole
+            p.set_value(np.random.default_rng(len(name)).normal(0, 0.2, p.shape).astype("float32"))
+    return model
+
+
+def reasons():
+    return [key[2] for key in resolve().choices if key[:2] == ("generate", "layer by layer")]
+
+
+@pytest.mark.parametrize("form", [None, "bfloat16", "int8", "nf4"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_every_form_of_weight_with_adapters(kind, form, monkeypatch):
+    model = filled(CONFIGS[kind]).eval()
+    model = model if form is None else vl.quantize(model, form)
+    assert check_logits(adapted(model), monkeypatch) == 1
+
+
+@pytest.mark.parametrize("form", ["int8", "nf4"])
+def test_rounded_inputs_change_the_logits_little(form, monkeypatch):
+    model = vl.quantize(filled(dataclasses.replace(CONFIGS["gemma_like"], **WHOLE_BLOCKS)), form)
+    assert check_logits(model, monkeypatch, tolerance=2e-3) == 1
+
+
+@FOUR
+@pytest.mark.parametrize("form", [None, "nf4"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_tensor_ranks_run_it_together(kind, form, monkeypatch):
+    mpu.destroy_model_parallel()
+    weights = {name: p.numpy() for name, p in filled(CONFIGS[kind]).named_parameters()}
+    use_mesh(tensor=4 if form is None else 2)
+    model = filled(CONFIGS[kind], weights, sequence_parallel=form is not None)
+    model = adapted(model if form is None else vl.quantize(model, form))
+    assert check_logits(model, monkeypatch) == 1
+
+
+@FOUR
+def test_a_hook_on_one_rank_makes_all_call_their_layers():
+    use_mesh(tensor=4)
+    model, seen = models.CausalLM(PLAIN), []
+    wanted = model.generate(PROMPTS, 3)
+    if is_hooked := mpu.get_tensor_model_parallel_rank() == 1:
+        model.model.layers[0].register_forward_post_hook(lambda *_: seen.append(1))
+    assert model.generate(PROMPTS, 3) == wanted and len(seen) == 3 * is_hooked
+
+
+def test_each_call_sees_the_model_as_it_is_then(monkeypatch):
+    model, other = filled(PLAIN), models.CausalLM(PLAIN)
+    block = model.model.layers[1]
+    changes = [
+        lambda: block.mlp.down_proj.weight.set_value(block.mlp.down_proj.weight * -2),
+        lambda: setattr(block.self_attn, "window", 2),
+        lambda: setattr(block.input_layernorm, "epsilon", 3.0),
+        lambda: setattr(block, "mlp", other.model.layers[0].mlp),
+        lambda: setattr(model.lm_head, "weight", other.lm_head.weight),
+        lambda: lora.merge(adapted(model)),
+        lambda: vl.quantize(model, "int8"),
+    ]
+    for change in changes:
+        model.generate(PROMPTS, 2)
+        change()
+        assert check_logits(model, monkeypatch) == 1
+
+
+class Doubled(MLP):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore::vendor_layers.errors.FallbackWarning")
+@pytest.mark.parametrize("change", ["hook", "pre_hook", "instance", "subclass", "class", "layer"])
+def test_code_of_the_users_own_runs(change, monkeypatch):
+    model = filled(PLAIN)
+    block, plain = model.model.layers[1], MLP.forward
+    if change == "hook":
+        block.mlp.down_proj.register_forward_post_hook(lambda _, __, out: out * 2)
+    elif change == "pre_hook":
+        model.model.norm.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
+    elif change == "instance":
+        block.mlp.forward = lambda x: x
+    elif change == "subclass":
+        block.mlp.__class__ = Doubled
+    elif change == "class":
+        monkeypatch.setattr(MLP, "forward", lambda self, x: -plain(self, x))
+    else:
+        block.input_layernorm = paddle.nn.LayerNorm(PLAIN.hidden_size)
+    resolve().choices.clear()
+    assert check_logits(model, monkeypatch) == 0
+    assert ("forward hook" if "hook" in change else "code of its own") in reasons()[0]
+    assert reasons()[0] in str(vl.explain())
+
+
+def test_a_profile_sees_the_layers():
+    model = filled(PLAIN)
+    with vl.profile() as result:
+        wanted = model.generate(PROMPTS, 2)
+    before = calls("decoder")
+    assert "qkv_proj" in str(result.to_dict())
+    assert model.generate(PROMPTS, 2) == wanted and calls("decoder") == before + 1
+
+
+def test_weights_that_a_listener_frees_outlive_the_call():
+    model = filled(dataclasses.replace(PLAIN, **WHOLE_BLOCKS))
+    wanted, litter = model.generate(PROMPTS, 4), []
+
+    def free(row, token):
+        for p in model.parameters():
+            p._clear_data()
+            litter.append(paddle.full(p.shape, np.nan))
+        gc.collect(0)
+
+    assert model.generate(PROMPTS, 4, on_token=free) == wanted
+
+
+def test_a_weight_of_the_wrong_shape_or_with_a_nan_is_an_error():
+    model = filled(PLAIN)
+    model.model.norm.weight.set_value(np.full([PLAIN.hidden_size], np.nan, "float32"))
+    with pytest.raises(vl.VendorLayersError, match="not finite"):
+        model.generate(PROMPTS, 2)
+    model.model.norm.weight = model.create_parameter([3])
+    with pytest.raises(vl.VendorLayersError, match="3"):
+        model.generate(PROMPTS, 2)
