@@ -122,6 +122,10 @@ class CpuBackend(MatmulBackend):
         logits = functions.dense(logits)
         return [choose_token(self._kernels, logits, *pair) for pair in rules.items()]
 
+    def weight_memory(self, like: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        pool = memory.pool
+        return super().weight_memory(like) if pool is None else pool.take_weights(like)
+
     def release_memory(self) -> None:
         if memory.pool is not None:
             memory.pool.release()

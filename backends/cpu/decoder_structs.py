@@ -19,7 +19,7 @@ from vendor_layers.backend import (
 )
 from vendor_layers.backends.cpu.memory import NOT_ON_HOST, is_on_host, refuse_unless_float32
 from vendor_layers.backends.cpu.quantized import FLOAT32_KIND, KINDS, panel_values
-from vendor_layers.paddle_internals.storage import alias
+from vendor_layers.paddle_internals.storage import shared_run
 from vendor_layers.tensors import contiguous
 from vendor_layers.toolkit import NF4_LEVELS
 
@@ -68,7 +68,8 @@ class DecoderStructs:
             self.refusal = NOT_ON_HOST
         elif is_float32 and not self.refusal:
             self.refusal = refuse_unless_float32(x)
-        self._kept.append(x := alias(contiguous(x)))
+        # Another tensor on its memory, since `on_token` could make `x` give that up.
+        self._kept.append(x := shared_run(contiguous(x), 0, x.shape[0]))
         return x.data_ptr()
 
     def _norm(self, norm: Norm | None) -> bytes:

@@ -137,6 +137,13 @@ class Backend:
         """
         return None
 
+    def weight_memory(self, like: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """Where `from_pretrained` should load each of these parameters, which have no values yet.
+
+        Give an empty tensor of its shape and dtype, or None to let Paddle allocate it.
+        """
+        return [None] * len(like)
+
     def release_memory(self) -> None:
         """Give back what the backend keeps for reuse."""
 

@@ -25,7 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOT_OPERATIONS = (  # the other attributes of a backend
     *("accumulates_wider", "accumulates_batches"),
     *("name", "devices", "priority", "regathers", "probe", "implementation", "precision_refusal"),
-    *("notes", "communicator", "layer", "recording", "release_memory"),
+    *("notes", "communicator", "layer", "recording", "release_memory", "weight_memory"),
 )
 _declared: dict[str, Operation] = {}
 

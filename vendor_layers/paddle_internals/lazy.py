@@ -52,6 +52,12 @@ def replace_values(parameter: Tensor, values: Tensor) -> None:
     parameter._set_impl(values.detach())
 
 
+def fill_later(parameter: Tensor, memory: Tensor) -> None:
+    """Give a lazy one this memory, whose values are about to be loaded."""
+    initialize_later(parameter, lambda *_: None)
+    replace_values(parameter, memory)
+
+
 def replace_shape(parameter: Tensor, shape: Sequence[int], dtype: Any) -> None:
     """Of a lazy one."""
     parameter._set_impl(EagerParamBase(list(shape), dtype))

@@ -1,7 +1,5 @@
 // One of the decoder's linear maps, in any form of weight, for any number of tokens.
 
-#define FEW_TOKENS 16  // up to here a product is bound by reading the weight
-
 struct low_rank {
   const float *down, *up;  // [inputs, rank] and [rank, outputs]
   i64 rank, first_output, outputs;
@@ -33,7 +31,10 @@ static int times_weight(const struct product_tools *tools, struct coded w, i64 r
   const struct coded_shape s = w.s;
   const i64 k = rows_are_outputs ? s.width : s.rows, n = rows_are_outputs ? s.rows : s.width;
 #ifdef HAS_INTEGER_DOT
-  if ((s.kind == INT8 || s.kind == NF4) && has_whole_blocks(&w)) return dot_in_integers(&w);
+  // They are 256 bits wide, so for a long prompt AVX-512's floats are no slower.
+  const int suits_integers = LANES == 8 || w.tokens <= 4 * FEW_TOKENS || !tools->gemm;
+  if ((s.kind == INT8 || s.kind == NF4) && suits_integers && has_whole_blocks(&w))
+    return dot_in_integers(&w);
 #endif
   if (w.tokens > FEW_TOKENS && tools->gemm && s.kind == FLOAT32)
     return tools->gemm('N', rows_are_outputs ? 'T' : 'N', w.tokens, n, k, 1, w.x, k,

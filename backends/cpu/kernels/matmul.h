@@ -6,6 +6,15 @@ enum { BFLOAT16, INT8, NF4, FLOAT32 };
 #define STREAMS 8      // rows of the weight that are summed together
 #define DOT_ROWS 4     // and that are multiplied together
 #define DOT_TOKENS 3   // by so many rows of the input
+#define FEW_TOKENS 16  // up to here a product is bound by reading the weight
+#define R1 8
+#define V1 2
+#define RM 4
+#define VM 2
+#define AH1 256
+#define AHM 256
+#define LOC 3
+#define MOSTP 64
 #define PIECE_BYTES 16384
 #define AHEAD_BYTES 256  // asking any further ahead gets in the prefetcher's way
 
@@ -113,69 +122,96 @@ static int dot_in_pieces(struct few_rows p) {
   return parallel_for(dot_with_rows, &p, CEIL_DIV(p.n, DOT_ROWS), grain);
 }
 
+// Whole vectors, and a cache line more, so that the tokens' rows do not compete for one cache set.
+INLINE i64 part_stride(i64 n) { return CEIL_DIV(n, 16) * 16 + 16; }
+
+// Adds `rows` rows of b, `gap` apart, to each token's part of the result, `vectors` at a time.
 INLINE void add_rows(const struct few_rows *p, float *restrict part, i64 first, i64 gap,
-                     const int rows, const i64 tokens, const int kind) {
+                     const int rows, const int vectors, const i64 tokens, const int kind) {
   const uint8_t *b = p->b + first * p->b_bytes;
-  const float *restrict a = p->a + first;
-#define STEP(width)                                                                        \
+  const i64 stride = part_stride(p->n), apart = gap * p->b_bytes, n = p->n;
+  float a[FEW_TOKENS][rows];
+  for (i64 t = 0; t < tokens; t++)
+    for (int r = 0; r < rows; r++) a[t][r] = p->a[t * p->a_stride + first + r * gap];
+#define STEP(vectors, width)                                                               \
   {                                                                                        \
-    vec weights[STREAMS];                                                                  \
+    vec weights[STREAMS][4];                                                               \
     _Pragma("GCC unroll 8") for (int r = 0; r < rows; r++)                                 \
-      weights[r] = load_unscaled(b + r * gap * p->b_bytes, i, width, kind);                \
+      _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++)                            \
+        weights[r][v] = load_unscaled(b + r * apart, i + v * LANES, width, kind);          \
     for (i64 t = 0; t < tokens; t++) {                                                     \
-      vec total = load(part + t * p->n + i, width);                                        \
-      _Pragma("GCC unroll 8") for (int r = 0; r < rows; r++)                               \
-        total += a[t * p->a_stride + r * gap] * weights[r];                                \
-      store(part + t * p->n + i, total, width);                                            \
+      vec *totals = (vec *)(part + t * stride + i);                                        \
+      _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++) {                          \
+        vec total = totals[v];                                                             \
+        _Pragma("GCC unroll 8") for (int r = 0; r < rows; r++)                             \
+          total += a[t][r] * weights[r][v];                                                \
+        totals[v] = total;                                                                 \
+      }                                                                                    \
     }                                                                                      \
   }
   i64 i = 0;
-  for (; i + LANES <= p->n; i += LANES) {
-    for (int r = 0; r < rows; r++) fetch_ahead(b + r * gap * p->b_bytes, i, kind);
-    STEP(LANES)
+  for (; i + vectors * LANES <= n; i += vectors * LANES) {
+    for (int r = 0; r < rows; r++)
+      for (int at = 0; at < vectors * LANES * bytes_of(kind); at += 64)
+        __builtin_prefetch(b + r * apart + i * bytes_of(kind) + at + (tokens == 1 ? AH1 : AHM), 0, LOC);
+    STEP(vectors, LANES)
   }
-  if (i < p->n) STEP(p->n - i)
+  for (; i < n; i += LANES) STEP(1, MIN(LANES, n - i))
 #undef STEP
 }
 
 INLINE void add_run(const struct few_rows *p, float *part, i64 first, i64 stop, const int kind) {
   const i64 gap = p->k / STREAMS;
-  for (; first < MIN(stop, gap); first++) {
+  for (; first < MIN(stop, gap); first++)
     if (p->m == 1)
-      add_rows(p, part, first, gap, STREAMS, 1, kind);
+      for (int r = 0; r < STREAMS; r += R1) add_rows(p, part, first + r * gap, gap, R1, V1, 1, kind);
     else
-      add_rows(p, part, first, gap, STREAMS, p->m, kind);
-  }
+      for (int r = 0; r < STREAMS; r += RM) add_rows(p, part, first + r * gap, gap, RM, VM, p->m, kind);
   for (i64 row = gap * STREAMS; first < stop && row < p->k; row++)
-    add_rows(p, part, row, 0, 1, p->m, kind);
+    add_rows(p, part, row, 0, 1, 1, p->m, kind);
 }
 
 // b is [k, n]: each task sums its own run of b's rows into a part of the result.
 static int sum_of_rows(const void *arguments, i64 start, i64 stop) {
   const struct few_rows p = *(const struct few_rows *)arguments;
-  float *part = p.out + start / p.grain * p.m * p.n;
-  memset(part, 0, 4 * p.m * p.n);
+  const i64 size = p.m * part_stride(p.n);
+  float *part = p.out + start / p.grain * size;
+  memset(part, 0, 4 * size);
   if (p.kind == FLOAT32) add_run(&p, part, start, stop, FLOAT32);
   if (p.kind == BFLOAT16) add_run(&p, part, start, stop, BFLOAT16);
+  return 0;
+}
+
+struct parts {
+  const struct few_rows *p;
+  float *out;
+  i64 count;
+};
+
+static int add_up_parts(const void *arguments, i64 start, i64 stop) {
+  const struct parts a = *(const struct parts *)arguments;
+  const i64 width = a.p->n, stride = part_stride(width), size = a.p->m * stride;
+  for (i64 t = start; t < stop; t++) {
+    const float *first = a.p->out + t * stride, *bias = a.p->bias;
+    EACH_VECTOR(i, n, width) {
+      vec total = load(first + i, LANES);
+      for (i64 part = 1; part < a.count; part++) total += load(first + part * size + i, LANES);
+      store(a.out + t * width + i, bias ? total + load(bias + i, n) : total, n);
+    }
+  }
   return 0;
 }
 
 static int sum_in_parts(struct few_rows p) {
   // A power of two of parts, so that they divide among threads, and each of 64 rows or more.
   const i64 steps = CEIL_DIV(p.k, STREAMS);
-  i64 parts = 1;
-  while (parts < 64 && p.k / parts >= 2 * MAX(64, rows_per_task(p.n))) parts *= 2;
-  p.grain = CEIL_DIV(steps, parts), parts = CEIL_DIV(steps, p.grain);
-  float *out = p.out;
-  const i64 size = p.m * p.n;
-  if (!(p.out = allocate(parts * size))) return 1;
+  i64 count = 1;
+  while (count < MOSTP && p.k / count >= 2 * MAX(64, rows_per_task(p.n))) count *= 2;
+  p.grain = CEIL_DIV(steps, count);
+  const struct parts parts = {&p, p.out, CEIL_DIV(steps, p.grain)};
+  if (!(p.out = allocate(parts.count * p.m * part_stride(p.n)))) return 1;
   parallel_for(sum_of_rows, &p, steps, p.grain);
-  EACH_VECTOR(i, n, size) {
-    vec total = load(p.out + i, n);
-    for (i64 part = 1; part < parts; part++) total += load(p.out + part * size + i, n);
-    store(out + i, total, n);
-  }
-  for (i64 row = 0; p.bias && row < p.m; row++) add_scaled(out + row * p.n, p.bias, 1, p.n);
+  parallel_for(add_up_parts, &parts, p.m, rows_per_task(4 * parts.count * p.n));
   free(p.out);
   return 0;
 }

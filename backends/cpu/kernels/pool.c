@@ -11,13 +11,12 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "runtime.h"
+#include "dlpack.h"
 
 #define PAGE (2L << 20)  // the unit of account, which is a huge page
 #define SLAB_BYTES (1L << 30)
 #define SPARE_BYTES (32L << 20)  // may be resident besides the peak and a quarter of it
 #define IDLE_SECONDS 10
-#define MOST_AXES 9
 
 struct slab {
   char *mapping, *start;  // the second is aligned to a page
@@ -26,17 +25,8 @@ struct slab {
 };
 
 struct block {
-  struct {  // a DLManagedTensor
-    char *data;
-    int32_t device_type, device_index, axes;
-    uint8_t type_code, bits;
-    uint16_t lanes;
-    i64 *shape, *strides;
-    uint64_t offset;
-    void *context;  // without one, Paddle never calls the deleter
-    void (*deleter)(struct block *);
-  } tensor;
-  i64 shape[MOST_AXES], strides[MOST_AXES], bytes;
+  struct tensor tensor;
+  i64 bytes;
   struct block *before, *after;
   struct block *next_free, **link_to_it;  // the free blocks, in no order: there are few
   struct slab *slab;
@@ -126,7 +116,8 @@ EXPORT void pool_release(void) {
   unlock();
 }
 
-static void give_back(struct block *b) {
+static void give_back(struct tensor *tensor) {
+  struct block *b = (struct block *)tensor;
   lock();
   note_use(b);
   live_bytes -= b->bytes;
@@ -161,9 +152,7 @@ static struct block *new_slab(i64 bytes) {
 EXPORT struct block *pool_take(const i64 *shape, i64 axes, i64 type_code, i64 bits) {
   static time_t trimmed_at;
   if (axes > MOST_AXES) return NULL;
-  i64 bytes = bits / 8;
-  for (i64 axis = 0; axis < axes; axis++) bytes *= shape[axis];
-  bytes = CEIL_DIV(bytes, 64) * 64;
+  const i64 bytes = CEIL_DIV(bytes_in(shape, axes, bits), 64) * 64;
   lock();
   struct block *b = NULL;
   for (struct block *other = first_free; other; other = other->next_free)
@@ -174,10 +163,7 @@ EXPORT struct block *pool_take(const i64 *shape, i64 axes, i64 type_code, i64 bi
     if (b->bytes > bytes && insert_after(b, b->slab, b->tensor.data + bytes, b->bytes - bytes))
       b->bytes = bytes;
     mark_used(b);
-    b->tensor = (typeof(b->tensor)){b->tensor.data, 1, 0, axes, type_code, bits, 1, b->shape,
-                                    b->strides, 0, b, give_back};
-    for (i64 axis = axes - 1, stride = 1; axis >= 0; stride *= shape[axis--])
-      b->shape[axis] = shape[axis], b->strides[axis] = stride;
+    describe(&b->tensor, shape, axes, type_code, bits, give_back);
     const i64 was_resident = resident_bytes;
     note_use(b);
     live_bytes += b->bytes, peak_bytes = MAX(peak_bytes, live_bytes);

@@ -22,6 +22,7 @@ from vendor_layers.mesh.records import ENCODING
 from vendor_layers.ops.quantized import dequantize, quantized_matmul
 from vendor_layers.paddle_internals.lazy import initialize_later, is_lazy, replace_values
 from vendor_layers.paddle_internals.operators import kernel_dtypes, sent_to_device
+from vendor_layers.paddle_internals.storage import has_value, host_array, note_change
 from vendor_layers.parallel.tensor.matmuls import Matmuls
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import cast, dtype_name
@@ -103,7 +104,12 @@ class Encoding:
         for parameter, array in zip((weight, self.scales), arrays, strict=True):
             if is_lazy(parameter):
                 initialize_later(parameter, lambda *_: None)
-            replace_values(parameter, paddle.to_tensor(array))
+            is_alike = has_value(parameter) and dtype_name(parameter.dtype) == array.dtype.name
+            if is_alike and parameter.place.is_cpu_place() and tuple(parameter.shape) == array.shape:
+                host_array(parameter, array.dtype, writable=True)[...] = array
+                note_change(parameter)
+            else:
+                replace_values(parameter, paddle.to_tensor(array))
 
     def decode(self, weight: Tensor) -> Tensor:
         """The values, lying as the codes do."""
