@@ -7,14 +7,6 @@ enum { BFLOAT16, INT8, NF4, FLOAT32 };
 #define DOT_ROWS 4     // and that are multiplied together
 #define DOT_TOKENS 3   // by so many rows of the input
 #define FEW_TOKENS 16  // up to here a product is bound by reading the weight
-#define R1 8
-#define V1 2
-#define RM 4
-#define VM 2
-#define AH1 256
-#define AHM 256
-#define LOC 3
-#define MOSTP 64
 #define PIECE_BYTES 16384
 #define AHEAD_BYTES 256  // asking any further ahead gets in the prefetcher's way
 
@@ -130,7 +122,8 @@ INLINE void add_rows(const struct few_rows *p, float *restrict part, i64 first, 
                      const int rows, const int vectors, const i64 tokens, const int kind) {
   const uint8_t *b = p->b + first * p->b_bytes;
   const i64 stride = part_stride(p->n), apart = gap * p->b_bytes, n = p->n;
-  float a[FEW_TOKENS][rows];
+  const i64 ahead = tokens == 1 ? AHEAD_BYTES : 4 * AHEAD_BYTES;
+  float a[tokens][rows];
   for (i64 t = 0; t < tokens; t++)
     for (int r = 0; r < rows; r++) a[t][r] = p->a[t * p->a_stride + first + r * gap];
 #define STEP(vectors, width)                                                               \
@@ -153,7 +146,7 @@ INLINE void add_rows(const struct few_rows *p, float *restrict part, i64 first, 
   for (; i + vectors * LANES <= n; i += vectors * LANES) {
     for (int r = 0; r < rows; r++)
       for (int at = 0; at < vectors * LANES * bytes_of(kind); at += 64)
-        __builtin_prefetch(b + r * apart + i * bytes_of(kind) + at + (tokens == 1 ? AH1 : AHM), 0, LOC);
+        __builtin_prefetch(b + r * apart + i * bytes_of(kind) + at + ahead);
     STEP(vectors, LANES)
   }
   for (; i < n; i += LANES) STEP(1, MIN(LANES, n - i))
@@ -164,9 +157,9 @@ INLINE void add_run(const struct few_rows *p, float *part, i64 first, i64 stop, 
   const i64 gap = p->k / STREAMS;
   for (; first < MIN(stop, gap); first++)
     if (p->m == 1)
-      for (int r = 0; r < STREAMS; r += R1) add_rows(p, part, first + r * gap, gap, R1, V1, 1, kind);
-    else
-      for (int r = 0; r < STREAMS; r += RM) add_rows(p, part, first + r * gap, gap, RM, VM, p->m, kind);
+      add_rows(p, part, first, gap, STREAMS, 4, 1, kind);
+    else  // the weights must stay in registers for all the tokens
+      for (int r = 0; r < STREAMS; r += 4) add_rows(p, part, first + r * gap, gap, 4, 2, p->m, kind);
   for (i64 row = gap * STREAMS; first < stop && row < p->k; row++)
     add_rows(p, part, row, 0, 1, 1, p->m, kind);
 }
@@ -206,7 +199,7 @@ static int sum_in_parts(struct few_rows p) {
   // A power of two of parts, so that they divide among threads, and each of 64 rows or more.
   const i64 steps = CEIL_DIV(p.k, STREAMS);
   i64 count = 1;
-  while (count < MOSTP && p.k / count >= 2 * MAX(64, rows_per_task(p.n))) count *= 2;
+  while (count < 64 && p.k / count >= 2 * MAX(64, rows_per_task(p.n))) count *= 2;
   p.grain = CEIL_DIV(steps, count);
   const struct parts parts = {&p, p.out, CEIL_DIV(steps, p.grain)};
   if (!(p.out = allocate(parts.count * p.m * part_stride(p.n)))) return 1;

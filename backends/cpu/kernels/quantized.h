@@ -78,23 +78,72 @@ KERNEL(decode)(const uint8_t *codes, const float *scales, const float *levels,
   return parallel_for(decode_rows, &w, count, rows_per_task(s->width));
 }
 
-// For rows of whole blocks. In each 2 * LANES values of `x`, the even ones come first.
+// `times_block` multiplies a block's levels by inputs in which `x[nf4_order(i)]` has moved to `i`.
+#if LANES == 8
+// AVX2 is slow to permute floats, so each byte of the levels has a table of its own.
+struct nf4_tables {
+  __m256i bytes[4];
+};
+
+INLINE struct nf4_tables tables_of(const float *levels) {
+  struct nf4_tables tables;
+  for (int byte = 0; byte < 4; byte++)
+    for (int code = 0; code < 32; code++)
+      ((uint8_t *)(tables.bytes + byte))[code] = ((const uint8_t *)(levels + code % 16))[byte];
+  return tables;
+}
+
+INLINE int nf4_order(int i) { return 2 * (i / 4 % 2 * 16 + i / 8 % 4 * 4 + i % 4) + i / 32; }
+
+INLINE vec times_block(const struct nf4_tables *tables, const uint8_t *codes, const float *x) {
+  const __m256i both = _mm256_loadu_si256((const void *)codes);
+  vec sums[2] = {0};
+  for (int odd = 0; odd < 2; odd++) {
+    const __m256i index = (odd ? both : _mm256_srli_epi16(both, 4)) & _mm256_set1_epi8(15);
+    __m256i b[4];
+    for (int byte = 0; byte < 4; byte++) b[byte] = _mm256_shuffle_epi8(tables->bytes[byte], index);
+    for (int half = 0; half < 2; half++, x += 2 * LANES) {
+      const __m256i low = half ? _mm256_unpackhi_epi8(b[0], b[1]) : _mm256_unpacklo_epi8(b[0], b[1]);
+      const __m256i high = half ? _mm256_unpackhi_epi8(b[2], b[3]) : _mm256_unpacklo_epi8(b[2], b[3]);
+      sums[0] += load(x, LANES) * (vec)_mm256_unpacklo_epi16(low, high);
+      sums[1] += load(x + LANES, LANES) * (vec)_mm256_unpackhi_epi16(low, high);
+    }
+  }
+  return sums[0] + sums[1];
+}
+#else
+struct nf4_tables {
+  const float *levels;
+};
+
+INLINE struct nf4_tables tables_of(const float *levels) { return (struct nf4_tables){levels}; }
+
+INLINE int nf4_order(int i) { return i - i % (2 * LANES) + 2 * (i % LANES) + i / LANES % 2; }
+
+INLINE vec times_block(const struct nf4_tables *tables, const uint8_t *codes, const float *x) {
+  vec even = {0}, odd = {0};
+  for (i64 i = 0; i < NF4_BLOCK; i += 2 * LANES) {
+    const ivec bytes = load_codes(codes, i / 2, LANES, NF4);
+    even += load(x + i, LANES) * nf4_levels(tables->levels, bytes >> 4);
+    odd += load(x + i + LANES, LANES) * nf4_levels(tables->levels, bytes);
+  }
+  return even + odd;
+}
+#endif
+
+// For rows of whole blocks.
 static int dot_nf4(const void *arguments, i64 start, i64 stop) {
   const struct coded copy = *(const struct coded *)arguments, *w = &copy;
+  const struct nf4_tables tables = tables_of(w->levels);
   for (i64 row = start; row < stop; row++) {
     const uint8_t *codes = w->codes + row * w->s.row_bytes;
+    const float *scales = w->scales + row * w->s.blocks + start_of(w, row) / NF4_BLOCK;
     for (i64 token = 0; token < w->tokens; token++) {
       const float *x = w->x + token * w->s.width;
       vec total = {0};
-      for (i64 block = 0; block < w->s.width; block += NF4_BLOCK) {
-        __builtin_prefetch(codes + block / 2 + 2048);
-        vec even = {0}, odd = {0};
-        for (i64 i = block; i < block + NF4_BLOCK; i += 2 * LANES) {
-          const ivec bytes = load_codes(codes, i / 2, LANES, NF4);
-          even += load(x + i, LANES) * nf4_levels(w->levels, bytes >> 4);
-          odd += load(x + i + LANES, LANES) * nf4_levels(w->levels, bytes);
-        }
-        total += (even + odd) * nf4_scale(w, row, start_of(w, row) + block);
+      for (i64 i = 0; i < w->s.width; i += NF4_BLOCK) {
+        __builtin_prefetch(codes + i / 2 + 2048);
+        total += times_block(&tables, codes + i / 2, x + i) * scales[i / NF4_BLOCK];
       }
       w->out[token * w->s.rows + row] = sum_lanes(total);
     }
@@ -140,14 +189,14 @@ KERNEL(coded_dot)(const uint8_t *codes, const float *scales, const float *levels
   struct coded w = {codes, scales, levels, starts, *s, x, out, tokens};
   if (!has_whole_blocks(&w) || tokens >= DOT_TOKENS)
     return parallel_for(dot_with_decoded, &w, s->rows, grain);
-  float *paired = allocate(tokens * s->width);
-  if (!paired) return 1;
-  for (i64 i = 0; i < tokens * s->width; i += 2 * LANES)
-    for (int lane = 0; lane < LANES; lane++)
-      paired[i + lane] = x[i + 2 * lane], paired[i + LANES + lane] = x[i + 2 * lane + 1];
-  w.x = paired;
+  float *reordered = allocate(tokens * s->width);
+  if (!reordered) return 1;
+  for (i64 block = 0; block < tokens * s->width; block += NF4_BLOCK)
+#pragma GCC unroll 64
+    for (int i = 0; i < NF4_BLOCK; i++) reordered[block + i] = x[block + nf4_order(i)];
+  w.x = reordered;
   parallel_for(dot_nf4, &w, s->rows, grain);
-  free(paired);
+  free(reordered);
   return 0;
 }
 
