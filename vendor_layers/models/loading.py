@@ -21,7 +21,9 @@ def load(folder: Path, kind: str | None, sequence_parallel: bool, recompute: boo
     with lazily():
         model = CausalLM(config, sequence_parallel=sequence_parallel, recompute=recompute)
     parameters = (model if kind is None else quantize(model, kind)).parameters()
-    for parameter, memory in zip(parameters, resolve().backend.weight_memory(parameters), strict=True):
+    for parameter, memory in zip(
+        parameters, resolve().backend.weight_memory(parameters), strict=True
+    ):
         if memory is not None:
             fill_later(parameter, memory)
     checkpoint.load(folder, model)

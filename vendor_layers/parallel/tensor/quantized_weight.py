@@ -105,7 +105,11 @@ class Encoding:
             if is_lazy(parameter):
                 initialize_later(parameter, lambda *_: None)
             is_alike = has_value(parameter) and dtype_name(parameter.dtype) == array.dtype.name
-            if is_alike and parameter.place.is_cpu_place() and tuple(parameter.shape) == array.shape:
+            if (
+                is_alike
+                and parameter.place.is_cpu_place()
+                and tuple(parameter.shape) == array.shape
+            ):
                 host_array(parameter, array.dtype, writable=True)[...] = array
                 note_change(parameter)
             else:
