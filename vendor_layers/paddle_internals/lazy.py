@@ -17,6 +17,7 @@ from paddle.nn.initializer.uniform import UniformInitializer
 from paddle.nn.initializer.xavier import XavierInitializer
 
 Start = Callable[[Tensor, Any], object]
+_BLANK = "vendor_is_blank"
 _BY_VALUE = NormalInitializer, TruncatedNormalInitializer, UniformInitializer
 _BY_FANS = XavierInitializer, MSRAInitializer
 
@@ -56,6 +57,12 @@ def fill_later(parameter: Tensor, memory: Tensor) -> None:
     """Give a lazy one this memory, whose values are about to be loaded."""
     initialize_later(parameter, lambda *_: None)
     replace_values(parameter, memory)
+    vars(parameter)[_BLANK] = True
+
+
+def claim_blank(parameter: Tensor) -> bool:
+    """True once after `fill_later`, when a load that fails would have no values to lose."""
+    return vars(parameter).pop(_BLANK, False)
 
 
 def replace_shape(parameter: Tensor, shape: Sequence[int], dtype: Any) -> None:

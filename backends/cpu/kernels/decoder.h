@@ -158,32 +158,34 @@ static int prepare_heads(const void *arguments, i64 start, i64 stop) {
   return 0;
 }
 
-// The attention of `queries` tokens of one text, from `token` on.
-static struct attention attention_of(const struct stage *s, i64 token, i64 queries) {
+// A text's few new tokens attend one by one, together with those of the other texts.
+static int attend(const struct stage *s) {
   const struct decoder *d = s->d;
-  const struct place at = s->p->places[token];
+  const struct decoder_block *b = d->blocks + s->number;
   const i64 width = d->width, row = (d->heads + 2 * d->key_heads) * width;
-  const i64 head = at.span->capacity * width;
-  return (struct attention){
-      .query = s->p->wide + token * row, .out = s->p->inner + token * d->heads * width,
-      .key = cached_head(s, at.span, 0), .value = cached_head(s, at.span, d->key_heads),
-      .scale = d->blocks[s->number].scale,
-      .g = {.batch = 1, .queries = queries, .keys = at.position + queries, .heads = d->heads,
-            .key_heads = d->key_heads, .width = width, .value_width = width, .causal = 1,
-            .query = {0, row, width}, .key = {0, width, head}, .value = {0, width, head},
-            .window = d->blocks[s->number].window}};
-}
-
-// A task is one head of one token, so that the threads share out all the texts at once.
-static int attend_singly(const void *arguments, i64 start, i64 stop) {
-  const struct stage *s = arguments;
-  for (i64 task = start; task < stop; task++) {
-    const i64 token = task / s->d->heads, head = task % s->d->heads;
-    if (s->p->places[token].span->tokens > FEW_TOKENS) continue;
-    const struct attention a = attention_of(s, token, 1);
-    if (attend_by_rows(&a, head, head + 1)) return 1;
+  struct lone_query lone[s->p->tokens];
+  i64 count = 0;
+  for (i64 token = 0; token < s->p->tokens;) {
+    const struct place at = s->p->places[token];
+    const i64 queries = at.span->tokens, head = at.span->capacity * width;
+    const float *query = s->p->wide + token * row, *keys = cached_head(s, at.span, 0);
+    const float *values = cached_head(s, at.span, d->key_heads);
+    float *out = s->p->inner + token * d->heads * width;
+    if (queries <= FEW_TOKENS) {
+      const i64 oldest = b->window ? MAX(0, at.position + 1 - b->window) : 0;
+      lone[count++] = (struct lone_query){query, keys + oldest * width, values + oldest * width, out,
+                                          at.position + 1 - oldest, head};
+      token++;
+      continue;
+    }
+    const struct geometry g = {.batch = 1, .queries = queries, .keys = at.position + queries,
+                               .heads = d->heads, .key_heads = d->key_heads, .width = width,
+                               .value_width = width, .causal = 1, .query = {0, row, width},
+                               .key = {0, width, head}, .value = {0, width, head}, .window = b->window};
+    if (THIS_BUILD(attend_forward)(query, keys, values, NULL, out, NULL, &g, 0, 0, b->scale)) return 1;
+    token += queries;
   }
-  return 0;
+  return attend_to_caches((struct cached_attention){lone, d->heads, d->key_heads, width, 0, b->scale}, count);
 }
 
 static int self_attention(struct stage s) {
@@ -193,13 +195,7 @@ static int self_attention(struct stage s) {
   parallel_for(add_and_normalise, &s, p->tokens, rows_per_task(s.d->hidden));
   if (apply_map(&p->tools, &b->qkv, 0, p->normed, p->wide, p->tokens)) return 1;
   parallel_for(prepare_heads, &s, p->tokens, rows_per_task(outputs_of(&b->qkv)));
-  if (parallel_for(attend_singly, &s, p->tokens * s.d->heads, 1)) return 1;
-  for (i64 token = 0, queries; token < p->tokens; token += queries) {
-    if ((queries = p->places[token].span->tokens) <= FEW_TOKENS) continue;
-    const struct attention a = attention_of(&s, token, queries);
-    if (THIS_BUILD(attend_forward)(a.query, a.key, a.value, NULL, a.out, NULL, &a.g, 0, 0, a.scale))
-      return 1;
-  }
+  if (attend(&s)) return 1;
   return apply_map(&p->tools, &b->output, 0, p->inner, p->delta, p->tokens);
 }
 

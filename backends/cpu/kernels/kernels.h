@@ -16,5 +16,6 @@
 // These build on the ones above, and each on those before it.
 #include "integer_dot.h"
 #include "linear_map.h"
+#include "cached_attention.h"
 #include "decoder.h"
 #include "sampling.h"

@@ -13,6 +13,8 @@ from vendor_layers.checkpoint.formats.reader import Reader
 from vendor_layers.checkpoint.formats.values import Values
 from vendor_layers.checkpoint.live.model import DECLARE_PARTS, LocalTensor
 from vendor_layers.errors import CheckpointError
+from vendor_layers.paddle_internals.lazy import claim_blank
+from vendor_layers.paddle_internals.storage import host_array
 from vendor_layers.parallel.expert.quantized_stack import StackEncoding
 
 
@@ -27,6 +29,7 @@ class Staged:
     @classmethod
     def read(cls, reader: Reader, local: LocalTensor, source: Source) -> Staged:
         stored, values = source.stored, Values(reader, source.stored)
+        is_blank = claim_blank(local.tensor)
         where = f"{stored.name} in {reader.contents.folder}"
         dtype = local.dtype if local.encoding is None else "float32"
         if values.dtype != dtype and not {values.dtype, dtype} <= set(FLOATS):
@@ -47,6 +50,10 @@ class Staged:
                 )
             else:
                 arrays = local.encoding.encode(functools.partial(values.lines, axis))
+            if is_blank and local.tensor.place.is_cpu_place():  # or a second copy of the model would wait here
+                codes = host_array(local.tensor, arrays[0].dtype, writable=True)
+                codes[...] = arrays[0]
+                arrays = codes, arrays[1]
             return cls(local, arrays, local.dtype)
         if source.is_transposed:
             array = values.shard(local.shard.transposed).swapaxes(-1, -2)
