@@ -26,13 +26,19 @@ INLINE float *partial_of(const struct cached_attention *a, i64 token, i64 head, 
 }
 
 INLINE void attend_to_block(float *out, const float *query, const float *keys, const float *values,
-                            i64 count, i64 width, float scale) {
+                            const float *ahead, i64 count, i64 width, float scale) {
   _Alignas(vec) float scores[KEY_BLOCK];
   for (i64 first = 0; first < count; first += 4) {
     vec products[4] = {0};
-    EACH_VECTOR(i, n, width)
-      for (int k = 0; k < 4; k++)
-        products[k] += load(query + i, n) * load(keys + MIN(first + k, count - 1) * width + i, n);
+    const float *four[4];
+    for (int k = 0; k < 4; k++) four[k] = keys + MIN(first + k, count - 1) * width;
+    i64 i = 0;
+    for (; i + LANES <= width; i += LANES) {
+      for (int line = 0; line < 4 * LANES; line += 16) __builtin_prefetch(ahead + first * width + 4 * i + line);
+      for (int k = 0; k < 4; k++) products[k] += load(query + i, LANES) * load(four[k] + i, LANES);
+    }
+    for (int k = 0; i < width && k < 4; k++)
+      products[k] += load(query + i, width - i) * load(four[k] + i, width - i);
     *(quad *)(scores + first) = sum_lanes_of_four(products) * scale;
   }
   for (i64 k = count; k < KEY_BLOCK; k++) scores[k] = -INFINITY;
@@ -69,14 +75,11 @@ static int attend_to_runs(const void *arguments, i64 start, i64 stop) {
     for (i64 key = first; key < end; key += KEY_BLOCK) {
       const i64 at = key_head * q.head_stride + key * width, count = MIN(KEY_BLOCK, end - key);
       for (i64 member = 0; member < group; member++) {
-        // Each head asks for its share of the next block.
-        for (i64 i = 16 * member; key + count < end && i < KEY_BLOCK * width; i += 16 * group) {
-          __builtin_prefetch(q.keys + at + KEY_BLOCK * width + i, 0, 2);
-          __builtin_prefetch(q.values + at + KEY_BLOCK * width + i, 0, 2);
-        }
+        // The first head asks for this block's values meanwhile, and the others for the next keys.
+        const float *ahead = member ? q.keys + at + KEY_BLOCK * width : q.values + at;
         attend_to_block(partial_of(&a, token, first_head + member, run),
-                        q.query + (first_head + member) * width, q.keys + at, q.values + at, count,
-                        width, a.scale);
+                        q.query + (first_head + member) * width, q.keys + at, q.values + at, ahead,
+                        count, width, a.scale);
       }
     }
   }
