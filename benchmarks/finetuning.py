@@ -36,6 +36,10 @@ def main() -> None:
         verdict("int8, rise in %", rise["int8"], most=1)
         most = round(100 * (peers["nf4"] / peers["float32"] - 1), 2)
         verdict("nf4, rise in %, against bitsandbytes'", rise["nf4"], most=most)
+        for kind in ("int8", "nf4"):
+            rounded = ours[kind].run("perplexity in generate")[1]
+            further = 100 * (rounded / found[kind] - 1)
+            verdict(f"{kind}, further rise in generate, in %", further, most=0.3)
 
         entries = {"LoRA": ours["float32"], "QLoRA in nf4": ours["nf4"], "peft": theirs["float32"]}
         times = best_in_turns({name: (who, "step") for name, who in entries.items()}, 3)

@@ -29,8 +29,10 @@ def perplexity(loss_of: Callable[[np.ndarray], float], rows: np.ndarray) -> floa
 
 def ours(folder: Path, kind: str | None, rows: np.ndarray) -> Tasks:
     import paddle
+    from paddle.nn.functional import cross_entropy
 
     from vendor_layers import checkpoint, lora, models, mpu, quantize
+    from vendor_layers.models.whole_decoder import cached_texts
 
     first, second = (models.CausalLM(models.Config(259, 128, 352, 2, 4, 2)) for _ in range(2))
     checkpoint.load(first.state_dict(), quantize(second, "nf4"), transpose=False)  # imports
@@ -50,8 +52,17 @@ def ours(folder: Path, kind: str | None, rows: np.ndarray) -> Tasks:
         reducer.step(optimizer, max_norm=1.0)
         optimizer.clear_grad()
 
+    def in_generate() -> float:
+        """On the logits that `generate` would choose from, a token at a time."""
+        reader, losses = cached_texts(model.config, model.model, model.lm_head), []
+        for end in range(1, rows.shape[1]):
+            logits, _ = reader.next_logits(rows[:, :end].tolist(), range(len(rows)))
+            losses.append(cross_entropy(logits, paddle.to_tensor(rows[:, end])).item())
+        return math.exp(np.mean(losses))
+
     measure = paddle.no_grad()(lambda batch: loss_of(batch).item())
-    return {"memory": lambda: memory, "perplexity": lambda: perplexity(measure, rows), "step": step}
+    tasks = {"perplexity": lambda: perplexity(measure, rows), "perplexity in generate": in_generate}
+    return tasks | {"memory": lambda: memory, "step": step}
 
 
 def peft(folder: Path, kind: str | None, rows: np.ndarray) -> Tasks:

@@ -50,7 +50,9 @@ class Staged:
                 )
             else:
                 arrays = local.encoding.encode(functools.partial(values.lines, axis))
-            if is_blank and local.tensor.place.is_cpu_place():  # or a second copy of the model would wait here
+            if (
+                is_blank and local.tensor.place.is_cpu_place()
+            ):  # or a second copy of the model would wait here
                 codes = host_array(local.tensor, arrays[0].dtype, writable=True)
                 codes[...] = arrays[0]
                 arrays = codes, arrays[1]
