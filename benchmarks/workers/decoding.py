@@ -61,7 +61,8 @@ def llama_cpp(folder: Path, kind: str) -> Tasks:
     with tempfile.TemporaryDirectory() as scratch:
         write_gguf(folder, path := Path(scratch, "model.gguf"), kind)
         options = {"n_threads": THREADS, "n_threads_batch": THREADS, "n_ctx": len(LONG_PROMPT)}
-        model = Llama(str(path), use_mmap=False, verbose=False, **options)
+        # Flash attention is faster, and the default of llama.cpp's own programs.
+        model = Llama(str(path), use_mmap=False, flash_attn=True, verbose=False, **options)
 
     def generate(prompt: list[int], count: int) -> list[int]:
         model.reset()
