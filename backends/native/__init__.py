@@ -91,13 +91,12 @@ class NativeBackend(Backend):
         self, x: Tensor, grad: Tensor, total: Tensor
     ) -> Tensor | Refusal:
         known = self._dtypes["accumulate_weight_gradient"]
-        is_usual = x.dtype is grad.dtype and dtype_name(x.dtype) in known
+        is_usual = (dtype := x.dtype) is grad.dtype and dtype_name(dtype) in known
         if not is_usual and (refusal := self._refuse_dtype("accumulate_weight_gradient", x, grad)):
             return refusal
         if self.device.type == "xpu":  # whose kernel has one dtype. TF32 holds 16 bits exactly.
             x, grad = cast(x, total.dtype), cast(grad, total.dtype)
-        with without_autocast():
-            result = operators.add_weight_gradient(x, grad, total)
+        result = operators.add_weight_gradient(x, grad, total)
         if result.data_ptr() != total.data_ptr():
             total.copy_(result, False)
         return total

@@ -194,7 +194,10 @@ class Backend:
     def accumulate_weight_gradient(
         self, x: Tensor, grad: Tensor, total: Tensor
     ) -> Tensor | Refusal:
-        """Add `x.T @ grad` to `total` in place. That is contiguous, and float32 or their dtype."""
+        """Add `x.T @ grad` to `total` in place, with `auto_cast` off.
+
+        `total` is contiguous, and in float32 or in the dtype of the other two.
+        """
         raise NotImplementedError
 
     # These three take non-empty float32 tensors, and need no gradient.

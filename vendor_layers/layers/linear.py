@@ -13,13 +13,13 @@ from vendor_layers.layers.base import ParallelLayer, takes_paddles_operator
 from vendor_layers.mesh import collectives
 from vendor_layers.mesh.initialization import weight_attributes
 from vendor_layers.mesh.random import weight_stream
-from vendor_layers.mesh.records import leaves_heads_to_reducer, shard_of
+from vendor_layers.mesh.records import has_partial_gradient, leaves_heads_to_reducer, shard_of
 from vendor_layers.paddle_internals import layers as paddle_layers
 from vendor_layers.paddle_internals.fleet import tensor_option
 from vendor_layers.paddle_internals.groups import Group
 from vendor_layers.paddle_internals.tracing import untraced
 from vendor_layers.parallel.tensor.binding import Binding
-from vendor_layers.parallel.tensor.functional import bind_column, bind_local, is_even, row_linear
+from vendor_layers.parallel.tensor.functional import bind_column, bind_local, bind_row, is_even
 from vendor_layers.resolver import resolve
 from vendor_layers.tensors.dtypes import require_local
 
@@ -188,12 +188,15 @@ class RowLayer(_SplitLinear):
                     f"{list(x.shape)}. If it is already split, pass input_is_parallel=True."
                 )
             x = collectives.scatter_features(x, self._peers.comm, self._shard)
-        return row_linear(
-            self._peers,
+        weight, bias = self.weight, self.bias
+        return self._binding.run(
+            bind_row,
+            self._peers.dispatcher,
             x,
-            self.weight,
-            self.bias,
-            self._binding,
+            weight,
+            bias,
+            peers=self._peers,
+            is_bias_marked=sequence_parallel and bias is not None and has_partial_gradient(bias),
             sequence_parallel=sequence_parallel,
             even=self._even,
             fuse_bias=self.fuse_matmul_bias,

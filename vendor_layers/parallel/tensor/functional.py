@@ -170,13 +170,11 @@ def row_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    binding: Binding | None = None,
     **options: Any,
 ) -> Tensor:
     if options.get("sequence_parallel") and bias is not None:
         options["is_bias_marked"] = has_partial_gradient(bias)
-    run = (binding or Binding()).run
-    return run(bind_row, peers.dispatcher, x, weight, bias, peers=peers, **options)
+    return Binding().run(bind_row, peers.dispatcher, x, weight, bias, peers=peers, **options)
 
 
 def is_even(shard: Shard) -> bool:
