@@ -5,6 +5,7 @@ from vendor_layers.comm.calls import CALL_BYTES, agree, rank_died, rank_stalled,
 from vendor_layers.comm.mailboxes import exchange
 from vendor_layers.core.layout import even_sizes
 from vendor_layers.core.lazy import showing_the_cause
+from vendor_layers.core.precision import current_precision
 from vendor_layers.core.quant_formats import NF4_LEVELS
 from vendor_layers.core.settings import env_lower, flag, timeout
 from vendor_layers.layers import PORTABLE as PORTABLE_LAYERS
@@ -22,6 +23,7 @@ __all__ = [
     "active_backend",
     "agree",
     "causal_visibility",
+    "current_precision",
     "dummy",
     "env_lower",
     "even_sizes",

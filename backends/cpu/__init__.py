@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
+from vendor_layers import ops
 from vendor_layers.backend import (
     AdamWStep,
     AttentionOptions,
     AttentionResult,
+    BlockOptions,
+    BlockResult,
+    BlockWeights,
     Decoder,
     DecoderWeights,
     Device,
@@ -21,7 +26,8 @@ from vendor_layers.backend import (
     TokenRule,
 )
 from vendor_layers.backends.cpu import functions, libraries, memory, quantized, update
-from vendor_layers.backends.cpu.attention import Attention
+from vendor_layers.backends.cpu.attention import Attention, RotaryAttention, stay_tame
+from vendor_layers.backends.cpu.block import Block
 from vendor_layers.backends.cpu.decoder import KernelDecoder, choose_token
 from vendor_layers.backends.cpu.decoder_structs import DecoderStructs
 from vendor_layers.backends.cpu.grouped import GroupedMatmul
@@ -32,12 +38,24 @@ from vendor_layers.backends.cpu.recording import KernelRecording
 from vendor_layers.backends.cpu.shared_memory import SharedMemoryCommunicator
 from vendor_layers.comm import Communicator, NotOneHost, default_communicator
 from vendor_layers.paddle_internals.groups import Group
-from vendor_layers.tensors import cast, offer_recipe, widened
-from vendor_layers.toolkit import flag
+from vendor_layers.tensors import cast, widened
+from vendor_layers.toolkit import current_precision, flag
 
 __all__ = ["CpuBackend"]
 
 _TRAINED_MASK = Refusal("the CPU kernel has no gradient for the mask", "Detach the mask.")
+# A subclass that has its own kernel for a part does not inherit the whole, which would skip that.
+_PARTS: dict[str, tuple[str, ...]] = {
+    "rotary_attention": ("rotary_mul", "attention", "packed_attention")
+}
+_PARTS["transformer_block"] = (
+    *(*_PARTS["rotary_attention"], "rotary_attention"),
+    *("matmul", "rms_norm", "add_rms_norm", "swiglu"),
+)
+_SLOW_PAIRS = (
+    'matmul_precision("bfloat16"): these C kernels cannot use the bfloat16 instructions, so '
+    "attention is slower than in float32. They need AVX-512, and GCC 10 or later."
+)
 
 
 class CpuBackend(MatmulBackend):
@@ -65,6 +83,12 @@ class CpuBackend(MatmulBackend):
     def implementation(self, operation: str) -> str | Refusal | None:
         if super().implementation(operation) is None:
             return None
+        if any(self._has_own(part) for part in _PARTS.get(operation, ())):
+            return None
+        if operation == "transformer_block":  # what is missing shows in its parts
+            return (
+                None if self._missing else f"oneDNN and C kernels ({self._kernels.instruction_set})"
+            )
         if operation == "matmul_operand" and self.precision_refusal("bfloat16"):
             return None
         if operation in ("matmul", "matmul_operand", "accumulate_weight_gradient"):
@@ -75,6 +99,9 @@ class CpuBackend(MatmulBackend):
             return self._missing.get("matmul") or self._missing.get("kernels", "oneDNN")
         return self._missing.get("kernels") or f"C kernel ({self._kernels.instruction_set})"
 
+    def _has_own(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(CpuBackend, method)
+
     def precision_refusal(self, precision: str) -> Refusal | None:
         if "matmul" in self._missing or precision == "float32":
             return None
@@ -82,7 +109,9 @@ class CpuBackend(MatmulBackend):
 
     def notes(self) -> list[str]:
         refusal = self.precision_refusal("bfloat16")
-        return [f'matmul_precision("bfloat16"): {refusal.reason}.'] if refusal else []
+        if refusal:
+            return [f'matmul_precision("bfloat16"): {refusal.reason}.']
+        return [] if self._missing or self._kernels.has_pair_instruction else [_SLOW_PAIRS]
 
     def communicator(self, group: Group) -> Communicator:
         try:
@@ -162,19 +191,26 @@ class CpuBackend(MatmulBackend):
     def cross_entropy_terms(self, logits: Tensor, target: Tensor) -> Tensor | Refusal:
         return refuse_unless_float32(logits) or functions.LossTerms(self._kernels)(logits, target)
 
+    def _rounds(self) -> bool:
+        """Whether `matmul_precision("bfloat16")` is on, and the matmuls heed it."""
+        if current_precision() == "float32" or "matmul" in self._missing:
+            return False
+        return self._onednn.gemm_bfloat16 is not None
+
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | Refusal:
-        out = _in_float32(functions.RmsNorm(self._kernels, epsilon), x, None, weight)
-        return _with_recipe(out, functools.partial(self.rms_norm, epsilon=epsilon), x, weight)
+        norm = functions.RmsNorm(self._kernels, epsilon, self._rounds())
+        if not isinstance(out := _in_float32(norm, x, None, weight), Refusal):
+            norm.offer(out, functools.partial(self.rms_norm, epsilon=epsilon), x, weight)
+        return out
 
     def add_rms_norm(
         self, x1: Tensor, x2: Tensor, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor, Tensor] | Refusal:
-        norm = functions.RmsNorm(self._kernels, epsilon)
-        out = _in_float32(norm, x1, x2, weight)
-        if isinstance(out, Refusal):
+        norm = functions.RmsNorm(self._kernels, epsilon, self._rounds())
+        if isinstance(out := _in_float32(norm, x1, x2, weight), Refusal):
             return out
-        again = functools.partial(self.rms_norm, epsilon=epsilon)
-        return _with_recipe(out[0], again, out[1], weight), norm.rstd, out[1]
+        norm.offer(out[0], functools.partial(self.rms_norm, epsilon=epsilon), out[1], weight)
+        return out[0], norm.rstd, out[1]
 
     def layer_norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
@@ -188,7 +224,10 @@ class CpuBackend(MatmulBackend):
         return _in_float32(functions.Rotary(self._kernels, mode), x, cos, sin)
 
     def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor | Refusal:
-        return _with_recipe(_in_float32(functions.Swiglu(self._kernels), x, y), self.swiglu, x, y)
+        kernel = functions.Swiglu(self._kernels, self._rounds())
+        if not isinstance(out := _in_float32(kernel, x, y), Refusal):
+            kernel.offer(out, self.swiglu, x, y)
+        return out
 
     def attention(
         self,
@@ -205,6 +244,37 @@ class CpuBackend(MatmulBackend):
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor | Refusal:
         return self._attend(query, key, value, options)
+
+    def rotary_attention(
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        key_heads: int,
+        mode: str,
+        options: AttentionOptions,
+    ) -> Tensor | Refusal:
+        is_usual = cos.stop_gradient and sin.stop_gradient and libraries.listener.get() is None
+        if is_usual := is_usual and not refuse_unless_float32(qkv, cos, sin):
+            heads, *tables = map(functions.dense, (qkv, cos, sin))
+            is_usual = stay_tame(self._kernels, heads.data_ptr(), math.prod(qkv.shape), *tables)
+        if not is_usual:  # the separate kernels take it, and the core hides any junk from those
+            in_steps = ops.declarations()["rotary_attention"].portable
+            return in_steps(qkv, cos, sin, key_heads, mode, options)
+        kernel = RotaryAttention(self._kernels, options, self._rounds(), key_heads, mode)
+        return kernel(qkv, cos, sin)
+
+    def transformer_block(
+        self, x: Tensor, cos: Tensor, sin: Tensor, weights: BlockWeights, options: BlockOptions
+    ) -> BlockResult | Refusal:
+        if (
+            refusal := None
+            if memory.NO_OTHER_DEVICE
+            else refuse_unless_float32(x, cos, sin, *weights)
+        ):
+            return refusal
+        block = Block(self._onednn, self._kernels, x, cos, weights, options)
+        return block.forward(x, cos, sin, weights)
 
     def attention_block(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -237,7 +307,8 @@ class CpuBackend(MatmulBackend):
         mask = options.mask
         if mask is not None and not mask.stop_gradient and paddle.is_grad_enabled():
             return _TRAINED_MASK
-        kernel = Attention(self._kernels, options)
+        is_recorded = libraries.listener.get() is not None  # a replay reads caches in place
+        kernel = Attention(self._kernels, options, self._rounds() and not is_recorded)
         return _in_float32(lambda *heads: kernel(*heads, mask), query, key, value)
 
     def moe_token_permute(self, tokens: Tensor, sources: Tensor) -> Tensor | Refusal:
@@ -248,13 +319,6 @@ class CpuBackend(MatmulBackend):
     ) -> Tensor | Refusal:
         kernel = functions.CombineRows(self._kernels)
         return _in_float32(lambda x, p: kernel(x, sorted_indices.cpu(), p), permuted_tokens, probs)
-
-
-def _with_recipe(out: Any, make: Callable[..., Any], *sources: Tensor | None) -> Any:
-    is_kept_as_it_is = all(x is None or x.is_contiguous() for x in sources)
-    if not isinstance(out, Refusal) and out.dtype == paddle.float32 and is_kept_as_it_is:
-        offer_recipe(out, make, *sources)
-    return out
 
 
 def _in_float32(kernel: Callable[..., Any], first: Tensor, *others: Tensor | None) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -12,7 +14,8 @@ from paddle import Tensor
 
 from vendor_layers.backends.cpu.libraries import Kernels
 from vendor_layers.backends.cpu.memory import empty
-from vendor_layers.tensors import Function, Saved, contiguous
+from vendor_layers.errors import UnsupportedError
+from vendor_layers.tensors import Function, Saved, contiguous, is_disposable, offer_recipe
 from vendor_layers.toolkit import rotate
 
 
@@ -43,35 +46,97 @@ class Kernel(Function):
         self.kernels = kernels
 
 
-class RmsNorm(Kernel):
+def rounded(kernels: Kernels, x: Tensor) -> Tensor:
+    """A contiguous copy in bfloat16."""
+    x, shape = dense(x), x.shape
+    out, width = empty(shape, paddle.bfloat16), shape[-1]
+    kernels.to_bfloat16(x.data_ptr(), out.data_ptr(), math.prod(shape[:-1]), width, width)
+    return out
+
+
+def is_narrow(x: Tensor) -> bool:
+    return x.element_size() == 2
+
+
+def checksum(kernels: Kernels, x: Tensor) -> int:
+    """Of a contiguous tensor. Any change of its values alters it, but by rare chance."""
+    total, words = ctypes.c_uint64(), math.prod(x.shape) * x.element_size() // 4
+    kernels.checksum(x.data_ptr(), ctypes.byref(total), words)
+    return total.value
+
+
+class Remakable(Kernel):
+    """Its first output can be made again from what it keeps, so a linear layer need not keep that.
+
+    Args:
+        narrows: Keep the activations in bfloat16. Only the gradients see that rounding.
+    """
+
+    _sources: Saved = ()
+
+    def __init__(self, kernels: Kernels, narrows: bool) -> None:
+        self.kernels, self.narrows = kernels, narrows
+
+    def kept(self, x: Tensor | None) -> Tensor | None:
+        return rounded(self.kernels, x) if x is not None and self.narrows and any(self.needs) else x
+
+    def offer(self, out: Tensor, exactly: Callable[..., Any], *sources: Tensor | None) -> None:
+        """After the call. `exactly(*sources)` gives `out` again, with a graph if one is wanted."""
+        copies, self._sources = self._sources, ()  # the graph holds this object for long
+        if out.element_size() != 4:
+            return
+        digest = functools.partial(checksum, self.kernels)
+        if self.narrows:
+            offer_recipe(out, self._from_copies, *copies, checksum=digest)
+        elif all(x is None or x.is_contiguous() for x in sources):
+            offer_recipe(out, exactly, *sources, checksum=digest)
+
+    def _from_copies(self, *copies: Tensor | None) -> Tensor:
+        if paddle.is_grad_enabled():  # they are in no graph
+            raise UnsupportedError(
+                f'{self.label} has no second-order gradient under matmul_precision("bfloat16"). '
+                + self.remedy
+            )
+        return self.again(*copies)
+
+    def again(self, *saved: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class RmsNorm(Remakable):
     """`(x, None, weight)` gives y; `(x1, x2, weight)` gives y and the sum."""
 
     label = "ops.rms_norm"
 
-    def __init__(self, kernels: Kernels, epsilon: float) -> None:
-        self.kernels = kernels
-        self.epsilon = epsilon
+    def __init__(self, kernels: Kernels, epsilon: float, narrows: bool) -> None:
+        self.kernels, self.epsilon, self.narrows = kernels, epsilon, narrows
 
     def forward(self, *inputs: Any) -> tuple[Any, Saved]:
         x, addend, weight = map(dense, inputs)
         shape = x.shape
+        self.sizes = math.prod(shape[:-1]), shape[-1]
         y, self.rstd = empty(shape), empty([*shape[:-1], 1])
         total = None if addend is None else empty(shape)
         pointers = map(address, (x, addend, weight, y, total, self.rstd))
-        self.kernels.rms_norm_forward(*pointers, math.prod(shape[:-1]), shape[-1], self.epsilon)
-        if total is None:
-            return y, (x, weight, self.rstd)
-        return (y, total), (total.detach(), weight, self.rstd)
+        self.kernels.rms_norm_forward(*pointers, *self.sizes, self.epsilon)
+        self._sources = self.kept(x if total is None else total.detach()), weight
+        return y if total is None else (y, total), (*self._sources, self.rstd)
+
+    def again(self, *saved: Any) -> Tensor:
+        x, weight = saved
+        pointers = map(address, (x, weight, self.rstd, y := empty(x.shape)))
+        self.kernels.rms_norm_again(*pointers, *self.sizes, is_narrow(x))
+        return y
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         x, weight, rstd = saved
-        shape = x.shape
         dy, dtotal = dense(grads[0]), dense(grads[1]) if len(grads) > 1 else None
-        dx, dweight = empty(shape), empty(weight.shape)
-        pointers = map(address, (x, weight, rstd, dy, dtotal, dx, dweight))
-        self.kernels.rms_norm_backward(*pointers, math.prod(shape[:-1]), shape[-1])
+        dx, dweight = empty(x.shape), empty(weight.shape)
         # Paddle accumulates into the tensors that it is given, so two inputs cannot share one.
-        return dx, dx.clone() if self.needs[0] and self.needs[1] else dx, dweight
+        copy = empty(x.shape) if self.needs[0] and self.needs[1] else None
+        pointers = map(address, (x, weight, rstd, dy, dtotal, dx, copy, dweight, None))
+        self.kernels.rms_norm_backward(*pointers, *self.sizes, is_narrow(x))
+        return dx, dx if copy is None else copy, dweight
 
 
 class LayerNormKernel(Kernel):
@@ -154,7 +219,7 @@ def _sum_to(grad: Tensor, table: Tensor) -> Tensor:
     return grad.sum(axes, keepdim=True) if axes else grad
 
 
-class Swiglu(Kernel):
+class Swiglu(Remakable):
     label = "ops.swiglu"
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
@@ -162,20 +227,26 @@ class Swiglu(Kernel):
         *leading, stride = x.shape
         width = stride if y is not None else stride // 2
         self.sizes = math.prod(leading), width, stride
-        out = empty([*leading, width])
-        self.kernels.swiglu_forward(*self._halves(x, y), out.data_ptr(), *self.sizes)
-        return out, (x, y)
+        self._sources = self.kept(x), self.kept(y)
+        return self.again(x, y), self._sources
+
+    def again(self, *saved: Any) -> Tensor:
+        x, y = saved
+        out = empty([*x.shape[:-1], self.sizes[1]])
+        self.kernels.swiglu_forward(*self._halves(x, y), out.data_ptr(), *self.sizes, is_narrow(x))
+        return out
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         x, y = saved
         grad = dense(grads[0])
         dx, dy = empty(x.shape), None if y is None else empty(x.shape)
         pointers = *self._halves(x, y), grad.data_ptr(), *self._halves(dx, dy)
-        self.kernels.swiglu_backward(*pointers, *self.sizes)
+        self.kernels.swiglu_backward(*pointers, None, *self.sizes, is_narrow(x))
         return dx, dy
 
     def _halves(self, x: Tensor, y: Tensor | None) -> tuple[int, int]:
-        return x.data_ptr(), x.data_ptr() + 4 * self.sizes[1] if y is None else y.data_ptr()
+        gate = x.data_ptr()
+        return gate, gate + x.element_size() * self.sizes[1] if y is None else y.data_ptr()
 
 
 class LossTerms(Kernel):
@@ -186,6 +257,7 @@ class LossTerms(Kernel):
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Saved]:
         logits, target = map(dense, inputs)
+        self.overwrites = is_disposable(logits)
         rows, width = logits.shape
         terms, statistics = empty([rows, 4]), empty([rows, 2])
         pointers = map(address, (logits, target, terms, statistics))
@@ -194,7 +266,7 @@ class LossTerms(Kernel):
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         shape = saved[0].shape
-        grad, dlogits = dense(grads[0]), empty(shape)
+        grad, dlogits = dense(grads[0]), saved[0].detach() if self.overwrites else empty(shape)
         pointers = map(address, (*saved, grad, dlogits))
         self.kernels.cross_entropy_backward(*pointers, *shape)
         return dlogits, None

@@ -28,9 +28,11 @@ _GEMM = "cciiifpipifpi"
 SIGNATURES = {
     "adamw": "oooopi",
     "add": "ppoii",
+    "add_to": "opi",
     "append": "popi",
     "attend_forward": "ppppoopiif",
     "attend_backward": "pppppppooopiif",
+    "checksum": "poi",
     "choose_token": "oipo",
     "coded_dot": "ppppppoi",
     "coded_panels": "ppppppoiiop",
@@ -47,11 +49,13 @@ SIGNATURES = {
     "layer_norm_forward": "pppooiif",
     "layer_norm_backward": "ppppoooii",
     "rms_norm_forward": "pppoooiif",
-    "rms_norm_backward": "pppppooii",
+    "rms_norm_again": "pppoiii",
+    "rms_norm_backward": "pppppooooiii",
     "rotary": "pppopii",
+    "rotary_attention": "pppoopopiif",
     "sum_of_squares": "poi",
-    "swiglu_forward": "ppoiii",
-    "swiglu_backward": "pppooiii",
+    "swiglu_forward": "ppoiiii",
+    "swiglu_backward": "pppoooiiii",
     "to_bfloat16": "poiii",
 }
 # A recording is told of each call, after it: its name, its function and its arguments.
@@ -115,6 +119,7 @@ class Kernels:
             function = self.unwatched(name)
             function.errcheck = functools.partial(after_kernel, name)
             setattr(self, name, function)
+        self.has_pair_instruction = bool(library[f"choose_pair_products_{self.instruction_set}"]())
         self.run_calls = _bind(library, "run_calls", "pi")
         self.run_calls.errcheck = _check_memory
         openmp = _PADDLE_LIBRARIES / "libiomp5.so"

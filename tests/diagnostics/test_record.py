@@ -394,11 +394,11 @@ def test_our_layers_say_which_kernels_ran_and_the_fused_step_is_seen(tmp_path, m
         return tmp_path / name
 
     assert_agree(run("plain"), run("fused"))
-    monkeypatch.setattr(vl.ops, "rotary_mul", lambda x, *tables: x)
+    monkeypatch.setattr(vl.ops, "rotary_attention", lambda x, c, s, n, **_: x[:, :, : -2 * n] * 1)
     result = vl.compare(tmp_path / "plain", run("wrong"))
     assert place(result) == ("output", "model.layers.0.self_attn")
     assert all("SelfAttention on cpu" in ran for ran in result.first.ran)
-    assert ["rotary_mul by" in ran for ran in result.first.ran] == [True, False]
+    assert ["rotary_attention by" in ran for ran in result.first.ran] == [True, False]
 
 
 def test_replay_and_to_static_run_as_they_do_unrecorded(tmp_path):

@@ -39,7 +39,13 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_each_build_conforms(instruction_set):
-    subjects = [*ops.declarations(), "matmul", "cross_entropy_terms", "ParallelCrossEntropy"]
+    subjects = [
+        *ops.declarations(),
+        "matmul",
+        "transformer_block",
+        "cross_entropy_terms",
+        "ParallelCrossEntropy",
+    ]
     for case in cases.all_cases():
         if case.dtype == "float32" and case.subject in subjects:
             # The builds differ in how they cut a row into vectors.

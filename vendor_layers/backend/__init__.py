@@ -5,6 +5,7 @@ and gradients, and runs whatever a backend lacks or declines on the portable pat
 """
 
 from vendor_layers.backend.attention_options import AttentionOptions, AttentionResult, Documents
+from vendor_layers.backend.block import BlockOptions, BlockResult, BlockWeights
 from vendor_layers.backend.contract import FUSED_COLLECTIVES, OPERATIONS, AdamWStep, Backend, Device
 from vendor_layers.backend.decoder import (
     Decoder,
@@ -28,6 +29,9 @@ __all__ = [
     "AttentionOptions",
     "AttentionResult",
     "Backend",
+    "BlockOptions",
+    "BlockResult",
+    "BlockWeights",
     "Decoder",
     "DecoderBlock",
     "DecoderWeights",

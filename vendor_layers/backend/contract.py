@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from paddle import Tensor
 
     from vendor_layers.backend.attention_options import AttentionOptions, AttentionResult
+    from vendor_layers.backend.block import BlockOptions, BlockResult, BlockWeights
     from vendor_layers.backend.decoder import Decoder, DecoderWeights
     from vendor_layers.backend.token_rule import TokenRule
     from vendor_layers.comm import Communicator
@@ -35,6 +36,7 @@ OPERATIONS = [
     "sum_of_squares",
     "adamw",
     *ATTENTION_BLOCKS,
+    "transformer_block",
     "decoder",
     "choose_tokens",
 ]
@@ -216,6 +218,18 @@ class Backend:
         """Update all four in place, as Paddle's AdamW does, and return `parameter`."""
         raise NotImplementedError
 
+    def transformer_block(
+        self, x: Tensor, cos: Tensor, sin: Tensor, weights: BlockWeights, options: BlockOptions
+    ) -> BlockResult | Refusal:
+        """A block of the Llama kind, for `vendor_layers.models`. It records no gradient itself.
+
+        With `h = x + rotary_attention(rms_norm(x) @ qkv) @ output`, the result is
+        `h + swiglu(rms_norm(h) @ gate_up) @ down`. `x` is `[batch * sequence, hidden]`, with at
+        least 32 rows, and the tables are those of `ops.rotary_attention`. All are contiguous
+        float32. After a refusal, the core calls the block's layers, which is no fallback.
+        """
+        raise NotImplementedError
+
     # These two serve ring attention, `dropout` and `return_lse`. They take non-empty tensors,
     # possibly strided, and need no gradient.
 
@@ -276,6 +290,7 @@ class Backend:
 
         The peak is a constant in backward. A row may be all -inf, and then so are its log-sum-exp
         and peak. A row whose terms get a zero gradient gets zeros, even if it holds NaN.
+        Backward may write the gradient over `logits` if `tensors.is_disposable(logits)`.
         """
         raise NotImplementedError
 

@@ -19,7 +19,7 @@ def matmul_precision(precision: str) -> Iterator[None]:
 
     Inputs, parameters, outputs and gradients stay float32. A backward pass uses the precision of
     its forward pass, wherever it is called. Use this on CPU, where `paddle.amp.auto_cast` does
-    nothing.
+    nothing. There it also covers attention's products, and the activations that backward keeps.
     """
     if precision not in _PRECISIONS:
         raise UsageError(f"Unknown matmul precision {precision!r}. Use one of {_PRECISIONS}.")

@@ -10,13 +10,15 @@ from paddle import Tensor, nn
 
 from vendor_layers import ops
 from vendor_layers.layers.experts import MixtureOfExperts
-from vendor_layers.models import norms
+from vendor_layers.mesh.parallel_group import ParallelGroup
+from vendor_layers.models import norms, whole_block
 from vendor_layers.models.config import ACTIVATIONS
 from vendor_layers.models.layout import ActivationLayout
 from vendor_layers.parallel.expert.routing import Routes, balance_loss
 from vendor_layers.tensors.dtypes import cast
 
 
+@whole_block.known
 class SelfAttention(nn.Layer):
     def __init__(self, layout: ActivationLayout, window: int | None) -> None:
         super().__init__()
@@ -44,24 +46,29 @@ class SelfAttention(nn.Layer):
     ) -> Tensor:
         is_cached = cache is not None
         fused = self.layout.to_heads(self.qkv_proj(x), cos.shape[1], self.width, is_cached)
+        group = None if is_cached else self.layout.attention_group()
+        dropout = self.dropout if self.training else 0.0
+        options: dict[str, Any] = {"window": self.window, "scale": self.scale, **hidden}
+        has_steps_between = is_cached or self.q_norm is not None or cos.shape[-1] != self.width
+        is_plain = not (has_steps_between or dropout or "mask" in hidden or 0 in self.heads)
+        if is_plain and ParallelGroup(group).degree == 1:
+            mode = self.rotary_mode
+            mixed = ops.rotary_attention(
+                fused, cos, sin, self.heads[1], rotary_mode=mode, **options
+            )
+        else:
+            heads = self._heads(fused, cos, sin, cache)
+            mixed = ops.attention(*heads, causal=True, dropout=dropout, group=group, **options)
+        return self.o_proj(self.layout.from_heads(mixed, is_cached))
+
+    def _heads(
+        self, fused: Tensor, cos: Tensor, sin: Tensor, cache: ops.KeyValueCache | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = paddle.split(fused, self.heads, axis=2)
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = self._rotated(query, cos, sin), self._rotated(key, cos, sin)
-        if cache is not None:
-            key, value = cache.append(key, value)
-        mixed = ops.attention(
-            query,
-            key,
-            value,
-            causal=True,
-            window=self.window,
-            scale=self.scale,
-            dropout=self.dropout if self.training else 0.0,
-            group=None if is_cached else self.layout.attention_group(),
-            **hidden,
-        )
-        return self.o_proj(self.layout.from_heads(mixed, is_cached))
+        return (query, key, value) if cache is None else (query, *cache.append(key, value))
 
     def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if (width := cos.shape[-1]) == self.width:
@@ -70,6 +77,7 @@ class SelfAttention(nn.Layer):
         return paddle.concat([ops.rotary_mul(turned, cos, sin, self.rotary_mode), kept], axis=-1)
 
 
+@whole_block.known
 class MLP(nn.Layer):
     def __init__(self, layout: ActivationLayout) -> None:
         super().__init__()
@@ -156,6 +164,10 @@ class Block(nn.Layer):
 
         `token_mask` is the experts'. `hidden` is attention's `segment_ids` or `mask`.
         """
+        if cache is None and not (self.has_post_norms or (self.training and self.dropout)):
+            out = whole_block.run_whole(self, (SelfAttention, MLP), x, cos, sin, hidden)
+            if out is not None:
+                return out, None
         attended = self.self_attn(self.input_layernorm(x), cos, sin, cache, **hidden)
         norm = self.post_attention_layernorm
         if self.has_post_norms:  # that name then means another norm

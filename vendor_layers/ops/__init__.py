@@ -34,6 +34,7 @@ __all__ += sorted(declarations())
 if TYPE_CHECKING:  # for editors only: an operation that is not listed here is untyped
     from vendor_layers.layers.norm import LayerNorm, RMSNorm
     from vendor_layers.ops.activation import swiglu as swiglu
+    from vendor_layers.ops.attention.fused_rotary import rotary_attention as rotary_attention
     from vendor_layers.ops.attention.operation import attention as attention
     from vendor_layers.ops.gelu import gelu as gelu
     from vendor_layers.ops.grouped import grouped_matmul as grouped_matmul

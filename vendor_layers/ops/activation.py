@@ -94,6 +94,7 @@ SWIGLU = Operation(
     _reference,
     family=Family({"rows": Axis((4, 1, 3, 18)), "width": Axis((64, 2, 7, 40))}, _sized),
     non_finite=("one_input", "odd_width"),
+    may_round=True,
 )
 
 

@@ -94,6 +94,8 @@ class Operation:
         tolerances: By dtype, the largest error as a fraction of the largest expected value.
         family: For the kit's sweeps of sizes and its random calls.
         non_finite: The variants, besides the first, in which a NaN anywhere must show.
+        may_round: Under `matmul_precision("bfloat16")`, a kernel may round the operands of its
+            products, and what it keeps for backward. The kit then has a case for that.
         function: What `entry` made.
     """
 
@@ -107,6 +109,7 @@ class Operation:
     tolerances: Mapping[str, float] = field(default_factory=TOLERANCES.copy)
     family: Family | None = None
     non_finite: Collection[str] = ()
+    may_round: bool = False
     function: Callable[..., Any] = field(init=False, repr=False)
 
     def entry(self, function: _Function) -> _Function:

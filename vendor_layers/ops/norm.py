@@ -103,6 +103,7 @@ RMS_NORM = Operation(
     _reference,
     family=_family("x"),
     non_finite=("odd_width",),
+    may_round=True,
 )
 
 
@@ -157,6 +158,7 @@ ADD_RMS_NORM = Operation(
     statistics=(1,),
     family=_family("x1", "x2"),
     non_finite=("odd_width",),
+    may_round=True,
 )
 
 

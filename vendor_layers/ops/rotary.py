@@ -38,7 +38,7 @@ def rotate(x: Tensor, mode: str) -> Tensor:
     return rotate(pairs, "half").flatten(-2)
 
 
-def _check(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
+def check(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
     require_floats("rotary_mul", x=x, cos=cos, sin=sin)
     if mode not in _MODES:
         raise UsageError(f"Unknown rotary_mode {mode!r}. Use one of {_MODES}.")
@@ -60,7 +60,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
 def _strategies(
     ranks: int, x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half"
 ) -> list[Strategy]:
-    _check(x, cos, sin, rotary_mode)
+    check(x, cos, sin, rotary_mode)
     return [
         Strategy(
             [Shard(axis)]
@@ -169,7 +169,7 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -
         rotary_mode: A pair is two values half the width apart ("half"), or adjacent
             ("interleave").
     """
-    _check(x, cos, sin, rotary_mode)
+    check(x, cos, sin, rotary_mode)
     if 0 in x.shape:
         return zeros_from(x.shape, x, cos, sin)
     return ROTARY(x, cos, sin, rotary_mode)

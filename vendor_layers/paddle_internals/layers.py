@@ -87,6 +87,11 @@ def is_plain_lookup(embedding: nn.Embedding) -> bool:
     return not (embedding._sparse or embedding._max_norm or embedding._scale_grad_by_freq)
 
 
+def sublayer_table(layer: nn.Layer) -> dict[str, Any]:
+    """By name. An attribute takes Python's slow way round to the same."""
+    return layer._sub_layers
+
+
 def is_static(layer: nn.Layer) -> bool:
     return isinstance(layer.forward, StaticFunction)
 

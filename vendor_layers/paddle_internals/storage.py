@@ -20,6 +20,9 @@ from vendor_layers.paddle_internals.devices import current_place
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
+# `Tensor.__init__` wraps this in Python, which costs a third of an allocation after a matmul.
+_initialize = getattr(paddle, "original_init", Tensor.__init__)
+_HOST = paddle.CPUPlace()
 # False for a lazy parameter, and for a gradient whose memory was given back.
 has_value: Callable[[Tensor], bool] = Tensor._is_initialized
 version_of: Callable[[Tensor], int] = Tensor._inplace_version  # without its property's cost
@@ -89,9 +92,10 @@ def alias(x: Tensor) -> Tensor:
 
 
 def from_dlpack_address(address: int) -> Tensor:
-    """The tensor that a `DLManagedTensor` describes. Paddle calls its deleter when it is done."""
+    """The host tensor that a `DLManagedTensor` describes. Paddle calls its deleter at the end."""
     dense = core.from_dlpack(_capsule(address, b"dltensor", None))
-    return Tensor(dense, place=dense._place())
+    _initialize(x := Tensor.__new__(Tensor), dense, _HOST)
+    return x
 
 
 def note_change(x: Tensor) -> None:

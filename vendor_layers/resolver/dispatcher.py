@@ -15,6 +15,7 @@ from vendor_layers.resolver.fallbacks import Fallbacks
 from vendor_layers.resolver.registry import ProbeVerdict
 
 NO_ANSWER = Refusal("the backend returned None", "It should return a result or a Refusal.")
+_LATER = (*ATTENTION_BLOCKS, "transformer_block")  # than some backends were written
 
 
 class _Implementations(dict[str, str | Refusal | None]):
@@ -29,7 +30,7 @@ class _Implementations(dict[str, str | Refusal | None]):
     def __missing__(self, name: str) -> str | Refusal | None:
         # A backend is not asked about an operation that it has never heard of.
         kernel = getattr(self._backend, name, None)
-        if name in ATTENTION_BLOCKS and getattr(kernel, "__func__", None) is getattr(Backend, name):
+        if name in _LATER and getattr(kernel, "__func__", None) is getattr(Backend, name):
             kernel = None
         self[name] = answer = None if kernel is None else self._backend.implementation(name)
         if kernel is not None and isinstance(answer, str):

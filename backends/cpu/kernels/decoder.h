@@ -223,7 +223,7 @@ static int gated_mlp(const struct pass *p, const struct mlp *mlp, i64 expert, co
   if (apply_map(&p->tools, &mlp->gate_up, expert, x, p->wide, tokens)) return 1;
   const struct gating gating = {p->wide, p->inner, width, mlp->activation == GELU_TANH};
   if (mlp->activation == SILU)
-    THIS_BUILD(swiglu_forward)(p->wide, p->wide + width, p->inner, tokens, width, 2 * width);
+    THIS_BUILD(swiglu_forward)(p->wide, p->wide + width, p->inner, tokens, width, 2 * width, 0);
   else
     parallel_for(gelu_gate_rows, &gating, tokens, rows_per_task(width));
   return apply_map(&p->tools, &mlp->down, expert, p->inner, out, tokens);

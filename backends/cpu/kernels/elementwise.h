@@ -1,9 +1,13 @@
 // SwiGLU, the rotary embedding, and rounding to bfloat16.
+#pragma once
+
+#include "bfloat16.h"
 
 struct swiglu {
-  const float *gate, *up, *grad;
+  const void *gate, *up;  // bfloat16 if they `are_narrow`
+  const float *grad;
   float *out, *dgate, *dup;
-  i64 width, stride;
+  i64 width, stride, are_narrow;
 };
 
 INLINE vec sigmoid(vec x) {
@@ -16,28 +20,29 @@ static int swiglu_rows(const void *arguments, i64 start, i64 stop) {
   for (i64 row = start; row < stop; row++) {
     EACH_VECTOR(i, n, a.width) {
       const i64 in = row * a.stride + i, out = row * a.width + i;
-      vec gate = load(a.gate + in, n), up = load(a.up + in, n), open = sigmoid(gate);
-      if (a.out) {
-        store(a.out + out, gate * open * up, n);
-      } else {
+      const vec gate = load_either(a.gate, in, n, a.are_narrow), open = sigmoid(gate);
+      const vec up = load_either(a.up, in, n, a.are_narrow);
+      if (a.grad) {
         vec grad = load(a.grad + out, n);
         store(a.dup + in, gate * open * grad, n);
         store(a.dgate + in, open * (1 + gate * (1 - open)) * grad * up, n);
       }
+      if (a.out) store(a.out + out, gate * open * up, n);
     }
   }
   return 0;
 }
 
-KERNEL(swiglu_forward)(const float *gate, const float *up, float *out, i64 rows, i64 width,
-                       i64 stride) {
-  struct swiglu a = {.gate = gate, .up = up, .out = out, .width = width, .stride = stride};
+KERNEL(swiglu_forward)(const void *gate, const void *up, float *out, i64 rows, i64 width,
+                       i64 stride, i64 are_narrow) {
+  struct swiglu a = {gate, up, NULL, out, NULL, NULL, width, stride, are_narrow};
   return parallel_for(swiglu_rows, &a, rows, rows_per_task(width));
 }
 
-KERNEL(swiglu_backward)(const float *gate, const float *up, const float *grad, float *dgate,
-                        float *dup, i64 rows, i64 width, i64 stride) {
-  struct swiglu a = {gate, up, grad, NULL, dgate, dup, width, stride};
+// `out`, unless it is NULL, gets forward's result again. Any result may take an input's place.
+KERNEL(swiglu_backward)(const void *gate, const void *up, const float *grad, float *dgate,
+                        float *dup, float *out, i64 rows, i64 width, i64 stride, i64 are_narrow) {
+  struct swiglu a = {gate, up, grad, out, dgate, dup, width, stride, are_narrow};
   return parallel_for(swiglu_rows, &a, rows, rows_per_task(width));
 }
 
@@ -150,6 +155,21 @@ static int gelu_run(const void *arguments, i64 start, i64 stop) {
 KERNEL(gelu)(const float *x, const float *grad, float *out, i64 count, i64 approximate) {
   struct gelu a = {x, grad, out, approximate};
   return parallel_for(gelu_run, &a, count, 16384);
+}
+
+struct addition {
+  float *total;
+  const float *addend;
+};
+
+static int add_run_to(const void *arguments, i64 start, i64 stop) {
+  const struct addition a = *(const struct addition *)arguments;
+  add_scaled(a.total + start, a.addend + start, 1, stop - start);
+  return 0;
+}
+
+KERNEL(add_to)(float *total, const float *addend, i64 count) {
+  return parallel_for(add_run_to, &(struct addition){total, addend}, count, 32768);
 }
 
 // `b` is added to each row of `a`.

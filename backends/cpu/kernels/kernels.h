@@ -4,6 +4,7 @@
 #include "vector.h"
 
 #include "attention.h"
+#include "checksum.h"
 #include "elementwise.h"
 #include "layer_norm.h"
 #include "loss.h"

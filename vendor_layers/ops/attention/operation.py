@@ -86,7 +86,7 @@ def check_window(window: Any, causal: bool) -> None:
         raise UsageError("window counts the keys up to a query's own, so it needs causal=True.")
 
 
-def _check_segments(query: Tensor, key: Tensor, segment_ids: Tensor | None) -> None:
+def check_segments(query: Tensor, key: Tensor, segment_ids: Tensor | None) -> None:
     if segment_ids is None:
         return
     segments.check(segment_ids)
@@ -114,7 +114,7 @@ def _strategies(
     **_: Any,
 ) -> list[Strategy]:
     check(query, key, value, mask)
-    _check_segments(query, key, segment_ids)
+    check_segments(query, key, segment_ids)
 
     def split(axis: int, mask_axis: int, keys: Any) -> Strategy:
         inputs = [Shard(axis), keys, keys]
@@ -149,6 +149,7 @@ ATTENTION = Operation(
     reference.plain,
     family=samples.FAMILY,
     non_finite=("one_query", "one_key_head"),
+    may_round=True,
 )
 # An operation of its own, so that a kernel which knows no documents or windows never gets any.
 PACKED_ATTENTION = Operation(
@@ -159,6 +160,7 @@ PACKED_ATTENTION = Operation(
     packed_samples.sample,
     reference.packed,
     family=packed_samples.FAMILY,
+    may_round=True,
 )
 
 
@@ -205,7 +207,7 @@ def attention(
     peers = None if group is None else ParallelGroup(group)
     is_shared = peers is not None and peers.degree > 1
     check(query, key, value, None if is_shared else mask)
-    _check_segments(query, key, segment_ids)
+    check_segments(query, key, segment_ids)
     check_window(window, causal)
     shared.check_method(method)
     if not isinstance(dropout, numbers.Real) or not 0 <= dropout < 1:
@@ -234,8 +236,8 @@ def attention(
         mask = mask.unsqueeze([0, 1])
     options = AttentionOptions(bool(causal) and queries != 1, mask, scale, dropout=float(dropout))
     if segment_ids is not None or window is not None:
-        key, value, options = _narrowed(query, key, value, options, segment_ids, window)
-    return _attend(query, key, value, options, return_lse)
+        key, value, options = narrowed(query, key, value, options, segment_ids, window)
+    return attend(query, key, value, options, return_lse)
 
 
 @PACKED_ATTENTION.entry
@@ -263,7 +265,7 @@ def packed_attention(
     )
 
 
-def _narrowed(
+def narrowed(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -288,7 +290,7 @@ def _narrowed(
     return key, value, replace(options, causal=True, mask=mask, window=window)
 
 
-def _attend(
+def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,

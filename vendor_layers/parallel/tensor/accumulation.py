@@ -61,6 +61,12 @@ def grad_wrapper(run: Callable[..., Any]) -> Callable[..., Any]:
     return _marking(False, run)
 
 
+def watch_backward() -> None:
+    """Nothing is added in place in a backward pass that has begun before the first call of this."""
+    wrappers = {BACKWARD: backward_wrapper, PARTIAL_BACKWARD: grad_wrapper}
+    install("gradient accumulation", lambda: wrapping(wrappers))
+
+
 class Accumulator:
     """For one layer's trainable weight of this `shape`, and products that are not empty.
 
@@ -75,8 +81,7 @@ class Accumulator:
         self._shape, self._takes_batches = shape, self._dispatcher.backend.accumulates_batches
         self._hooks: LeafHooks | None = None
         if self._kernel is not None:
-            wrappers = {BACKWARD: backward_wrapper, PARTIAL_BACKWARD: grad_wrapper}
-            install("gradient accumulation", lambda: wrapping(wrappers))
+            watch_backward()
 
     def add(self, weight: Tensor, left: Tensor, right: Tensor) -> bool:
         """Add `left.T @ right` to a leaf's gradient, unless that has to be left to Paddle."""

@@ -23,6 +23,7 @@ from vendor_layers.parallel.tensor.functional import vocabulary_split
 from vendor_layers.parallel.tensor.loss import cross_entropy
 from vendor_layers.parallel.tensor.matmuls import Matmuls, require_dtype
 from vendor_layers.parallel.tensor.quantized_weight import QuantizedMatmuls, encoding_of
+from vendor_layers.tensors.disposal import mark_disposable
 from vendor_layers.tensors.dtypes import cast, require_local, widened
 from vendor_layers.tensors.function import Function, Saved
 from vendor_layers.tensors.placement import FEATURES, WHOLE
@@ -100,6 +101,7 @@ class _HeadLoss(Function):
                 rows = x[start:stop].detach()
                 logits = matmuls.matmul(rows, weight, False, self.transposed, bias).detach()
                 logits.stop_gradient = not any(self.needs)  # by which the checks know training
+                mark_disposable(logits)
                 with paddle.enable_grad():
                     loss = cross_entropy(self.peers, logits, target[start:stop], *self.options)
                 losses.append(loss.detach())
@@ -157,7 +159,8 @@ def linear_cross_entropy(
         target: `[...]`, replicated ids in the whole vocabulary, for all the tokens.
         reduction: "mean" over the targets that are not `ignore_index`, which is 0 if there are
             none; "sum"; or "none", which costs the head's forward once more in backward.
-        chunk_size: The most tokens at a time. By default, as many as give 16 million logits.
+        chunk_size: The most tokens at a time. By default, as many as give 16 million logits,
+            or on the CPU's kernels twice that.
     """
     peers = ParallelGroup(group)
     require_local("linear_cross_entropy", x, weight, bias, target)
@@ -189,7 +192,12 @@ def linear_cross_entropy(
     if 0 in leading:
         return zeros_from(leading if reduction == "none" else [], widened(x), weight, bias)
     width = shape[not transposed] if shard is None else max(shard.sizes)
-    chunk = max(_LEAST_CHUNK, _CHUNK_LOGITS // width) if chunk_size is None else chunk_size
+    # The CPU's kernel writes a chunk's gradient over its logits, and each chunk repacks the weight.
+    has_room = (
+        peers.dispatcher.device == "cpu" and "cross_entropy_terms" in peers.dispatcher.kernels
+    )
+    most_logits = _CHUNK_LOGITS * (2 if has_room else 1)
+    chunk = max(_LEAST_CHUNK, most_logits // width) if chunk_size is None else chunk_size
     matmuls = Matmuls(peers.dispatcher, None, 0 not in shape)
     if peers.dispatcher.device == "cpu":
         x = widened(x)

@@ -11,6 +11,7 @@ DTYPES = (*FLOATS, "int32", "int64")
 SWEEP, RANDOM = "sizes_of_", "random"  # the variants of a subject that has a family
 HUGE = "huge"  # too large to repeat in every call variant
 _SLOW = (RANDOM, HUGE, "many", "wide", "long", "large_weight")
+ROUNDED = "bfloat16_matmul"  # under that precision
 QUICK, USUAL, THOROUGH = "quick", "usual", "thorough"  # efforts
 
 _LINEAR = (
@@ -88,8 +89,14 @@ PRODUCTS: Variants = {
 }
 LOSS_TERMS: Variants = {
     "cross_entropy_terms": (
-        *("plain", "large", "shifted", "masked", "no_targets"),
+        *("plain", "large", "shifted", "masked", "no_targets", "disposable"),
         *(f"{SWEEP}rows", f"{SWEEP}width", RANDOM),
+    )
+}
+WHOLE_BLOCKS: Variants = {
+    "transformer_block": (
+        *("plain", "every_option", ROUNDED),
+        *(f"{SWEEP}length", f"{SWEEP}hidden", f"{SWEEP}inner", RANDOM),
     )
 }
 UPDATES: Variants = dict.fromkeys(
@@ -150,6 +157,8 @@ def _dtypes(subject: str, variant: str) -> tuple[str, ...]:
         return ("float16", "bfloat16")
     if variant.endswith("bfloat16_matmul") or subject in UPDATES | DECODING:
         return ("float32",)
+    if subject in WHOLE_BLOCKS:
+        return ("float32",)
     if subject in COLLECTIVES and variant in (HUGE, "many"):  # a dtype of each width
         return ("float32", "bfloat16", "int64") if variant == HUGE else ("float32",)
     if variant == HUGE and subject.endswith("_norm"):
@@ -167,9 +176,9 @@ def all_cases() -> list[Case]:
     from vendor_layers import ops  # here, since it imports Paddle
 
     subjects = COLLECTIVES | INTEGERS | NOTES | MAPPINGS | PRODUCTS | LOSS_TERMS | UPDATES
-    subjects |= LINEARS | VOCABULARY
+    subjects |= LINEARS | VOCABULARY | WHOLE_BLOCKS
     for name, declared in ops.declarations().items():
-        subjects[name] = tuple(declared.variants)
+        subjects[name] = (*declared.variants, *[ROUNDED] * declared.may_round)
         if declared.family:
             subjects[name] += (*(SWEEP + axis for axis in declared.family.axes), RANDOM)
     subjects |= BLOCKS | DECODING | AXES

@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample
 from vendor_layers.parallel.tensor.loss import backends_terms
+from vendor_layers.tensors.disposal import mark_disposable
 from vendor_layers.testing.kit.case_run import CaseRun
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import Subject
@@ -63,6 +64,8 @@ def check_loss_terms(case_run: CaseRun) -> None:
 
     def columns(logits: Tensor, target: Tensor) -> Any:
         """Apart, or the large sums would hide errors in the other terms."""
+        if case_run.variant == "disposable":
+            mark_disposable(logits := logits.clone())
         terms = backends_terms(case_run.dispatcher, logits, target)
         if terms is None:
             return None

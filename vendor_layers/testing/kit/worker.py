@@ -39,6 +39,7 @@ from vendor_layers.testing.kit.check_loss_terms import check_loss_terms
 from vendor_layers.testing.kit.check_mappings import check_mapping
 from vendor_layers.testing.kit.check_operations import check_operation
 from vendor_layers.testing.kit.check_products import check_product
+from vendor_layers.testing.kit.check_transformer_block import check_transformer_block
 from vendor_layers.testing.kit.check_update import check_update
 from vendor_layers.testing.kit.check_vocabulary import (
     check_embedding,
@@ -58,6 +59,7 @@ _CHECKS: dict[str, Callable[[CaseRun], None]] = {
     **dict.fromkeys(cases.PRODUCTS, check_product),
     **dict.fromkeys(cases.LOSS_TERMS, check_loss_terms),
     **dict.fromkeys(cases.LINEARS, check_linear),
+    **dict.fromkeys(cases.WHOLE_BLOCKS, check_transformer_block),
     "VocabParallelEmbedding": check_embedding,
     **dict.fromkeys(cases.UPDATES, check_update),
     "ParallelCrossEntropy": check_loss,

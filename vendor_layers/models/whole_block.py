@@ -1,0 +1,138 @@
+"""Hands a whole block to the backend, where calling its layers would do nothing else.
+
+Between two large matmuls the processor's caches hold nothing of Python or Paddle, so each layer's
+call costs many times what it does in a loop. Every call of a block is checked afresh.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from vendor_layers.backend import BlockOptions, BlockWeights, Refusal, recording
+from vendor_layers.layers import PORTABLE
+from vendor_layers.layers.followers import followers
+from vendor_layers.mesh.axes import CONTEXT, TENSOR, current_mesh
+from vendor_layers.models.norms import PlainNorm
+from vendor_layers.ops.attention.fused_rotary import causal_options
+from vendor_layers.paddle_internals.amp import is_autocasting
+from vendor_layers.paddle_internals.autograd import has_saving_hooks
+from vendor_layers.paddle_internals.layers import has_forward_hooks, sublayer_table
+from vendor_layers.paddle_internals.parameters import parameter_table
+from vendor_layers.paddle_internals.storage import has_value
+from vendor_layers.paddle_internals.tracing import building_graph
+from vendor_layers.parallel.tensor.block_function import BlockFunction
+from vendor_layers.parallel.tensor.matmuls import Matmuls
+from vendor_layers.parallel.tensor.quantized_weight import encoding_of
+from vendor_layers.resolver import resolve
+from vendor_layers.training.recompute_trace import inner_traces
+
+OPERATION = "transformer_block"
+_LEAST_TOKENS = 32  # fewer take the kernels for decoding
+_FLOAT32 = (paddle.float32,)  # `in` tries identity first, which is far quicker than comparing
+_COLUMN, _ROW = PORTABLE["ColumnParallelLinear"], PORTABLE["RowParallelLinear"]
+_KINDS: tuple[Any, ...] = (PlainNorm, _COLUMN, _ROW)  # of each half of a block
+_forwards = {kind: kind.forward for kind in _KINDS}
+
+
+def known(kind: Any) -> Any:
+    """Notes a layer class's own `forward`, so that a later replacement of it shows."""
+    _forwards[kind] = kind.forward
+    return kind
+
+
+def _is_plain(layer: Any, kind: Any) -> bool:
+    """An adapter is a `forward` of the layer's own."""
+    is_ours = type(layer) is kind and kind.forward is _forwards[kind]
+    return is_ours and "forward" not in vars(layer) and not has_forward_hooks(layer)
+
+
+def _is_usual(x: Any, *shape: int) -> bool:
+    if not (isinstance(x, Tensor) and x.dtype in _FLOAT32 and x.is_dense() and has_value(x)):
+        return False
+    return tuple(x.shape) == shape and x.is_contiguous()
+
+
+def _must_call_layers() -> bool:
+    mesh = current_mesh()
+    if mesh.is_running(TENSOR) or mesh.is_running(CONTEXT):
+        return True
+    if followers or building_graph() or is_autocasting() or recording.active.get() is not None:
+        return True
+    # A recomputed function must take the same steps twice, though a hook may have gone meanwhile.
+    return inner_traces.get() is not None or has_saving_hooks()
+
+
+def _weights(layers: list[Any], hidden: int, heads: list[int], width: int) -> BlockWeights | None:
+    if not all(map(_is_plain, layers, _KINDS * 2)):
+        return None
+    tables = list(map(parameter_table, layers))
+    found: list[Any] = [dict.get(table, "weight") for table in tables]
+    if any(len(table) != 1 for table in tables) or not isinstance(found[-1], Tensor):
+        return None  # a bias, as a rule
+    inner = found[-1].shape[0]
+    shapes = (hidden,), (hidden, sum(heads) * width), (heads[0] * width, hidden)
+    later = (hidden,), (hidden, 2 * inner), (inner, hidden)
+    for weight, shape in zip(found, (*shapes, *later), strict=True):
+        if 0 in shape or not _is_usual(weight, *shape) or encoding_of(weight) is not None:
+            return None
+    if any(own.get("is_mp") or own.get("bias") is not None for own in map(vars, layers)):
+        return None
+    return BlockWeights(*found)
+
+
+def run_whole(
+    block: nn.Layer,
+    kinds: tuple[type, type],
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    hidden: Mapping[str, Tensor],
+) -> Tensor | None:
+    """The block's output, or None if its layers have to be called.
+
+    Args:
+        kinds: The classes of its attention and its MLP.
+    """
+    dispatcher, parts = resolve(), sublayer_table(block)
+    if (kernel := dispatcher.kernels.get(OPERATION)) is None or _must_call_layers():
+        return None
+    attention, mlp = parts["self_attn"], parts["mlp"]
+    if not all(map(_is_plain, (attention, mlp), kinds)) or mlp.tanh_gelu is not None:
+        return None
+    projections, gated = sublayer_table(attention), sublayer_table(mlp)
+    if attention.q_norm is not None or (attention.training and attention.dropout):
+        return None
+    layers = [parts["input_layernorm"], projections["qkv_proj"], projections["o_proj"]]
+    layers += parts["post_attention_layernorm"], gated["gate_up_proj"], gated["down_proj"]
+    width, heads, ids = attention.width, attention.heads, hidden.get("segment_ids")
+    if x.ndim != 2 or cos.ndim != 4 or len(hidden) > (ids is not None):
+        return None
+    (tokens, features), (rows, length, _, _) = x.shape, cos.shape
+    if tokens < _LEAST_TOKENS or not length or not _is_usual(x, tokens, features):
+        return None
+    batch = tokens // length
+    if batch * length != tokens or rows not in (1, batch):
+        return None
+    if not all(t.stop_gradient and _is_usual(t, rows, length, 1, width) for t in (cos, sin)):
+        return None
+    if ids is not None and list(ids.shape) != [batch, length]:
+        return None
+    if (weights := _weights(layers, features, heads, width)) is None:
+        return None
+    matmuls = Matmuls(dispatcher)  # it settles the precision, and records one that is refused
+    options = BlockOptions(
+        (layers[0].epsilon, layers[3].epsilon),
+        heads[1],
+        attention.rotary_mode,
+        causal_options(cos, ids, attention.window, attention.scale),
+        matmuls.precision,
+    )
+    if isinstance(result := kernel(x, cos, sin, weights, options), Refusal):
+        dispatcher.choices["a block of the decoder", "layer by layer", result.reason] += 1
+        return None
+    dispatcher.calls[OPERATION] += 1
+    return BlockFunction(result, matmuls)(x, *weights)
