@@ -195,6 +195,13 @@ def test_a_record_does_not_outlive_its_mesh():
     assert run.steps(3) == 2
 
 
+@pytest.fixture
+def by_layers(monkeypatch):
+    """`generate` replays the blocks only where the backend does not run the whole decoder."""
+    monkeypatch.setattr("vendor_layers.models.causal_lm.cached_texts", lambda *_: None)
+
+
+@pytest.mark.usefixtures("by_layers")
 def test_the_next_text_sees_a_new_setting_or_forward(monkeypatch):
     def text():
         return model.generate([[1, 2, 3]], 12)
@@ -220,6 +227,7 @@ def test_a_weight_that_is_transposed_in_place_is_seen():
     np.testing.assert_array_equal(replay(x).numpy(), layer(x).numpy())
 
 
+@pytest.mark.usefixtures("by_layers")
 def test_texts_in_turns_on_threads_or_from_a_copy_are_those_of_one_at_a_time():
     model, prompts = models.CausalLM(CONFIG), [[1, 2, 3], [9], [4] * 20]
     model.eval()

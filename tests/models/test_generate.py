@@ -23,8 +23,13 @@ PROMPTS = [[1, 2, 3, 4], [5], [6, 7, 8, 9, 10, 11, 12]]
 REFERENCE = json.loads((ranks.TESTS / "reference" / "smollm2.json").read_text())
 
 
+@pytest.mark.parametrize("by_layers", [False, True])
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_a_batch_gives_what_each_prompt_gives_alone_and_without_a_cache(kind):
+def test_a_batch_gives_what_each_prompt_gives_alone_and_without_a_cache(
+    kind, by_layers, monkeypatch
+):
+    if by_layers:
+        monkeypatch.setattr("vendor_layers.models.causal_lm.cached_texts", lambda *_: None)
     model, texts = filled(CONFIGS[kind]), [list(prompt) for prompt in PROMPTS]
     for text in texts * 6:
         with paddle.no_grad():
