@@ -50,9 +50,8 @@ class Staged:
                 )
             else:
                 arrays = local.encoding.encode(functools.partial(values.lines, axis))
-            if (
-                is_blank and local.tensor.place.is_cpu_place()
-            ):  # or a second copy of the model would wait here
+            # With no values to lose, the codes go to their place now and are not held twice.
+            if is_blank and local.tensor.place.is_cpu_place():
                 codes = host_array(local.tensor, arrays[0].dtype, writable=True)
                 codes[...] = arrays[0]
                 arrays = codes, arrays[1]
