@@ -85,13 +85,23 @@ class KernelDecoder(Decoder):
         return logits
 
     def _allocate(self, tokens: int, finished: int) -> None:
-        """The buffers of `struct pass`, in its order."""
+        """The buffers of `struct pass`, in its order. Their sizes count floats."""
         structs, hidden = self._structs, self._weights.embedding.outputs
         change = max(tokens * structs.widest * bool(structs.narrow), finished * structs.head_change)
         sizes = [structs.panel * (tokens > _FEW_TOKENS), tokens * structs.narrow, change]
         tables = 2 * self._weights.head_width * self._rotations
-        widths = hidden, hidden, structs.widest, structs.widest, hidden, structs.experts, tables, 4
-        sizes += [tokens * width for width in widths] + [2 * max(tokens, structs.experts)]
+        widths = {
+            "residual": hidden,
+            "normed": hidden,
+            "wide": structs.widest,
+            "inner": structs.widest,
+            "gathered": hidden,
+            "scores": structs.experts,
+            "tables": tables,
+            "places": 4,
+        }
+        chosen = 2 * max(tokens, structs.experts)
+        sizes += [*(tokens * width for width in widths.values()), chosen]
         ends = list(itertools.accumulate((size + -size % 16 for size in sizes), initial=0))
         self._memory, self._delta = empty(ends[-1:]), empty([tokens, hidden])
         start = self._memory.data_ptr()

@@ -39,6 +39,7 @@ class DecoderStructs:
     Attributes:
         widest, narrow, experts, panel: The sizes that the working memory must have. They are those
             of the widest product, of the highest rank, of a router, and of decoded rows.
+        head_change: The outputs of the head if it has an adapter, and otherwise 0.
         refusal: Why the kernels must not read these tensors, if so.
     """
 

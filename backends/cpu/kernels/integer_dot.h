@@ -1,7 +1,7 @@
 // Products with int8 or NF4 rows in 16-bit integers, for the decoder. Each block of 64 inputs is
 // rounded to steps of 1/16383 of its largest, and so are NF4's levels. Eight such products still
 // fit in 32 bits. An output is the same, bit for bit, however many tokens there are.
-#ifdef __AVX2__
+#if defined(__AVX2__) && defined(__FMA__)
 #include <immintrin.h>
 
 #define HAS_INTEGER_DOT 1
