@@ -17,7 +17,7 @@ class TokenRule(NamedTuple):
         temperature: 0 takes the first of the likeliest tokens.
         top_k, top_p, min_p: 0, 1 and 0 set no limit.
         seen: Distinct ids, whose logits `repetition_penalty` moves down.
-        banned: Ids that must not be chosen.
+        banned: Ids that must not be chosen. These and `seen` all have a logit.
         noise_key: 63 random bits, which decide the draw.
     """
 

@@ -121,6 +121,7 @@ class CausalLM(nn.Layer):
         self.generation_config: dict[str, Any] = {}
         self._layout = ActivationLayout.on_this_mesh(config, sequence_parallel)
         self._stages = Stages.on_this_mesh(config.num_hidden_layers)
+        self._tensor_place = _tensor_place()
         self._replay: Replay | None = None
         self._wide_dtype = "float64" if paddle.get_default_dtype() == "float64" else "float32"
         with weight_stream():  # each part then starts alike, whichever stage holds it
@@ -247,7 +248,18 @@ class CausalLM(nn.Layer):
             raise UsageError("A loss needs labels. To learn every token, pass the ids again.")
         return inputs.of_rows(self.config, ids, labels, segment_ids)
 
+    def _require_its_mesh(self) -> None:
+        """The blocks keep their group, but the head and the loss would take the current one."""
+        (rank, degree), now = self._tensor_place, _tensor_place()
+        if degree > 1 and now != self._tensor_place:
+            raise UsageError(
+                f"This model was built for tensor rank {rank} of {degree}, but this process is now "
+                f"rank {now[0]} of {now[1]}. Keep its mesh while you use it, or save it and load "
+                "it on the new one."
+            )
+
     def _step(self, given: Inputs, head: Callable[..., Tensor], blocks: Any = None) -> Step:
+        self._require_its_mesh()
         decoder, recompute = self.model, self.recompute and paddle.is_grad_enabled()
         hidden = given.hidden
         if given.is_real is not None:
@@ -271,9 +283,12 @@ class CausalLM(nn.Layer):
     def _head_weight(self) -> Tensor:
         return (self.model.embed_tokens if self.lm_head is None else self.lm_head).weight
 
+    def _head_adds_to_its_product(self) -> bool:
+        return bool(adapters_of(self.lm_head)) or getattr(self.lm_head, "bias", None) is not None
+
     def _logits(self, hidden: Tensor, whole: bool) -> Tensor:
         """Of the whole vocabulary, or of this rank's share."""
-        if self.lm_head is not None and adapters_of(self.lm_head):
+        if self._head_adds_to_its_product():
             logits = self.lm_head(hidden)
             logits = mpu.gather_from_tensor_model_parallel_region(logits) if whole else logits
         else:
@@ -293,7 +308,7 @@ class CausalLM(nn.Layer):
         self, given: Inputs, per_token: Any, of_balance: float, hidden: Tensor, *totals: Tensor
     ) -> Tensor:
         config, targets = self.config, self._layout.in_order(given.targets)
-        if config.final_logit_softcapping or (self.lm_head and adapters_of(self.lm_head)):
+        if config.final_logit_softcapping or self._head_adds_to_its_product():
             logits = self._logits(hidden, whole=False)
             total = mpu.vocab_parallel_cross_entropy(logits, targets, ignore_index=IGNORED).sum()
         else:
@@ -335,6 +350,10 @@ class CausalLM(nn.Layer):
         if self._replay is None or self._replay.function != self.model.blocks:
             self._replay = Replay(self.model.blocks, self.model)  # it serves later calls too
         return self._replay
+
+
+def _tensor_place() -> tuple[int, int]:
+    return mpu.get_tensor_model_parallel_rank(), mpu.get_tensor_model_parallel_world_size()
 
 
 def _reciprocal(count: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from vendor_layers.backend import (
     LowRank,
     Norm,
 )
-from vendor_layers.core.layout import even_range
+from vendor_layers.core.layout import even_range, whole_number
 from vendor_layers.core.quant_formats import DTYPES
 from vendor_layers.layers import PORTABLE
 from vendor_layers.layers.expert_parts import (
@@ -35,11 +35,12 @@ from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.models.block import MLP, Block, RoutedExperts, SelfAttention
 from vendor_layers.models.config import Config
 from vendor_layers.models.norms import OffsetNorm, PlainNorm
+from vendor_layers.models.own_code import OwnCode
 from vendor_layers.paddle_internals.layers import has_forward_hooks
 from vendor_layers.paddle_internals.parameters import parameter_table
 from vendor_layers.paddle_internals.runs import run_of
 from vendor_layers.paddle_internals.storage import has_value
-from vendor_layers.parallel.tensor.adapters import adapted_forward, adapters_of, weight_shard
+from vendor_layers.parallel.tensor.adapters import adapters_of, weight_shard
 from vendor_layers.parallel.tensor.quantized_weight import encoding_of
 from vendor_layers.tensors.dtypes import dtype_name
 
@@ -48,11 +49,6 @@ _COLUMNS, _ROWS = (
     for side in ("Column", "Row")
 )
 _EMBEDDING = PORTABLE["VocabParallelEmbedding"]
-_KINDS: tuple[Any, ...] = (
-    *(Block, SelfAttention, MLP, PlainNorm, OffsetNorm, _EMBEDDING, *_COLUMNS, *_ROWS),
-    *(RoutedExperts, Router, StackedExperts, SharedExpert, ExpertLinear),
-)
-_FORWARDS = {kind: kind.forward for kind in _KINDS}
 _ACTIVATIONS = {None: "silu", False: "gelu", True: "gelu_tanh"}
 
 
@@ -60,16 +56,8 @@ class NeedsLayers(Exception):
     """The model cannot be described. The message says why."""
 
 
-def _require(layer: Any, *kinds: type) -> None:
-    kind, own = type(layer), vars(layer).get("forward")
-    is_adapted = getattr(own, "func", None) is adapted_forward
-    if kind not in kinds or kind.forward is not _FORWARDS[kind] or not (own is None or is_adapted):
-        raise NeedsLayers(f"a {kind.__name__} has code of its own")
-    if has_forward_hooks(layer):
-        raise NeedsLayers(f"a {kind.__name__} has a forward hook")
-
-
 def _parameter(layer: nn.Layer, name: str) -> Any:
+    """Past the table's own look-up, which would gather a sharded parameter."""
     x = dict.get(parameter_table(layer), name)
     return getattr(layer, name, None) if x is None else x
 
@@ -82,12 +70,6 @@ def _checked(x: Any, *shape: int) -> Tensor:
     if not (isinstance(x, Tensor) and x.is_dense() and has_value(x) and tuple(x.shape) == shape):
         raise NeedsLayers(f"a parameter is not a local tensor with values, of shape {list(shape)}")
     return x
-
-
-def _norm(layer: Any, width: int) -> Norm:
-    _require(layer, PlainNorm, OffsetNorm)
-    weight = _checked(_parameter(layer, "weight"), width)
-    return Norm(weight, layer.epsilon, float(type(layer) is OffsetNorm))
 
 
 def _matrix(
@@ -133,11 +115,26 @@ def _with_bias(layer: nn.Layer, matrix: LinearMap) -> LinearMap:
 class _Describer:
     def __init__(self, config: Config, peers: ParallelGroup) -> None:
         self._config, self._peers, self._hidden = config, peers, config.hidden_size
+        self._own_code = OwnCode()
+
+    def _require(self, layer: Any, *kinds: type) -> None:
+        name = type(layer).__name__
+        if type(layer) not in kinds or self._own_code.is_in(layer):
+            raise NeedsLayers(f"a {name} has code of its own")
+        if has_forward_hooks(layer):
+            raise NeedsLayers(f"a {name} has a forward hook")
 
     def _require_on_the_mesh(self, layer: Any, *kinds: type) -> None:
-        _require(layer, *kinds)
-        if layer.model_parallel_group is not self._peers.group:
+        self._require(layer, *kinds)
+        group, peers = layer.model_parallel_group, self._peers
+        is_alone = peers.degree == 1 and (group is None or group.nranks == 1)
+        if not (is_alone or group is peers.group):
             raise NeedsLayers("it was built on another mesh")
+
+    def _norm(self, layer: Any, width: int) -> Norm:
+        self._require(layer, PlainNorm, OffsetNorm)
+        weight = _checked(_parameter(layer, "weight"), width)
+        return Norm(weight, layer.epsilon, float(type(layer) is OffsetNorm))
 
     def _column(self, layer: Any, outputs: int) -> LinearMap:
         self._require_on_the_mesh(layer, *_COLUMNS)
@@ -153,7 +150,7 @@ class _Describer:
         return stop - start
 
     def _mlp(self, mlp: Any) -> GatedMlp:
-        _require(mlp, MLP)
+        self._require(mlp, MLP)
         inner = self._share(self._config.intermediate_size)
         maps = self._column(mlp.gate_up_proj, 2 * inner), self._row(mlp.down_proj, inner)
         return GatedMlp(*maps, _ACTIVATIONS[mlp.tanh_gelu])
@@ -163,16 +160,16 @@ class _Describer:
         return _product(layer, self._hidden, scores, transposed=True)
 
     def _shared_expert(self, layer: Any) -> GatedMlp:
-        _require(layer, SharedExpert)
-        _require(layer.gate_up_proj, ExpertLinear)
-        _require(layer.down_proj, ExpertLinear)
+        self._require(layer, SharedExpert)
+        self._require(layer.gate_up_proj, ExpertLinear)
+        self._require(layer.down_proj, ExpertLinear)
         inner = self._share(self._config.shared_expert_intermediate_size)
         gate_up = _product(layer.gate_up_proj, self._hidden, 2 * inner)
         return GatedMlp(gate_up, _product(layer.down_proj, inner, self._hidden))
 
     def _experts(self, layer: Any) -> Experts:
-        _require(layer, RoutedExperts)
-        _require(held := layer.experts, StackedExperts)
+        self._require(layer, RoutedExperts)
+        self._require(held := layer.experts, StackedExperts)
         config, hidden = self._config, self._hidden
         if layer.capacity_factor is not None or not 0 < layer.top_k <= config.num_experts:
             raise NeedsLayers("its experts may drop tokens")
@@ -192,21 +189,23 @@ class _Describer:
         )
 
     def _block(self, block: Any, heads: Sequence[int]) -> DecoderBlock:
-        _require(block, Block)
-        _require(attention := block.self_attn, SelfAttention)
+        self._require(block, Block)
+        self._require(attention := block.self_attn, SelfAttention)
         hidden, width, scale = self._hidden, self._config.head_width, attention.scale
         if attention.heads != heads or attention.width != width or 0 in heads:
             raise NeedsLayers("its blocks differ in their heads")
-        norms = {"mlp_norm": _norm(block.post_attention_layernorm, hidden)}
+        if attention.window is not None:
+            whole_number("window", attention.window)
+        norms = {"mlp_norm": self._norm(block.post_attention_layernorm, hidden)}
         if block.has_post_norms:
             norms["attention_output_norm"] = norms["mlp_norm"]
-            norms["mlp_norm"] = _norm(block.pre_feedforward_layernorm, hidden)
-            norms["mlp_output_norm"] = _norm(block.post_feedforward_layernorm, hidden)
+            norms["mlp_norm"] = self._norm(block.pre_feedforward_layernorm, hidden)
+            norms["mlp_output_norm"] = self._norm(block.post_feedforward_layernorm, hidden)
         if attention.q_norm is not None and attention.k_norm is not None:
-            norms["query_norm"] = _norm(attention.q_norm, width)
-            norms["key_norm"] = _norm(attention.k_norm, width)
+            norms["query_norm"] = self._norm(attention.q_norm, width)
+            norms["key_norm"] = self._norm(attention.k_norm, width)
         return DecoderBlock(
-            attention_norm=_norm(block.input_layernorm, hidden),
+            attention_norm=self._norm(block.input_layernorm, hidden),
             qkv=self._column(attention.qkv_proj, sum(heads) * width),
             output=self._row(attention.o_proj, heads[0] * width),
             mlp=(self._experts if block.has_experts else self._mlp)(block.mlp),
@@ -219,13 +218,18 @@ class _Describer:
 
     def whole(self, decoder: Any, lm_head: nn.Layer | None) -> DecoderWeights:
         config, hidden, table = self._config, self._hidden, decoder.embed_tokens
+        if self._own_code.is_in(decoder):
+            raise NeedsLayers("its decoder has code of its own")
         self._require_on_the_mesh(table, _EMBEDDING)
         if table.padding_idx is not None:
             raise NeedsLayers("its embedding has a padding_idx")
         words = self._share(config.vocab_size)
-        blocks = list(decoder.layers)[: config.num_hidden_layers]
-        _require(blocks[0], Block)
-        _require(blocks[0].self_attn, SelfAttention)
+        # The layers take these two from the config that built them, though the model's be replaced.
+        built, blocks = decoder.layout.config, list(decoder.layers)
+        if len(blocks) != built.num_hidden_layers:
+            raise NeedsLayers("blocks have been added or removed")
+        self._require(blocks[0], Block)
+        self._require(blocks[0].self_attn, SelfAttention)
         heads = blocks[0].self_attn.heads
         if lm_head is None:
             head = _matrix(_parameter(table, "weight"), hidden, words, transposed=True)
@@ -234,13 +238,13 @@ class _Describer:
         return DecoderWeights(
             _product(table, words, hidden),
             [self._block(block, heads) for block in blocks],
-            _norm(decoder.norm, hidden),
+            self._norm(decoder.norm, hidden),
             head,
             heads[0],
             heads[1],
             config.head_width,
             table.vocab_start_index,
-            config.embedding_scale,
+            built.embedding_scale,
             config.final_logit_softcapping or 0.0,
         )
 

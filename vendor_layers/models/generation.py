@@ -130,7 +130,7 @@ def generate(
     while peers.on_any_rank(bool(running), "generate") if peers.degree > 1 else running:
         logits, places = reader.next_logits(texts, running)
         rules = {
-            place: sampling.rule(texts[row], len(answers[row]), config.vocab_size, draws[row])
+            place: sampling.rule(texts[row], len(answers[row]), logits.shape[1], draws[row])
             for place, row in zip(places, running, strict=True)
         }
         for row, token in zip(running, _chosen(logits, rules), strict=True):

@@ -139,10 +139,13 @@ class Sampling:
     def rule(
         self, text: Sequence[int], new: int, vocabulary: int, draws: np.random.Generator
     ) -> TokenRule:
-        """For the token after `text`, of which the last `new` were generated."""
+        """For the token after `text`, of which the last `new` were generated.
+
+        `vocabulary` is the number of logits. A kernel writes at the rule's ids without a check.
+        """
         return TokenRule(
             *(self.temperature, self.top_k, self.top_p, self.min_p, self.repetition_penalty),
-            seen=() if self.repetition_penalty == 1 else list(set(text)),
+            seen=() if self.repetition_penalty == 1 else [t for t in set(text) if t < vocabulary],
             banned=[token for token in self._banned(text, new) if token < vocabulary],
             noise_key=int(draws.integers(2**63)) if self.temperature else 0,
         )
