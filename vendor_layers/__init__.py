@@ -47,7 +47,6 @@ __all__ = [
 
 if TYPE_CHECKING:
     from vendor_layers.backend import Backend
-    from vendor_layers.core.precision import matmul_precision
     from vendor_layers.decoding import Replay
     from vendor_layers.diagnostics.alignment.comparison import compare
     from vendor_layers.diagnostics.alignment.session import record
@@ -72,6 +71,7 @@ if TYPE_CHECKING:
     from vendor_layers.plan import Colwise, Head, Replicated, Rowwise, Vocabwise, parallelize
     from vendor_layers.quantization import quantize
     from vendor_layers.resolver import get_env_device, release_memory
+    from vendor_layers.training.precision import matmul_precision
 else:
     _HOMES = {
         "Backend": "backend",
@@ -85,7 +85,7 @@ else:
         "record": "diagnostics.alignment.session",
         "explain": "diagnostics.report",
         "get_env_device": "resolver",
-        "matmul_precision": "core.precision",
+        "matmul_precision": "training.precision",
         "profile": "diagnostics.profiling",
         "quantize": "quantization",
         "release_memory": "resolver",

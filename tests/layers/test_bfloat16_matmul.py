@@ -80,6 +80,29 @@ def test_a_layer_rounds_in_backward_too(monkeypatch):
     np.testing.assert_allclose(layer.weight.grad.numpy(), values.T @ grad, atol=1e-5)
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("first, then", [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_fleets_recompute_runs_again_at_the_precision_of_forward(
+    monkeypatch, is_reentrant, first, then
+):
+    """The shapes are square, so that nothing would raise if input and weight changed places."""
+    onednn = libraries.load_onednn()
+    onednn.gemm_bfloat16 = StandInOneDnn().gemm_bfloat16
+    monkeypatch.setattr(libraries, "load_onednn", lambda: onednn)
+    values, weight, grad = (draw(8, 8, seed=seed) for seed in range(3))
+    with variables():
+        layer, x = vl.Linear(8, 8, bias_attr=False), tensor(values)
+        fill(layer.weight, weight)
+        with vl.matmul_precision("bfloat16"), vl.matmul_precision(first):
+            out = recompute(layer, x, use_reentrant=is_reentrant, preserve_rng_state=False)
+        with vl.matmul_precision(then):
+            out.backward(tensor(grad))
+    if first == "bfloat16":
+        values, weight, grad = map(rounded, (values, weight, grad))
+    close(x.grad, grad @ weight.T)
+    close(layer.weight.grad, values.T @ grad)
+
+
 @pytest.mark.parametrize("why", ["frozen weight", "cheap input", "recompute", "rounded"])
 def test_a_layer_that_rounds_keeps_no_float32_input(monkeypatch, why):
     monkeypatch.setattr(libraries, "load_onednn", StandInOneDnn)

@@ -14,13 +14,8 @@ current_precision = _current.get
 
 
 @contextmanager
-def matmul_precision(precision: str) -> Iterator[None]:
-    """Run our layers' float32 matmuls on "bfloat16" operands, or on "float32" ones again.
-
-    Inputs, parameters, outputs and gradients stay float32. A backward pass uses the precision of
-    its forward pass, wherever it is called. Use this on CPU, where `paddle.amp.auto_cast` does
-    nothing. There it also covers attention's products, and the activations that backward keeps.
-    """
+def at_precision(precision: str) -> Iterator[None]:
+    """Sets it for a block. Users call `training.precision.matmul_precision`, which does more."""
     if precision not in _PRECISIONS:
         raise UsageError(f"Unknown matmul precision {precision!r}. Use one of {_PRECISIONS}.")
     token = _current.set(precision)

@@ -25,6 +25,13 @@ from vendor_layers.paddle_internals.parameters import Parameter
 # Every `backward` goes through the first, and every `paddle.grad` through the second.
 BACKWARD = "paddle.base.core.eager.run_backward"
 PARTIAL_BACKWARD = "paddle.base.core.eager.run_partial_grad"
+# The class is named in full, since its module has the same name and an `__init__` too.
+NEW_SAVING_HOOKS = "paddle.autograd.saved_tensors_hooks.saved_tensors_hooks.__init__"
+# Each takes its context, and then the function that backward runs again.
+REENTRANT_RECOMPUTES = (
+    "paddle.distributed.fleet.recompute.recompute.RecomputeFunction.forward",
+    "paddle.distributed.fleet.recompute.recompute_hybrid._HPRecomputeFunction.forward",
+)
 _PARAMETER = "paddle.base.framework.EagerParamBase"
 NEW_PARAMETER, GRAD = f"{_PARAMETER}.__init__", f"{_PARAMETER}.grad"
 LEAF = "GradNodeAccumulation"

@@ -12,7 +12,7 @@ from paddle import Tensor
 from paddle.utils import flatten, map_structure, pack_sequence_as
 
 from vendor_layers.core.layout import even_sizes, whole_number
-from vendor_layers.core.precision import current_precision, matmul_precision
+from vendor_layers.core.precision import at_precision, current_precision
 from vendor_layers.errors import UsageError
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.propagation import declared, placement_of, tensor_groups
@@ -214,7 +214,7 @@ class _Recompute(Function):
             sizes = even_sizes(math.prod(shape), peers.degree)
             tensors[0] = peers.comm.all_gather(tensors[0], sizes).reshape(shape)
         tensors = self._as_leaves(tensors)
-        with self._random.replayed(), self._autocast(), matmul_precision(self._precision):
+        with self._random.replayed(), self._autocast(), at_precision(self._precision):
             with self._states.replaying(self._function):
                 _, outputs, trace = self._trace(tensors)
             narrow = autocast_dtype() or getattr(paddle, self._precision)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from vendor_layers import ops
-from vendor_layers.core.precision import matmul_precision
 from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.cases import ROUNDED
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import Subject
+from vendor_layers.training.precision import matmul_precision
 
 
 def check_operation(case_run: CaseRun) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 from paddle import Tensor
 
 from vendor_layers.backend import FUSED_COLLECTIVES
-from vendor_layers.core.precision import matmul_precision
 from vendor_layers.ops.declaration import Axis, Choose, Draw, Family, Reference, Sample, graded
 from vendor_layers.parallel.tensor.matmuls import Matmuls
 from vendor_layers.tensors import contiguous
@@ -18,6 +17,7 @@ from vendor_layers.testing.kit.case_run import CaseRun, NotApplicable
 from vendor_layers.testing.kit.cases import HUGE
 from vendor_layers.testing.kit.examine import examine
 from vendor_layers.testing.kit.subject import PerRank, Subject, replaced
+from vendor_layers.training.precision import matmul_precision
 
 Array = np.ndarray
 # Ascend's fused kernels take an inner size of 256 or more.
