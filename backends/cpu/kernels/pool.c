@@ -73,8 +73,17 @@ static void drop(struct block *old) {
 
 static i64 offset_of(const struct block *b) { return b->tensor.data - b->slab->start; }
 
-static void note_use(const struct block *b) {
+// Seconds of the pool's use. A pause of any length counts as one: a program that has waited for
+// data, or saved a checkpoint, will next want the same memory again.
+static time_t seconds_of_use(void) {
+  static time_t seconds, latest;
   const time_t now = time(NULL);
+  seconds += now != latest, latest = now;
+  return seconds;
+}
+
+static void note_use(const struct block *b) {
+  const time_t now = seconds_of_use();
   for (i64 page = offset_of(b) / PAGE; page * PAGE < offset_of(b) + b->bytes; page++) {
     resident_bytes += b->slab->used_at[page] ? 0 : PAGE;
     b->slab->used_at[page] = now;
@@ -84,7 +93,7 @@ static void note_use(const struct block *b) {
 // Gives back free pages that have idled, and others until `most` bytes are resident. It begins
 // with the last, which a new block is least likely to cover.
 static void trim(i64 most) {
-  const time_t idle_since = time(NULL) - IDLE_SECONDS;
+  const time_t idle_since = seconds_of_use() - IDLE_SECONDS;
   for (struct block *b = ends.before, *next; next = b->before, b != &ends; b = next) {
     if (!b->is_free) continue;
     struct slab *slab = b->slab;
@@ -168,8 +177,8 @@ EXPORT struct block *pool_take(const i64 *shape, i64 axes, i64 type_code, i64 bi
     note_use(b);
     live_bytes += b->bytes, peak_bytes = MAX(peak_bytes, live_bytes);
     const i64 most = peak_bytes + peak_bytes / 4 + SPARE_BYTES;
-    if (resident_bytes > MAX(most, was_resident) || time(NULL) != trimmed_at)
-      trimmed_at = time(NULL), trim(most);
+    if (resident_bytes > MAX(most, was_resident) || seconds_of_use() != trimmed_at)
+      trimmed_at = seconds_of_use(), trim(most);
   }
   unlock();
   return b;
