@@ -114,6 +114,7 @@ class _HeadLoss(Function):
                     if self.needs[1]:
                         pair = (dlogits, rows) if self.transposed else (rows, dlogits)
                         dweight = self._accumulated(dweight, *pair)
+                        del pair  # or the next chunk's logits would lie beside this gradient
                     if self.needs[2]:
                         part = widened(matmuls.column_sums(dlogits))
                         dbias = part if dbias is None else dbias + part
