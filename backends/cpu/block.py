@@ -23,6 +23,7 @@ from vendor_layers.paddle_internals.storage import shared_run
 
 _JUNK = Refusal("its heads hold huge values or NaN, which attention must hide from other tokens")
 _ALIGNED = 32  # values
+_FIRST_NORM, _QKV, _OUTPUT, _SECOND_NORM, _GATE_UP, _DOWN = range(len(BlockWeights._fields))
 
 
 class _Matrix(NamedTuple):
@@ -45,8 +46,9 @@ class _Matrix(NamedTuple):
 
 
 def _matrix_of(x: Tensor) -> _Matrix:
-    rows, columns = x.shape
-    return _Matrix(x.data_ptr(), rows, columns, False, x)
+    """A vector is one row."""
+    *rows, columns = x.shape
+    return _Matrix(x.data_ptr(), math.prod(rows), columns, False, x)
 
 
 def _cut(
@@ -82,7 +84,8 @@ class Block:
         self._gemm: Any = onednn.gemm_bfloat16 if self._rounds else onednn.gemm
         (self._tokens, self._hidden), (rows, length, _, width) = x.shape, cos.shape
         self._fused, self._mixed = weights.qkv.shape[1], weights.output.shape[0]
-        self._inner, self._heads = weights.down.shape[0], self._mixed // width
+        self._inner = weights.down.shape[0]
+        self._statistics = 1, 1, 2 * self._mixed // width  # of the two norms, and of attention
         # What is kept: the heads, attention's result, the first sum, and the gate with its input.
         # If it rounds, so is a copy of `x`.
         self._kept = self._fused, self._mixed, self._hidden, 2 * self._inner
@@ -120,38 +123,33 @@ class Block:
         kernels, tokens, rounds = self._kernels, self._tokens, self._rounds
         sizes, inner = (tokens, self._hidden), self._inner
         kept = _cut(tokens, self._kept, rounds)
-        first_rstd, second_rstd, statistics = _cut(tokens, (1, 1, 2 * self._heads))
+        first_rstd, second_rstd, statistics = _cut(tokens, self._statistics)
         normed, gated, *wide = _cut(tokens, (self._hidden, inner, *self._kept[:4] * rounds))
         qkv, mixed, total, gate_up = wide or kept
         given, out = _matrix_of(x), _matrix_of(empty(sizes))
         spare, _, spare_weight = self._spares() if rounds else kept[:3]
+        norm1, to_heads, from_heads, norm2, to_gate, from_gate = map(_matrix_of, weights)
 
-        def project(rows: _Matrix, weight: Tensor, result: _Matrix) -> None:
-            right = self._operand(_matrix_of(weight), spare_weight)
-            self._multiply((b"N", b"N"), self._operand(rows, spare), right, result)
+        def project(rows: _Matrix, weight: _Matrix, result: _Matrix) -> None:
+            operands = self._operand(rows, spare), self._operand(weight, spare_weight)
+            self._multiply((b"N", b"N"), *operands, result)
 
-        pointers: tuple[int | None, ...] = (
-            given.at,
-            None,
-            weights.attention_norm.data_ptr(),
-            normed.at,
-            None,
-        )
-        kernels.rms_norm_forward(*pointers, first_rstd.at, *sizes, self._epsilons[0])
-        project(normed, weights.qkv, qkv)
+        first = given.at, None, norm1.at, normed.at, None, first_rstd.at
+        kernels.rms_norm_forward(*first, *sizes, self._epsilons[0])
+        project(normed, to_heads, qkv)
         if not stay_tame(kernels, qkv.at, tokens * self._fused, cos, sin):
             return _JUNK
         heads = self._operand(qkv, kept[0]).at, cos.data_ptr(), sin.data_ptr()
         kernels.rotary_attention(*heads, mixed.at, statistics.at, None, None, *self._attention)
-        project(self._operand(mixed, kept[1]), weights.output, out)
-        pointers = given.at, out.at, weights.mlp_norm.data_ptr(), normed.at, total.at
-        kernels.rms_norm_forward(*pointers, second_rstd.at, *sizes, self._epsilons[1])
-        project(normed, weights.gate_up, gate_up)
+        project(self._operand(mixed, kept[1]), from_heads, out)
+        second = given.at, out.at, norm2.at, normed.at, total.at, second_rstd.at
+        kernels.rms_norm_forward(*second, *sizes, self._epsilons[1])
+        project(normed, to_gate, gate_up)
         halves = gate_up.at, gate_up.at + 4 * inner
         kernels.swiglu_forward(*halves, gated.at, tokens, inner, 2 * inner, False)
         for activation, copy in zip((total, gate_up, given), kept[2:], strict=False):
             self._operand(activation, copy)
-        project(gated, weights.down, out)
+        project(gated, from_gate, out)
         kernels.add_to(out.at, total.at, math.prod(sizes))
         tensors = kept[0].owner, statistics.owner, cos, sin, *[x] * (not rounds)
         return BlockResult(out.owner, tensors, self._gradients)
@@ -162,9 +160,14 @@ class Block:
         kernels, tokens, rounds = self._kernels, self._tokens, self._rounds
         hidden, inner = self._hidden, self._inner
         qkv, mixed, total, gate_up, *copy = _cut(tokens, self._kept, rounds, tensors[0])
-        first_rstd, second_rstd, statistics = _cut(
-            tokens, (1, 1, 2 * self._heads), False, tensors[1]
-        )
+        first_rstd, second_rstd, statistics = _cut(tokens, self._statistics, False, tensors[1])
+        # All at once, since Paddle's calls cost ten times as much just after a matmul.
+        matrices, dx = list(map(_matrix_of, weights)), _matrix_of(empty([tokens, hidden]))
+        results = [
+            _matrix_of(empty(weight.shape)) if is_wanted is True else None
+            for weight, is_wanted in zip(weights, wanted, strict=True)
+        ]
+        heads = qkv.at, tensors[2].data_ptr(), tensors[3].data_ptr(), mixed.at, statistics.at
         x = copy[0] if rounds else _matrix_of(tensors[4])
         widths = hidden, hidden, hidden, max(inner, self._mixed), max(self._kept) * rounds
         normed, dnormed, dtotal, dinner, wide = _cut(tokens, widths)
@@ -174,45 +177,44 @@ class Block:
         spare_grad, spare, spare_weight = self._spares() if rounds else [wide] * 3
         found: list[Tensor | None] = [None] * len(weights)
 
+        def result_for(place: int) -> _Matrix:
+            result = results[place] or _matrix_of(empty(weights[place].shape))
+            found[place] = result.owner if wanted[place] else None
+            return result
+
         def through(place: int, dy: _Matrix, dx: _Matrix) -> _Matrix:
             """Returns `dy` as an operand."""
             dy = self._operand(dy, spare_grad)
-            weight = self._operand(_matrix_of(weights[place]), spare_weight)
-            self._multiply((b"N", b"T"), dy, weight, dx)
+            self._multiply((b"N", b"T"), dy, self._operand(matrices[place], spare_weight), dx)
             return dy
 
         def weight_gradient(place: int, inputs: _Matrix, dy: _Matrix) -> None:
             if add := wanted[place]:
                 inputs = self._operand(inputs, spare)
                 if add is True or not add(inputs.tensor(), dy.tensor()):
-                    found[place] = result = empty([inputs.columns, dy.columns])
-                    self._multiply((b"T", b"N"), inputs, dy, _matrix_of(result))
+                    self._multiply((b"T", b"N"), inputs, dy, result_for(place))
 
         def through_norm(place: int, x: _Matrix, rstd: _Matrix, dsum: _Matrix, dx: _Matrix) -> None:
             """It leaves the norm's result in `normed`."""
-            dweight = empty([hidden])
-            inputs = x.at, weights[place].data_ptr(), rstd.at, dnormed.at, dsum.at
-            outputs = dx.at, None, dweight.data_ptr(), normed.at
+            dweight = result_for(place)
+            inputs = x.at, matrices[place].at, rstd.at, dnormed.at, dsum.at
+            outputs = dx.at, None, dweight.at, normed.at
             kernels.rms_norm_backward(*inputs, *outputs, tokens, hidden, rounds)
-            found[place] = dweight if wanted[place] else None
 
         dout, dgated = _matrix_of(dense(grad)), dinner.shaped(tokens, inner)
-        dy, dgate_up = through(5, dout, dgated), wide.shaped(tokens, 2 * inner)
+        dy, dgate_up = through(_DOWN, dout, dgated), wide.shaped(tokens, 2 * inner)
         inputs = gate_up.at, gate_up.at + (2 if rounds else 4) * inner, dgated.at
         outputs = dgate_up.at, dgate_up.at + 4 * inner, dgated.at  # which becomes the gate's result
         kernels.swiglu_backward(*inputs, *outputs, tokens, inner, 2 * inner, rounds)
-        weight_gradient(5, dgated, dy)
-        dy = through(4, dgate_up, dnormed)
-        through_norm(3, total, second_rstd, dout, dtotal)
-        weight_gradient(4, normed, dy)
+        weight_gradient(_DOWN, dgated, dy)
+        dy = through(_GATE_UP, dgate_up, dnormed)
+        through_norm(_SECOND_NORM, total, second_rstd, dout, dtotal)
+        weight_gradient(_GATE_UP, normed, dy)
 
         dmixed, dqkv = dinner.shaped(tokens, self._mixed), wide.shaped(tokens, self._fused)
-        weight_gradient(2, mixed, through(2, dtotal, dmixed))
-        heads = qkv.at, tensors[2].data_ptr(), tensors[3].data_ptr()
-        kernels.rotary_attention(
-            *heads, mixed.at, statistics.at, dmixed.at, dqkv.at, *self._attention
-        )
-        dy, dx = through(1, dqkv, dnormed), _matrix_of(empty([tokens, hidden]))
-        through_norm(0, x, first_rstd, dtotal, dx)
-        weight_gradient(1, normed, dy)
+        weight_gradient(_OUTPUT, mixed, through(_OUTPUT, dtotal, dmixed))
+        kernels.rotary_attention(*heads, dmixed.at, dqkv.at, *self._attention)
+        dy = through(_QKV, dqkv, dnormed)
+        through_norm(_FIRST_NORM, x, first_rstd, dtotal, dx)
+        weight_gradient(_QKV, normed, dy)
         return [dx.owner, *found]
