@@ -245,3 +245,29 @@ def test_a_weight_of_the_wrong_shape_or_with_a_nan_is_an_error():
     model.model.norm.weight = model.create_parameter([3])
     with pytest.raises(vl.VendorLayersError, match="3"):
         model.generate(PROMPTS, 2)
+
+
+def check_hooked_head(is_hooked, factor):
+    """A hook that multiplies the logits does what a larger weight would."""
+    hooked, scaled = (filled(PLAIN) for _ in range(2))
+    if is_hooked:
+        hooked.lm_head.register_forward_post_hook(lambda _, __, out: out * factor)
+        scaled.lm_head.weight.set_value(scaled.lm_head.weight * factor)
+    losses = [model(PROMPTS[:1], PROMPTS[:1]).item() for model in (hooked, scaled)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert hooked.generate(PROMPTS, 3) == scaled.generate(PROMPTS, 3)
+
+
+def test_a_hook_on_the_head_runs():
+    check_hooked_head(True, -2.0)
+
+
+@FOUR
+def test_a_hook_on_one_ranks_head_runs():
+    use_mesh(tensor=2)
+    check_hooked_head(mpu.get_tensor_model_parallel_rank() == 1, -2.0)
+
+
+def test_a_model_in_16_bits_is_refused_on_the_cpu():
+    with pytest.raises(vl.VendorLayersError, match='quantize="bfloat16"'):
+        filled(PLAIN).to(dtype="bfloat16").generate(PROMPTS, 1)

@@ -12,14 +12,16 @@ from paddle import Tensor, nn
 
 from vendor_layers import mpu, ops
 from vendor_layers.decoding import Replay
-from vendor_layers.errors import UsageError
+from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.layers import layer_class
+from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.mesh.random import seeded_for_layer, weight_stream
 from vendor_layers.models import generation, inputs
 from vendor_layers.models.block import Block, balancing_loss
 from vendor_layers.models.config import ACTIVATIONS, Config
 from vendor_layers.models.inputs import IGNORED, Inputs
 from vendor_layers.models.layout import ActivationLayout
+from vendor_layers.models.own_code import has_own_hook
 from vendor_layers.models.sampling import Sampling
 from vendor_layers.models.stages import Chunk, Passed, Stages, Step
 from vendor_layers.models.whole_decoder import cached_texts
@@ -54,6 +56,11 @@ class Decoder(nn.Layer):
     def embed(self, ids: Tensor) -> Tensor:
         config, ids = self.layout.config, self.layout.in_order(ids)
         x, pad = self.embed_tokens(ids), config.pad_token_id
+        if x.element_size() == 2 and resolve().device == "cpu":
+            raise UnsupportedError(
+                "This model has been cast to 16 bits, in which Paddle cannot compute on the CPU. "
+                'Keep it in float32, or load it with quantize="bfloat16".'
+            )
         if (
             pad is not None
             and paddle.is_grad_enabled()
@@ -283,12 +290,18 @@ class CausalLM(nn.Layer):
     def _head_weight(self) -> Tensor:
         return (self.model.embed_tokens if self.lm_head is None else self.lm_head).weight
 
-    def _head_adds_to_its_product(self) -> bool:
-        return bool(adapters_of(self.lm_head)) or getattr(self.lm_head, "bias", None) is not None
+    def _must_call_head(self) -> bool:
+        """Whether it may do more than multiply by its weight. The tensor ranks answer alike."""
+        if (head := self.lm_head) is None:
+            return False
+        if adapters_of(head) or getattr(head, "bias", None) is not None:
+            return True
+        peers, is_changed = ParallelGroup(), has_own_hook(head) or "forward" in vars(head)
+        return peers.on_any_rank(is_changed, "the output head") if peers.degree > 1 else is_changed
 
     def _logits(self, hidden: Tensor, whole: bool) -> Tensor:
         """Of the whole vocabulary, or of this rank's share."""
-        if self._head_adds_to_its_product():
+        if self._must_call_head():
             logits = self.lm_head(hidden)
             logits = mpu.gather_from_tensor_model_parallel_region(logits) if whole else logits
         else:
@@ -308,7 +321,7 @@ class CausalLM(nn.Layer):
         self, given: Inputs, per_token: Any, of_balance: float, hidden: Tensor, *totals: Tensor
     ) -> Tensor:
         config, targets = self.config, self._layout.in_order(given.targets)
-        if config.final_logit_softcapping or self._head_adds_to_its_product():
+        if config.final_logit_softcapping or self._must_call_head():
             logits = self._logits(hidden, whole=False)
             total = mpu.vocab_parallel_cross_entropy(logits, targets, ignore_index=IGNORED).sum()
         else:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from vendor_layers.paddle_internals.layers import forward_hooks
 from vendor_layers.parallel.tensor.adapters import adapted_forward
 
 _PACKAGE = "vendor_layers."
@@ -17,6 +18,11 @@ _BASES = "paddle", "builtins"
 def _is_ours(method: Any) -> bool:
     # `functools.wraps` copies a function's `__module__`, but not its globals.
     return bool(getattr(method, "__globals__", {}).get("__name__", "").startswith(_PACKAGE))
+
+
+def has_own_hook(layer: Any) -> bool:
+    """Ours, such as those that gather a sharded weight, do not count."""
+    return not all(_is_ours(getattr(hook, "func", hook)) for hook in forward_hooks(layer))
 
 
 def _methods(kind: type) -> dict[str, Any]:

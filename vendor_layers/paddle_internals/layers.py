@@ -96,5 +96,9 @@ def is_static(layer: nn.Layer) -> bool:
     return isinstance(layer.forward, StaticFunction)
 
 
+def forward_hooks(layer: nn.Layer) -> list[Any]:
+    return [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
+
+
 def has_forward_hooks(layer: nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)

@@ -34,6 +34,10 @@ struct decoder {
   const struct decoder_block *blocks;
 };
 
+_Static_assert(sizeof(struct linear_map) == 13 * 8 && sizeof(struct decoder_block) == 130 * 8 &&
+                   sizeof(struct decoder) == 38 * 8,
+               "decoder_structs.py must change with these structs");
+
 struct rotation {
   const double *frequencies;
   i64 pairs;
