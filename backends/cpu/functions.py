@@ -13,8 +13,8 @@ import paddle
 from paddle import Tensor
 
 from vendor_layers.backends.cpu.libraries import Kernels
-from vendor_layers.backends.cpu.memory import empty
-from vendor_layers.errors import UnsupportedError
+from vendor_layers.backends.cpu.memory import empty, refuse_unless_float32
+from vendor_layers.errors import UnsupportedError, UsageError
 from vendor_layers.tensors import Function, Saved, contiguous, is_disposable, offer_recipe
 from vendor_layers.toolkit import rotate
 
@@ -44,6 +44,14 @@ def integers(values: Sequence[int]) -> bytes:
 class Kernel(Function):
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
+
+    def require_float32(self, weight: Tensor | None) -> None:
+        """In backward. `Layer.to` leaves a parameter's version as it was."""
+        if refuse_unless_float32(weight):
+            raise UsageError(
+                f"{self.label} needs its weight for its gradient, but that has been cast or moved "
+                "since forward. Call backward before that."
+            )
 
 
 def rounded(kernels: Kernels, x: Tensor) -> Tensor:
@@ -124,12 +132,14 @@ class RmsNorm(Remakable):
 
     def again(self, *saved: Any) -> Tensor:
         x, weight = saved
+        self.require_float32(weight)
         pointers = map(address, (x, weight, self.rstd, y := empty(x.shape)))
         self.kernels.rms_norm_again(*pointers, *self.sizes, is_narrow(x))
         return y
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         x, weight, rstd = saved
+        self.require_float32(weight)
         dy, dtotal = dense(grads[0]), dense(grads[1]) if len(grads) > 1 else None
         dx, dweight = empty(x.shape), empty(weight.shape)
         # Paddle accumulates into the tensors that it is given, so two inputs cannot share one.
@@ -155,6 +165,7 @@ class LayerNormKernel(Kernel):
         return y, (x, weight, statistics)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        self.require_float32(saved[1])
         grad = dense(grads[0])
         results = empty(grad.shape), empty(self.sizes[1:]), empty(self.sizes[1:])
         self.kernels.layer_norm_backward(*map(address, (*saved, grad, *results)), *self.sizes)

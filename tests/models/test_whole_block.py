@@ -81,6 +81,15 @@ def test_a_weight_that_has_changed_since_forward_is_refused():
         loss.backward()
 
 
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "the last norm"])
+def test_a_weight_that_has_been_cast_since_forward_is_refused(part):
+    model = filled(LLAMA)
+    loss = model(IDS, LABELS)
+    getattr(model.model.layers[1], part, model.model.norm).to(dtype="float16")
+    with pytest.raises(Exception, match="since forward"):
+        loss.backward()
+
+
 def test_whatever_changes_a_layer_takes_effect_at_once(monkeypatch):
     model = filled(LLAMA)
     block, first = model.model.layers[1], model(IDS).numpy()
@@ -93,10 +102,24 @@ def test_whatever_changes_a_layer_takes_effect_at_once(monkeypatch):
     check(2)
     hook.remove()
     check(3)
-    with monkeypatch.context() as patch:
-        patch.setattr(type(block.mlp), "forward", lambda self, x: x)
-        check(0)
-    check(3)
+    norm, down, call = block.post_attention_layernorm, block.mlp.down_proj, paddle.nn.Layer.__call__
+
+    def skipping_the_mlp(layer, *arguments, **options):
+        return arguments[0] if layer is block.mlp else call(layer, *arguments, **options)
+
+    for owner, name, value, blocks in (
+        (type(block.mlp), "forward", lambda self, x: x, 0),
+        (type(norm), "add", lambda self, x, y: (x, y), 0),
+        (paddle.nn.Layer, "__call__", skipping_the_mlp, 0),
+        (vl.ops, "swiglu", lambda x: x[:, :7] * 1, 0),
+        (vars(norm), "add", lambda x, y: (x, y), 2),
+        (vars(block), "mlp", lambda x: x, 2),
+        (vars(down), "weight", down.weight * 2, 2),
+    ):
+        with monkeypatch.context() as patch:
+            (patch.setitem if isinstance(owner, dict) else patch.setattr)(owner, name, value)
+            check(blocks)
+        check(3)
     with vl.profile():
         assert counted("transformer_block", model, IDS)[1] == 0
     assert counted("transformer_block", copy.deepcopy(model), IDS)[1] == 3

@@ -18,7 +18,6 @@ from vendor_layers.parallel.expert.routing import Routes, balance_loss
 from vendor_layers.tensors.dtypes import cast
 
 
-@whole_block.known
 class SelfAttention(nn.Layer):
     def __init__(self, layout: ActivationLayout, window: int | None) -> None:
         super().__init__()
@@ -77,7 +76,6 @@ class SelfAttention(nn.Layer):
         return paddle.concat([ops.rotary_mul(turned, cos, sin, self.rotary_mode), kept], axis=-1)
 
 
-@whole_block.known
 class MLP(nn.Layer):
     def __init__(self, layout: ActivationLayout) -> None:
         super().__init__()

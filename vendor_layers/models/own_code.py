@@ -15,9 +15,9 @@ _PACKAGE = "vendor_layers."
 _BASES = "paddle", "builtins"
 
 
-def _is_ours(method: Any) -> bool:
+def _is_ours(method: Any, homes: tuple[str, ...] = (_PACKAGE,)) -> bool:
     # `functools.wraps` copies a function's `__module__`, but not its globals.
-    return bool(getattr(method, "__globals__", {}).get("__name__", "").startswith(_PACKAGE))
+    return bool(getattr(method, "__globals__", {}).get("__name__", "").startswith(homes))
 
 
 def has_own_hook(layer: Any) -> bool:
@@ -42,7 +42,9 @@ class OwnCode:
         """Whether its class or the layer itself replaces a method. An adapter does not count."""
         if (kind := type(layer)) not in self._names:
             methods = _methods(kind)
-            self._names[kind] = set(methods) if all(map(_is_ours, methods.values())) else None
+            is_plain = all(map(_is_ours, methods.values()))
+            is_plain = is_plain and _is_ours(kind.__call__, (_PACKAGE, "paddle."))
+            self._names[kind] = set(methods) if is_plain else None
         if (names := self._names[kind]) is None:
             return True
         own = vars(layer)

@@ -6,17 +6,19 @@ call costs many times what it does in a loop. Every call of a block is checked a
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
+from vendor_layers import ops
 from vendor_layers.backend import BlockOptions, BlockWeights, Refusal, recording
 from vendor_layers.layers import PORTABLE
 from vendor_layers.layers.followers import followers
 from vendor_layers.mesh.axes import CONTEXT, TENSOR, current_mesh
 from vendor_layers.models.norms import PlainNorm
+from vendor_layers.models.own_code import OwnCode
 from vendor_layers.ops.attention.fused_rotary import causal_options
 from vendor_layers.paddle_internals.amp import is_autocasting
 from vendor_layers.paddle_internals.autograd import has_saving_hooks
@@ -34,20 +36,24 @@ OPERATION = "transformer_block"
 _LEAST_TOKENS = 32  # fewer take the kernels for decoding
 _FLOAT32 = (paddle.float32,)  # `in` tries identity first, which is far quicker than comparing
 _COLUMN, _ROW = PORTABLE["ColumnParallelLinear"], PORTABLE["RowParallelLinear"]
+_CALLED = "add_rms_norm", "rotary_attention", "swiglu"
+_NORMS = "input_layernorm", "post_attention_layernorm"
 _KINDS: tuple[Any, ...] = (PlainNorm, _COLUMN, _ROW)  # of each half of a block
-_forwards = {kind: kind.forward for kind in _KINDS}
 
 
-def known(kind: Any) -> Any:
-    """Notes a layer class's own `forward`, so that a later replacement of it shows."""
-    _forwards[kind] = kind.forward
-    return kind
-
-
-def _is_plain(layer: Any, kind: Any) -> bool:
+def _are_plain(layers: Sequence[Any], kinds: Sequence[type], own_code: OwnCode) -> bool:
     """An adapter is a `forward` of the layer's own."""
-    is_ours = type(layer) is kind and kind.forward is _forwards[kind]
-    return is_ours and "forward" not in vars(layer) and not has_forward_hooks(layer)
+    return all(
+        type(layer) is kind
+        and not ("forward" in vars(layer) or has_forward_hooks(layer) or own_code.is_in(layer))
+        for layer, kind in zip(layers, kinds, strict=True)
+    )
+
+
+def _parts(layer: nn.Layer, *names: str) -> list[Any]:
+    """None for one that is no sublayer. A plain attribute would hide that of the same name."""
+    table, own = sublayer_table(layer), vars(layer)
+    return [None if name in own else table.get(name) for name in names]
 
 
 def _is_usual(x: Any, *shape: int) -> bool:
@@ -62,13 +68,13 @@ def _must_call_layers() -> bool:
         return True
     if followers or building_graph() or is_autocasting() or recording.active.get() is not None:
         return True
+    if any(getattr(ops, name) is not ops.declarations()[name].function for name in _CALLED):
+        return True  # someone has put their own in its place
     # A recomputed function must take the same steps twice, though a hook may have gone meanwhile.
     return inner_traces.get() is not None or has_saving_hooks()
 
 
 def _weights(layers: list[Any], hidden: int, heads: list[int], width: int) -> BlockWeights | None:
-    if not all(map(_is_plain, layers, _KINDS * 2)):
-        return None
     tables = list(map(parameter_table, layers))
     found: list[Any] = [dict.get(table, "weight") for table in tables]
     if any(len(table) != 1 for table in tables) or not isinstance(found[-1], Tensor):
@@ -79,8 +85,9 @@ def _weights(layers: list[Any], hidden: int, heads: list[int], width: int) -> Bl
     for weight, shape in zip(found, (*shapes, *later), strict=True):
         if 0 in shape or not _is_usual(weight, *shape) or encoding_of(weight) is not None:
             return None
-    if any(own.get("is_mp") or own.get("bias") is not None for own in map(vars, layers)):
-        return None
+    for own in map(vars, layers):
+        if own.get("is_mp") or own.get("bias") is not None or "weight" in own:
+            return None
     return BlockWeights(*found)
 
 
@@ -97,17 +104,18 @@ def run_whole(
     Args:
         kinds: The classes of its attention and its MLP.
     """
-    dispatcher, parts = resolve(), sublayer_table(block)
+    dispatcher, own_code = resolve(), OwnCode()
     if (kernel := dispatcher.kernels.get(OPERATION)) is None or _must_call_layers():
         return None
-    attention, mlp = parts["self_attn"], parts["mlp"]
-    if not all(map(_is_plain, (attention, mlp), kinds)) or mlp.tanh_gelu is not None:
+    attention, mlp, *norms = _parts(block, "self_attn", "mlp", *_NORMS)
+    if not _are_plain((attention, mlp), kinds, own_code) or mlp.tanh_gelu is not None:
         return None
-    projections, gated = sublayer_table(attention), sublayer_table(mlp)
     if attention.q_norm is not None or (attention.training and attention.dropout):
         return None
-    layers = [parts["input_layernorm"], projections["qkv_proj"], projections["o_proj"]]
-    layers += parts["post_attention_layernorm"], gated["gate_up_proj"], gated["down_proj"]
+    layers = [norms[0], *_parts(attention, "qkv_proj", "o_proj")]
+    layers += norms[1], *_parts(mlp, "gate_up_proj", "down_proj")
+    if not _are_plain(layers, _KINDS * 2, own_code):
+        return None
     width, heads, ids = attention.width, attention.heads, hidden.get("segment_ids")
     if x.ndim != 2 or cos.ndim != 4 or len(hidden) > (ids is not None):
         return None

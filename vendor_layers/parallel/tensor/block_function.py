@@ -10,12 +10,17 @@ from paddle import Tensor
 
 from vendor_layers.backend import BlockResult, BlockWeights
 from vendor_layers.backend.block import InPlace
-from vendor_layers.paddle_internals.storage import has_value
+from vendor_layers.errors import UsageError
+from vendor_layers.paddle_internals.storage import has_value, is_on_host
 from vendor_layers.parallel.tensor.accumulation import Accumulator, watch_backward
 from vendor_layers.parallel.tensor.matmuls import Matmuls
 from vendor_layers.tensors.function import Function, Saved
 
 _WEIGHTS = len(BlockWeights._fields)
+
+
+def _form(x: Tensor) -> tuple[Any, ...] | None:
+    return (x.dtype, x.shape, x.is_contiguous(), is_on_host(x)) if has_value(x) else None
 
 
 class BlockFunction(Function):
@@ -32,9 +37,15 @@ class BlockFunction(Function):
         self._weights = inputs[1:]
         if any(self.needs[1:]):
             watch_backward()
+        self._forms = list(map(_form, (*self._weights, *kept))) if any(self.needs) else []
         return out, (*self._weights, *kept)
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+        if list(map(_form, saved)) != self._forms:  # `Layer.to` leaves a tensor's version as it was
+            raise UsageError(
+                f"{self.label} needs its weights and its input for its gradient, but the dtype, "
+                "shape or device of one has changed since forward. Call backward before that."
+            )
         wanted = list(map(self._wanted, self._weights, self.needs[1:]))
         return self._gradients(saved[_WEIGHTS:], BlockWeights(*saved[:_WEIGHTS]), grads[0], wanted)
 
