@@ -331,3 +331,15 @@ def test_inputs_of_any_shape_and_a_split_table(leading):
     close(whole(layer.weight, layer.weight.grad), wanted)
     close(whole(table.weight, table.weight.grad), wanted.T)
     close(whole(layer.bias, layer.bias.grad), 2 * grad.reshape(-1, 10).sum(0))
+
+
+@pytest.mark.parametrize("passes", [2, 3])
+def test_a_hook_after_detach_sees_its_gradient(passes):
+    layer, x, seen = vl.Linear(4, 3), paddle.ones([2, 4]), []
+    for _ in range(passes):
+        layer(x).sum().backward()
+    layer.weight.detach_().stop_gradient = False
+    layer(x).sum().backward()
+    layer.weight.register_hook(lambda grad: seen.append(grad.numpy()))
+    layer(x).sum().backward()
+    np.testing.assert_array_equal(seen, np.full([1, 4, 3], 2))

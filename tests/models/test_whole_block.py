@@ -61,6 +61,7 @@ def test_the_numbers_are_those_of_the_layers(config, habit):
         found.append(passes(model, count, **options))
         calls = resolve().calls - before
         assert calls["transformer_block"] == 3 * count * is_whole
+        assert is_whole or "has an adapter, a hook or code of its own" in str(vl.explain())
         assert (calls["accumulate_weight_gradient"] >= 12) == (habit == "accumulated")
     assert_same(*found)
 

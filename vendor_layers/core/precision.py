@@ -11,6 +11,7 @@ from vendor_layers.errors import UsageError
 _PRECISIONS = ("float32", "bfloat16")
 _current: ContextVar[str] = ContextVar("matmul_precision", default="float32")
 current_precision = _current.get
+"""Returns what `matmul_precision` has set: "float32" or "bfloat16"."""
 
 
 @contextmanager

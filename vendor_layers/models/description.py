@@ -35,7 +35,7 @@ from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.models.block import MLP, Block, RoutedExperts, SelfAttention
 from vendor_layers.models.config import Config
 from vendor_layers.models.norms import OffsetNorm, PlainNorm
-from vendor_layers.models.own_code import OwnCode
+from vendor_layers.models.own_code import NeedsLayers, OwnCode
 from vendor_layers.paddle_internals.layers import has_forward_hooks
 from vendor_layers.paddle_internals.parameters import parameter_table
 from vendor_layers.paddle_internals.runs import run_of
@@ -50,10 +50,6 @@ _COLUMNS, _ROWS = (
 )
 _EMBEDDING = PORTABLE["VocabParallelEmbedding"]
 _ACTIVATIONS = {None: "silu", False: "gelu", True: "gelu_tanh"}
-
-
-class NeedsLayers(Exception):
-    """The model cannot be described. The message says why."""
 
 
 def _parameter(layer: nn.Layer, name: str) -> Any:

@@ -15,6 +15,10 @@ _PACKAGE = "vendor_layers."
 _BASES = "paddle", "builtins"
 
 
+class NeedsLayers(Exception):
+    """The layers cannot be passed by. The message says why, for `explain`."""
+
+
 def _is_ours(method: Any, homes: tuple[str, ...] = (_PACKAGE,)) -> bool:
     # `functools.wraps` copies a function's `__module__`, but not its globals.
     return bool(getattr(method, "__globals__", {}).get("__name__", "").startswith(homes))

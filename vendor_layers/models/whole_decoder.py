@@ -15,7 +15,8 @@ from vendor_layers.mesh import collectives
 from vendor_layers.mesh.axes import EXPERT, PIPELINE, current_mesh
 from vendor_layers.mesh.parallel_group import ParallelGroup
 from vendor_layers.models.config import Config
-from vendor_layers.models.description import NeedsLayers, describe
+from vendor_layers.models.description import describe
+from vendor_layers.models.own_code import NeedsLayers
 from vendor_layers.parallel.tensor.adapters import weight_shard
 from vendor_layers.parallel.tensor.functional import note_use_as_head
 

@@ -17,6 +17,7 @@ MAIN_GRAD_HOOK = (
     "paddle.distributed.fleet.utils.mix_precision_utils.MixPrecisionLayer._update_main_grad_hook"
 )
 _HOOKS = "vendor_leaf_hooks"
+_FIRST_NUMBERS = 16  # are used up at once, so that a fresh numbering shows as a lower number
 
 
 class LeafHooks:
@@ -31,14 +32,22 @@ class LeafHooks:
         self.leaf, self._ours = weakref.ref(leaf), 0
         self.before_write: Callable[[], None] | None = None
         self.fills_main_grad = False
+        self._latest = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the leaf has no hooks
 
     def count_others(self, leaf: Tensor) -> int:
         """Those that have been removed count too. The leaf must not be frozen."""
+        for _ in range(_FIRST_NUMBERS if self._latest < 0 else 0):
+            leaf._remove_grad_hook(leaf._register_grad_hook(id))
+            self._ours += 1
         leaf._remove_grad_hook(number := leaf._register_grad_hook(id))
-        self._ours += 1
+        # `detach_` makes Paddle number them afresh, and then none of the hooks is ours.
+        if number <= self._latest:
+            self._ours, self._latest, self.fills_main_grad = 1, -1, False
+            return self.count_others(leaf)
+        self._ours, self._latest = self._ours + 1, number
         return number + 1 - self._ours
 
     def add_own(self, leaf: Tensor, hook: Callable[[Tensor], None]) -> None:
