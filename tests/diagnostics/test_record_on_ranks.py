@@ -115,16 +115,16 @@ def test_experts_agree_with_one_rank(shared_path):
     assert not left_out(assert_agree(ONE / "experts", whole(example(shared_path, options))))
 
 
-def seeing_only_the_future(query, key, value, attention=vl.ops.attention, **options):
-    flipped = (x.flip(1) for x in (query, key, value))
-    return attention(*flipped, **options).flip(1)
+def seeing_only_the_future(qkv, cos, sin, key_heads, attention=vl.ops.rotary_attention, **options):
+    flipped = (x.flip(1) for x in (qkv, cos, sin))
+    return attention(*flipped, key_heads, **options).flip(1)
 
 
 @TWO
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_causal_mask_that_is_inverted_on_one_stage_is_named(precision, shared_path, monkeypatch):
     if ME == 1:
-        monkeypatch.setattr(vl.ops, "attention", seeing_only_the_future)
+        monkeypatch.setattr(vl.ops, "rotary_attention", seeing_only_the_future)
     wrong = example(shared_path, f"--pipeline 2 --micro-batches 2 --precision {precision}")
     assert place(vl.compare(ONE / "llama", whole(wrong))) == ("output", "model.layers.1.self_attn")
 
