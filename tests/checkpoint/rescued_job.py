@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import threading
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -26,7 +28,17 @@ def at(moment, step):
 
 
 run, write = Run(at), Plan.write
-Plan.write = lambda *arguments: at("save", run.steps) or write(*arguments)
+
+
+def write_slowly(*arguments):
+    """Or a rescue would be over before the launcher has noticed the death."""
+    at("save", run.steps)
+    if threading.current_thread() is not threading.main_thread() and victim == 0:
+        time.sleep(0.5)
+    return write(*arguments)
+
+
+Plan.write = write_slowly
 if checkpoint.exists(folder / "run"):
     run.load(folder / "run")
 with run.rescue(folder / "run") as rescue:

@@ -83,7 +83,7 @@ class Job:
                 failed_at = min(failed_at, now := time.monotonic())
                 markers = (self._folder / f"{rank}.rescuing" for rank in self._running())
                 is_rescuing = any(marker.exists() for marker in markers)
-                grace_from = min(now, failed_at + signal_grace if is_rescuing else grace_from)
+                grace_from = failed_at + signal_grace if is_rescuing else min(now, grace_from)
         if asked and self._running():
             self._see_out(signal_grace)
         status, failure = self._verdict_on_signal() if asked else self._verdict(timeout)

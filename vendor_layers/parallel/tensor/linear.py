@@ -135,7 +135,8 @@ class LocalLinear(Function):
 
     def backward(self, saved: Any, *grads: Tensor) -> Sequence[Tensor | None]:
         x, weight, kept, *sources = saved
-        grad = grads[0] if grads[0].dtype is self.dtype else cast(grads[0], self.dtype)
+        # `in` tries identity first, which is far quicker than comparing dtypes.
+        grad = grads[0] if grads[0].dtype in (self.dtype,) else cast(grads[0], self.dtype)
         if is_recording():
             if x is None and self.needs[1]:
                 x = self.make_input(*sources) if sources else self._widened_input(kept)
@@ -156,7 +157,7 @@ class LocalLinear(Function):
                     self.matmuls.forget_operands()
             if dx is not None and self.flattens:
                 dx = self.reshape(dx, self.input_shape)
-        is_ready = db is None or db.dtype is self.bias.dtype
+        is_ready = db is None or db.dtype in (self.bias.dtype,)
         return dx, dw, db if is_ready else cast(db, self.bias.dtype)
 
     def _widened_input(self, rounded: Tensor) -> Tensor:
