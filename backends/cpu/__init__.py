@@ -267,11 +267,8 @@ class CpuBackend(MatmulBackend):
     def transformer_block(
         self, x: Tensor, cos: Tensor, sin: Tensor, weights: BlockWeights, options: BlockOptions
     ) -> BlockResult | Refusal:
-        if (
-            refusal := None
-            if memory.NO_OTHER_DEVICE
-            else refuse_unless_float32(x, cos, sin, *weights)
-        ):
+        # The core has checked all but where they are.
+        if not memory.NO_OTHER_DEVICE and (refusal := refuse_unless_float32(x, cos, sin, *weights)):
             return refusal
         block = Block(self._onednn, self._kernels, x, cos, weights, options)
         return block.forward(x, cos, sin, weights)

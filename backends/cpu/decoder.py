@@ -14,12 +14,12 @@ from vendor_layers.backend import Decoder, DecoderWeights, Rotation, TokenRule
 from vendor_layers.backends.cpu.decoder_structs import DecoderStructs, address_of
 from vendor_layers.backends.cpu.functions import integers
 from vendor_layers.backends.cpu.libraries import Kernels
+from vendor_layers.backends.cpu.matmul import FEW_ROWS
 from vendor_layers.backends.cpu.memory import empty
 from vendor_layers.comm import Communicator
 from vendor_layers.paddle_internals.storage import host_array
 
 PASS_TOKENS = 512  # it bounds the working memory, and how long an interrupt waits
-_FEW_TOKENS = 16  # as in kernels/linear_map.h
 _SPARE_TOKENS = 128
 _FLOAT32 = np.dtype("float32")
 
@@ -88,7 +88,7 @@ class KernelDecoder(Decoder):
         """The buffers of `struct pass`, in its order. Their sizes count floats."""
         structs, hidden = self._structs, self._weights.embedding.outputs
         change = max(tokens * structs.widest * bool(structs.narrow), finished * structs.head_change)
-        sizes = [structs.panel * (tokens > _FEW_TOKENS), tokens * structs.narrow, change]
+        sizes = [structs.panel * (tokens > FEW_ROWS), tokens * structs.narrow, change]
         tables = 2 * self._weights.head_width * self._rotations
         widths = {
             "residual": hidden,

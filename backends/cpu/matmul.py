@@ -22,7 +22,7 @@ from vendor_layers.paddle_internals.storage import has_value
 from vendor_layers.tensors import contiguous
 
 # Up to here a product is bound by reading the weight, which oneDNN would first repack.
-FEW_ROWS = 16
+FEW_ROWS = 16  # FEW_TOKENS in kernels/matmul.h must be no less
 _UNROUNDED_ROWS = 4  # the layers round for more, and a direct call must give what they do
 _USUAL = (FLOAT32,)  # `in` tries identity first, which is far quicker than comparing dtypes
 _LETTERS = (b"N", b"T")

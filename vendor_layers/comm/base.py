@@ -308,10 +308,8 @@ class Communicator:
     def run_all_gather(self, call: bytes, x: Tensor, sizes: Sizes) -> Tensor:
         """Every rank's `x`, joined along axis 0. Rank i has `sizes[i]` rows."""
         longest, shape = max(sizes), x.shape[1:]
-        is_even, out = (
-            min(sizes) == longest,
-            operators.empty([longest * self.size, *shape], x.dtype),
-        )
+        is_even = min(sizes) == longest
+        out = operators.empty([longest * self.size, *shape], x.dtype)
         if longest and 0 not in shape:
             mine = contiguous(x if is_even else _pad_rows(x, longest))
             self._use_library(call, self._paddles.all_gather, out, mine)

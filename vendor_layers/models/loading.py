@@ -21,9 +21,8 @@ def load(folder: Path, kind: str | None, sequence_parallel: bool, recompute: boo
     with lazily():
         model = CausalLM(config, sequence_parallel=sequence_parallel, recompute=recompute)
     parameters = (model if kind is None else quantize(model, kind)).parameters()
-    for parameter, memory in zip(
-        parameters, resolve().backend.weight_memory(parameters), strict=True
-    ):
+    offered = resolve().backend.weight_memory(parameters)
+    for parameter, memory in zip(parameters, offered, strict=True):
         if memory is not None:
             fill_later(parameter, memory)
     checkpoint.load(folder, model)

@@ -22,9 +22,8 @@ class Recipe(NamedTuple):
     make: Callable[..., Tensor]
     sources: tuple[Tensor | None, ...]
     versions: list[int]
-    checksum: (
-        Checksum  # `set_value`, `copy_` and an assignment to `data` leave the version as it was
-    )
+    # `set_value`, `copy_` and an assignment to `data` leave the version as it was.
+    checksum: Checksum
     digest: int
 
 
